@@ -1,0 +1,45 @@
+import importlib.util
+import os
+
+# Before JAX is imported. libtpu would otherwise ask a cloud metadata server where it is.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.update(
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_WORKER_HOSTNAMES="localhost",
+    TPU_ACCELERATOR_TYPE="v5litepod-4",
+    ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+)
+
+import jax
+import pytest
+from jax.experimental import topologies
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("no GPU; with one, run benchmarks/gpu.sh")
+    for marker, module, extra in (("tpu_compiler", "libtpu", "tpu"), ("triton", "jax_triton", "triton")):
+        if item.get_closest_marker(marker) and not importlib.util.find_spec(module):
+            pytest.skip(f"needs the {extra} extra")
+
+
+@pytest.fixture(scope="session")
+def tpus():
+    """Four v5e chips that only the compiler knows."""
+    return topologies.get_topology_desc("v5e:2x2", "tpu").devices
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by the name of each function that is compiled."""
+    names = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,96 @@
+"""Merges config sources, later over earlier, and validates the result."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import pydantic
+
+from zerojax.config.messages import explain
+from zerojax.config.parsing import parse_file, parse_setting
+from zerojax.config.removed import refuse_removed_keys
+from zerojax.config.schema import Config
+from zerojax.errors import ConfigError
+
+_OneSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | None
+ConfigSource: TypeAlias = _OneSource | list[Any] | tuple[Any, ...]
+
+
+def load_config(*sources: ConfigSource) -> Config:
+    """Merges dicts, YAML or JSON files, `Config`s and `"a.b=value"` strings into a validated `Config`.
+
+    Later sources win. Sections merge key by key and lists are replaced whole. A `Config` contributes
+    the keys that were set in it, not its defaults.
+
+    >>> load_config({"optimizer": {"lr": 1e-3}}, "zero.stage=1").zero.stage
+    1
+
+    Raises:
+        ConfigError: with one line for each fault, naming its source, key and fix.
+    """
+    problems: list[str] = []
+    layers = [layer for source in sources for layer in _read(source, problems)]
+    refuse_removed_keys(layers)  # before any other complaint, which is why those are only collected so far
+    layers = [(origin, _nest(layer, origin, problems)) for origin, layer in layers]
+    if problems:
+        raise ConfigError("\n".join(problems))
+    merged: dict[str, Any] = {}
+    for _, layer in layers:
+        merged = _merge(merged, layer)
+    try:
+        return Config.model_validate(merged)
+    except pydantic.ValidationError as invalid:
+        raise ConfigError("\n".join(explain(error, layers) for error in invalid.errors())) from None
+
+
+def is_setting(source: str) -> bool:
+    """Whether a string is a `key=value` setting, and so not the path of a file."""
+    return bool(re.match(r"\s*[\w.\-\[\]]+\s*=", source)) and not os.path.isfile(source)  # noqa: PTH113
+
+
+def _read(source: ConfigSource, problems: list[str]) -> list[tuple[str, Mapping[str, Any]]]:
+    if source is None:
+        return []
+    if isinstance(source, list | tuple):
+        return [layer for item in source for layer in _read(item, problems)]
+    if isinstance(source, Config):
+        return [("config", source.model_dump(exclude_unset=True))]
+    if isinstance(source, Mapping):
+        return [("config", source)]
+    if not isinstance(source, str | os.PathLike):
+        problems.append(f"a config is a dict, a file's path, 'key=value' or a Config; got {source!r}")
+        return []
+    try:
+        if isinstance(source, str) and is_setting(source):
+            return [(f"'{source}'", parse_setting(source, problems))]
+        contents = parse_file(Path(source), problems)
+        if not isinstance(contents, Mapping | None):
+            raise ConfigError(f"{source}: should hold keys and values, such as 'zero: {{stage: 3}}'")
+        return [(str(source), contents or {})]
+    except ConfigError as error:
+        problems.append(str(error))
+        # A setting whose value is broken still names its key, which may be a removed one.
+        return [(f"'{source}'", {str(source).split("=")[0].strip(): None})]
+
+
+def _nest(layer: Mapping[Any, Any], origin: str, problems: list[str]) -> dict[str, Any]:
+    """A copy of `layer` with `{"a.b": 1}` spelled `{"a": {"b": 1}}`."""
+    nested: dict[str, Any] = {}
+    for dotted, value in layer.items():
+        entry = _nest(value, origin, problems) if isinstance(value, Mapping) else value
+        for key in reversed(str(dotted).split(".")):
+            entry = {key: entry}
+        if _merge(nested, entry) != _merge(entry, nested):
+            problems.append(f"{origin}: duplicate key '{dotted}', once with dots and once nested; keep one")
+        nested = _merge(nested, entry)
+    return nested
+
+
+def _merge(earlier: Any, later: Any) -> Any:
+    if isinstance(earlier, dict) and later is None:  # a section whose lines are all commented out
+        return earlier
+    if not (isinstance(earlier, dict) and isinstance(later, dict)):
+        return later
+    return {**earlier, **{key: _merge(earlier.get(key), value) for key, value in later.items()}}

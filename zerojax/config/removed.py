@@ -1,0 +1,39 @@
+"""Keys that DeepSpeed itself has removed. A config that has one was written for behaviour that is gone."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from zerojax.errors import ConfigError
+
+_TOP_LEVEL = (
+    "graph_harvesting",
+    "sparse_attention",
+    "nebula",
+    "compression_training",
+    "amp",
+    "quantize_training",
+    "sparse_gradients",
+    "eigenvalue",
+    "elasticity",
+    "curriculum_learning",
+    "progressive_layer_drop",
+)
+_IN_ZERO = ("mics_shard_size", "mics_hierarchical_params_gather", "zeropp_loco_param")
+_REMOVED = (*_TOP_LEVEL, *(f"{zero}.{key}" for zero in ("zero_optimization", "zero") for key in _IN_ZERO))
+
+
+def refuse_removed_keys(layers: list[tuple[str, Mapping[str, Any]]]) -> None:
+    """Raises if any of the `(origin, mapping)` layers has a removed key, whatever its value."""
+    found = [
+        f"{origin}: '{removed}' was removed from DeepSpeed and zerojax does not have it; delete the key"
+        for origin, layer in layers
+        for removed in _REMOVED
+        if any(f"{key}.".startswith(f"{removed}.") for key in _two_levels(layer))
+    ]
+    if found:
+        raise ConfigError("\n".join(found))
+
+
+def _two_levels(layer: Mapping[str, Any]) -> list[str]:
+    nested = [f"{key}.{inner}" for key, value in layer.items() if isinstance(value, Mapping) for inner in value]
+    return [*map(str, layer), *nested]

@@ -1,0 +1,207 @@
+"""Every config key, with its type, range and default. docs/config.md says what each does."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    model_validator,
+)
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _not_empty(value: Any) -> Any:
+    if not value:
+        raise ValueError("should not be empty")
+    return value
+
+
+_NUMBER = BeforeValidator(_not_a_flag)
+Count = Annotated[int, Field(ge=1), _NUMBER]
+CountOrZero = Annotated[int, Field(ge=0), _NUMBER]
+Positive = Annotated[float, Field(gt=0), _NUMBER]
+NonNegative = Annotated[float, Field(ge=0), _NUMBER]
+BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
+Fraction = Annotated[float, Field(ge=0, le=1), _NUMBER]
+Text = Annotated[str, BeforeValidator(lambda v: getattr(v, "__fspath__", lambda: v)()), Field(min_length=1)]
+Dims = Annotated[tuple[Annotated[int, _NUMBER], ...], BeforeValidator(_as_list), AfterValidator(_not_empty)]
+Scale = Annotated[
+    Annotated[NonNegative, Tag("")] | Annotated[tuple[NonNegative, ...], AfterValidator(_not_empty), Tag(" ")],
+    # Choosing by type gives one complaint about a bad value, where a plain union gives two.
+    Discriminator(lambda value: " " if isinstance(value, list | tuple) else ""),
+]
+OptimizerName = Literal["muon", "adamw", "sgd", "lion", "lamb"]
+NormBackend = Literal["auto", "xla", "pallas", "triton"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, serialize_by_alias=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_section_is_default(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+
+class MeshConfig(Section):
+    replicas: Count = 1
+
+
+class ZeroConfig(Section):
+    stage: Annotated[int, Field(ge=0, le=3), _NUMBER] = 3
+    min_shard_size: CountOrZero = 16384
+    offload_optimizer: bool = False
+    offload_params: bool = False
+
+
+class BatchConfig(Section):
+    size: Count | None = None
+    microbatches: Count = 1
+
+
+class PrecisionConfig(Section):
+    compute: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+
+
+class PipelineConfig(Section):
+    stages: Count = 1
+    schedule: Literal["1f1b", "gpipe"] = "1f1b"
+    sequence_chunks: Count = 1
+
+
+class MuonConfig(Section):
+    lr: NonNegative | None = None
+    momentum: BelowOne = 0.95
+    nesterov: bool = True
+    scale: Literal["rms", "aspect"] = "rms"
+    coefficients: Literal["polar_express", "jordan"] = "polar_express"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+
+
+class MatrixConfig(Section):
+    in_dims: Dims = Field(alias="in")
+    out_dims: Dims = Field(alias="out")
+
+
+class Rule(Section):
+    match: Text
+    lr_scale: Scale = 1.0
+    use: OptimizerName | None = None
+    weight_decay: NonNegative | None = None
+    matrix: MatrixConfig | None = None
+
+    @model_validator(mode="after")
+    def _does_something(self) -> Self:
+        if self.model_fields_set == {"match"}:
+            raise ValueError("changes nothing; add lr_scale, use, weight_decay or matrix")
+        return self
+
+
+class OptimizerConfig(Section):
+    name: OptimizerName = "muon"
+    lr: NonNegative = 3e-4
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
+    eps: Positive = 1e-8
+    momentum: BelowOne = 0.0
+    weight_decay: NonNegative = 0.0
+    clip_norm: NonNegative = 1.0
+    norm_backend: NormBackend = "auto"
+    max_skipped_steps: CountOrZero = 20
+    muon: MuonConfig = MuonConfig()
+    rules: tuple[Rule, ...] = ()
+
+
+class ScheduleConfig(Section):
+    name: Literal["constant", "cosine", "linear", "wsd"] = "constant"
+    warmup_steps: CountOrZero = 0
+    total_steps: Count | None = None
+    final_scale: Fraction = 0.0
+    decay_fraction: Fraction = 0.2
+
+
+class ReportConfig(Section):
+    leaf_grad_norms: bool = False
+
+
+class ModelConfig(Section):
+    layers: Count = 4
+    width: Count = 128
+    heads: Count = 4
+    kv_heads: Count | None = None
+    head_width: Count | None = None
+    mlp_width: Count | None = None
+    vocab_size: Count = 256
+    rope_theta: Positive = 10000.0
+    norm_eps: Positive = 1e-5
+    dropout: BelowOne = 0.0
+    tie_embeddings: bool = False
+    remat: Literal["none", "dots", "full"] = "none"
+    pretrained: Text | None = None
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.head_width is None and self.width % self.heads:
+            raise ValueError(
+                f"width {self.width} does not divide into {self.heads} heads; "
+                "change model.width or model.heads, or set model.head_width"
+            )
+        if (self.head_width or self.width // self.heads) % 2:
+            raise ValueError(
+                "rotary positions need heads of even width; change model.head_width, "
+                f"which defaults to width / heads = {self.width} / {self.heads}"
+            )
+        if self.heads % (self.kv_heads or self.heads):
+            raise ValueError(
+                f"{self.heads} heads do not divide into {self.kv_heads} groups; "
+                "set model.kv_heads to a divisor of model.heads"
+            )
+        return self
+
+
+class DataConfig(Section):
+    path: Text | None = None
+    sequence_length: Count = 128
+
+
+class RunConfig(Section):
+    steps: Count = 300
+    dir: Text = "runs/tiny"
+
+
+class CheckpointConfig(Section):
+    every: CountOrZero = 100
+    keep: Count = 3
+
+
+class Config(Section):
+    """A validated config. Build one with `load_config`."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**32), _NUMBER] = 0
+    mesh: MeshConfig = MeshConfig()
+    zero: ZeroConfig = ZeroConfig()
+    batch: BatchConfig = BatchConfig()
+    precision: PrecisionConfig = PrecisionConfig()
+    pipeline: PipelineConfig = PipelineConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    report: ReportConfig = ReportConfig()
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    run: RunConfig = RunConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()

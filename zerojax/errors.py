@@ -1,0 +1,32 @@
+"""The exceptions that zerojax raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ZerojaxError(Exception):
+    """Base class. Commands print these without a traceback."""
+
+
+class ConfigError(ZerojaxError, ValueError):
+    """A config, model, loss or batch that cannot be trained as given."""
+
+
+class CheckpointError(ZerojaxError):
+    """A checkpoint that cannot be written, or cannot be read into this engine."""
+
+
+class DivergedError(ZerojaxError, FloatingPointError):
+    """`optimizer.max_skipped_steps` steps in a row were skipped."""
+
+
+def nearest(word: str, known: Iterable[str], count: int = 1) -> list[str]:
+    """The `count` members of `known` that look most like `word`, best first."""
+    return difflib.get_close_matches(word, list(known), n=count, cutoff=0.0)
+
+
+def some(items: Iterable[str], limit: int = 5) -> str:
+    """The first few of `items` for a message, and how many were left out."""
+    listed = list(items)
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest
