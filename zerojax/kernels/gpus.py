@@ -1,0 +1,11 @@
+"""What this process's GPUs can do."""
+
+import jax
+
+
+def compute_capability() -> float:
+    """The CUDA compute capability, such as 9.0 for an H100; 0 without an NVIDIA GPU."""
+    device = jax.local_devices()[0]
+    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+        return 0.0
+    return float(device.compute_capability)

@@ -1,0 +1,119 @@
+"""ZeRO is placement: a leaf's shape and the stage give its shardings, and XLA's partitioner does the rest.
+
+JAX passes an array in or out of `jit` only if its shards are equal, so a leaf with no dim that divides
+is stored with zeros at the end of one dim. Inside `jit` shards may be uneven, and XLA pads them in the
+same way, so `unpack` and `pack` move no data between devices and no computation sees the padding.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from zerojax.config.schema import ZeroConfig
+from zerojax.sharding.mesh import DATA, axes_by_dim
+
+_TOLERABLE_PADDING = 1.05
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """An array of logical `shape`, laid out by `sharding`, which need not divide it evenly."""
+
+    shape: tuple[int, ...]
+    sharding: NamedSharding
+
+    @property
+    def axes(self) -> list[tuple[str, ...]]:
+        """For each dim, the mesh axes that it is sharded over."""
+        return axes_by_dim(self.sharding.spec, len(self.shape))
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        shards = (math.prod(self.sharding.mesh.shape[axis] for axis in axes) for axes in self.axes)
+        return tuple(_round_up(size, count) for size, count in zip(self.shape, shards, strict=True))
+
+    def bytes_per_device(self, dtype: DTypeLike) -> int:
+        return math.prod(self.sharding.shard_shape(self.stored_shape)) * np.dtype(dtype).itemsize
+
+    def constrain(self, logical: jax.Array) -> jax.Array:
+        if self.sharding.mesh.are_all_axes_explicit:
+            return jax.sharding.reshard(logical, self.sharding)
+        return jax.lax.with_sharding_constraint(logical, self.sharding)
+
+    def pack(self, logical: jax.Array) -> jax.Array:
+        """Under `jit`: the array as it is stored."""
+        if self.stored_shape == self.shape:
+            return logical
+        padding = [(0, stored - size) for stored, size in zip(self.stored_shape, self.shape, strict=True)]
+        return self.constrain(jnp.pad(self.constrain(logical), padding))
+
+    def unpack(self, stored: jax.Array) -> jax.Array:
+        """Under `jit`: the array in its logical shape."""
+        if self.stored_shape == self.shape:
+            return stored
+        return self.constrain(jax.lax.slice(stored, (0,) * stored.ndim, self.shape))
+
+
+class LeafLayout(NamedTuple):
+    """Where each copy of one parameter lives."""
+
+    master: Placement
+    working: Placement | None  # a second copy in the compute dtype, if the stage keeps one
+    accumulator: Placement
+    optimizer: Placement  # the moments, and the gradient once it is reduced
+
+
+def lay_out(shape: tuple[int, ...], mesh: Mesh, config: ZeroConfig, *, mixed_precision: bool) -> LeafLayout:
+    """The placements of a leaf of `shape` at `config.stage`. docs/zero.md has the table."""
+    whole = replicated(shape, mesh)
+    large = math.prod(shape) >= max(config.min_shard_size, 2)
+    part = sharded(shape, mesh, (DATA,)) if large and config.stage > 0 else whole
+    has_working_copy = mixed_precision and config.stage in (1, 2)
+    return LeafLayout(
+        master=part if config.stage == 3 or has_working_copy else whole,
+        working=whole if has_working_copy else None,
+        accumulator=part if config.stage >= 2 else whole,
+        optimizer=part,
+    )
+
+
+def replicated(shape: tuple[int, ...], mesh: Mesh | AbstractMesh) -> Placement:
+    return Placement(shape, NamedSharding(mesh, PartitionSpec()))
+
+
+def sharded(shape: tuple[int, ...], mesh: Mesh | AbstractMesh, axes: Sequence[str]) -> Placement:
+    """One dim of `shape` over `axes`: the longest of those that need the least padding."""
+    shards = math.prod(mesh.shape[axis] for axis in axes)
+    if shards == 1 or math.prod(shape) <= 1:
+        return replicated(shape, mesh)
+
+    def cost(dim: int) -> tuple[float, bool, float, int]:
+        growth = _round_up(shape[dim], shards) / shape[dim]
+        # Above rank 2 the first dim may be a stack of layers, and a scan wants a part of each on every device.
+        may_be_stack = dim == 0 and len(shape) > 2
+        return max(growth, _TOLERABLE_PADDING), may_be_stack, growth, -shape[dim]
+
+    dim = min(range(len(shape)), key=cost)
+    return Placement(shape, NamedSharding(mesh, PartitionSpec(*[None] * dim, tuple(axes))))
+
+
+def placement_of(array: jax.Array | jax.ShapeDtypeStruct) -> Placement | None:
+    """Where `array` lies on its mesh. None if it has no mesh, or if only the compiler will know."""
+    traced = isinstance(array, jax.core.Tracer)
+    sharding = getattr(jax.typeof(array) if traced else array, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
+        return None
+    if traced and not sharding.mesh.are_all_axes_explicit:
+        return None
+    return Placement(tuple(array.shape), sharding)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
