@@ -1,0 +1,102 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from tests import reference
+from tests.common import ONES, assert_close, collectives, make, normal, with_gradients
+from zerojax import make_optimizer
+from zerojax.optim import exchange
+from zerojax.optim.newton_schulz import orthogonalize
+
+
+def first_update(grads, *config):
+    optimizer = make_optimizer(grads, ["optimizer.lr=1", "optimizer.clip_norm=0", *config])
+    return jax.tree.map(np.negative, optimizer.update(grads, optimizer.init(grads))[0])
+
+
+@pytest.mark.parametrize("coefficients", ["polar_express", "jordan"])
+def test_both_forms_of_the_iteration_apply_the_polynomials_to_the_singular_values(coefficients):
+    grads = normal(0, square=(24, 24), near=(16, 24), wide=(16, 25), tall=(63, 17), row=(1, 9))
+    expected = {name: 0.2 * max(g.shape) ** 0.5 * reference.orthogonalize(g, coefficients) for name, g in grads.items()}
+    assert_close(first_update(grads, f"optimizer.muon.coefficients={coefficients}"), expected, 1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.02), ("bfloat16", 0.1)])
+def test_half_dtypes_stay_near_float64_at_any_scale(dtype, tolerance):
+    grads = normal(0, square=(64, 64), wide=(32, 128))
+    grads = {"square": grads["square"] * 1e6, "wide": grads["wide"] * 1e-9}
+    for name, update in first_update(grads, f"optimizer.muon.dtype={dtype}").items():
+        expected = reference.muon_direction(grads[name])
+        assert np.linalg.norm(update - expected) < tolerance * np.linalg.norm(expected)
+
+
+def test_one_matrix_is_updated_as_by_optax():
+    grads = normal(0, w=(16, 40))
+    theirs = optax.contrib.muon(1.0)
+    expected = jax.tree.map(np.negative, theirs.update(grads, theirs.init(grads), grads)[0])
+    assert_close(first_update(grads, "optimizer.muon={coefficients: jordan, scale: aspect}"), expected, 1e-4)
+
+
+def test_the_aspect_scale_reads_kernels_as_in_by_out():
+    grads = normal(0, up=(16, 64), down=(64, 16))
+    expected = {
+        "up": 2 * reference.orthogonalize(grads["up"]),
+        "down": reference.orthogonalize(grads["down"]),
+    }
+    assert_close(first_update(grads, "optimizer.muon.scale=aspect"), expected, 1e-4)
+
+
+def test_a_small_gradient_beside_a_huge_one_still_gets_a_full_update():
+    grads = normal(0, huge=(16, 16), small=(16, 32))
+    grads = {
+        name: grads[name] * np.float32(norm / np.linalg.norm(grads[name]))
+        for name, norm in (("huge", 5e7), ("small", 0.01))
+    }
+    expected = {name: reference.muon_direction(grad) for name, grad in grads.items()}
+    assert_close(first_update(grads, "optimizer.clip_norm=1"), expected, 1e-4)
+
+
+def test_a_momentum_that_decays_to_nothing_never_blows_up():
+    base = normal(0, w=(32, 32))["w"] + 3
+    updates = first_update({str(power): base * np.float32(10.0**-power) for power in (17, 18, 19, 20, 30, 50)})
+    assert all(np.linalg.norm(update, 2) < 1.2 * 0.2 * 32**0.5 for update in updates.values())
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_sharding_of_any_stack_gives_the_whole_matrices_update(monkeypatch, seed):
+    monkeypatch.setattr(exchange, "_ROUND_ELEMENTS", 300)  # several rounds
+    random = np.random.default_rng(seed)
+    axis_type = AxisType.Explicit if seed % 2 else AxisType.Auto
+    mesh = Mesh(np.array(jax.devices()[:6]).reshape(2, 3), ("a", "b"), axis_types=(axis_type,) * 2)
+    grads, placed = normal(seed, x=(18, 6, 12), y=(6, 12, 6), z=(6, 12, 12)), {}
+    for name, grad in grads.items():
+        dims = dict(zip("ab", random.integers(-1, 3, size=2), strict=True))  # -1: replicated along that axis
+        spec = PartitionSpec(*(tuple(axis for axis in dims if dims[axis] == dim) or None for dim in range(3)))
+        placed[name] = jax.device_put(grad, NamedSharding(mesh, spec))
+    expected = {name: np.stack([reference.muon_direction(matrix) for matrix in grad]) for name, grad in grads.items()}
+    assert_close(first_update(placed, "optimizer.rules=[{match: '*', matrix: {in: 1, out: 2}}]"), expected, 1e-4)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_each_matrix_is_orthogonalised_once_in_its_group_with_one_exchange(stage):
+    grads = normal(0, **{f"up{i}": (64, 256) for i in range(4)}, **{f"down{i}": (256, 64) for i in range(4)})
+    engine = make(grads, with_gradients(grads), f"zero.stage={stage}", "mesh.replicas=2", devices=8)
+    lowered = engine.lower(ONES)
+    # Eight matrices among the four devices of a group: every product is of a device's two.
+    batches = re.findall(r"dot_general.*-> tensor<(\d+)x", lowered.as_text())
+    assert batches == ["2"] * 18
+    kinds = [kind for kind, _ in collectives(lowered.compile().as_text()) if kind != "all-reduce"]
+    assert kinds == (["all-to-all"] * 2 if stage else ["all-gather"])
+
+
+def test_the_gram_form_takes_fewer_operations_on_wide_matrices():
+    def flops(aspect):
+        lowered = jax.jit(lambda x: orthogonalize(x, "jordan", aspect)).lower(jnp.zeros((1, 128, 512)))
+        return lowered.cost_analysis()["flops"]
+
+    assert flops(4) < 0.7 * flops(1)

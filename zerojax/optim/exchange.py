@@ -1,0 +1,134 @@
+"""Orthogonalises sharded matrices, each once in its group of devices.
+
+Every device starts with a piece of every matrix. Pieces of the same shape are stacked across leaves,
+and one all-to-all trades "a piece of each matrix" for "all of some matrices". Each device iterates on
+those alone, and a second all-to-all returns the pieces. A replicated matrix needs no first exchange:
+each device picks its share of the stack, and an all-gather spreads the results.
+
+Reordering a matrix's rows or columns, or adding zero ones, commutes with orthogonalising it. So it
+does not matter in which order pieces are joined, or that some were padded.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from zerojax.optim.parameters import Matrix
+from zerojax.sharding.placement import Placement
+from zerojax.trees import Arrays
+
+Iteration = Callable[[jax.Array, float], jax.Array]
+"""`(matrices [count, short, long], aspect) -> matrices`."""
+
+_ROUND_ELEMENTS = 2**24  # of whole matrices on a device at once; the iteration needs a few times that
+
+
+class _Kind(NamedTuple):
+    """What matrices must share to be stacked."""
+
+    sizes: tuple[int, int]  # short and long side of the whole matrix, without padding
+    piece: tuple[int, int]  # the same sides of one device's piece
+    split_axes: tuple[tuple[str, ...], tuple[str, ...]]  # the mesh axes that cut each side
+    copy_axes: tuple[str, ...]  # the group's axes along which devices hold the same piece
+
+
+def orthogonalize_sharded(
+    leaves: Arrays,
+    matrices: Mapping[str, Matrix],
+    placements: Mapping[str, Placement] | None,
+    group_axes: tuple[str, ...],
+    iteration: Iteration,
+    dtype: DTypeLike,
+) -> Arrays:
+    """Each leaf with its matrices normalised and put through `iteration`, in `dtype`.
+
+    Devices along `group_axes` share the work. Without `placements` it is all done in one place.
+    """
+    mesh = next(iter(placements.values())).sharding.mesh if placements else None
+    if placements is None or mesh is None or mesh.size == 1:
+        axes: dict[str, list[tuple[str, ...]]] = {path: [()] * leaf.ndim for path, leaf in leaves.items()}
+        shapes = {path: leaf.shape for path, leaf in leaves.items()}
+        return _on_each_device(leaves, shapes, axes, matrices, (), iteration, dtype)
+
+    axes = {path: placements[path].axes for path in leaves}
+    shapes = {path: placements[path].shape for path in leaves}
+    specs = {path: placements[path].sharding.spec for path in leaves}
+    group_axes = tuple(axis for axis in group_axes if mesh.shape[axis] > 1)
+    results = jax.shard_map(
+        lambda shards: _on_each_device(shards, shapes, axes, matrices, group_axes, iteration, dtype),
+        mesh=mesh,
+        in_specs=(specs,),
+        out_specs=specs,
+        check_vma=False,
+    )({path: placements[path].pack(placements[path].constrain(leaf)) for path, leaf in leaves.items()})
+    return {path: placements[path].unpack(result) for path, result in results.items()}
+
+
+def _on_each_device(
+    shards: Arrays,
+    shapes: Mapping[str, tuple[int, ...]],
+    axes: Mapping[str, list[tuple[str, ...]]],
+    matrices: Mapping[str, Matrix],
+    group_axes: tuple[str, ...],
+    iteration: Iteration,
+    dtype: DTypeLike,
+) -> Arrays:
+    orders: dict[str, tuple[int, ...]] = {}
+    stacks: dict[_Kind, Arrays] = {}
+    for path, shard in shards.items():
+        in_size, out_size = matrices[path].sizes(shapes[path])
+        sides = matrices[path] if in_size <= out_size else Matrix(*reversed(matrices[path]))
+        short_axes, long_axes = (tuple(axis for dim in side for axis in axes[path][dim]) for side in sides)
+        copy_axes = tuple(axis for axis in group_axes if not any(axis in used for used in axes[path]))
+        kind = _Kind(sides.sizes(shapes[path]), sides.sizes(shard.shape), (short_axes, long_axes), copy_axes)
+        within = sides.in_dims + sides.out_dims
+        orders[path] = (*(dim for dim in range(shard.ndim) if dim not in within), *within)
+        stacks.setdefault(kind, {})[path] = shard.transpose(orders[path]).reshape(-1, *kind.piece)
+
+    results = {}
+    for kind, pieces in stacks.items():
+        done = _in_rounds(_normalize(list(pieces.values()), kind, dtype), kind, iteration)
+        parts = jnp.split(done, np.cumsum([len(piece) for piece in pieces.values()])[:-1])
+        for path, part in zip(pieces, parts, strict=True):
+            order = orders[path]
+            results[path] = part.reshape([shards[path].shape[dim] for dim in order]).transpose(np.argsort(order))
+    return results
+
+
+def _normalize(pieces: list[jax.Array], kind: _Kind, dtype: DTypeLike) -> jax.Array:
+    """One stack of pieces of matrices with norm 1: in float32, and only then in `dtype`, which may be narrow."""
+    stack = jnp.concatenate([piece.astype(jnp.float32) for piece in pieces])
+    squares = jax.lax.psum(jnp.sum(stack * stack, axis=(1, 2), keepdims=True), sum(kind.split_axes, ()))
+    # Allow for squares that underflowed. A norm that comes out too small makes the iteration diverge,
+    # and a larger epsilon would shrink the update of a matrix whose gradient is merely small.
+    underflow = math.prod(kind.sizes) * float(jnp.finfo(jnp.float32).tiny)
+    return (stack * jax.lax.rsqrt(squares + underflow)).astype(dtype)
+
+
+def _in_rounds(stack: jax.Array, kind: _Kind, iteration: Iteration) -> jax.Array:
+    """Goes through `stack` a few whole matrices a device at a time, which bounds the memory."""
+    workers = math.prod(map(jax.lax.axis_size, sum(kind.split_axes, kind.copy_axes)))
+    each = -(-len(stack) // workers)
+    most = max(1, _ROUND_ELEMENTS // math.prod(kind.sizes))
+    at_once = max(count for count in range(1, min(each, most) + 1) if each % count == 0)
+    padded = jnp.pad(stack, [(0, each * workers - len(stack)), (0, 0), (0, 0)])
+    rounds = padded.reshape(-1, at_once * workers, *kind.piece)
+    done = jax.lax.map(lambda pieces: _one_round(pieces, kind, iteration), rounds)
+    return done.reshape(padded.shape)[: len(stack)]
+
+
+def _one_round(x: jax.Array, kind: _Kind, iteration: Iteration) -> jax.Array:
+    splits = [(dim, axes) for dim, axes in enumerate(kind.split_axes, start=1) if axes]
+    if kind.copy_axes:
+        x = x.reshape(jax.lax.axis_size(kind.copy_axes), -1, *kind.piece)[jax.lax.axis_index(kind.copy_axes)]
+    for dim, axes in splits:
+        x = jax.lax.all_to_all(x, axes, split_axis=0, concat_axis=dim, tiled=True)
+    x = iteration(x, kind.sizes[1] / kind.sizes[0])
+    for dim, axes in reversed(splits):
+        x = jax.lax.all_to_all(x, axes, split_axis=dim, concat_axis=0, tiled=True)
+    return jax.lax.all_gather(x, kind.copy_axes, tiled=True) if kind.copy_axes else x

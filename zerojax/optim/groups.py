@@ -1,0 +1,171 @@
+"""Applies `optimizer.rules`: each parameter's group, rate, decay and matrix."""
+
+import dataclasses
+import fnmatch
+import math
+import re
+import warnings
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from zerojax.config.schema import OptimizerConfig, Rule
+from zerojax.errors import ConfigError, nearest, some
+from zerojax.optim.parameters import Matrix, Parameter
+
+FROZEN = "frozen"
+EMPTY = "empty"  # a leaf with no elements
+CUSTOM = "custom"  # the user's own transformation
+
+_NOT_A_MATRIX = re.compile(
+    r"embed|lm_head"
+    r"|(^|[/_])(bias|scale)$"
+    r"|(norm(?![a-z])[^/]*|(^|/)ln(_?[0-9f]+)?)(/(weight|gamma|beta|offset|w|g|b))?$",
+    re.IGNORECASE,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Treatment:
+    """How one parameter is trained."""
+
+    shape: tuple[int, ...]
+    group: str
+    lr: float = 0.0  # the group's peak rate; 1 in the custom group, which has its own
+    lr_scale: float | tuple[float, ...] = 1.0  # a tuple has one for each layer along the first dim
+    weight_decay: float = 0.0
+    matrix: Matrix | None = None
+
+    @property
+    def trainable(self) -> bool:
+        return self.group not in (FROZEN, EMPTY)
+
+    @property
+    def scales(self) -> np.ndarray:
+        """`lr_scale`, shaped to broadcast against the leaf."""
+        scales = np.asarray(self.lr_scale, np.float32)
+        return scales.reshape(-1, *[1] * (len(self.shape) - 1)) if scales.ndim else scales
+
+    def where_trained(self, trained: jax.Array, frozen: jax.Array | float) -> jax.Array:
+        """`trained`, but `frozen` in the frozen layers of a stack."""
+        return trained if self.scales.all() else jnp.where(self.scales != 0, trained, frozen)
+
+
+def assign(
+    parameters: Mapping[str, Parameter], config: OptimizerConfig, *, custom: bool = False
+) -> dict[str, Treatment]:
+    """The treatment of each parameter. With `custom`, all that is not frozen is one group."""
+    if not any(math.prod(parameter.shape) for parameter in parameters.values()):
+        raise ConfigError("the model has no floating-point parameters to train; in NNX, wrap arrays in nnx.Param")
+    matching = {
+        path: [rule for rule in config.rules if any(fnmatch.fnmatchcase(p, rule.match) for p in parameter.paths)]
+        for path, parameter in parameters.items()
+    }
+    for index, rule in enumerate(config.rules):
+        if not any(rule in rules for rules in matching.values()):
+            near = nearest(rule.match, (p for parameter in parameters.values() for p in parameter.paths), 4)
+            raise ConfigError(
+                f"optimizer.rules[{index}]: the pattern '{rule.match}' matches no parameter; it must match a "
+                f"whole path, with * for any part. The nearest paths are {', '.join(near)}"
+            )
+    unread: list[str] = []
+    treatments = {path: _treat(parameters[path], rules, config, custom, unread) for path, rules in matching.items()}
+    if not any(treatment.trainable for treatment in treatments.values()):
+        freezing = [f"'{rule.match}'" for rule in config.rules if not np.all(rule.lr_scale)]
+        raise ConfigError(
+            f"every parameter is frozen, by lr_scale 0 on {some(freezing)}; narrow those optimizer.rules "
+            "(scales multiply, so a later rule cannot undo a 0)"
+        )
+    if unread:
+        _warn_of_unread(unread, parameters)
+    return treatments
+
+
+def _treat(
+    parameter: Parameter, rules: list[Rule], config: OptimizerConfig, custom: bool, unread: list[str]
+) -> Treatment:
+    shape = parameter.shape
+    if math.prod(shape) == 0:
+        return Treatment(shape, EMPTY)
+    lr_scale = _lr_scale(parameter, rules)
+    if not np.any(lr_scale):
+        return Treatment(shape, FROZEN, lr_scale=0.0)
+    if custom:
+        return Treatment(shape, CUSTOM, 1.0, lr_scale)
+
+    weight_decay = next((r.weight_decay for r in reversed(rules) if r.weight_decay is not None), config.weight_decay)
+    asked = next((rule.use for rule in reversed(rules) if rule.use), None)
+    group: str = asked or config.name
+    if group == "muon":
+        matrix = _matrix(parameter, rules, per_layer=isinstance(lr_scale, tuple), insist=bool(asked), unread=unread)
+        if matrix:
+            lr = config.lr if config.muon.lr is None else config.muon.lr
+            return Treatment(shape, group, lr, lr_scale, weight_decay, matrix)
+        group = "adamw"
+    return Treatment(shape, group, config.lr, lr_scale, weight_decay)
+
+
+def _lr_scale(parameter: Parameter, rules: list[Rule]) -> float | tuple[float, ...]:
+    product = np.ones(())
+    for rule in rules:
+        if isinstance(rule.lr_scale, tuple) and parameter.shape[:1] != (len(rule.lr_scale),):
+            raise ConfigError(
+                f"the rule '{rule.match}' has {len(rule.lr_scale)} values of lr_scale, but {parameter.paths[0]} has "
+                f"shape {parameter.shape}; give one value for each layer along the first dim, or narrow the pattern"
+            )
+        product = product * np.asarray(rule.lr_scale)
+    return tuple(map(float, product)) if product.ndim else float(product)
+
+
+def _matrix(
+    parameter: Parameter, rules: list[Rule], *, per_layer: bool, insist: bool, unread: list[str]
+) -> Matrix | None:
+    """The matrix for Muon, or None for AdamW. `insist` is a rule's `use: muon`."""
+    path, shape = parameter.paths[0], parameter.shape
+    is_vector = len(shape) - per_layer < 2
+    if not insist and (is_vector or any(map(_NOT_A_MATRIX.search, parameter.paths))):
+        return None
+    rule = next((rule for rule in reversed(rules) if rule.matrix), None)
+    if rule and not is_vector:
+        matrix = _read_matrix(rule, parameter)
+    elif isinstance(parameter.form, Matrix) and not is_vector:
+        matrix = parameter.form
+    elif len(shape) == 2 and not is_vector and (insist or parameter.form == "unknown"):
+        matrix = Matrix((0,), (1,))
+    elif insist:
+        fix = "narrow the pattern" if is_vector else "add matrix: {in: [...], out: [...]} to the rule"
+        raise ConfigError(f"a rule has 'use: muon' for {path}, whose shape {shape} is not a matrix; {fix}")
+    else:
+        if parameter.form == "unknown":
+            unread.append(path)
+        return None
+    if per_layer and 0 in matrix.in_dims + matrix.out_dims:
+        raise ConfigError(
+            f"{path} {shape} has an lr_scale for each layer, but its first dim is part of its matrix; "
+            "give it one lr_scale, or narrow the pattern"
+        )
+    return matrix
+
+
+def _read_matrix(rule: Rule, parameter: Parameter) -> Matrix:
+    assert rule.matrix
+    ndim, dims = len(parameter.shape), rule.matrix.in_dims + rule.matrix.out_dims
+    if any(not -ndim <= dim < ndim for dim in dims) or len({dim % ndim for dim in dims}) < len(dims):
+        raise ConfigError(
+            f"the rule '{rule.match}' has the matrix dims {list(dims)}, but {parameter.paths[0]} has shape "
+            f"{parameter.shape}; name dims from 0 to {ndim - 1}, each once, or narrow the pattern"
+        )
+    return Matrix(*(tuple(dim % ndim for dim in side) for side in (rule.matrix.in_dims, rule.matrix.out_dims)))
+
+
+def _warn_of_unread(paths: list[str], parameters: Mapping[str, Parameter]) -> None:
+    last = len(parameters[paths[0]].shape) - 1
+    warnings.warn(
+        f"AdamW will train {some(f'{path} {parameters[path].shape}' for path in paths)}, since above rank 2 a "
+        "shape does not say which dims form Muon's matrix. To use Muon, name them in optimizer.rules, as in "
+        f'{{match: "{paths[0]}", matrix: {{in: [{last - 1}], out: [{last}]}}}}; other dims are a stack. '
+        "A rule with 'use: adamw' keeps AdamW without this warning.",
+        stacklevel=4,
+    )

@@ -1,0 +1,102 @@
+"""The optimizer for a training loop of the user's own."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from zerojax.config import ConfigSource, load_config
+from zerojax.errors import ConfigError, some
+from zerojax.kernels.norm import power_sums
+from zerojax.kernels.norm_backends import choose_kernel
+from zerojax.optim import groups, optimizer, parameters
+from zerojax.optim.clipping import clip
+from zerojax.optim.optimizer import OptimizerState
+from zerojax.sharding.mesh import platform_of
+from zerojax.sharding.placement import Placement, placement_of, replicated
+from zerojax.trees import Arrays, PyTree, by_path, is_linen
+
+
+def make_optimizer(params: PyTree, config: ConfigSource = None) -> optax.GradientTransformation:
+    """The config's optimizer, with its rules, clipping and schedule, as an Optax transformation.
+
+    Its state is laid out like `params`, and the devices of their mesh share Muon's work.
+
+    >>> model = nnx.Linear(4, 8, rngs=nnx.Rngs(0))
+    >>> optimizer = nnx.Optimizer(model, make_optimizer(model, {"optimizer": {"lr": 0.02}}), wrt=nnx.Param)
+
+    Args:
+        params: the parameters, as arrays or `jax.ShapeDtypeStruct`s; or the NNX module that holds
+            them, which also tells of tied weights and of which dims form each matrix.
+        config: whatever `load_config` takes.
+    """
+    settings = load_config(config)
+    given = _by_path(nnx.state(params, nnx.Param) if isinstance(params, nnx.Module) else params)
+    floats = {path: leaf for path, leaf in given.items() if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)}
+    shapes = {path: tuple(jnp.shape(leaf)) for path, leaf in floats.items()}
+    treatments = groups.assign(parameters.describe(params, shapes), settings.optimizer)
+    trained = {path: treatment for path, treatment in treatments.items() if treatment.trainable}
+    placements = _placements({path: floats[path] for path in trained})
+    mesh = next(iter(placements.values())).sharding.mesh if placements else jax.sharding.get_abstract_mesh()
+    inner = optimizer.from_config(settings, treatments, placements, mesh.axis_names)
+    kernel = choose_kernel(settings.optimizer.norm_backend, platform_of(mesh))
+
+    def select(tree: PyTree) -> Arrays:
+        leaves = _by_path(tree)
+        if odd := sorted(shapes.keys() - leaves.keys()) + sorted(leaves.keys() - given.keys()):
+            raise ConfigError(
+                f"this optimizer was made for another tree; give make_optimizer this one. They differ in {some(odd)}"
+            )
+        return {path: leaves[path] for path in trained}
+
+    def placed(state: OptimizerState) -> OptimizerState:
+        def place(keys: tuple[Any, ...], leaf: jax.Array) -> jax.Array:
+            assert placements
+            like = placements.get(getattr(keys[-2], "key", "")) if len(keys) > 1 else None  # {path: {name: array}}
+            return (like if like and like.shape == leaf.shape else replicated(leaf.shape, mesh)).constrain(leaf)
+
+        return jax.tree.map_with_path(place, state) if placements else state
+
+    @jax.jit
+    def step(grads: Arrays, state: OptimizerState, weights: Arrays) -> tuple[Arrays, OptimizerState]:
+        grads = {path: trained[path].where_trained(grad.astype(jnp.float32), 0.0) for path, grad in grads.items()}
+        if placements:
+            grads = {path: placements[path].constrain(grad) for path, grad in grads.items()}
+        if settings.optimizer.clip_norm:
+            layout = [placements[path] for path in grads] if placements else None
+            norm = jnp.sqrt(power_sums(list(grads.values()), layout, 2, kernel).sum())
+            grads = clip(grads, norm, settings.optimizer.clip_norm)
+        updates, state = inner.update(grads, state, weights)
+        # Adding -0.0 leaves every float as it is, -0.0 too.
+        return {path: trained[path].where_trained(update, -0.0) for path, update in updates.items()}, placed(state)
+
+    def init(params: PyTree) -> OptimizerState:
+        return jax.jit(lambda weights: placed(inner.init(weights)), keep_unused=True)(select(params))
+
+    def update(grads: PyTree, state: OptimizerState, params: PyTree = None) -> tuple[PyTree, OptimizerState]:
+        if params is None and any(t.weight_decay or t.group == "lamb" for t in trained.values()):
+            raise ConfigError("weight decay and Lamb need the weights: call update(grads, state, params)")
+        updates, state = step(select(grads), state, select(grads if params is None else params))
+        leaves = [
+            updates[path].astype(grad.dtype) if path in trained else -jnp.zeros_like(grad, jnp.result_type(given[path]))
+            for path, grad in _by_path(grads).items()
+        ]
+        return jax.tree.unflatten(jax.tree.structure(grads), leaves), state
+
+    return optax.GradientTransformation(init, update)
+
+
+def _by_path(tree: PyTree) -> dict[str, Any]:
+    prefix = "params/" if is_linen(tree) else ""
+    return {path.removeprefix(prefix): leaf for path, leaf in by_path(tree).items()}
+
+
+def _placements(leaves: dict[str, Any]) -> dict[str, Placement] | None:
+    """None unless some leaves are on a mesh. The others are then taken as replicated on it."""
+    known = {path: placement_of(leaf) for path, leaf in leaves.items()}
+    mesh = next((placement.sharding.mesh for placement in known.values() if placement), None)
+    if mesh is None:
+        return None
+    return {path: known[path] or replicated(tuple(jnp.shape(leaf)), mesh) for path, leaf in leaves.items()}
