@@ -1,0 +1,30 @@
+"""ZeRO sharding and distributed Muon for your own Flax model."""
+
+from zerojax import models
+from zerojax.config import Config, load_config
+from zerojax.engine import Engine, Loss, Summary, initialize
+from zerojax.errors import CheckpointError, ConfigError, DivergedError, ZerojaxError
+from zerojax.kernels.norm import global_norm
+from zerojax.optim import clip_by_global_norm, make_optimizer
+from zerojax.sharding import gather, shard_rows
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "Config",
+    "ConfigError",
+    "DivergedError",
+    "Engine",
+    "Loss",
+    "Summary",
+    "ZerojaxError",
+    "clip_by_global_norm",
+    "gather",
+    "global_norm",
+    "initialize",
+    "load_config",
+    "make_optimizer",
+    "models",
+    "shard_rows",
+]

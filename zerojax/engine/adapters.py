@@ -1,0 +1,153 @@
+"""Takes a model apart into arrays by path, and puts it together again.
+
+Past this module, an NNX module, Linen's variables and a plain pytree all look alike: `params`, which
+are floating-point and may be trained, and `state`, which is every other array.
+"""
+
+import collections
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from zerojax.errors import ConfigError, nearest, some
+from zerojax.optim.parameters import Parameter, describe
+from zerojax.trees import Arrays, PyTree, by_path, is_linen, leaf_paths
+
+_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+
+
+class ModelArrays(NamedTuple):
+    params: Arrays
+    state: Arrays  # random keys are here as their bits, so that every array is a plain one
+
+
+class _Slot(NamedTuple):
+    """One leaf of the model's pytree."""
+
+    path: str
+    kind: str  # params, state, or static for what is not an array
+    dtype: Any = None  # as it came in
+    static: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    """Everything about a model but its arrays."""
+
+    parameters: dict[str, Parameter]
+    slots: tuple[_Slot, ...]
+    structure: jax.tree_util.PyTreeDef
+    graph: nnx.GraphDef | None  # of an NNX module, whose `nnx.State` the structure then describes
+
+    def join(self, arrays: ModelArrays, *, evaluating: bool = False) -> Any:
+        """The model, in the form it came in, around `arrays`."""
+
+        def leaf(slot: _Slot) -> Any:
+            if slot.kind == "static":
+                return slot.static
+            array = getattr(arrays, slot.kind)[slot.path]
+            return jax.random.wrap_key_data(array, impl=slot.static) if slot.static else array
+
+        tree = self.structure.unflatten(map(leaf, self.slots))
+        if self.graph is None:
+            return tree
+        model = nnx.merge(self.graph, tree)
+        if evaluating:
+            model.eval()
+        return model
+
+    def in_given_dtypes(self, params: Arrays) -> Arrays:
+        return {slot.path: params[slot.path].astype(slot.dtype) for slot in self.slots if slot.kind == "params"}
+
+    def state_after(self, model: Any, before: Arrays, returned: PyTree) -> Arrays:
+        """The state once the loss has run: what it changed in an NNX module, and what it `returned`."""
+        changed = {}
+        if self.graph is not None:  # variables that the loss added, as `sow` does, are not kept
+            changed = {path: leaf for path, leaf in by_path(nnx.state(model)).items() if path in before}
+        for path, leaf in by_path(returned).items():
+            if path in before:
+                changed[path] = leaf
+            elif path.removeprefix("params/") not in self.parameters:  # `mutable=True` returns those too
+                known = f"the nearest is {nearest(path, before)[0]}" if before else "it has none"
+                raise ConfigError(
+                    f"Loss(state=...) has {path}, which is not in the model's state ({known}); return "
+                    "collections by name, as in {'batch_stats': ...}, and only those that the model came with"
+                )
+        after = dict(before)
+        for path, leaf in changed.items():
+            after[path] = jnp.asarray(_bits(leaf), before[path].dtype)
+            if after[path].shape != before[path].shape:
+                raise ConfigError(
+                    f"the loss changed the shape of {path} from {before[path].shape} to {after[path].shape}; "
+                    "a model's state must keep its shapes from step to step"
+                )
+        return after
+
+    def param_tree(self, params: Arrays) -> PyTree:
+        """`params` in the tree that Optax would be given in a plain loop, with other leaves masked out."""
+        tree = self.structure.unflatten(
+            params.get(slot.path, optax.MaskedNode()) if slot.kind == "params" else optax.MaskedNode()
+            for slot in self.slots
+        )
+        if self.graph is not None:
+            return nnx.as_pure(nnx.filter_state(tree, nnx.Param))
+        return tree["params"] if is_linen(tree) else tree
+
+
+def split(model: Any) -> tuple[Adapter, ModelArrays]:
+    """Takes `model` apart without copying an array."""
+    graph, tree = nnx.split(model) if isinstance(model, nnx.Module) else (None, model)
+    leaves, structure = jax.tree.flatten(tree)
+    if graph is None and jax.tree_util.treedef_is_leaf(structure) and leaves and not isinstance(tree, _ARRAYS):
+        raise ConfigError(
+            "the model should be an NNX module, Linen's variables, a pytree of arrays, or a function that "
+            f"builds one; got a {type(model).__name__}. For a Linen module, pass lambda: module.init(key, x)"
+        )
+    slots, arrays = [], ModelArrays({}, {})
+    for path, leaf, may_train in zip(leaf_paths(tree), leaves, _declared_parameters(tree, graph), strict=True):
+        # NNX keeps what is static in its graph. In a plain pytree only a float is taken for an array.
+        if isinstance(leaf, float) or (graph is not None and isinstance(leaf, int)):
+            leaf = np.asarray(leaf)
+        if not isinstance(leaf, _ARRAYS):
+            slots.append(_Slot(path, "static", static=leaf))
+        elif may_train and jnp.issubdtype(leaf.dtype, jnp.complexfloating):
+            raise ConfigError(f"{path} is complex; keep its real and imaginary parts as two real parameters")
+        elif may_train and jnp.issubdtype(leaf.dtype, jnp.floating):
+            path = path.removeprefix("params/") if graph is None and is_linen(tree) else path
+            slots.append(_Slot(path, "params", jax.dtypes.canonicalize_dtype(leaf.dtype)))
+            arrays.params[path] = leaf  # type: ignore[assignment]
+        else:
+            slots.append(_Slot(path, "state", static=jax.random.key_impl(leaf) if _is_key(leaf) else None))  # type: ignore[arg-type]
+            arrays.state[path] = _bits(leaf)
+    if clashes := [path for (path, _), count in collections.Counter(slot[:2] for slot in slots).items() if count > 1]:
+        raise ConfigError(f"two leaves of the model have the path {some(clashes)}; rename one")
+    parameters = describe(model, {path: tuple(leaf.shape) for path, leaf in arrays.params.items()})
+    return Adapter(parameters, tuple(slots), structure, graph), arrays
+
+
+def _declared_parameters(tree: PyTree, graph: nnx.GraphDef | None) -> list[bool]:
+    """For each leaf, whether the model's framework calls it a parameter."""
+    if graph is not None:
+        variables = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
+        return [isinstance(variable, nnx.Param) for variable in variables for _ in jax.tree.leaves(variable)]
+    if modules := [
+        m for m in jax.tree.leaves(tree, is_leaf=lambda n: isinstance(n, nnx.Module)) if isinstance(m, nnx.Module)
+    ]:
+        raise ConfigError(
+            f"the model is a {type(tree).__name__} with an NNX {type(modules[0]).__name__} in it, whose state could "
+            "not be told from its parameters; make the container a module too, such as nnx.Dict or nnx.List"
+        )
+    return [not is_linen(tree) or path.startswith("params/") for path in leaf_paths(tree)]
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _bits(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf

@@ -1,0 +1,109 @@
+"""Checks a batch, puts its rows on the devices, and cuts it into microbatches."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from zerojax.config.schema import BatchConfig
+from zerojax.errors import ConfigError, some
+from zerojax.sharding.mesh import ROWS
+from zerojax.trees import PyTree, by_path
+
+
+def count_rows(batch: PyTree) -> int:
+    """The length of the first dim, which all the leaves of `batch` must share."""
+    counts = {leaf.shape[0] if _has_rows(leaf) else 0 for leaf in jax.tree.leaves(batch)}
+    if len(counts) == 1 and 0 not in counts:
+        return counts.pop()
+    leaves = {path or "the batch": leaf for path, leaf in by_path(batch).items()}
+    for path, leaf in leaves.items():
+        if not _has_rows(leaf):
+            found = (
+                f"has shape {leaf.shape} and dtype {leaf.dtype}"
+                if hasattr(leaf, "shape")
+                else f"is a {type(leaf).__name__}"
+            )
+            raise ConfigError(
+                f"a batch is a pytree of numeric arrays with rows first, but '{path}' {found}; "
+                "convert it with np.asarray, repeat it for each row, or leave it out"
+            )
+    if len(counts) <= 1:
+        raise ConfigError("the batch has no rows; pass a pytree of arrays with at least one row")
+    shapes = some(f"'{path}' has {leaf.shape[0]}" for path, leaf in leaves.items())
+    raise ConfigError(f"the arrays of a batch must have the same number of rows, in their first dim, but {shapes}")
+
+
+def check_rows(rows: int, config: BatchConfig, mesh: Mesh) -> None:
+    """Raises unless a training batch of `rows` global rows is the configured size and divides."""
+    if config.size is not None and rows != config.size:
+        raise ConfigError(
+            f"the batch has {rows} rows but batch.size is {config.size}; pass {config.size} rows, "
+            "counted over all processes, or set batch.size to null"
+        )
+    unit = config.microbatches * mesh.size
+    if rows % unit:
+        below = rows // unit * unit
+        nearby = f"{below} or {below + unit}" if below else unit
+        raise ConfigError(
+            f"{'batch.size' if config.size else 'a batch of size'} {rows} does not divide into "
+            f"{config.microbatches} microbatches x {mesh.size} data shards; try {nearby}"
+        )
+
+
+def global_rows(batch: PyTree, mesh: Mesh) -> int:
+    """The rows of all processes together. An array that spans processes already has them all."""
+    rows = count_rows(batch)
+    return rows if all(map(_is_global, jax.tree.leaves(batch))) else rows * mesh.size // len(mesh.local_devices)
+
+
+def place(batch: PyTree, mesh: Mesh) -> PyTree:
+    """`batch` with its rows spread over the devices, or whole on each if they do not divide."""
+    rows = global_rows(batch, mesh)
+    divides = rows % mesh.size == 0
+    if mesh.is_multi_process and count_rows(batch) % len(mesh.local_devices):
+        raise ConfigError(
+            f"this process's {count_rows(batch)} rows do not divide among its {len(mesh.local_devices)} devices; "
+            "pad the batch, and leave the padding out of the count of a zerojax.Loss"
+        )
+    sharding = NamedSharding(mesh, PartitionSpec(ROWS) if divides else PartitionSpec())
+
+    def put(leaf: Any) -> Any:
+        dtype: Any = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), dtype, sharding=sharding)
+        if isinstance(leaf, jax.Array) and (_is_global(leaf) or not mesh.is_multi_process):
+            return jax.device_put(leaf.astype(dtype) if leaf.weak_type else leaf, sharding)  # type: ignore[attr-defined]
+        # A copy, since the transfer is asynchronous and a loader may reuse its buffer.
+        copy = np.array(leaf, dtype)
+        if mesh.is_multi_process:
+            return jax.make_array_from_process_local_data(sharding, copy, (rows, *leaf.shape[1:]))
+        return jax.device_put(copy, sharding)
+
+    return jax.tree.map(put, batch)
+
+
+def cut(batch: PyTree, microbatches: int) -> PyTree:
+    """[rows, ...] to [microbatches, rows / microbatches, ...].
+
+    Microbatch m has rows m, m + microbatches, ... Then no row leaves its device, and a microbatch has
+    the same rows on any number of devices.
+    """
+
+    def one(leaf: jax.Array) -> jax.Array:
+        stacked = leaf.reshape(len(leaf) // microbatches, microbatches, *leaf.shape[1:]).swapaxes(0, 1)
+        return jax.lax.with_sharding_constraint(stacked, PartitionSpec(None, ROWS))
+
+    return jax.tree.map(one, batch)
+
+
+def _has_rows(leaf: Any) -> bool:
+    is_array = isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) or (
+        isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUMm"
+    )
+    return is_array and len(leaf.shape) > 0
+
+
+def _is_global(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not leaf.is_fully_addressable

@@ -1,0 +1,107 @@
+"""Gets a model's arrays into their shards, without any device holding more than its own."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax
+import jax
+import jax.numpy as jnp
+from flax import linen, nnx
+
+from zerojax.engine.adapters import Adapter, ModelArrays, split
+from zerojax.engine.state import pack, shardings
+from zerojax.errors import ConfigError
+from zerojax.sharding.transfer import to_devices
+
+
+class Source(NamedTuple):
+    """A model whose arrays are known by shape and not yet placed."""
+
+    adapter: Adapter
+    shapes: ModelArrays  # with parameters in float32
+    materialize: Callable[[ModelArrays], ModelArrays]  # from placements to stored arrays
+
+
+def open_model(model: Any) -> Source:
+    is_builder = callable(model) and not isinstance(model, nnx.Module | linen.Module)
+    # Equinox's modules, for one, are callable too, but are pytrees of their arrays.
+    if is_builder and (isinstance(model, jax.tree_util.Partial) or jax.tree.leaves(model) == [model]):
+        return _from_builder(model)
+    return _from_arrays(model)
+
+
+def _from_builder(builder: Callable[[], Any]) -> Source:
+    """The builder is traced once, on whole shapes. XLA then has each device compute only its shards."""
+    if mismatch := cannot_take(builder, 0):
+        raise ConfigError(
+            f"a model's builder is called with no arguments ({mismatch}); wrap it, as in lambda: Net(nnx.Rngs(0))"
+        )
+    adapters = []
+
+    @jax.jit
+    def build() -> ModelArrays:
+        adapter, arrays = split(_keep_traced_attributes(builder()))
+        adapters.append(adapter)
+        return _in_master_precision(arrays)
+
+    try:
+        shapes = jax.eval_shape(build)
+    except flax.errors.TraceContextError as error:
+        raise ConfigError(
+            "the builder changes an NNX object that was made outside it, which it cannot do under jit; "
+            "create the nnx.Rngs inside, as in lambda: Net(nnx.Rngs(0))"
+        ) from error
+
+    def materialize(placements: ModelArrays) -> ModelArrays:
+        return jax.jit(lambda: pack(placements, build()), out_shardings=shardings(placements))()
+
+    return Source(adapters[0], shapes, materialize)
+
+
+def _keep_traced_attributes(model: Any) -> Any:
+    """Flax takes `self.table = jnp.arange(8)` for data, but under `jit` for a static value, which would leak."""
+    for _, node in list(nnx.iter_graph(model)) if isinstance(model, nnx.Module) else ():
+        for name, value in list(vars(node).items()) if isinstance(node, nnx.Pytree) else ():
+            if isinstance(value, jax.core.Tracer) and not nnx.is_data(value) and node._pytree__is_pytree:
+                setattr(node, name, nnx.data(value))
+    return model
+
+
+def _from_arrays(model: Any) -> Source:
+    adapter, arrays = split(model)
+    for path, leaf in (arrays.params | arrays.state).items():
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            raise ConfigError(f"the model's {path} is a shape without values; pass the function that builds the model")
+    described = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)), arrays
+    )
+    shapes = jax.eval_shape(_in_master_precision, described)
+
+    def materialize(placements: ModelArrays) -> ModelArrays:
+        return jax.tree.map(
+            lambda leaf, placement, like: to_devices(leaf, placement, like.dtype), arrays, placements, shapes
+        )
+
+    return Source(adapter, shapes, materialize)
+
+
+def _in_master_precision(arrays: ModelArrays) -> ModelArrays:
+    # Naming each dtype also drops weak types, which the first step would change, compiling it twice.
+    return ModelArrays(
+        {path: jnp.asarray(leaf, jnp.float32) for path, leaf in arrays.params.items()},
+        {path: jnp.asarray(leaf, jnp.result_type(leaf)) for path, leaf in arrays.state.items()},
+    )
+
+
+def cannot_take(function: Callable[..., Any], arguments: int) -> str | None:
+    """Why `function` cannot be called with so many positional arguments; None if it can."""
+    if isinstance(function, type):  # NNX's metaclass hides a module's signature
+        function, arguments = function.__init__, arguments + 1  # type: ignore[misc]
+    try:
+        inspect.signature(function).bind(*[None] * arguments)
+    except TypeError as error:
+        return str(error)
+    except ValueError:
+        pass  # it has no signature to check
+    return None

@@ -1,0 +1,108 @@
+"""`Engine` holds the training state and delegates."""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from zerojax.config import Config
+from zerojax.engine import batches
+from zerojax.engine.copies import Params, copy_model
+from zerojax.engine.program import Program
+from zerojax.engine.skips import report_skip
+from zerojax.engine.state import State
+from zerojax.engine.step import Health
+from zerojax.engine.summary import Summary, summarize
+from zerojax.trees import PyTree
+
+
+class Engine:
+    """A model in training. Make one with `zerojax.initialize`."""
+
+    def __init__(self, program: Program, state: State) -> None:
+        self._program = program
+        self._state = state
+        self._trained_paths = list(program.plan.trained)
+        self._in_flight: Health | None = None
+        self._params: weakref.ref[Params] | None = None
+
+    def step(self, batch: PyTree) -> dict[str, Any]:
+        """One update from a pytree of arrays with rows first: the global batch, or this process's rows.
+
+        Returns `loss`, `grad_norm` (before clipping), `lr`, `skipped`, `step` and the loss's metrics,
+        as arrays that may still be in the making: this waits for the previous step, never its own.
+        A non-finite gradient or a count of zero skips the update.
+
+        Raises:
+            DivergedError: if the last `optimizer.max_skipped_steps` steps were all skipped.
+        """
+        with jax.set_mesh(self.mesh):
+            batch = self._place_for_training(batch)
+            self._finish_step()
+            if params := self._params and self._params():
+                params.detach()
+            self._params = None
+            self._state, metrics, self._in_flight = self._program.step(self._state, batch)
+        return metrics
+
+    def evaluate(self, batch: PyTree) -> dict[str, Any]:
+        """`loss`, `count` and metrics from `eval_fn`, with NNX modules in evaluation mode. Changes nothing."""
+        with jax.set_mesh(self.mesh):
+            # Waited for, since a long queue of sharded programs can deadlock CPU devices.
+            return jax.block_until_ready(self._program.evaluate(self._state, batches.place(batch, self.mesh)))
+
+    def lower(self, batch: PyTree) -> jax.stages.Lowered:
+        """The step for batches like `batch`, which may hold `jax.ShapeDtypeStruct`s."""
+        with jax.set_mesh(self.mesh):
+            return self._program.step.lower(self._state, self._place_for_training(batch))
+
+    def summary(self) -> Summary:
+        """A table of each leaf's shape, group, rate and placement, with bytes per device."""
+        return summarize(self._program)
+
+    def wait(self) -> None:
+        """Waits for the last step, and reports it if it was skipped."""
+        self._finish_step()
+
+    @property
+    def params(self) -> Mapping[str, np.ndarray]:
+        """Every parameter by path, in float32 and its logical shape, as it is now.
+
+        Each look-up makes a NumPy copy; with several processes, all must make the same look-ups.
+        """
+        params = self._params() if self._params else None
+        if params is None:
+            params = Params(self._state.params, self._program.placements.params)  # type: ignore[arg-type]
+            self._params = weakref.ref(params)
+        return params
+
+    @property
+    def model(self) -> Any:
+        """A copy of the model in the form it came in."""
+        with jax.set_mesh(self.mesh):
+            return copy_model(self._program, self._state)
+
+    @property
+    def state(self) -> State:
+        """The live pytree of every array that the engine keeps, as stored; valid until the next step."""
+        return self._state
+
+    @property
+    def config(self) -> Config:
+        return self._program.plan.config
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._program.plan.mesh
+
+    def _place_for_training(self, batch: PyTree) -> PyTree:
+        batches.check_rows(batches.global_rows(batch, self.mesh), self.config.batch, self.mesh)
+        return batches.place(batch, self.mesh)
+
+    def _finish_step(self) -> None:
+        health, self._in_flight = self._in_flight, None
+        if health is not None:
+            report_skip(health, self._trained_paths, self.config.optimizer.max_skipped_steps)

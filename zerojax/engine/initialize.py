@@ -1,0 +1,128 @@
+"""`initialize`: checks the model against the config, decides the layout and builds the first state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+
+from zerojax.config import Config, ConfigSource, load_config
+from zerojax.engine.adapters import Adapter
+from zerojax.engine.batches import check_rows
+from zerojax.engine.construction import cannot_take, open_model
+from zerojax.engine.engine import Engine
+from zerojax.engine.loss import LossFn
+from zerojax.engine.program import Program
+from zerojax.engine.state import Blueprint
+from zerojax.errors import ConfigError
+from zerojax.optim import groups
+from zerojax.optim.optimizer import from_config, from_optax
+from zerojax.sharding.mesh import DATA, make_mesh, platform_of
+from zerojax.sharding.placement import lay_out
+
+
+def initialize(
+    model: Any,
+    loss_fn: LossFn,
+    config: ConfigSource = None,
+    *,
+    eval_fn: LossFn | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    devices: Sequence[jax.Device] | None = None,
+) -> Engine:
+    """Makes an `Engine` that trains `model` on `loss_fn`.
+
+    >>> def loss_fn(model, batch, key):
+    ...     return jnp.mean((batch["x"] @ model["w"] - 1) ** 2)
+    >>> engine = initialize({"w": jnp.zeros((4, 2))}, loss_fn, {"zero": {"stage": 3}})
+    >>> float(engine.step({"x": jnp.ones((8, 4))})["loss"])
+    1.0
+
+    Args:
+        model: an NNX module, Linen's variables or any pytree of arrays, which is copied and left as
+            it is; or a function of no arguments that builds one, which runs under `jit` straight
+            into its shards.
+        loss_fn: `(model, batch, key)` to a scalar mean, `(mean, metrics)` or a `Loss`.
+        config: whatever `load_config` takes, or a list of such sources.
+        eval_fn: the loss for `Engine.evaluate`; by default `loss_fn`.
+        optimizer: an Optax transformation in place of the config's rule, rate, decay and schedule.
+            Clipping, freezing and `lr_scale` still apply.
+        devices: by default all of them.
+
+    Raises:
+        ConfigError: before anything is compiled.
+    """
+    program, materialize = prepare(model, loss_fn, config, eval_fn=eval_fn, optimizer=optimizer, devices=devices)
+    with jax.set_mesh(program.plan.mesh):
+        return Engine(program, program.first_state(materialize(program.model_placements)))
+
+
+def prepare(
+    model: Any,
+    loss_fn: LossFn,
+    config: ConfigSource = None,
+    *,
+    eval_fn: LossFn | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    devices: Sequence[jax.Device] | None = None,
+) -> tuple[Program, Any]:
+    """All of `initialize` that allocates nothing, so `devices` may be ones that only a compiler knows.
+
+    Returns the program, and the function that puts the model's arrays into their placements.
+    """
+    settings = load_config(config)
+    _check_supported(settings)
+    _check_functions(loss_fn, eval_fn, optimizer)
+    mesh = make_mesh(settings.mesh, devices)
+    if settings.batch.size is not None:
+        check_rows(settings.batch.size, settings.batch, mesh)
+    with jax.set_mesh(mesh):
+        source = open_model(model)
+        plan = _plan(settings, mesh, source.adapter, optimizer)
+        return Program(plan, source.shapes, loss_fn, eval_fn or loss_fn), source.materialize
+
+
+def _plan(config: Config, mesh: Mesh, adapter: Adapter, custom: optax.GradientTransformation | None) -> Blueprint:
+    compute = config.precision.compute
+    if compute == "auto":
+        compute = "float32" if platform_of(mesh) == "cpu" else "bfloat16"
+    treatments = groups.assign(adapter.parameters, config.optimizer, custom=custom is not None)
+    layouts = {
+        path: lay_out(parameter.shape, mesh, config.zero, mixed_precision=compute != "float32")
+        for path, parameter in adapter.parameters.items()
+    }
+    if custom is None:
+        optimizer = from_config(
+            config, treatments, {path: layout.optimizer for path, layout in layouts.items()}, (DATA,)
+        )
+    else:
+        optimizer = from_optax(custom, treatments, adapter.param_tree)
+    return Blueprint(config, mesh, jnp.dtype(compute), adapter, treatments, layouts, optimizer)
+
+
+def _check_supported(config: Config) -> None:
+    unsupported = {
+        "pipeline.stages": (config.pipeline.stages > 1, "1"),
+        "pipeline.sequence_chunks": (config.pipeline.sequence_chunks > 1, "1"),
+        "zero.offload_optimizer": (config.zero.offload_optimizer, "false"),
+        "zero.offload_params": (config.zero.offload_params, "false"),
+        "precision.compute": (config.precision.compute == "float16", "bfloat16 or float32"),
+    }
+    for key, (is_asked_for, instead) in unsupported.items():
+        if is_asked_for:
+            raise ConfigError(f"{key}: this version of zerojax does not implement that value; set it to {instead}")
+
+
+def _check_functions(loss_fn: Any, eval_fn: Any, optimizer: Any) -> None:
+    for name, function in (("loss_fn", loss_fn), ("eval_fn", loss_fn if eval_fn is None else eval_fn)):
+        if not callable(function):
+            raise ConfigError(f"{name} should be a function of (model, batch, key); got a {type(function).__name__}")
+        if mismatch := cannot_take(function, 3):
+            raise ConfigError(f"{name} is called as {name}(model, batch, key), and must take those three ({mismatch})")
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise ConfigError(
+            f"optimizer should be an Optax transformation, such as optax.adam(1e-3); got {optimizer!r}. "
+            "To choose one by name, set optimizer.name in the config"
+        )

@@ -1,0 +1,54 @@
+"""The engine's jitted functions, which take and return the state as it is stored."""
+
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from zerojax.engine.adapters import ModelArrays
+from zerojax.engine.loss import LossFn
+from zerojax.engine.state import Blueprint, State, pack, shardings, unpack
+from zerojax.engine.step import Health, evaluation_step, train_step
+from zerojax.kernels.norm_backends import choose_kernel
+from zerojax.sharding.mesh import platform_of
+from zerojax.trees import PyTree
+
+
+class Program:
+    """Holds no arrays.
+
+    Attributes:
+        placements: a `Placement` for each array of the state.
+        abstract_state: a `jax.ShapeDtypeStruct` for each, as it is stored.
+    """
+
+    def __init__(self, plan: Blueprint, model: ModelArrays, loss_fn: LossFn, eval_fn: LossFn) -> None:
+        logical = jax.eval_shape(plan.first_state, model)
+        placements = plan.placements(logical)
+        model_placements = ModelArrays(placements.params, placements.model)
+        norm_kernel = choose_kernel(plan.config.optimizer.norm_backend, platform_of(plan.mesh))
+        everywhere = NamedSharding(plan.mesh, PartitionSpec())
+
+        def first_state(arrays: ModelArrays) -> State:
+            return pack(placements, plan.first_state(unpack(model_placements, arrays)))
+
+        def step(state: State, batch: PyTree) -> tuple[State, dict[str, Any], Health]:
+            state, metrics, health = train_step(plan, loss_fn, norm_kernel, unpack(placements, state), batch)
+            return pack(placements, state), metrics, health
+
+        def evaluate(state: State, batch: PyTree) -> dict[str, Any]:
+            return evaluation_step(plan, eval_fn, unpack(placements, state), batch)
+
+        self.plan = plan
+        self.placements = placements
+        self.model_placements = model_placements
+        self.abstract_state: State = jax.tree.map(
+            lambda leaf, placement: jax.ShapeDtypeStruct(
+                placement.stored_shape, leaf.dtype, sharding=placement.sharding
+            ),
+            logical,
+            placements,
+        )
+        self.first_state = jax.jit(first_state, out_shardings=shardings(placements), donate_argnums=0)
+        self.step = jax.jit(step, out_shardings=(shardings(placements), everywhere, everywhere), donate_argnums=0)
+        self.evaluate = jax.jit(evaluate, out_shardings=everywhere)

@@ -1,0 +1,99 @@
+"""Every array that the engine keeps, and where each lives."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from zerojax.config.schema import Config
+from zerojax.engine.adapters import Adapter, ModelArrays
+from zerojax.optim.groups import Treatment
+from zerojax.optim.optimizer import Optimizer, OptimizerState
+from zerojax.sharding.placement import LeafLayout, lay_out, replicated
+from zerojax.trees import Arrays, PyTree
+
+# Keeps the loss's keys apart from those of an `nnx.Rngs` with the same seed, which folds in 0, 1, 2, ...
+_STREAM = 0x7A65726F
+
+
+class State(NamedTuple):
+    params: Arrays  # float32 master weights, frozen ones too
+    working: Arrays  # whole copies in the compute dtype, at stages 1 and 2 under mixed precision
+    optimizer: OptimizerState
+    model: Arrays  # the model's own state: batch statistics, random streams, integer leaves
+    key: jax.Array  # the bits of the key that each step's keys are folded from
+    step: jax.Array  # calls so far, skipped ones too
+    skipped_in_a_row: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    """All that is decided before an array exists. The step is a function of this and a `State`."""
+
+    config: Config
+    mesh: Mesh
+    compute_dtype: Any
+    adapter: Adapter
+    treatments: Mapping[str, Treatment]
+    layouts: Mapping[str, LeafLayout]
+    optimizer: Optimizer
+
+    @property
+    def trained(self) -> dict[str, Treatment]:
+        return {path: treatment for path, treatment in self.treatments.items() if treatment.trainable}
+
+    def first_state(self, arrays: ModelArrays) -> State:
+        """Under `jit`: the state before any step, in logical shapes."""
+        optimizer = self.optimizer.init({path: arrays.params[path] for path in self.trained})
+        return State(
+            params=arrays.params,
+            working=self.working_copies(arrays.params),
+            # Without weak types, which the first update would change, compiling the step twice.
+            optimizer=jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), optimizer),
+            model=arrays.state,
+            key=jax.random.key_data(jax.random.fold_in(jax.random.key(jnp.uint32(self.config.seed)), _STREAM)),
+            step=jnp.zeros((), jnp.int32),
+            skipped_in_a_row=jnp.zeros((), jnp.int32),
+        )
+
+    def cast(self, path: str, master: jax.Array) -> jax.Array:
+        """`master` in the compute dtype, cast on its shards so that what is gathered is the narrow copy."""
+        return self.layouts[path].master.constrain(master.astype(self.compute_dtype))
+
+    def working_copies(self, params: Arrays) -> Arrays:
+        return {path: self.cast(path, master) for path, master in params.items() if self.layouts[path].working}
+
+    def model_placements(self, arrays: ModelArrays) -> ModelArrays:
+        """A `Placement` in place of each of the model's arrays. Its state is placed like frozen weights."""
+        params = {path: self.layouts[path].master for path in arrays.params}
+        return ModelArrays(params, jax.tree.map(lambda leaf: self._layout(leaf).master, arrays.state))  # type: ignore[arg-type]
+
+    def placements(self, state: State) -> State:
+        """A `Placement` in place of each array of `state`, which is in logical shapes."""
+        params, model = self.model_placements(ModelArrays(state.params, state.model))
+        return jax.tree.map(lambda leaf: replicated(leaf.shape, self.mesh), state)._replace(
+            params=params,
+            working={path: self.layouts[path].working for path in state.working},
+            optimizer=jax.tree.map(lambda leaf: self._layout(leaf).optimizer, state.optimizer),
+            model=model,
+        )
+
+    def _layout(self, leaf: jax.Array) -> LeafLayout:
+        return lay_out(tuple(leaf.shape), self.mesh, self.config.zero, mixed_precision=False)
+
+
+def pack(placements: PyTree, logical: PyTree) -> PyTree:
+    """Under `jit`: a tree of arrays as it is stored."""
+    return jax.tree.map(lambda placement, leaf: placement.pack(leaf), placements, logical)
+
+
+def unpack(placements: PyTree, stored: PyTree) -> PyTree:
+    """Under `jit`: a tree of arrays in logical shapes."""
+    return jax.tree.map(lambda placement, leaf: placement.unpack(leaf), placements, stored)
+
+
+def shardings(placements: PyTree) -> PyTree:
+    return jax.tree.map(lambda placement: placement.sharding, placements)

@@ -1,0 +1,109 @@
+"""The table that says how each parameter is trained and where it lives."""
+
+import collections
+import math
+from collections.abc import Sequence
+
+import jax
+
+from zerojax.engine.program import Program
+from zerojax.optim.groups import CUSTOM, Treatment
+from zerojax.sharding.mesh import platform_of
+from zerojax.sharding.placement import Placement
+from zerojax.trees import PyTree
+
+
+class Summary(str):
+    """The table as text.
+
+    Attributes:
+        bytes_per_device: of `weights`, `optimizer` and `model_state`, which the engine keeps, and of
+            `gradients`, which last for a step.
+        groups: the number of parameter elements in each group that has any.
+    """
+
+    bytes_per_device: dict[str, int]
+    groups: dict[str, int]
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def summarize(program: Program) -> Summary:
+    plan, state = program.plan, program.abstract_state
+    moments = _moment_bytes(program)
+    groups: dict[str, int] = collections.Counter()
+    rows = [("parameter", "shape", "group", "rate", "placement", "bytes/device")]
+    for path, treatment in plan.treatments.items():
+        layout = plan.layouts[path]
+        groups[treatment.group] += math.prod(treatment.shape)
+        placement = _placement(layout.master)
+        if treatment.trainable and layout.optimizer != layout.master:
+            placement += f"; moments {_placement(layout.optimizer)}"
+        held = _bytes((state.params[path], state.working.get(path))) + moments[path]
+        name = " = ".join(plan.adapter.parameters[path].paths)
+        rows.append((name, str(treatment.shape), treatment.group, _rate(treatment), placement, format_bytes(held)))
+    sizes = {
+        "weights": _bytes((state.params, state.working)),
+        "optimizer": _bytes(state.optimizer),
+        "model_state": _bytes(state.model),
+        "gradients": sum(plan.layouts[path].accumulator.bytes_per_device("float32") for path in plan.trained),
+    }
+    groups = {group: size for group, size in sorted(groups.items()) if size}
+    axes = " x ".join(f"{axis} {size}" for axis, size in plan.mesh.shape.items())
+    platform, stage = platform_of(plan.mesh), plan.config.zero.stage
+    by_group = ", ".join(f"{group} {size:,}" for group, size in groups.items())
+    by_kind = ", ".join(f"{kind.replace('_', ' ')} {format_bytes(size)}" for kind, size in sizes.items() if size)
+    lines = [
+        f"mesh: {axes} ({platform}), ZeRO stage {stage}, {plan.compute_dtype.name} compute",
+        *_align(rows),
+        f"groups: {by_group}; {sum(groups.values()):,} parameters in all",
+        f"bytes per device: {by_kind}",
+    ]
+    summary = Summary("\n".join(lines))
+    summary.bytes_per_device, summary.groups = sizes, groups
+    return summary
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} GiB"
+
+
+def _bytes(tree: PyTree) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _moment_bytes(program: Program) -> dict[str, int]:
+    """The optimizer's bytes for each parameter: those of the arrays whose path ends in its path."""
+    sizes: dict[str, int] = collections.Counter()
+    for keys, leaf in jax.tree.leaves_with_path(program.abstract_state.optimizer):
+        names = [str(key.key) for key in keys if hasattr(key, "key")]
+        runs = ("/".join(names[start:stop]) for stop in (len(names) - 1, len(names)) for start in range(stop))
+        sizes[next((run for run in runs if run in program.plan.treatments), "")] += _bytes(leaf)
+    return sizes
+
+
+def _rate(treatment: Treatment) -> str:
+    if not treatment.trainable:
+        return "0"
+    rates = " ".join(f"{treatment.lr * scale:.3g}" for scale in treatment.scales.flat)
+    return f"x {rates}" if treatment.group == CUSTOM else rates
+
+
+def _placement(placement: Placement) -> str:
+    for dim, axes in enumerate(placement.axes):
+        if axes:
+            padded = placement.stored_shape[dim]
+            return f"dim {dim} over {', '.join(axes)}" + (
+                f", padded to {padded}" if padded != placement.shape[dim] else ""
+            )
+    return "replicated"
+
+
+def _align(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows]
