@@ -1,0 +1,86 @@
+import json
+import math
+import sys
+
+import pytest
+
+from tests.common import ROOT, finish, start_python
+from zerojax import load_config
+from zerojax.train.cli import main, trainer_config
+from zerojax.train.progress import Progress
+
+SMALL = [
+    "model.layers=1",
+    "model.width=32",
+    "data.sequence_length=32",
+    "optimizer.lr=0.02",
+    "zero.min_shard_size=0",
+]
+
+
+def logged(run_dir):
+    return [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_the_command_learns_real_text_and_gives_the_same_losses_on_any_device_count(tmp_path):
+    for devices in (1, 4):
+        command = [
+            "-m",
+            "zerojax.train",
+            ROOT / "configs/tiny.yaml",
+            *SMALL,
+            "run.steps=60",
+            f"run.dir={devices}",
+        ]
+        status, output = finish(start_python(*command, cwd=tmp_path, devices=devices))
+        assert status == 0, output
+    assert "data 4 (cpu), ZeRO stage 3" in output
+    assert "step 60/60" in output
+    assert "\x1b" not in output
+    one, four = logged(tmp_path / "1"), logged(tmp_path / "4")
+    assert [record["step"] for record in four] == list(range(1, 61))
+    assert {"loss", "grad_norm", "lr", "tokens_per_second"} <= four[0].keys()
+    assert one[0]["loss"] == pytest.approx(math.log(256), abs=0.1)
+    assert one[-1]["loss"] < one[0]["loss"] / 2
+    assert [r["loss"] for r in four[:20]] == pytest.approx([r["loss"] for r in one[:20]], rel=1e-4)
+    layout = json.loads((tmp_path / "4/layout.json").read_text())
+    assert (layout["mesh"], layout["ticks"]) == ({"replica": 1, "pipeline": 1, "data": 4}, 1)
+
+
+def test_without_a_file_the_tiny_config_applies_and_its_trainer_sections_are_the_defaults():
+    tiny, default = load_config(ROOT / "configs/tiny.yaml").model_dump(), load_config().model_dump()
+    assert trainer_config([]).model_dump() == tiny
+    assert all(tiny[section] == default[section] for section in ("model", "data", "run", "checkpoint"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nowhere.yaml"], "config file nowhere.yaml does not exist"),
+        (["optimizer.lrr=1"], "did you mean 'optimizer.lr'"),
+        (["graph_harvesting=false"], "graph_harvesting"),
+        (["data.path=nowhere.txt"], "cannot read data.path nowhere.txt"),
+        (["batch.size=30"], "try 24 or 32"),
+        (["optimizer.rules=[{match: mlp, lr_scale: 0}]"], "'mlp' matches no parameter"),
+        (["run.dir=/dev/null/run"], "cannot make run.dir"),
+    ],
+)
+def test_bad_input_gives_a_message_and_no_traceback(tmp_path, monkeypatch, capsys, compilations, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    assert main(arguments) == 1
+    assert message in capsys.readouterr().err
+    assert not compilations
+
+
+def test_help_shows_the_usage(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--help"])
+    assert "key=value" in capsys.readouterr().out
+
+
+def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    with Progress(1, 122, tokens_per_step=1000) as progress:
+        for step in (1, 2):
+            progress.show({"step": step, "loss": 2.5, "tokens_per_second": 2000})
+    assert "loss 2.5000  2,000 tokens/s  0:01:00 left" in capsys.readouterr().out

@@ -1,0 +1,1 @@
+"""`python -m zerojax.train`: trains the built-in Llama on text."""
