@@ -1,0 +1,18 @@
+"""Times peers in turn, so that a busy moment on the machine falls on all of them."""
+
+import statistics
+import time
+
+import jax
+
+
+def compare(calls, *, processor_time=False, rounds=40):
+    """The median seconds of each call in `{name: call}`, after one call to compile it."""
+    clock = time.process_time if processor_time else time.perf_counter
+    samples = {name: [] for name in calls}
+    for _ in range(rounds + 1):
+        for name, call in calls.items():
+            start = clock()
+            jax.block_until_ready(call())
+            samples[name].append(clock() - start)
+    return {name: statistics.median(seconds[1:]) for name, seconds in samples.items()}
