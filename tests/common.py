@@ -95,8 +95,8 @@ def collectives(hlo):
     return [(kind, result) for result, kind in re.findall(pattern, hlo)]
 
 
-def start_python(*arguments, cwd, devices=1):
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT)}
+def start_python(*arguments, cwd, devices=1, environment=None):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT)} | (environment or {})
     command = [sys.executable, *map(str, arguments)]
     return subprocess.Popen(
         command, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True

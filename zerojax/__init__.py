@@ -1,9 +1,10 @@
 """ZeRO sharding and distributed Muon for your own Flax model."""
 
 from zerojax import models
+from zerojax.checkpoint import Manifest, checkpoint_steps, read_manifest
 from zerojax.config import Config, load_config
 from zerojax.engine import Engine, Loss, Summary, initialize
-from zerojax.errors import CheckpointError, ConfigError, DivergedError, ZerojaxError
+from zerojax.errors import CheckpointError, ConfigError, DivergedError, PeerError, ZerojaxError
 from zerojax.kernels.norm import global_norm
 from zerojax.optim import clip_by_global_norm, make_optimizer
 from zerojax.sharding import gather, shard_rows
@@ -17,8 +18,11 @@ __all__ = [
     "DivergedError",
     "Engine",
     "Loss",
+    "Manifest",
+    "PeerError",
     "Summary",
     "ZerojaxError",
+    "checkpoint_steps",
     "clip_by_global_norm",
     "gather",
     "global_norm",
@@ -26,5 +30,6 @@ __all__ = [
     "load_config",
     "make_optimizer",
     "models",
+    "read_manifest",
     "shard_rows",
 ]

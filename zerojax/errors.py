@@ -16,6 +16,10 @@ class CheckpointError(ZerojaxError):
     """A checkpoint that cannot be written, or cannot be read into this engine."""
 
 
+class PeerError(ZerojaxError):
+    """Another process of the run has died, failed or not come in time."""
+
+
 class DivergedError(ZerojaxError, FloatingPointError):
     """`optimizer.max_skipped_steps` steps in a row were skipped."""
 

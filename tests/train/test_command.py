@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.common import ROOT, finish, start_python
+from tests.train.runs import logged
 from zerojax import load_config
 from zerojax.train.cli import main, trainer_config
 from zerojax.train.progress import Progress
@@ -16,10 +17,6 @@ SMALL = [
     "optimizer.lr=0.02",
     "zero.min_shard_size=0",
 ]
-
-
-def logged(run_dir):
-    return [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
 
 
 def test_the_command_learns_real_text_and_gives_the_same_losses_on_any_device_count(tmp_path):
@@ -63,6 +60,7 @@ def test_without_a_file_the_tiny_config_applies_and_its_trainer_sections_are_the
         (["batch.size=30"], "try 24 or 32"),
         (["optimizer.rules=[{match: mlp, lr_scale: 0}]"], "'mlp' matches no parameter"),
         (["run.dir=/dev/null/run"], "cannot make run.dir"),
+        (["run.dir=gs://bucket/run"], "put the bucket in checkpoint.dir"),
     ],
 )
 def test_bad_input_gives_a_message_and_no_traceback(tmp_path, monkeypatch, capsys, compilations, arguments, message):

@@ -187,6 +187,8 @@ class RunConfig(Section):
 class CheckpointConfig(Section):
     every: CountOrZero = 100
     keep: Count = 3
+    dir: Text | None = None
+    timeout_seconds: Positive = 60.0
 
 
 class Config(Section):

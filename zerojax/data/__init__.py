@@ -1,6 +1,6 @@
 """Text, and the batches that the trainer draws from it."""
 
 from zerojax.data.batches import batches
-from zerojax.data.corpus import read_corpus
+from zerojax.data.corpus import fingerprint, read_corpus
 
-__all__ = ["batches", "read_corpus"]
+__all__ = ["batches", "fingerprint", "read_corpus"]

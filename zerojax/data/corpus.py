@@ -1,5 +1,6 @@
 """The training text, with each byte a token."""
 
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,11 @@ def read_corpus(config: DataConfig, vocab_size: int) -> np.ndarray:
     if vocab_size < 256 and (largest := int(tokens.max())) >= vocab_size:
         raise ConfigError(f"{name} has the byte {largest}, beyond model.vocab_size {vocab_size}; set it to 256")
     return tokens
+
+
+def fingerprint(tokens: np.ndarray) -> str:
+    """Tells texts apart without reading all of a large one: its length, and a checksum of both ends."""
+    return f"{len(tokens)}:{zlib.crc32(tokens[: 2**20].tobytes() + tokens[-(2**20) :].tobytes()):08x}"
 
 
 def _python_documentation() -> np.ndarray:

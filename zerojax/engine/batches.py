@@ -58,6 +58,12 @@ def global_rows(batch: PyTree, mesh: Mesh) -> int:
     return rows if all(map(_is_global, jax.tree.leaves(batch))) else rows * mesh.size // len(mesh.local_devices)
 
 
+def local_rows(rows: int, mesh: Mesh) -> np.ndarray:
+    """Which rows of a global batch this process's devices get, in the order that it passes them."""
+    indices = NamedSharding(mesh, PartitionSpec(ROWS)).addressable_devices_indices_map((rows,))
+    return np.sort(np.concatenate([np.arange(rows)[index] for index in indices.values()]))
+
+
 def place(batch: PyTree, mesh: Mesh) -> PyTree:
     """`batch` with its rows spread over the devices, or whole on each if they do not divide."""
     rows = global_rows(batch, mesh)

@@ -1,5 +1,6 @@
 """`Engine` holds the training state and delegates."""
 
+import concurrent.futures
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -8,14 +9,17 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from zerojax.checkpoint.directory import PathLike
+from zerojax.checkpoint.reader import Reader
 from zerojax.config import Config
-from zerojax.engine import batches
+from zerojax.engine import batches, restoring, saving
 from zerojax.engine.copies import Params, copy_model
 from zerojax.engine.program import Program
 from zerojax.engine.skips import report_skip
 from zerojax.engine.state import State
 from zerojax.engine.step import Health
 from zerojax.engine.summary import Summary, summarize
+from zerojax.hosts import Hosts
 from zerojax.trees import PyTree
 
 
@@ -26,7 +30,9 @@ class Engine:
         self._program = program
         self._state = state
         self._trained_paths = list(program.plan.trained)
+        self._rows_seen = 0
         self._in_flight: Health | None = None
+        self._saving: concurrent.futures.Future[None] | None = None
         self._params: weakref.ref[Params] | None = None
 
     def step(self, batch: PyTree) -> dict[str, Any]:
@@ -42,10 +48,9 @@ class Engine:
         with jax.set_mesh(self.mesh):
             batch = self._place_for_training(batch)
             self._finish_step()
-            if params := self._params and self._params():
-                params.detach()
-            self._params = None
+            self._detach_params()
             self._state, metrics, self._in_flight = self._program.step(self._state, batch)
+        self._rows_seen += batches.count_rows(batch)
         return metrics
 
     def evaluate(self, batch: PyTree) -> dict[str, Any]:
@@ -63,9 +68,59 @@ class Engine:
         """A table of each leaf's shape, group, rate and placement, with bytes per device."""
         return summarize(self._program)
 
+    def save(self, directory: PathLike, *, keep: int | None = None, extra: Any = None, overwrite: bool = False) -> None:
+        """Copies the state to host memory, and writes it as this step's checkpoint in the background.
+
+        Every process must call it. It first waits for the previous save, and raises if that failed.
+
+        Args:
+            directory: a local path or a `gs://` one, which holds a folder for each step.
+            keep: how many of the newest steps to keep; by default `checkpoint.keep` if the config sets it, else all.
+            extra: anything that JSON can hold, for `zerojax.read_manifest(directory).extra`.
+            overwrite: allows a directory with another model's checkpoints, or with another run's of this step.
+        """
+        self._finish_save()
+        self._saving = saving.save(
+            self._program, self._state, self._rows_seen, directory, keep=keep, extra=extra, overwrite=overwrite
+        )
+
     def wait(self) -> None:
-        """Waits for the last step, and reports it if it was skipped."""
+        """Waits for the last save and the last step.
+
+        Raises:
+            CheckpointError: if the save failed.
+        """
+        self._finish_save()
         self._finish_step()
+
+    def load(self, directory: PathLike, step: int | None = None, *, weights_only: bool = False) -> int:
+        """Loads a checkpoint saved under any layout, by default the newest, and returns its step.
+
+        Every process must call it. With `weights_only` it loads the parameters and the model's state,
+        and leaves the optimizer, the step and the data position as they are.
+
+        Raises:
+            CheckpointError: leaving the engine as it was.
+        """
+        self._finish_save()
+        reader = Reader.open(directory, step, Hosts.of(self.mesh), self.config.checkpoint.timeout_seconds)
+        with jax.set_mesh(self.mesh):
+            self._detach_params()
+            state = jax.block_until_ready(self._state)
+            self._program, self._state = restoring.restore(self._program, state, reader, weights_only=weights_only)
+        if not weights_only:
+            self._rows_seen, self._in_flight = reader.manifest.rows_seen, None
+        return reader.manifest.step
+
+    def local_rows(self, rows: int) -> np.ndarray:
+        """The indices of the rows that this process passes to `step`, of a global batch of `rows`."""
+        batches.check_rows(rows, self.config.batch, self.mesh)
+        return batches.local_rows(rows, self.mesh)
+
+    @property
+    def rows_seen(self) -> int:
+        """The global rows given to `step` so far, across checkpoints: the position in the data."""
+        return self._rows_seen
 
     @property
     def params(self) -> Mapping[str, np.ndarray]:
@@ -101,6 +156,17 @@ class Engine:
     def _place_for_training(self, batch: PyTree) -> PyTree:
         batches.check_rows(batches.global_rows(batch, self.mesh), self.config.batch, self.mesh)
         return batches.place(batch, self.mesh)
+
+    def _detach_params(self) -> None:
+        if params := self._params and self._params():
+            params.detach()
+        self._params = None
+
+    def _finish_save(self) -> None:
+        if self._saving is not None:
+            concurrent.futures.wait([self._saving])  # if this is interrupted, the save is still there to wait for
+            finished, self._saving = self._saving, None
+            finished.result()
 
     def _finish_step(self) -> None:
         health, self._in_flight = self._in_flight, None

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
+from zerojax.compat import avoid_cached_programs_over_gloo
 from zerojax.config import Config, ConfigSource, load_config
 from zerojax.engine.adapters import Adapter
 from zerojax.engine.batches import check_rows
@@ -76,12 +77,15 @@ def prepare(
     _check_supported(settings)
     _check_functions(loss_fn, eval_fn, optimizer)
     mesh = make_mesh(settings.mesh, devices)
+    avoid_cached_programs_over_gloo(mesh)
     if settings.batch.size is not None:
         check_rows(settings.batch.size, settings.batch, mesh)
     with jax.set_mesh(mesh):
         source = open_model(model)
         plan = _plan(settings, mesh, source.adapter, optimizer)
-        return Program(plan, source.shapes, loss_fn, eval_fn or loss_fn), source.materialize
+        return Program(
+            plan, jax.eval_shape(plan.first_state, source.shapes), loss_fn, eval_fn or loss_fn
+        ), source.materialize
 
 
 def _plan(config: Config, mesh: Mesh, adapter: Adapter, custom: optax.GradientTransformation | None) -> Blueprint:

@@ -22,8 +22,8 @@ class Program:
         abstract_state: a `jax.ShapeDtypeStruct` for each, as it is stored.
     """
 
-    def __init__(self, plan: Blueprint, model: ModelArrays, loss_fn: LossFn, eval_fn: LossFn) -> None:
-        logical = jax.eval_shape(plan.first_state, model)
+    def __init__(self, plan: Blueprint, logical: State, loss_fn: LossFn, eval_fn: LossFn) -> None:
+        """`logical` has the state's logical shapes and dtypes."""
         placements = plan.placements(logical)
         model_placements = ModelArrays(placements.params, placements.model)
         norm_kernel = choose_kernel(plan.config.optimizer.norm_backend, platform_of(plan.mesh))
@@ -39,6 +39,8 @@ class Program:
         def evaluate(state: State, batch: PyTree) -> dict[str, Any]:
             return evaluation_step(plan, eval_fn, unpack(placements, state), batch)
 
+        self._losses = loss_fn, eval_fn
+        self._first_state = first_state
         self.plan = plan
         self.placements = placements
         self.model_placements = model_placements
@@ -52,3 +54,18 @@ class Program:
         self.first_state = jax.jit(first_state, out_shardings=shardings(placements), donate_argnums=0)
         self.step = jax.jit(step, out_shardings=(shardings(placements), everywhere, everywhere), donate_argnums=0)
         self.evaluate = jax.jit(evaluate, out_shardings=everywhere)
+
+    def for_state(self, logical: State) -> "Program":
+        """The same program for a state of other logical shapes."""
+        return Program(self.plan, logical, *self._losses)
+
+    def first_arrays(self, model: ModelArrays, positions: list[int]) -> list[jax.Array]:
+        """Some leaves of the state that `model` would start with, without making the others."""
+
+        def pick(tree: State) -> list[Any]:
+            leaves = jax.tree.leaves(tree)
+            return [leaves[position] for position in positions]
+
+        return jax.jit(lambda model: pick(self._first_state(model)), out_shardings=pick(shardings(self.placements)))(
+            model
+        )

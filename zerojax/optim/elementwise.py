@@ -38,7 +38,8 @@ def scale_each_leaf(
         for path, treatment in treatments.items():
             slots = dict(state[path])
             if "count" in slots:
-                slots["count"] = slots["count"].reshape(treatment.scales.shape)
+                count = slots["count"]
+                slots["count"] = count.reshape(-1, *[1] * (len(treatment.shape) - 1)) if count.ndim else count
             directions[path], stepped = rule.update(grads[path].astype(jnp.float32), state_type(**slots))
             new_state[path] = {
                 name: treatment.where_trained(new, slots[name]).reshape(state[path][name].shape)

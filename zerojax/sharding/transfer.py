@@ -1,7 +1,7 @@
 """Moves arrays between host memory and their placements, a shard at a time."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,52 +10,80 @@ from jax.typing import DTypeLike
 
 from zerojax.sharding.placement import Placement, replicated
 
+Region = tuple[tuple[int, int], ...]
+"""The start and stop along each dim of a logical array."""
+
+
+def slices(region: Region) -> tuple[slice, ...]:
+    return tuple(slice(*bounds) for bounds in region)
+
+
+def local_regions(placement: Placement) -> dict[Region, bool]:
+    """The regions that this process's devices hold, and for each whether no earlier device holds it."""
+    first_holders: dict[Region, Any] = {}
+    local = []
+    indices: Any = placement.sharding.devices_indices_map(placement.stored_shape)
+    for device, index in indices.items():
+        first_holders.setdefault(region := _region(index, placement), device)
+        if device.process_index == jax.process_index():
+            local.append(region)
+    return {region: first_holders[region].process_index == jax.process_index() for region in local}
+
+
+def from_regions(values: Callable[[Region], np.ndarray], placement: Placement) -> jax.Array:
+    """The stored array whose shards hold the `values` of their regions. On a CPU it may use their memory."""
+    shape = placement.sharding.shard_shape(placement.stored_shape)
+
+    def shard(index: Any) -> np.ndarray:
+        piece = np.asarray(values(_region(index, placement)))
+        padding = [(0, full - size) for full, size in zip(shape, piece.shape, strict=True)]
+        return piece if piece.shape == shape else np.pad(piece, padding)
+
+    return jax.make_array_from_callback(placement.stored_shape, placement.sharding, shard)
+
+
+def to_regions(arrays: list[jax.Array], placements: list[Placement]) -> list[dict[Region, np.ndarray]]:
+    """Of each stored array, the regions that this process is the first to hold, on the host.
+
+    On a CPU they are views, and JAX does not donate a buffer while a view of it lives.
+    """
+    shards = [
+        {_region(shard.index, placement): shard.data for shard in array.addressable_shards if shard.replica_id == 0}
+        for array, placement in zip(arrays, placements, strict=True)
+    ]
+    for shard in jax.tree.leaves(shards):
+        shard.copy_to_host_async()
+
+    def unpadded(shard: jax.Array, region: Region) -> np.ndarray:
+        return np.asarray(np.asarray(shard)[tuple(slice(stop - start) for start, stop in region)])
+
+    return [{region: unpadded(shard, region) for region, shard in own.items()} for own in shards]
+
 
 def to_devices(logical: Any, placement: Placement, dtype: DTypeLike) -> jax.Array:
     """A stored copy of the array `logical` that shares no buffer with it, so that it may be donated."""
     if isinstance(logical, jax.Array) and not logical.is_fully_addressable:
         return jax.jit(lambda x: placement.pack(x.astype(dtype)).copy(), out_shardings=placement.sharding)(logical)
     host = np.asarray(logical)
-
-    def shard(index: Any) -> np.ndarray:
-        return pad_shard(host[index].astype(dtype), placement)
-
-    return jax.make_array_from_callback(placement.stored_shape, placement.sharding, shard)
-
-
-def pad_shard(piece: np.ndarray, placement: Placement) -> np.ndarray:
-    """`piece`, a device's part of the logical array, with the zeros that fill its shard."""
-    shape = placement.sharding.shard_shape(placement.stored_shape)
-    if piece.shape == shape:
-        return np.asarray(piece)
-    return np.pad(piece, [(0, full - size) for full, size in zip(shape, piece.shape, strict=True)])
-
-
-def logical_index(index: tuple[slice, ...], placement: Placement) -> tuple[slice, ...]:
-    """The part of the logical array that the shard at `index` holds."""
-    return tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, placement.shape, strict=True))
-
-
-def host_pieces(stored: jax.Array, placement: Placement) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
-    """`(index, values)` without padding, for each shard that this process is the first to hold."""
-    for shard in stored.addressable_shards:
-        if shard.replica_id == 0:
-            index = logical_index(shard.index, placement)
-            yield index, np.asarray(shard.data)[tuple(slice(part.stop - part.start) for part in index)]
+    return from_regions(lambda region: host[slices(region)].astype(dtype), placement)
 
 
 def to_host(stored: jax.Array, placement: Placement) -> np.ndarray:
     """A NumPy copy in the logical shape. If `stored` spans processes, all of them must call this."""
     if not stored.is_fully_addressable:
-        whole = replicated(placement.shape, placement.sharding.mesh)
-        return np.array(copy_to(stored, placement, whole).addressable_data(0))
+        with jax.set_mesh(placement.sharding.mesh):  # type: ignore[arg-type]
+            return np.array(_whole(stored, placement).addressable_data(0))
     host = np.empty(placement.shape, stored.dtype)
-    for index, values in host_pieces(stored, placement):
-        host[index] = values
+    for region, values in to_regions([stored], [placement])[0].items():
+        host[slices(region)] = values
     return host
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def copy_to(stored: jax.Array, source: Placement, target: Placement) -> jax.Array:
-    """A copy of `stored` in another placement on the same mesh."""
-    return target.constrain(target.pack(source.unpack(stored)).copy())
+@functools.partial(jax.jit, static_argnums=1)
+def _whole(stored: jax.Array, placement: Placement) -> jax.Array:
+    return replicated(placement.shape, placement.sharding.mesh).constrain(placement.unpack(stored))
+
+
+def _region(index: tuple[slice, ...], placement: Placement) -> Region:
+    """The part of the logical array that the shard at `index` holds: less, or none, where it is padded."""
+    return tuple(part.indices(size)[:2] for part, size in zip(index, placement.shape, strict=True))

@@ -1,0 +1,78 @@
+"""The engine's API from one of two processes of two devices each: `python -m tests.train.two_hosts PORT RANK`."""
+
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import zerojax
+from tests.common import assert_close, assert_same_bits, normal
+from zerojax.checkpoint import orbax_io
+
+address, rank = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2])
+jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address)
+traces = []
+
+
+def loss_fn(model, batch, key):
+    traces.append(key)
+    errors = jnp.sum(jnp.tanh(batch["x"] @ model["w"] + model["bias"]) ** 2, axis=1)
+    return zerojax.Loss(total=jnp.sum(errors * batch["mask"]), count=batch["mask"].sum())
+
+
+def engine(seed, devices=None):
+    config = {"zero": {"min_shard_size": 0}, "optimizer": {"lr": 0.02}, "checkpoint": {"timeout_seconds": 5}}
+    return zerojax.initialize(normal(seed, w=(9, 13), bias=13), loss_fn, config, devices=devices)
+
+
+x = normal(2, x=(48, 9))["x"]
+batches = [{"x": x[start : start + 16], "mask": np.arange(start, start + 16) < 37} for start in (0, 16, 32)]
+alone, together, other = engine(0, jax.local_devices()[:1]), engine(0), engine(1)
+own = [jax.tree.map(lambda leaf: leaf[together.local_rows(16)], batch) for batch in batches]
+
+# 37 examples in batches of 16 are each counted once, with one compilation.
+results = [together.evaluate(batch) for batch in own]
+assert ([int(result["count"]) for result in results], len(traces)) == ([16, 16, 5], 1)
+whole = alone.evaluate({"x": x[:37], "mask": np.ones(37)})["loss"]
+assert sum(float(result["loss"]) * float(result["count"]) for result in results) / 37 == pytest.approx(float(whole))
+
+assert float(together.step(own[0])["loss"]) == pytest.approx(float(alone.step(batches[0])["loss"]))
+assert_close(together.params, alone.params)
+
+# Each host reads its own columns of the padded weight, and no more.
+together.save("shared")
+read, regions = orbax_io.read, {}
+orbax_io.read = lambda folder, wanted: regions.update(wanted) or read(folder, wanted)
+other.load("shared")
+assert sorted(columns for _, columns in regions["w"]) == [[(0, 4), (4, 8)], [(8, 12), (12, 13)]][rank]
+assert_same_bits(dict(other.params), dict(together.params))
+alone.load("shared")
+assert_same_bits(dict(alone.params), dict(together.params))
+
+# A fault on one host is an error on both, and changes neither.
+together.step(own[1])
+before = dict(together.params)
+orbax_io.read = lambda *arguments: 1 / 0 if rank else read(*arguments)
+with pytest.raises(zerojax.CheckpointError, match="division by zero"):
+    together.load("shared")
+assert_same_bits(dict(together.params), before)
+write = orbax_io.write
+orbax_io.write = lambda *arguments: 1 / 0 if rank else write(*arguments)
+together.save("shared", keep=1)
+with pytest.raises(zerojax.CheckpointError, match="division by zero"):
+    together.wait()
+orbax_io.write = write
+
+# One process saves alone and gets an error. Later both can save.
+if rank == 0:
+    assert [path.name for path in Path("shared").iterdir()] == ["1"]
+    with pytest.raises(zerojax.CheckpointError, match="waited up to 5 s for the other processes to save step 2"):
+        together.save("shared")
+together.step(own[2])
+together.save("shared")
+together.wait()
+assert zerojax.checkpoint_steps("shared") == [1, 3]
+print("all checked")

@@ -1,0 +1,164 @@
+"""A folder of checkpoints, on a file system or in an object store.
+
+Object stores cannot rename a folder, so atomicity comes from a marker. The file `4.incomplete` is made
+before the folder `4` and removed after its last byte is durable, and it is made again before the
+folder is deleted. A folder with a marker does not count. One without must be whole, or it is damaged.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+from etils import epath
+
+from zerojax.checkpoint import manifest as manifests
+from zerojax.checkpoint.manifest import Manifest
+from zerojax.errors import CheckpointError, ZerojaxError
+
+MANIFEST = "manifest.json"
+_MARKER = ".incomplete"
+_NAME = re.compile(r"(0|[1-9]\d*)(?:\.(\d+))?")  # a step, and how often it has been replaced
+
+PathLike = str | os.PathLike[str]
+
+
+def checkpoint_steps(directory: PathLike) -> list[int]:
+    """The steps that have a complete checkpoint in `directory`, oldest first."""
+    with as_checkpoint_error(f"cannot list {directory}"):
+        return list(complete_folders(resolve(directory)))
+
+
+def read_manifest(directory: PathLike, step: int | None = None) -> Manifest:
+    """The manifest of a step, by default the newest, once all its files are seen to be there and whole."""
+    with as_checkpoint_error(f"cannot read {directory}"):
+        return open_folder(find(resolve(directory), step))
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def resolve(directory: PathLike) -> epath.Path:
+    """Absolute, as Orbax needs, and so that a background save does not mind a change of directory."""
+    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
+        raise CheckpointError(f"a checkpoint directory is a path, such as 'checkpoints'; got {directory!r}")
+    return epath.Path(directory) if is_remote(directory) else epath.Path(directory).expanduser().resolve()
+
+
+def complete_folders(root: epath.Path) -> dict[int, epath.Path]:
+    return {step: root / name for step, _, name in _unmarked(root)}
+
+
+def find(root: epath.Path, step: int | None) -> epath.Path:
+    folders = complete_folders(root)
+    if not folders:
+        if (root / MANIFEST).exists():
+            hint = f"it is one step's folder, so pass {root.parent}"
+        elif complete_folders(root / "checkpoints"):
+            hint = f"it is a run's folder, so pass {root / 'checkpoints'}"
+        else:
+            hint = "pass the directory that was given to save" + ("" if root.exists() else "; this one does not exist")
+        raise CheckpointError(f"{root} holds no complete checkpoint; {hint}")
+    if step is not None and step not in folders:
+        raise CheckpointError(f"{root} holds no checkpoint of step {step!r}; it has steps {list(folders)}")
+    return folders[max(folders) if step is None else step]
+
+
+def open_folder(folder: epath.Path) -> Manifest:
+    found = _file_sizes(folder)
+    fix = "restore it from a copy, or delete that step's folder to fall back on an earlier one"
+    if MANIFEST not in found:
+        raise CheckpointError(f"{folder / MANIFEST} is missing; {fix}")
+    manifest = manifests.parse((folder / MANIFEST).read_bytes(), folder / MANIFEST)
+    for name, size in manifest.files.items():
+        if found.get(name) != size:
+            fault = f"has {found[name]} bytes, not {size}" if name in found else "is missing"
+            raise CheckpointError(f"{folder / name} {fault}; {fix}")
+    return manifest
+
+
+def begin(root: epath.Path, step: int) -> epath.Path:
+    """A new, marked folder for `step`. An earlier checkpoint of that step stays until this one is committed."""
+    root.mkdir(parents=True, exist_ok=True)
+    for marker in list(root.glob(f"*{_MARKER}")):  # of saves and deletions that were cut short
+        if _NAME.fullmatch(name := marker.name.removesuffix(_MARKER)):
+            remove(root / name)
+    earlier = [generation for other, generation, _ in _unmarked(root) if other == step]
+    folder = root / (f"{step}.{earlier[-1] + 1}" if earlier else str(step))
+    _write(_marker(folder), "")
+    folder.mkdir()
+    return folder
+
+
+def commit(folder: epath.Path, manifest: Manifest) -> None:
+    sizes = _file_sizes(folder)
+    if not is_remote(folder):
+        parents = {str(parent) for file in sizes for parent in epath.Path(file).parents}
+        for name in [*sizes, *parents]:
+            _sync(folder / name)
+    _write(folder / MANIFEST, manifest.model_copy(update={"files": sizes}).model_dump_json(indent=1))
+    _marker(folder).unlink()
+    _sync(folder.parent)
+
+
+def prune(root: epath.Path, step: int, keep: int | None) -> None:
+    """Once `step` is committed: removes what it replaced, and all but the newest `keep` steps up to it."""
+    current = complete_folders(root)
+    earlier = [other for other in current if other <= step]
+    for other, _, name in _unmarked(root):
+        is_old = keep is not None and other in earlier[:-keep] and (root / name / MANIFEST).exists()
+        if is_old or name != current[other].name:
+            remove(root / name)
+
+
+def remove(folder: epath.Path) -> None:
+    if not _marker(folder).exists():
+        _write(_marker(folder), "")
+    if folder.exists():
+        folder.rmtree()
+    _marker(folder).unlink()
+
+
+@contextlib.contextmanager
+def as_checkpoint_error(doing: str) -> Iterator[None]:
+    """File systems, object stores and TensorStore each have exceptions of their own."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        cause = str(error).split(" [source locations")[0].split(" [tensorstore_spec")[0]
+        raise CheckpointError(f"{doing}: {cause}") from None if isinstance(error, ZerojaxError) else error
+
+
+def _unmarked(root: epath.Path) -> list[tuple[int, int, str]]:
+    """`(step, generation, name)` of each complete folder, oldest first."""
+    names = {path.name for path in root.iterdir()} if root.is_dir() else set()
+    matches = (match for name in names if name + _MARKER not in names and (match := _NAME.fullmatch(name)))
+    return sorted((int(match[1]), int(match[2] or 0), match[0]) for match in matches if (root / match[0]).is_dir())
+
+
+def _marker(folder: epath.Path) -> epath.Path:
+    return folder.parent / (folder.name + _MARKER)
+
+
+def _file_sizes(folder: epath.Path) -> dict[str, int]:
+    paths = (parent / name for parent, _, names in folder.walk() for name in names)
+    return dict(sorted((path.relative_to(folder).as_posix(), path.stat().length) for path in paths))
+
+
+def _write(path: epath.Path, text: str) -> None:
+    path.write_text(text)
+    _sync(path)
+    _sync(path.parent)
+
+
+def _sync(path: epath.Path) -> None:
+    """Makes a file or a folder's entries survive a power cut. An object store's do once written."""
+    if not is_remote(path) and os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

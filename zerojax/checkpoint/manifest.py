@@ -1,0 +1,83 @@
+"""`manifest.json`: what a checkpoint holds."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic
+
+from zerojax.errors import CheckpointError, some
+
+FORMAT_VERSION = 1
+WEIGHTS = "weights"
+STATE = "state"
+
+
+class ArrayRecord(pydantic.BaseModel, frozen=True):
+    shape: tuple[pydantic.NonNegativeInt, ...]
+    dtype: str
+    checksum: int = 0  # the sum of its elements' bits as unsigned integers, modulo 2**64
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Training(pydantic.BaseModel, frozen=True):
+    """How a parameter was being trained, which says what its optimizer state means."""
+
+    group: str
+    frozen_layers: tuple[int, ...] = ()
+
+
+class Manifest(pydantic.BaseModel, frozen=True):
+    """A checkpoint's table of contents.
+
+    Attributes:
+        step: calls of `Engine.step` so far.
+        rows_seen: the global rows that those calls were given: the position in the data.
+        config: the engine's whole config.
+        extra: what the caller passed to `Engine.save`.
+        arrays: the arrays of the items `weights` and `state`, by name.
+        training: each parameter's group.
+        files: the size in bytes of every other file.
+    """
+
+    format_version: int = FORMAT_VERSION
+    step: pydantic.NonNegativeInt
+    rows_seen: pydantic.NonNegativeInt
+    config: dict[str, Any]
+    extra: Any = None
+    arrays: dict[str, dict[str, ArrayRecord]]
+    training: dict[str, Training]
+    files: dict[str, int] = {}
+
+
+def parse(text: str | bytes, origin: object) -> Manifest:
+    try:
+        fields = json.loads(text)
+        version = fields["format_version"]
+        if version > FORMAT_VERSION:
+            raise CheckpointError(
+                f"{origin} has format version {version}, and this zerojax reads up to version {FORMAT_VERSION}; "
+                "upgrade zerojax"
+            )
+        manifest = Manifest.model_validate(fields)
+        if manifest.arrays.keys() != {WEIGHTS, STATE} or manifest.training.keys() != manifest.arrays[WEIGHTS].keys():
+            raise ValueError("its tables of arrays do not agree")
+    except (ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"{origin} is damaged: {' '.join(str(error).split())[:200]}") from None
+    return manifest
+
+
+def differences(saved: Mapping[str, ArrayRecord], wanted: Mapping[str, ArrayRecord]) -> list[str]:
+    """In words, how a checkpoint's arrays differ from a model's in name, shape or dtype."""
+    kinds = {
+        "only in the checkpoint": [name for name in saved if name not in wanted],
+        "only in the model": [name for name in wanted if name not in saved],
+        "different": [
+            f"{name} ({saved[name]} saved, {record} in the model)"
+            for name, record in wanted.items()
+            if name in saved and str(saved[name]) != str(record)
+        ],
+    }
+    return [f"{kind}: {some(names, 12)}" for kind, names in kinds.items() if names]

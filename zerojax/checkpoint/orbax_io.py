@@ -1,0 +1,117 @@
+"""Writes and reads `Pieces` as an Orbax pytree of NumPy arrays.
+
+Orbax's own handler for JAX arrays would store a padded leaf with its padding, and restore straight onto
+the devices. This one moves regions of logical arrays to and from host memory. The processes are
+coordinated by the caller, since Orbax's checkpointers wait for a failed peer and use device collectives.
+"""
+
+import asyncio
+import dataclasses
+import json
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import tensorstore as ts
+from etils import epath
+
+from zerojax.checkpoint.pieces import Pieces
+from zerojax.sharding.transfer import Region, slices
+
+_CHUNK_BYTES = 2**25  # a reader fetches whole chunks, so this bounds what it reads beyond its own shards
+
+
+@dataclasses.dataclass
+class _Wanted(ocp.RestoreArgs):
+    regions: Collection[Region] = ()
+
+
+class _PiecesHandler(ocp.type_handlers.NumpyHandler):
+    """Declares the type `np.ndarray`, so that plain Orbax reads what it writes."""
+
+    async def serialize(self, values: Sequence[Pieces], infos: Sequence[Any], args: Any = None) -> list[Any]:
+        async def write(pieces: Pieces, info: Any) -> None:
+            spec = ocp.type_handlers.get_json_tspec_write(
+                info,
+                use_ocdbt=True,
+                global_shape=pieces.shape,
+                local_shape=pieces.shard_shape,
+                dtype=pieces.dtype,
+                process_index=jax.process_index(),
+                arg=ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES),
+            )
+            store = await ts.open(ts.Spec(spec), create=True, open=True, context=info.ts_context)
+            writes = (
+                store[slices(region)].write(piece, can_reference_source_data_indefinitely=True)
+                for region, piece in pieces.values.items()
+            )
+            await _all([written.commit for written in writes])
+
+        await _all([write(pieces, info) for pieces, info in zip(values, infos, strict=True) if pieces.values])
+        return []
+
+    async def deserialize(self, infos: Sequence[Any], args: Sequence[_Wanted]) -> list[Any]:
+        async def read(info: Any, wanted: _Wanted) -> Pieces:
+            spec = ocp.type_handlers.get_json_tspec_read(info, use_ocdbt=True)
+            store = await ts.open(ts.Spec(spec), open=True, context=info.ts_context)
+            with ts.Batch() as batch:  # a chunk that several regions overlap is fetched once
+                reads = [store[slices(region)].read(batch=batch) for region in wanted.regions]
+            values = dict(zip(wanted.regions, await _all(reads), strict=True))
+            return Pieces(store.shape, store.dtype.numpy_dtype, store.shape, values)
+
+        return await _all([read(info, wanted) for info, wanted in zip(infos, args, strict=True)])
+
+    def memory_size(self, values: Sequence[Pieces]) -> list[tuple[int, int]]:
+        return [(sum(piece.nbytes for piece in pieces.values.values()),) * 2 for pieces in values]  # type: ignore[misc]
+
+
+def write(folder: epath.Path, arrays: Mapping[str, Pieces], leader: int) -> None:
+    """Writes this process's pieces into the existing `folder`. Orbax refuses arrays with no elements."""
+    tree = {_key(name): pieces for name, pieces in arrays.items() if math.prod(pieces.shape)}
+    _handler(leader).save(folder, args=ocp.args.PyTreeSave(tree))
+
+
+def finalize(folder: epath.Path, leader: int) -> None:
+    """On the leader, once every process has written: joins their indexes, as Orbax's checkpointers do."""
+    _handler(leader).finalize(folder)
+    handler = f"{ocp.PyTreeCheckpointHandler.__module__}.PyTreeCheckpointHandler"
+    (folder / "_CHECKPOINT_METADATA").write_text(json.dumps({"item_handlers": handler}))
+    (folder / "commit_success.txt").write_text("complete\n")  # how Orbax knows, in an object store
+
+
+def read(folder: epath.Path, regions: Mapping[str, Collection[Region]]) -> dict[str, Pieces]:
+    """The given regions of the named arrays."""
+    if not regions:
+        return {}
+    wanted = {_key(name): _Wanted(restore_type=Pieces, regions=parts) for name, parts in regions.items()}
+    arguments = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), restore_args=wanted, partial_restore=True)
+    tree = _handler(jax.process_index()).restore(folder, args=arguments)
+    return {name: tree[_key(name)] for name in regions}
+
+
+def _key(name: str) -> str:
+    return name or "value"  # the path of a model that is one bare array
+
+
+def _handler(leader: int) -> Any:
+    return ocp.PyTreeCheckpointHandler(
+        use_compression=False,  # it would shrink trained weights by under a tenth, and set the pace of a save
+        multiprocessing_options=ocp.options.MultiprocessingOptions(primary_host=leader),
+        type_handler_registry=ocp.type_handlers.create_type_handler_registry(
+            (Pieces, _PiecesHandler()),  # Never used, but Orbax looks them up.
+            (np.ndarray, ocp.type_handlers.NumpyHandler()),
+            (jax.Array, ocp.type_handlers.ArrayHandler(array_metadata_store=None)),
+        ),
+    )
+
+
+async def _all(awaitables: list[Any]) -> list[Any]:
+    """Raises only once all have ended, so that nothing still writes into a folder that is being removed."""
+    results = await asyncio.gather(*awaitables, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results

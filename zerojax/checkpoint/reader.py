@@ -1,0 +1,85 @@
+"""Reads each process's part of a checkpoint into host memory, and verifies it on all of them."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+
+from zerojax.checkpoint import background, directory
+from zerojax.checkpoint.manifest import Manifest
+from zerojax.checkpoint.pieces import add_up, checksum
+from zerojax.checkpoint.writer import TRANSFER_SECONDS
+from zerojax.errors import CheckpointError, some
+from zerojax.hosts import Hosts
+from zerojax.sharding.transfer import Region
+
+Request = Mapping[str, Mapping[str, Mapping[Region, bool]]]
+"""By item and name, the regions to read, and whether this process is the first to hold each."""
+
+Values = dict[str, dict[str, dict[Region, np.ndarray]]]
+
+_TOPIC = "load a checkpoint"
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    folder: epath.Path
+    manifest: Manifest
+    hosts: Hosts
+
+    @classmethod
+    def open(cls, path: directory.PathLike, step: int | None, hosts: Hosts, seconds: float) -> "Reader":
+        """The leader picks the step, so that all processes open the same one."""
+        root = directory.resolve(path)
+
+        def open_together() -> Reader:
+            with directory.as_checkpoint_error(f"could not load from {root}"):
+                folder = root / hosts.from_leader(_TOPIC, lambda: directory.find(root, step).name, seconds)
+                return cls(
+                    folder, hosts.all_succeed(_TOPIC, lambda: directory.open_folder(folder), TRANSFER_SECONDS), hosts
+                )
+
+        return background.submit(open_together).result()
+
+    def read(self, request: Request) -> Values:
+        def read_together() -> Values:
+            with directory.as_checkpoint_error(f"could not load {self.folder}"):
+                values = self.hosts.all_succeed(_TOPIC, lambda: self._read(request), TRANSFER_SECONDS)
+                self._verify(request, values)
+                return values
+
+        return background.submit(read_together).result()
+
+    def _read(self, request: Request) -> Values:
+        from zerojax.checkpoint import orbax_io  # Orbax takes a second to import
+
+        values: Values = {}
+        for item, regions in request.items():
+            records = self.manifest.arrays[item]
+            stored = {name: parts for name, parts in regions.items() if math.prod(records[name].shape)}
+            with directory.as_checkpoint_error(f"{self.folder / item} is damaged"):
+                values[item] = {name: dict(p.values) for name, p in orbax_io.read(self.folder / item, stored).items()}
+            for name in regions.keys() - stored.keys():
+                values[item][name] = dict.fromkeys(
+                    regions[name], np.zeros(records[name].shape, jnp.dtype(records[name].dtype))
+                )
+        return values
+
+    def _verify(self, request: Request, values: Values) -> None:
+        own = {
+            item: {
+                name: checksum(values[item][name][region] for region, is_first in parts.items() if is_first)
+                for name, parts in regions.items()
+            }
+            for item, regions in request.items()
+        }
+        sums = list(self.hosts.exchange(_TOPIC, own, TRANSFER_SECONDS).values())
+        for item, names in own.items():
+            if bad := [name for name in names if add_up(sums, item, name) != self.manifest.arrays[item][name].checksum]:
+                raise CheckpointError(
+                    f"{self.folder / item} is damaged: the checksum of {some(bad)} is wrong; "
+                    "restore it from a copy, or load an earlier step"
+                )

@@ -1,0 +1,130 @@
+"""Saves one checkpoint from all processes: agree, write each one's pieces, commit."""
+
+import concurrent.futures
+import contextlib
+import logging
+from collections.abc import Mapping
+
+import jax
+from etils import epath
+
+from zerojax.checkpoint import background, directory
+from zerojax.checkpoint.manifest import WEIGHTS, Manifest, differences
+from zerojax.checkpoint.pieces import Pieces, add_up, checksum
+from zerojax.errors import CheckpointError, some
+from zerojax.hosts import Hosts
+
+TRANSFER_SECONDS = 3600.0
+"""How long the fastest process waits for the slowest to write or read."""
+
+_SAME_RUN = ("seed", "optimizer", "schedule", "model")  # config sections
+_log = logging.getLogger("zerojax")
+
+Items = Mapping[str, Mapping[str, Pieces]]
+
+
+def save(
+    path: directory.PathLike,
+    manifest: Manifest,
+    items: Items,
+    hosts: Hosts,
+    *,
+    keep: int | None,
+    overwrite: bool,
+    seconds: float,
+) -> concurrent.futures.Future[None]:
+    """Checks that the save can begin, and leaves the writing to the background thread.
+
+    Args:
+        seconds: how long to wait for the other processes to make the same call.
+    """
+    root, topic = directory.resolve(path), f"save step {manifest.step}"
+    failure = f"could not save step {manifest.step} in {root}"
+
+    def check() -> None:
+        with directory.as_checkpoint_error(failure):
+            roots = hosts.exchange(topic, str(root), seconds)
+            if len(set(roots.values())) > 1:
+                raise CheckpointError(f"{failure}: the processes name different directories, {roots}")
+            hosts.from_leader(topic, lambda: _check_target(root, manifest, overwrite), seconds)
+
+    def write() -> None:
+        try:
+            with directory.as_checkpoint_error(f"{failure}, whose earlier checkpoints are unharmed"):
+                _write(root, manifest, items, hosts, keep, topic)
+        except CheckpointError as error:
+            _log.error("%s", error)  # now, since the caller may not wait for a long time
+            raise
+
+    background.submit(check).result()
+    return background.submit(write)
+
+
+def _check_target(root: epath.Path, manifest: Manifest, overwrite: bool) -> None:
+    """Refuses to mix with another model's checkpoints, which `keep` would remove, or to replace another run's."""
+    root.mkdir(parents=True, exist_ok=True)
+    folders = directory.complete_folders(root)
+    if overwrite or not folders:
+        return
+    fix = "choose another directory, or pass overwrite=True"
+    for step in {max(folders), manifest.step} & folders.keys():
+        try:
+            other = directory.open_folder(folders[step])
+        except CheckpointError as error:
+            if step == manifest.step:
+                raise CheckpointError(
+                    f"{folders[step]} exists and is not a readable checkpoint ({error}); {fix}"
+                ) from None
+            continue
+        if changes := differences(other.arrays[WEIGHTS], manifest.arrays[WEIGHTS]):
+            raise CheckpointError(f"{root} holds checkpoints of another model ({'; '.join(changes)}); {fix}")
+        changed = [section for section in _SAME_RUN if other.config.get(section) != manifest.config.get(section)]
+        if step == manifest.step and changed:
+            raise CheckpointError(f"{root} holds step {step} of a run that differs in {some(changed)}; {fix}")
+    if max(folders) > manifest.step:
+        _log.warning("saving step %d in %s, but load will choose its step %d", manifest.step, root, max(folders))
+
+
+def _write(root: epath.Path, manifest: Manifest, items: Items, hosts: Hosts, keep: int | None, topic: str) -> None:
+    from zerojax.checkpoint import orbax_io  # Orbax takes a second to import
+
+    leader = hosts.processes[0]
+
+    def begin() -> str:
+        folder = directory.begin(root, manifest.step)
+        for item in items:
+            (folder / item).mkdir()
+        return folder.name
+
+    def write_own_pieces() -> None:
+        if not folder.exists():
+            raise CheckpointError(
+                f"process {jax.process_index()} does not see {folder}, which process {leader} made; "
+                "checkpoints need a file system that all hosts share, or a gs:// path"
+            )
+        for item, arrays in items.items():
+            orbax_io.write(folder / item, arrays, leader)
+
+    def commit() -> None:
+        for item in items:
+            orbax_io.finalize(folder / item, leader)
+        records = {
+            item: {name: r.model_copy(update={"checksum": add_up(sums, item, name)}) for name, r in arrays.items()}
+            for item, arrays in manifest.arrays.items()
+        }
+        directory.commit(folder, manifest.model_copy(update={"arrays": records}))
+
+    folder = root / hosts.from_leader(topic, begin, TRANSFER_SECONDS)
+    try:
+        hosts.all_succeed(topic, write_own_pieces, TRANSFER_SECONDS)
+        own = {
+            item: {name: checksum(p.values.values()) for name, p in arrays.items()} for item, arrays in items.items()
+        }
+        sums = list(hosts.exchange(topic, own, TRANSFER_SECONDS).values())
+        hosts.from_leader(topic, commit, TRANSFER_SECONDS)
+    except Exception:
+        if hosts.is_leader and folder not in directory.complete_folders(root).values():
+            with contextlib.suppress(Exception):  # to give a full disk its space back; the next save tries again
+                directory.remove(folder)
+        raise
+    hosts.from_leader(topic, lambda: directory.prune(root, manifest.step, keep), TRANSFER_SECONDS)

@@ -1,0 +1,141 @@
+"""`run.dir`: who may use it, whose run it holds, and where that run goes on."""
+
+import contextlib
+import errno
+import json
+import logging
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from zerojax.checkpoint import checkpoint_steps, read_manifest
+from zerojax.checkpoint.directory import is_remote
+from zerojax.config import Config
+from zerojax.config.comparing import changed_keys
+from zerojax.engine import Engine
+from zerojax.errors import ConfigError, some
+from zerojax.train.metrics_log import MetricsLog
+
+# Keys that decide speed, memory or what is written, and never the result.
+_FREE = (
+    "mesh.",
+    "zero.",
+    "pipeline.",
+    "run.",
+    "checkpoint.",
+    "report.",
+    "batch.microbatches",
+    "model.remat",
+    "optimizer.norm_backend",
+)
+_log = logging.getLogger("zerojax")
+
+
+class RunDirectory:
+    """Only the leading process touches it, so other hosts need to share nothing but the checkpoints."""
+
+    def __init__(self, config: Config) -> None:
+        if is_remote(config.run.dir):
+            raise ConfigError(
+                f"run.dir {config.run.dir} must be a local folder, since metrics are appended to; "
+                "put the bucket in checkpoint.dir"
+            )
+        self.config = config
+        self.path = Path(config.run.dir).expanduser()
+        self.checkpoints = config.checkpoint.dir or str(self.path / "checkpoints")
+        self.metrics = MetricsLog(self.path / "metrics.jsonl")
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other trainers out. The system frees the lock when the process ends, however it ends."""
+        folders = {"run.dir": self.path}
+        if self.config.checkpoint.dir and not is_remote(self.checkpoints):
+            folders["checkpoint.dir"] = Path(self.checkpoints).expanduser()
+        with contextlib.ExitStack() as locks:
+            for folder, key in {folder.resolve(): key for key, folder in reversed(folders.items())}.items():
+                locks.enter_context(_locked(folder, key))
+            yield
+
+    def steps_done(self) -> int:
+        """The step to go on from: 0 for a new run. Raises if what is here is another run's."""
+        if checkpoint_steps(self.checkpoints):
+            manifest = read_manifest(self.checkpoints)
+            changes = self._changes_since(manifest.config)
+            self._refuse(
+                change for change in changes if change.startswith(("seed ", "model.")) and "dropout" not in change
+            )
+            if changes:
+                _log.warning("settings that differ from those of the checkpoint: %s", some(changes, 12))
+            return manifest.step
+        if not self.metrics.path.exists() or not self.metrics.path.stat().st_size:
+            return 0
+        try:
+            earlier = json.loads((self.path / "config.json").read_text())
+        except (OSError, ValueError):
+            raise ConfigError(
+                f"run.dir {self.path} holds a metrics.jsonl of unknown origin; choose another folder"
+            ) from None
+        # With no checkpoint its steps must be run again, which replaces their lines: only the same run may.
+        self._refuse(iter(self._changes_since(earlier)))
+        if earlier["checkpoint"]["dir"] != self.config.checkpoint.dir:
+            self._refuse(iter([f"checkpoint.dir {earlier['checkpoint']['dir']} -> {self.config.checkpoint.dir}"]))
+        logged = self.metrics.last_step()
+        if logged >= self.config.run.steps and not earlier["checkpoint"]["every"]:
+            return logged
+        _log.warning("%s has no checkpoint, so its %d logged steps start over", self.checkpoints, logged)
+        return 0
+
+    def start(self, engine: Engine, step: int) -> None:
+        layout = {
+            "mesh": {"replica": 1, "pipeline": 1, "data": 1} | dict(engine.mesh.shape),
+            "ticks": engine.config.batch.microbatches,
+            "processes": len({device.process_index for device in engine.mesh.devices.flat}),
+            "zero_stage": engine.config.zero.stage,
+            "bytes_per_device": engine.summary().bytes_per_device,
+        }
+        for name, contents in {"layout.json": layout, "config.json": self.config.model_dump(mode="json")}.items():
+            draft = self.path / f".{name}"
+            draft.write_text(json.dumps(contents, indent=2) + "\n")
+            draft.replace(self.path / name)
+        self.metrics.rewind(step)
+
+    def _changes_since(self, earlier: Mapping[str, Any]) -> list[str]:
+        return [
+            change
+            for change in changed_keys(earlier, self.config.model_dump(mode="json"))
+            if not change.startswith(_FREE)
+        ]
+
+    def _refuse(self, changes: Iterator[str]) -> None:
+        if listed := some(changes, 12):
+            raise ConfigError(
+                f"run.dir {self.path} holds another model's run, or another run of this one ({listed}); "
+                "choose another run.dir, or use that run's settings to resume it"
+            )
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, key: str) -> Iterator[None]:
+    import fcntl
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / ".lock").open("a+")
+    except OSError as error:
+        raise ConfigError(f"cannot make {key} {folder}: {error.strerror}; choose another folder") from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                file.seek(0)
+                raise ConfigError(
+                    f"{key} {folder} is in use by another trainer ({file.read()}); stop it, or choose another folder"
+                ) from None
+            _log.warning("cannot lock %s (%s), so nothing keeps a second trainer out of it", folder, error.strerror)
+        file.truncate(0)
+        file.write(f"process {os.getpid()} on {socket.gethostname()}")
+        file.flush()
+        yield
