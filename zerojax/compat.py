@@ -1,4 +1,4 @@
-"""What zerojax needs from JAX and Python that has no public name, and their faults that it avoids."""
+"""What zerojax needs from Python and its libraries that has no public name, and their faults that it avoids."""
 
 import threading
 import warnings
@@ -32,6 +32,12 @@ def avoid_cached_programs_over_gloo(mesh: Mesh) -> None:
         warnings.warn("turning off JAX's compilation cache, which deadlocks several CPU processes", stacklevel=4)
         jax.config.update("jax_enable_compilation_cache", False)
         compilation_cache.reset_cache()
+
+
+def forget_listings(path: Any) -> None:
+    """An `epath.Path` in an object store caches listings, which miss what TensorStore and other hosts write."""
+    if file_system := getattr(path._backend, "fs", None):
+        file_system(path).invalidate_cache()
 
 
 def before_threads_stop(function: Callable[[], None]) -> None:

@@ -14,6 +14,7 @@ from etils import epath
 
 from zerojax.checkpoint import manifest as manifests
 from zerojax.checkpoint.manifest import Manifest
+from zerojax.compat import forget_listings
 from zerojax.errors import CheckpointError, ZerojaxError
 
 MANIFEST = "manifest.json"
@@ -81,14 +82,19 @@ def open_folder(folder: epath.Path) -> Manifest:
 def begin(root: epath.Path, step: int) -> epath.Path:
     """A new, marked folder for `step`. An earlier checkpoint of that step stays until this one is committed."""
     root.mkdir(parents=True, exist_ok=True)
-    for marker in list(root.glob(f"*{_MARKER}")):  # of saves and deletions that were cut short
-        if _NAME.fullmatch(name := marker.name.removesuffix(_MARKER)):
+    for marker in _names(root):  # clear away saves and deletions that were cut short
+        if marker.endswith(_MARKER) and _NAME.fullmatch(name := marker.removesuffix(_MARKER)):
             remove(root / name)
     earlier = [generation for other, generation, _ in _unmarked(root) if other == step]
     folder = root / (f"{step}.{earlier[-1] + 1}" if earlier else str(step))
     _write(_marker(folder), "")
     folder.mkdir()
     return folder
+
+
+def is_begun(folder: epath.Path) -> bool:
+    """Whether this process sees what `begin` made. An object store has no empty folders, so ask for the marker."""
+    return _marker(folder).name in _names(folder.parent)
 
 
 def commit(folder: epath.Path, manifest: Manifest) -> None:
@@ -113,7 +119,7 @@ def prune(root: epath.Path, step: int, keep: int | None) -> None:
 
 
 def remove(folder: epath.Path) -> None:
-    if not _marker(folder).exists():
+    if not is_begun(folder):
         _write(_marker(folder), "")
     if folder.exists():
         folder.rmtree()
@@ -134,9 +140,14 @@ def as_checkpoint_error(doing: str) -> Iterator[None]:
 
 def _unmarked(root: epath.Path) -> list[tuple[int, int, str]]:
     """`(step, generation, name)` of each complete folder, oldest first."""
-    names = {path.name for path in root.iterdir()} if root.is_dir() else set()
+    names = _names(root)
     matches = (match for name in names if name + _MARKER not in names and (match := _NAME.fullmatch(name)))
     return sorted((int(match[1]), int(match[2] or 0), match[0]) for match in matches if (root / match[0]).is_dir())
+
+
+def _names(root: epath.Path) -> set[str]:
+    forget_listings(root)
+    return {path.name for path in root.iterdir()} if root.is_dir() else set()
 
 
 def _marker(folder: epath.Path) -> epath.Path:
@@ -144,8 +155,15 @@ def _marker(folder: epath.Path) -> epath.Path:
 
 
 def _file_sizes(folder: epath.Path) -> dict[str, int]:
-    paths = (parent / name for parent, _, names in folder.walk() for name in names)
-    return dict(sorted((path.relative_to(folder).as_posix(), path.stat().length) for path in paths))
+    def below(parent: epath.Path, prefix: str) -> Iterator[tuple[str, int]]:
+        for path in parent.iterdir():  # `walk` loses the gs:// of its paths
+            if not (status := path.stat()).is_directory:
+                yield prefix + path.name, status.length
+            elif path != parent:
+                yield from below(path, f"{prefix}{path.name}/")
+
+    forget_listings(folder)
+    return dict(sorted(below(folder, "")))
 
 
 def _write(path: epath.Path, text: str) -> None:

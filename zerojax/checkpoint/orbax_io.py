@@ -19,6 +19,7 @@ import tensorstore as ts
 from etils import epath
 
 from zerojax.checkpoint.pieces import Pieces
+from zerojax.compat import forget_listings
 from zerojax.sharding.transfer import Region, slices
 
 _CHUNK_BYTES = 2**25  # a reader fetches whole chunks, so this bounds what it reads beyond its own shards
@@ -76,6 +77,7 @@ def write(folder: epath.Path, arrays: Mapping[str, Pieces], leader: int) -> None
 
 def finalize(folder: epath.Path, leader: int) -> None:
     """On the leader, once every process has written: joins their indexes, as Orbax's checkpointers do."""
+    forget_listings(folder)
     _handler(leader).finalize(folder)
     handler = f"{ocp.PyTreeCheckpointHandler.__module__}.PyTreeCheckpointHandler"
     (folder / "_CHECKPOINT_METADATA").write_text(json.dumps({"item_handlers": handler}))

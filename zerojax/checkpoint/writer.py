@@ -97,7 +97,7 @@ def _write(root: epath.Path, manifest: Manifest, items: Items, hosts: Hosts, kee
         return folder.name
 
     def write_own_pieces() -> None:
-        if not folder.exists():
+        if not directory.is_begun(folder):
             raise CheckpointError(
                 f"process {jax.process_index()} does not see {folder}, which process {leader} made; "
                 "checkpoints need a file system that all hosts share, or a gs:// path"
