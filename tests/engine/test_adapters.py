@@ -35,7 +35,7 @@ def test_an_nnx_module_trains_as_in_flaxs_own_loop_with_statistics_over_all_devi
 class LinenNet(linen.Module):
     @linen.compact
     def __call__(self, x, train):
-        init = linen.with_partitioning(linen.initializers.lecun_normal(), (None, None))
+        init = linen.with_partitioning(linen.initializers.lecun_normal(), (None, "model"))
         x = linen.BatchNorm(use_running_average=not train)(linen.Dense(14, use_bias=False, kernel_init=init)(x))
         return linen.Dense(3)(x)
 
@@ -170,6 +170,23 @@ def test_dropout_masks_differ_by_row_layer_and_step_and_repeat_in_the_backward_p
     assert len(np.unique(np.reshape(masks, (-1, 64)), axis=0)) == 2 * 3 * 32
 
 
+def test_an_nnx_models_own_partitioning_names_are_ignored():
+    init = nnx.with_partitioning(nnx.initializers.ones, (None, "model"))
+    engine = make(lambda: nnx.Linear(6, 3, kernel_init=init, rngs=nnx.Rngs(0)), net_loss, devices=2)
+    batch = net_batch(0)
+    assert engine.step(batch)["loss"] == pytest.approx(np.mean((batch["x"].sum(1, keepdims=True) - batch["y"]) ** 2))
+    assert engine.model.kernel.shape == (6, 3)
+
+
+def test_what_would_silently_go_untrained_or_stale_is_pointed_out():
+    with pytest.warns(UserWarning, match="temperature is beside 'params'"):
+        make({"params": normal(0, w=2), "temperature": np.ones(())}, net_loss)
+    variables = {"params": normal(0, w=2), "batch_stats": normal(0, mean=2)}
+    engine = make(variables, lambda v, x, key: (v["params"]["w"].sum(), {"batch_stats": {"mean": x}}))
+    with pytest.raises(ConfigError, match="collection 'batch_stats' as a metric"):
+        engine.step(np.ones(2))
+
+
 OUTSIDE = nnx.Rngs(0)
 
 
@@ -184,6 +201,7 @@ OUTSIDE = nnx.Rngs(0)
         ({"a/b": np.ones(2), "a": {"b": np.ones(2)}}, "two leaves of the model have the path a/b"),
         ({"w": jax.ShapeDtypeStruct((2,), np.float32)}, "w is a shape without values"),
         ({"w": np.ones(2, np.complex64)}, "w is complex"),
+        ({"encoder": {"batch_stats": np.ones(2)}}, "encoder/batch_stats would be trained"),
         (lambda: [Net(nnx.Rngs(0))], "nnx.Dict or nnx.List"),
     ],
 )

@@ -92,8 +92,10 @@ def test_a_high_order_does_not_overflow():
 
 
 def test_the_norm_has_a_gradient():
-    x = np.float32([3, -4])
-    np.testing.assert_allclose(jax.grad(lambda x: global_norm(x, backend="pallas"))(x), x / 5, rtol=1e-6)
+    tree = mixed_tree(AxisType.Explicit)
+    del tree["loose"]
+    grads = jax.jit(jax.grad(lambda tree: global_norm(tree, backend="pallas")))(tree)
+    np.testing.assert_allclose(grads["both"], np.asarray(tree["both"]) / exact(tree), rtol=1e-5)
 
 
 @pytest.mark.parametrize("max_norm", [0.5, 100.0])

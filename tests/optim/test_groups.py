@@ -37,6 +37,7 @@ class Zoo(nnx.Module):
         self.norms = nnx.vmap(lambda key: nnx.RMSNorm(16, rngs=nnx.Rngs(key)))(jax.random.split(rngs(), 4))
         self.query = nnx.LinearGeneral(16, (4, 8), rngs=rngs)
         self.out = nnx.LinearGeneral((4, 8), 16, axis=(-2, -1), use_bias=False, rngs=rngs)
+        self.mix = nnx.Einsum("...hd,hde->...he", (4, 16, 32), rngs=rngs)
         self.table = nnx.Embed(10, 16, rngs=rngs)
         self.lm_head = nnx.Linear(16, 10, use_bias=False, rngs=rngs)
         self.conv = nnx.Conv(4, 8, (3, 3), use_bias=False, rngs=rngs)
@@ -51,6 +52,7 @@ def test_flax_layer_types_say_which_dims_form_each_matrix():
     expected = {path: np.sign(grad) for path, grad in grads.items()}  # Adam's first step
     for path, shape in {
         "stack": (4, 16, 32),
+        "mix": (4, 16, 32),
         "query": (1, 16, 32),
         "out": (1, 32, 16),
         "conv": (1, 36, 8),
@@ -84,6 +86,21 @@ def test_rules_choose_the_matrix_the_group_and_the_decay():
         "bias": np.sign(grads["bias"]) + 0.5 * grads["bias"],
     }
     assert_close(change(engine), expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("path", "group"),
+    [
+        ("pre_norm_proj", "muon"),
+        ("normal/w", "muon"),
+        ("input_layernorm/weight", "adamw"),
+        ("ln_1/g", "adamw"),
+        ("gamma", "adamw"),
+        ("Embed_0/table", "adamw"),
+    ],
+)
+def test_a_name_tells_a_stack_of_vectors_from_a_matrix(path, group):
+    assert list(make({path: np.ones((4, 8))}, with_gradients([1.0])).summary().groups) == [group]
 
 
 def test_scales_multiply():

@@ -71,8 +71,8 @@ def test_a_momentum_that_decays_to_nothing_never_blows_up():
 def test_any_sharding_of_any_stack_gives_the_whole_matrices_update(monkeypatch, seed):
     monkeypatch.setattr(exchange, "_ROUND_ELEMENTS", 300)  # several rounds
     random = np.random.default_rng(seed)
-    axis_type = AxisType.Explicit if seed % 2 else AxisType.Auto
-    mesh = Mesh(np.array(jax.devices()[:6]).reshape(2, 3), ("a", "b"), axis_types=(axis_type,) * 2)
+    axis_types = [(AxisType.Auto,) * 2, (AxisType.Explicit,) * 2, (AxisType.Auto, AxisType.Explicit)][seed % 3]
+    mesh = Mesh(np.array(jax.devices()[:6]).reshape(2, 3), ("a", "b"), axis_types=axis_types)
     grads, placed = normal(seed, x=(18, 6, 12), y=(6, 12, 6), z=(6, 12, 12)), {}
     for name, grad in grads.items():
         dims = dict(zip("ab", random.integers(-1, 3, size=2), strict=True))  # -1: replicated along that axis

@@ -6,6 +6,8 @@ are floating-point and may be trained, and `state`, which is every other array.
 
 import collections
 import dataclasses
+import warnings
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from flax.core import meta
 
 from zerojax.errors import ConfigError, nearest, some
 from zerojax.optim.parameters import Parameter, describe
@@ -44,7 +47,7 @@ class Adapter:
     structure: jax.tree_util.PyTreeDef
     graph: nnx.GraphDef | None  # of an NNX module, whose `nnx.State` the structure then describes
 
-    def join(self, arrays: ModelArrays, *, evaluating: bool = False) -> Any:
+    def join(self, arrays: ModelArrays) -> Any:
         """The model, in the form it came in, around `arrays`."""
 
         def leaf(slot: _Slot) -> Any:
@@ -54,12 +57,24 @@ class Adapter:
             return jax.random.wrap_key_data(array, impl=slot.static) if slot.static else array
 
         tree = self.structure.unflatten(map(leaf, self.slots))
+        return tree if self.graph is None else nnx.merge(self.graph, tree)
+
+    def for_loss(self, arrays: ModelArrays, *, evaluating: bool = False) -> Any:
+        model = self.join(arrays)
         if self.graph is None:
-            return tree
-        model = nnx.merge(self.graph, tree)
+            return _without_boxes(model)
         if evaluating:
             model.eval()
         return model
+
+    def check_metrics(self, names: Iterable[str]) -> None:
+        """Refuses Linen's habit of `return loss, updates`, which here would never update the model."""
+        for name in names if self.graph is None else ():
+            if any(slot.kind == "state" and slot.path.startswith(f"{name}/") for slot in self.slots):
+                raise ConfigError(
+                    f"the loss returns the model's collection '{name}' as a metric; to update it, return "
+                    f"zerojax.Loss(total=, count=, state={{'{name}': ...}})"
+                )
 
     def in_given_dtypes(self, params: Arrays) -> Arrays:
         return {slot.path: params[slot.path].astype(slot.dtype) for slot in self.slots if slot.kind == "params"}
@@ -126,6 +141,7 @@ def split(model: Any) -> tuple[Adapter, ModelArrays]:
             arrays.state[path] = _bits(leaf)
     if clashes := [path for (path, _), count in collections.Counter(slot[:2] for slot in slots).items() if count > 1]:
         raise ConfigError(f"two leaves of the model have the path {some(clashes)}; rename one")
+    _check_roles(slots, arrays, graph is None and is_linen(tree))
     parameters = describe(model, {path: tuple(leaf.shape) for path, leaf in arrays.params.items()})
     return Adapter(parameters, tuple(slots), structure, graph), arrays
 
@@ -143,6 +159,28 @@ def _declared_parameters(tree: PyTree, graph: nnx.GraphDef | None) -> list[bool]
             "not be told from its parameters; make the container a module too, such as nnx.Dict or nnx.List"
         )
     return [not is_linen(tree) or path.startswith("params/") for path in leaf_paths(tree)]
+
+
+def _without_boxes(tree: PyTree) -> PyTree:
+    """Linen would apply the partitioning names in its boxes to the engine's mesh, which does not have them."""
+
+    def is_box(node: Any) -> bool:
+        return isinstance(node, meta.Partitioned)
+
+    return jax.tree.map(lambda node: node.value if is_box(node) else node, tree, is_leaf=is_box)
+
+
+def _check_roles(slots: list[_Slot], arrays: ModelArrays, linen: bool) -> None:
+    """Catches the pytrees in which what is trained would not be what the user means."""
+    for slot in slots:
+        if slot.kind == "params" and (found := {"batch_stats", "opt_state"} & set(slot.path.split("/"))):
+            raise ConfigError(
+                f"{slot.path} would be trained, though it is under {found.pop()}; pass Linen's variables with the "
+                "collections at the top, as in {'params': ..., 'batch_stats': ...}, and not a TrainState"
+            )
+        is_loose = linen and slot.kind == "state" and "/" not in slot.path
+        if is_loose and jnp.issubdtype(arrays.state[slot.path].dtype, jnp.floating):
+            warnings.warn(f"{slot.path} is beside 'params', so it is state; to train it, move it inside", stacklevel=6)
 
 
 def _is_key(leaf: Any) -> bool:

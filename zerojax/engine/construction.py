@@ -1,7 +1,8 @@
 """Gets a model's arrays into their shards, without any device holding more than its own."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import flax
@@ -46,7 +47,8 @@ def _from_builder(builder: Callable[[], Any]) -> Source:
         return _in_master_precision(arrays)
 
     try:
-        shapes = jax.eval_shape(build)
+        with _without_annotations():
+            shapes = jax.eval_shape(build)
     except flax.errors.TraceContextError as error:
         raise ConfigError(
             "the builder changes an NNX object that was made outside it, which it cannot do under jit; "
@@ -54,9 +56,17 @@ def _from_builder(builder: Callable[[], Any]) -> Source:
         ) from error
 
     def materialize(placements: ModelArrays) -> ModelArrays:
-        return jax.jit(lambda: pack(placements, build()), out_shardings=shardings(placements))()
+        with _without_annotations():
+            return jax.jit(lambda: pack(placements, build()), out_shardings=shardings(placements))()
 
     return Source(adapters[0], shapes, materialize)
+
+
+@contextlib.contextmanager
+def _without_annotations() -> Iterator[None]:
+    """ZeRO places the weights. Under a mesh, Flax would apply a model's own partitioning names to it."""
+    with jax.set_mesh(None), nnx.use_eager_sharding(False):
+        yield
 
 
 def _keep_traced_attributes(model: Any) -> Any:

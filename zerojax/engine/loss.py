@@ -93,6 +93,8 @@ def _metrics(metrics: Any, reserved: Collection[str]) -> dict[str, Any]:
             f"the loss's metrics should be a dict, such as {{'accuracy': value}}; got a {type(metrics).__name__}"
         )
     for name in metrics:
+        if not isinstance(name, str):
+            raise ConfigError(f"a metric's name should be a string; got {name!r}")
         if name in reserved:
             raise ConfigError(f"the loss has a metric named '{name}', which the engine reports itself; rename it")
     for path, value in by_path(metrics).items():

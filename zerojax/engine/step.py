@@ -40,8 +40,9 @@ def train_step(
 
     def gradient(model_state: Arrays, microbatch: PyTree, key: jax.Array) -> tuple[Arrays, _Sums]:
         def total(live: Arrays) -> tuple[jax.Array, tuple[Tally, Arrays]]:
-            model = plan.adapter.join(ModelArrays(live | frozen, model_state))
+            model = plan.adapter.for_loss(ModelArrays(live | frozen, model_state))
             sums, returned = tally(loss_fn(model, microbatch, key), count_rows(microbatch), _STEP_METRICS)
+            plan.adapter.check_metrics(sums.metrics)
             return sums.total, (sums, plan.adapter.state_after(model, model_state, returned))
 
         grads, (sums, model_state) = jax.grad(total, has_aux=True)({path: weights[path] for path in trained})
@@ -94,7 +95,7 @@ def evaluation_step(plan: Blueprint, eval_fn: LossFn, state: State, batch: PyTre
     weights = _weights(plan, state)
 
     def measure(model_state: Arrays, microbatch: PyTree, key: jax.Array) -> tuple[Arrays, _Sums]:
-        model = plan.adapter.join(ModelArrays(weights, model_state), evaluating=True)
+        model = plan.adapter.for_loss(ModelArrays(weights, model_state), evaluating=True)
         sums, _ = tally(eval_fn(model, microbatch, key), count_rows(microbatch), _EVALUATION_METRICS)
         return model_state, (sums, {})
 

@@ -72,10 +72,15 @@ def _norm(leaves: list[jax.Array], placements: tuple[Placement, ...] | None, p: 
 
 @_norm.defjvp
 def _norm_jvp(placements: Any, p: float, kernel: Kernel, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """JAX cannot differentiate the kernels, so derivatives come from its own norm."""
+    """JAX cannot differentiate the kernels, so derivatives come from plain operations."""
 
     def plain(leaves: list[jax.Array]) -> jax.Array:
-        return jnp.linalg.norm(jnp.concatenate([leaf.ravel().astype(jnp.float32) for leaf in leaves]), p)
+        magnitudes = [jnp.abs(leaf.astype(jnp.float32)) for leaf in leaves]
+        largest = jnp.max(jnp.stack([jnp.max(magnitude, initial=0.0) for magnitude in magnitudes]))
+        if p == math.inf:
+            return largest
+        unit = jax.lax.stop_gradient(jnp.where(largest > 0, largest, 1.0))
+        return unit * sum(jnp.sum((magnitude / unit) ** p) for magnitude in magnitudes) ** (1 / p)
 
     return jax.jvp(plain, primals, tangents)
 

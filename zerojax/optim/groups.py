@@ -21,8 +21,8 @@ CUSTOM = "custom"  # the user's own transformation
 
 _NOT_A_MATRIX = re.compile(
     r"embed|lm_head"
-    r"|(^|[/_])(bias|scale)$"
-    r"|(norm(?![a-z])[^/]*|(^|/)ln(_?[0-9f]+)?)(/(weight|gamma|beta|offset|w|g|b))?$",
+    r"|(^|[/_])(bias|scale|gamma|beta)$"
+    r"|(norm|(^|/)ln)(_?[0-9f]+)?(/(weight|offset|w|g|b))?$",
     re.IGNORECASE,
 )
 
@@ -70,6 +70,8 @@ def assign(
                 f"optimizer.rules[{index}]: the pattern '{rule.match}' matches no parameter; it must match a "
                 f"whole path, with * for any part. The nearest paths are {', '.join(near)}"
             )
+    if custom and (idle := [r.match for r in config.rules if r.use or r.matrix or r.weight_decay is not None]):
+        warnings.warn(f"with your own optimizer, only lr_scale has an effect in the rules {some(idle)}", stacklevel=4)
     unread: list[str] = []
     treatments = {path: _treat(parameters[path], rules, config, custom, unread) for path, rules in matching.items()}
     if not any(treatment.trainable for treatment in treatments.values()):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -76,6 +77,11 @@ def _form(layer: Any, attribute: str, ndim: int) -> Form:
         return "unknown"
     if isinstance(layer, nnx.LinearGeneral):
         return last(len(layer.in_features), len(layer.out_features)) if layer.out_features else "no matrix"
+    if isinstance(layer, nnx.Einsum):
+        inputs, kernel, outputs = re.split(",|->", layer.einsum_str)
+        letters = list(enumerate(kernel, start=ndim - len(kernel)))
+        sides = Matrix(*(tuple(dim for dim, letter in letters if letter not in side) for side in (outputs, inputs)))
+        return sides if all(sides) and "." not in kernel else "unknown"
     if isinstance(layer, nnx.Conv | nnx.ConvTranspose):
         if getattr(layer, "feature_group_count", 1) > 1:
             return "no matrix"  # depthwise and grouped kernels are many small unrelated filters

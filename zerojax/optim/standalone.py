@@ -47,8 +47,11 @@ def make_optimizer(params: PyTree, config: ConfigSource = None) -> optax.Gradien
         leaves = _by_path(tree)
         if odd := sorted(shapes.keys() - leaves.keys()) + sorted(leaves.keys() - given.keys()):
             raise ConfigError(
-                f"this optimizer was made for another tree; give make_optimizer this one. They differ in {some(odd)}"
+                f"this optimizer was made for another tree, and they differ in {some(odd)}; give make_optimizer the "
+                "tree that is trained, such as nnx.state(model, wrt), or freeze the rest with optimizer.rules"
             )
+        if not placements and any(any(jax.typeof(leaves[path]).sharding.spec) for path in trained):
+            raise ConfigError("this optimizer was made before the parameters were sharded; call make_optimizer after")
         return {path: leaves[path] for path in trained}
 
     def placed(state: OptimizerState) -> OptimizerState:

@@ -43,8 +43,9 @@ class Placement:
         return math.prod(self.sharding.shard_shape(self.stored_shape)) * np.dtype(dtype).itemsize
 
     def constrain(self, logical: jax.Array) -> jax.Array:
-        if self.sharding.mesh.are_all_axes_explicit:
-            return jax.sharding.reshard(logical, self.sharding)
+        if explicit := self.sharding.mesh.explicit_axes:  # a user's own mesh; the compiler sees to its other axes
+            spec = PartitionSpec(*(tuple(axis for axis in axes if axis in explicit) or None for axes in self.axes))
+            return jax.sharding.reshard(logical, self.sharding.update(spec=spec))
         return jax.lax.with_sharding_constraint(logical, self.sharding)
 
     def pack(self, logical: jax.Array) -> jax.Array:
