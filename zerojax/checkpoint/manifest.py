@@ -16,7 +16,7 @@ STATE = "state"
 class ArrayRecord(pydantic.BaseModel, frozen=True):
     shape: tuple[pydantic.NonNegativeInt, ...]
     dtype: str
-    checksum: int = 0  # the sum of its elements' bits as unsigned integers, modulo 2**64
+    checksum: int = 0  # the sum of its elements' bits as unsigned integers, modulo 2**32
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"

@@ -23,6 +23,7 @@ from zerojax.compat import forget_listings
 from zerojax.sharding.transfer import Region, slices
 
 _CHUNK_BYTES = 2**25  # a reader fetches whole chunks, so this bounds what it reads beyond its own shards
+_ARRAYS_AT_ONCE = 8  # each holds its chunks as well as its pieces while it is read
 
 
 @dataclasses.dataclass
@@ -55,12 +56,21 @@ class _PiecesHandler(ocp.type_handlers.NumpyHandler):
         return []
 
     async def deserialize(self, infos: Sequence[Any], args: Sequence[_Wanted]) -> list[Any]:
+        reading = asyncio.Semaphore(_ARRAYS_AT_ONCE)
+
         async def read(info: Any, wanted: _Wanted) -> Pieces:
             spec = ocp.type_handlers.get_json_tspec_read(info, use_ocdbt=True)
             store = await ts.open(ts.Spec(spec), open=True, context=info.ts_context)
-            with ts.Batch() as batch:  # a chunk that several regions overlap is fetched once
-                reads = [store[slices(region)].read(batch=batch) for region in wanted.regions]
-            values = dict(zip(wanted.regions, await _all(reads), strict=True))
+            async with reading:
+                values = {region: _empty(region, store.dtype.numpy_dtype) for region in wanted.regions}
+                with ts.Batch() as batch:  # a chunk that several regions overlap is fetched once
+                    copies = [
+                        ts.array(piece, copy=False, write=True).write(
+                            store[slices(region)].translate_to[0], batch=batch
+                        )
+                        for region, piece in values.items()
+                    ]
+                await _all(copies)
             return Pieces(store.shape, store.dtype.numpy_dtype, store.shape, values)
 
         return await _all([read(info, wanted) for info, wanted in zip(infos, args, strict=True)])
@@ -92,6 +102,14 @@ def read(folder: epath.Path, regions: Mapping[str, Collection[Region]]) -> dict[
     arguments = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), restore_args=wanted, partial_restore=True)
     tree = _handler(jax.process_index()).restore(folder, args=arguments)
     return {name: tree[_key(name)] for name in regions}
+
+
+def _empty(region: Region, dtype: np.dtype) -> np.ndarray:
+    """Aligned to 64 bytes, so that a CPU device can adopt it. NumPy's large buffers also fault in as huge pages."""
+    shape = [stop - start for start, stop in region]
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def _key(name: str) -> str:

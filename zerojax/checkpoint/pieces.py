@@ -18,9 +18,9 @@ class Pieces:
 
 def checksum(pieces: Iterable[np.ndarray]) -> int:
     """The sum of the elements' bits. Unlike a CRC it adds up over pieces, however the array was cut."""
-    return sum(int(piece.view(f"u{min(piece.itemsize, 8)}").sum(dtype=np.uint64)) for piece in pieces) % 2**64
+    return sum(int(piece.view(f"u{min(piece.itemsize, 8)}").sum(dtype=np.uint32)) for piece in pieces) % 2**32
 
 
 def add_up(checksums: Iterable[Mapping[str, Mapping[str, int]]], item: str, name: str) -> int:
     """An array's checksum, from what each process found for its own pieces."""
-    return sum(part[item][name] for part in checksums) % 2**64
+    return sum(part[item][name] for part in checksums) % 2**32

@@ -102,8 +102,8 @@ def _write(root: epath.Path, manifest: Manifest, items: Items, hosts: Hosts, kee
                 f"process {jax.process_index()} does not see {folder}, which process {leader} made; "
                 "checkpoints need a file system that all hosts share, or a gs:// path"
             )
-        for item, arrays in items.items():
-            orbax_io.write(folder / item, arrays, leader)
+        with concurrent.futures.ThreadPoolExecutor(len(items)) as pool:  # so that their waits for the disk overlap
+            list(pool.map(lambda item: orbax_io.write(folder / item, items[item], leader), items))
 
     def commit() -> None:
         for item in items:
