@@ -3,7 +3,7 @@
 from zerojax import models
 from zerojax.checkpoint import Manifest, checkpoint_steps, read_manifest
 from zerojax.config import Config, load_config
-from zerojax.engine import Engine, Loss, Summary, initialize
+from zerojax.engine import Engine, Loss, Pipeline, Summary, Unit, initialize
 from zerojax.errors import CheckpointError, ConfigError, DivergedError, PeerError, ZerojaxError
 from zerojax.kernels.norm import global_norm
 from zerojax.optim import clip_by_global_norm, make_optimizer
@@ -20,7 +20,9 @@ __all__ = [
     "Loss",
     "Manifest",
     "PeerError",
+    "Pipeline",
     "Summary",
+    "Unit",
     "ZerojaxError",
     "checkpoint_steps",
     "clip_by_global_norm",

@@ -29,6 +29,10 @@ def nearest(word: str, known: Iterable[str], count: int = 1) -> list[str]:
     return difflib.get_close_matches(word, list(known), n=count, cutoff=0.0)
 
 
+def divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
 def some(items: Iterable[str], limit: int = 5) -> str:
     """The first few of `items` for a message, and how many were left out."""
     listed = list(items)

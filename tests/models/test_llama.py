@@ -74,7 +74,7 @@ def test_the_sharded_gradient_is_that_of_the_whole_logits(remat, devices, tied):
 
 def test_dropout_acts_in_training_only():
     engine = make(build("model.dropout=0.5"), language_model_loss, SGD, "optimizer.lr=0")
-    plain = jax.jit(language_model_loss)(build(), BATCH, None)
+    plain = jax.jit(language_model_loss)(build(), BATCH, jax.random.key(0))
     assert engine.evaluate(BATCH)["loss"] == pytest.approx(float(plain.total / plain.count), rel=1e-5)
     assert len({float(engine.step(BATCH)["loss"]) for _ in range(2)} | {float(engine.evaluate(BATCH)["loss"])}) == 3
 

@@ -2,6 +2,7 @@ import json
 import math
 import sys
 
+import jax
 import pytest
 
 from tests.common import ROOT, finish, start_python
@@ -44,6 +45,16 @@ def test_the_command_learns_real_text_and_gives_the_same_losses_on_any_device_co
     assert (layout["mesh"], layout["ticks"]) == ({"replica": 1, "pipeline": 1, "data": 4}, 1)
 
 
+@pytest.mark.parametrize(("name", "data", "ticks"), [("pipeline", 2, 14), ("sequence-pipeline", 1, 21)])
+def test_the_pipeline_examples_run(tmp_path, monkeypatch, name, data, ticks):
+    devices = jax.devices()[: 4 * data]
+    monkeypatch.setattr(jax, "devices", lambda: devices)
+    assert main([str(ROOT / f"configs/{name}.yaml"), "model.width=16", "run.steps=2", f"run.dir={tmp_path}"]) == 0
+    layout = json.loads((tmp_path / "layout.json").read_text())
+    assert (layout["mesh"], layout["ticks"]) == ({"replica": 1, "pipeline": 4, "data": data}, ticks)
+    assert logged(tmp_path)[1]["loss"] == pytest.approx(math.log(256), abs=0.1)
+
+
 def test_without_a_file_the_tiny_config_applies_and_its_trainer_sections_are_the_defaults():
     tiny, default = load_config(ROOT / "configs/tiny.yaml").model_dump(), load_config().model_dump()
     assert trainer_config([]).model_dump() == tiny
@@ -60,6 +71,7 @@ def test_without_a_file_the_tiny_config_applies_and_its_trainer_sections_are_the
         (["batch.size=30"], "try 24 or 32"),
         (["optimizer.rules=[{match: mlp, lr_scale: 0}]"], "'mlp' matches no parameter"),
         (["run.dir=/dev/null/run"], "cannot make run.dir"),
+        (["pipeline.sequence_chunks=3"], "length 128 does not divide into pipeline.sequence_chunks 3"),
         (["run.dir=gs://bucket/run"], "put the bucket in checkpoint.dir"),
     ],
 )

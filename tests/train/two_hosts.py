@@ -9,8 +9,11 @@ import numpy as np
 import pytest
 
 import zerojax
-from tests.common import assert_close, assert_same_bits, normal
+from tests.common import SGD, assert_close, assert_same_bits, normal
+from tests.pipeline.test_llama import gradient, layout
+from tests.pipeline.test_protocol import FILTERS, filters, plain_filters, signals
 from zerojax.checkpoint import orbax_io
+from zerojax.trees import by_path
 
 address, rank = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2])
 jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address)
@@ -65,6 +68,14 @@ together.save("shared", keep=1)
 with pytest.raises(zerojax.CheckpointError, match="division by zero"):
     together.wait()
 orbax_io.write = write
+
+# A pipeline with a stage on each host: hosts bring their own rows, or all of a batch too small to share.
+for rows, size in ((4, None), (2, 2)):
+    config = [SGD, layout(2, chunks=3), {"batch": {"size": size}}, "zero.min_shard_size=0"]
+    piped = zerojax.initialize(filters(3), FILTERS, config)
+    grads = jax.jit(jax.grad(plain_filters, has_aux=True))(filters(3), signals(rows))[0]
+    _, ours = gradient(piped, {name: leaf[piped.local_rows(rows)] for name, leaf in signals(rows).items()})
+    assert_close(ours, by_path(grads))
 
 # One process saves alone and gets an error. Later both can save.
 if rank == 0:

@@ -137,6 +137,7 @@ class ScheduleConfig(Section):
 
 class ReportConfig(Section):
     leaf_grad_norms: bool = False
+    draw_schedule: bool = False
 
 
 class ModelConfig(Section):

@@ -4,6 +4,7 @@ import grain
 import numpy as np
 
 _PREFETCH = 4  # batches
+_ENDLESS = 2**52  # rows; Grain divides lengths as floats, and its own endless length overflows with one row a batch
 
 
 def batches(
@@ -30,5 +31,5 @@ def batches(
         return {"tokens": text[:, :-1], "targets": text[:, 1:]}
 
     order = grain.MapDataset.range((len(tokens) - 1) // length).shuffle(seed).repeat()
-    stream = order[first_row:].batch(rows).map(read)
+    stream = order[first_row:_ENDLESS].batch(rows).map(read)
     return iter(stream.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=_PREFETCH)))

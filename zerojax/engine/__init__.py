@@ -3,6 +3,7 @@
 from zerojax.engine.engine import Engine
 from zerojax.engine.initialize import initialize
 from zerojax.engine.loss import Loss
+from zerojax.engine.protocol import Pipeline, Unit
 from zerojax.engine.summary import Summary
 
-__all__ = ["Engine", "Loss", "Summary", "initialize"]
+__all__ = ["Engine", "Loss", "Pipeline", "Summary", "Unit", "initialize"]

@@ -1,5 +1,6 @@
 """Checks a batch, puts its rows on the devices, and cuts it into microbatches."""
 
+import math
 from typing import Any
 
 import jax
@@ -7,8 +8,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from zerojax.config.schema import BatchConfig
-from zerojax.errors import ConfigError, some
-from zerojax.sharding.mesh import ROWS
+from zerojax.errors import ConfigError, divisors, some
+from zerojax.sharding.mesh import ROWS, row_shards
 from zerojax.trees import PyTree, by_path
 
 
@@ -42,38 +43,70 @@ def check_rows(rows: int, config: BatchConfig, mesh: Mesh) -> None:
             f"the batch has {rows} rows but batch.size is {config.size}; pass {config.size} rows, "
             "counted over all processes, or set batch.size to null"
         )
-    unit = config.microbatches * mesh.size
+    unit = config.microbatches * row_shards(mesh)
     if rows % unit:
         below = rows // unit * unit
         nearby = f"{below} or {below + unit}" if below else unit
         raise ConfigError(
             f"{'batch.size' if config.size else 'a batch of size'} {rows} does not divide into "
-            f"{config.microbatches} microbatches x {mesh.size} data shards; try {nearby}"
+            f"{config.microbatches} microbatches x {row_shards(mesh)} data shards; try {nearby}"
         )
 
 
-def global_rows(batch: PyTree, mesh: Mesh) -> int:
+def sequence_length(batch: PyTree, chunks: int) -> int:
+    """The length of the second dim, which the arrays that have one must share, once it is seen to divide."""
+    lengths = {path: leaf.shape[1] for path, leaf in by_path(batch).items() if leaf.ndim > 1}
+    if len(set(lengths.values())) != 1:
+        found = some(f"'{path}' has {length}" for path, length in lengths.items()) or "none has one"
+        raise ConfigError(
+            f"pipeline.sequence_chunks cuts the second dim of the batch's arrays, which must agree, but {found}"
+        )
+    check_length(length := next(iter(lengths.values())), chunks)
+    return length
+
+
+def check_length(length: int, chunks: int) -> None:
+    if length % chunks:
+        below = length // chunks * chunks
+        nearby = f"{below} or {below + chunks}" if below else chunks
+        fewer = max(count for count in divisors(length) if count < chunks)
+        raise ConfigError(
+            f"a sequence of length {length} does not divide into pipeline.sequence_chunks {chunks}; "
+            f"try a length of {nearby}, or {fewer} chunks"
+        )
+
+
+def global_rows(batch: PyTree, config: BatchConfig, mesh: Mesh) -> int:
     """The rows of all processes together. An array that spans processes already has them all."""
     rows = count_rows(batch)
-    return rows if all(map(_is_global, jax.tree.leaves(batch))) else rows * mesh.size // len(mesh.local_devices)
+    if all(map(_is_global, jax.tree.leaves(batch))) or (rows == config.size and rows % mesh.size):
+        return rows  # in a pipeline, a batch.size may be too small to share out; then each process passes all
+    if mesh.is_multi_process and rows % len(mesh.local_devices):
+        raise ConfigError(
+            f"this process's {rows} rows do not divide among its {len(mesh.local_devices)} devices; pad the batch "
+            "and leave the padding out of the count of a zerojax.Loss, or in a pipeline set batch.size and pass "
+            "the rows that engine.local_rows names"
+        )
+    return rows * mesh.size // len(mesh.local_devices)
 
 
 def local_rows(rows: int, mesh: Mesh) -> np.ndarray:
     """Which rows of a global batch this process's devices get, in the order that it passes them."""
-    indices = NamedSharding(mesh, PartitionSpec(ROWS)).addressable_devices_indices_map((rows,))
-    return np.sort(np.concatenate([np.arange(rows)[index] for index in indices.values()]))
+    indices = _sharding(rows, mesh).addressable_devices_indices_map((rows,))
+    return np.unique(np.concatenate([np.arange(rows)[index] for index in indices.values()]))
 
 
-def place(batch: PyTree, mesh: Mesh) -> PyTree:
+def _sharding(rows: int, mesh: Mesh) -> NamedSharding:
+    # Processes bring different rows, though the stages of a pipeline share theirs: the step gathers those.
+    axes = mesh.axis_names if mesh.is_multi_process else ROWS
+    divides = rows % math.prod(mesh.shape[axis] for axis in axes) == 0
+    return NamedSharding(mesh, PartitionSpec(axes) if divides else PartitionSpec())
+
+
+def place(batch: PyTree, config: BatchConfig, mesh: Mesh) -> PyTree:
     """`batch` with its rows spread over the devices, or whole on each if they do not divide."""
-    rows = global_rows(batch, mesh)
-    divides = rows % mesh.size == 0
-    if mesh.is_multi_process and count_rows(batch) % len(mesh.local_devices):
-        raise ConfigError(
-            f"this process's {count_rows(batch)} rows do not divide among its {len(mesh.local_devices)} devices; "
-            "pad the batch, and leave the padding out of the count of a zerojax.Loss"
-        )
-    sharding = NamedSharding(mesh, PartitionSpec(ROWS) if divides else PartitionSpec())
+    rows = global_rows(batch, config, mesh)
+    sharding = _sharding(rows, mesh)
 
     def put(leaf: Any) -> Any:
         dtype: Any = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)

@@ -20,6 +20,7 @@ from zerojax.engine.state import State
 from zerojax.engine.step import Health
 from zerojax.engine.summary import Summary, summarize
 from zerojax.hosts import Hosts
+from zerojax.pipeline.schedules import Schedule
 from zerojax.trees import PyTree
 
 
@@ -57,7 +58,9 @@ class Engine:
         """`loss`, `count` and metrics from `eval_fn`, with NNX modules in evaluation mode. Changes nothing."""
         with jax.set_mesh(self.mesh):
             # Waited for, since a long queue of sharded programs can deadlock CPU devices.
-            return jax.block_until_ready(self._program.evaluate(self._state, batches.place(batch, self.mesh)))
+            return jax.block_until_ready(
+                self._program.evaluate(self._state, batches.place(batch, self.config.batch, self.mesh))
+            )
 
     def lower(self, batch: PyTree) -> jax.stages.Lowered:
         """The step for batches like `batch`, which may hold `jax.ShapeDtypeStruct`s."""
@@ -150,12 +153,17 @@ class Engine:
         return self._program.plan.config
 
     @property
+    def schedule(self) -> Schedule | None:
+        """The pipeline's table, with its `ticks`, `bubble` and `draw()`; None without stages or chunks."""
+        return self._program.plan.schedule
+
+    @property
     def mesh(self) -> Mesh:
         return self._program.plan.mesh
 
     def _place_for_training(self, batch: PyTree) -> PyTree:
-        batches.check_rows(batches.global_rows(batch, self.mesh), self.config.batch, self.mesh)
-        return batches.place(batch, self.mesh)
+        batches.check_rows(batches.global_rows(batch, self.config.batch, self.mesh), self.config.batch, self.mesh)
+        return batches.place(batch, self.config.batch, self.mesh)
 
     def _detach_params(self) -> None:
         if params := self._params and self._params():

@@ -12,15 +12,18 @@ from zerojax.compat import avoid_cached_programs_over_gloo
 from zerojax.config import Config, ConfigSource, load_config
 from zerojax.engine.adapters import Adapter
 from zerojax.engine.batches import check_rows
-from zerojax.engine.construction import cannot_take, open_model
+from zerojax.engine.construction import Source, cannot_take, open_model
 from zerojax.engine.engine import Engine
 from zerojax.engine.loss import LossFn
+from zerojax.engine.parts import Parts
 from zerojax.engine.program import Program
+from zerojax.engine.protocol import Pipeline
 from zerojax.engine.state import Blueprint
 from zerojax.errors import ConfigError
 from zerojax.optim import groups
 from zerojax.optim.optimizer import from_config, from_optax
-from zerojax.sharding.mesh import DATA, make_mesh, platform_of
+from zerojax.pipeline.schedules import make_schedule
+from zerojax.sharding.mesh import DATA, PIPELINE, make_mesh, platform_of
 from zerojax.sharding.placement import lay_out
 
 
@@ -76,40 +79,74 @@ def prepare(
     settings = load_config(config)
     _check_supported(settings)
     _check_functions(loss_fn, eval_fn, optimizer)
-    mesh = make_mesh(settings.mesh, devices)
+    mesh = make_mesh(settings.mesh, devices, settings.pipeline.stages)
     avoid_cached_programs_over_gloo(mesh)
     if settings.batch.size is not None:
         check_rows(settings.batch.size, settings.batch, mesh)
     with jax.set_mesh(mesh):
         source = open_model(model)
-        plan = _plan(settings, mesh, source.adapter, optimizer)
+        parts = _parts(settings, source, loss_fn, eval_fn or loss_fn)
+        plan = _plan(settings, mesh, source.adapter, parts, optimizer)
         return Program(
             plan, jax.eval_shape(plan.first_state, source.shapes), loss_fn, eval_fn or loss_fn
         ), source.materialize
 
 
-def _plan(config: Config, mesh: Mesh, adapter: Adapter, custom: optax.GradientTransformation | None) -> Blueprint:
+def _plan(
+    config: Config, mesh: Mesh, adapter: Adapter, parts: Parts | None, custom: optax.GradientTransformation | None
+) -> Blueprint:
     compute = config.precision.compute
     if compute == "auto":
         compute = "float32" if platform_of(mesh) == "cpu" else "bfloat16"
     treatments = groups.assign(adapter.parameters, config.optimizer, custom=custom is not None)
+    staged = parts.stacked if parts else ()
     layouts = {
-        path: lay_out(parameter.shape, mesh, config.zero, mixed_precision=compute != "float32")
+        path: lay_out(parameter.shape, mesh, config.zero, mixed_precision=compute != "float32", stacked=path in staged)
         for path, parameter in adapter.parameters.items()
     }
     if custom is None:
         optimizer = from_config(
-            config, treatments, {path: layout.optimizer for path, layout in layouts.items()}, (DATA,)
+            config, treatments, {path: layout.optimizer for path, layout in layouts.items()}, (PIPELINE, DATA)
         )
     else:
         optimizer = from_optax(custom, treatments, adapter.param_tree)
-    return Blueprint(config, mesh, jnp.dtype(compute), adapter, treatments, layouts, optimizer)
+    pipeline, schedule = config.pipeline, None
+    if parts:
+        schedule = make_schedule(
+            pipeline.schedule, pipeline.stages, config.batch.microbatches, pipeline.sequence_chunks
+        )
+    return Blueprint(config, mesh, jnp.dtype(compute), adapter, treatments, layouts, optimizer, parts, schedule)
+
+
+def _parts(config: Config, source: Source, loss_fn: Any, eval_fn: Any) -> Parts | None:
+    """The model's division for a pipeline, if the config asks for one and it can work."""
+    stages, chunks = config.pipeline.stages, config.pipeline.sequence_chunks
+    if stages == chunks == 1:
+        return None
+    asked = f"pipeline.stages {stages}" if stages > 1 else f"pipeline.sequence_chunks {chunks}"
+    for name, function in (("loss_fn", loss_fn), ("eval_fn", eval_fn)):
+        if not isinstance(function, Pipeline):
+            raise ConfigError(
+                f"{asked} needs the loss in parts, and {name} is one function; pass "
+                "zerojax.Pipeline(layers=, before=, block=, after=), as docs/pipelines.md shows"
+            )
+        if chunks > 1 and not function.keeps:
+            raise ConfigError(
+                f"pipeline.sequence_chunks {chunks} would change the result, since the Pipeline given as {name} does "
+                "not say what a block carries from chunk to chunk; give it keeps=, or set pipeline.sequence_chunks to 1"
+            )
+    if eval_fn.layers != loss_fn.layers:
+        raise ConfigError(f"eval_fn's layers '{eval_fn.layers}' should be loss_fn's, '{loss_fn.layers}'")
+    parts = Parts.of(loss_fn.layers, source.adapter, source.shapes)
+    if stages > parts.layers:
+        raise ConfigError(
+            f"pipeline.stages {stages} is more than the model's {parts.layers} layers; use at most {parts.layers}"
+        )
+    return parts
 
 
 def _check_supported(config: Config) -> None:
     unsupported = {
-        "pipeline.stages": (config.pipeline.stages > 1, "1"),
-        "pipeline.sequence_chunks": (config.pipeline.sequence_chunks > 1, "1"),
         "zero.offload_optimizer": (config.zero.offload_optimizer, "false"),
         "zero.offload_params": (config.zero.offload_params, "false"),
         "precision.compute": (config.precision.compute == "float16", "bfloat16 or float32"),

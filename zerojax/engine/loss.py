@@ -50,7 +50,7 @@ class Tally(NamedTuple):
         return jax.tree.map(lambda value: jnp.where(self.count == 0, 0.0, value / self.count), sums)
 
 
-def tally(result: Any, rows: int, reserved: Collection[str]) -> tuple[Tally, PyTree]:
+def tally(result: Any, rows: float, reserved: Collection[str]) -> tuple[Tally, PyTree]:
     """The sums and the returned state in a loss function's `result` for `rows` rows."""
     if isinstance(result, Loss):
         total, count = (

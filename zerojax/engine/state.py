@@ -10,9 +10,11 @@ from jax.sharding import Mesh
 
 from zerojax.config.schema import Config
 from zerojax.engine.adapters import Adapter, ModelArrays
+from zerojax.engine.parts import Parts
 from zerojax.optim.groups import Treatment
 from zerojax.optim.optimizer import Optimizer, OptimizerState
-from zerojax.sharding.placement import LeafLayout, lay_out, replicated
+from zerojax.pipeline.schedules import Schedule
+from zerojax.sharding.placement import LeafLayout, Placement, lay_out, replicated
 from zerojax.trees import Arrays, PyTree
 
 # Keeps the loss's keys apart from those of an `nnx.Rngs` with the same seed, which folds in 0, 1, 2, ...
@@ -40,6 +42,8 @@ class Blueprint:
     treatments: Mapping[str, Treatment]
     layouts: Mapping[str, LeafLayout]
     optimizer: Optimizer
+    parts: Parts | None  # with stages or chunks
+    schedule: Schedule | None
 
     @property
     def trained(self) -> dict[str, Treatment]:
@@ -77,9 +81,21 @@ class Blueprint:
         return jax.tree.map(lambda leaf: replicated(leaf.shape, self.mesh), state)._replace(
             params=params,
             working={path: self.layouts[path].working for path in state.working},
-            optimizer=jax.tree.map(lambda leaf: self._layout(leaf).optimizer, state.optimizer),
+            optimizer=jax.tree.map_with_path(self._moment_placement, state.optimizer),
             model=model,
         )
+
+    def owner(self, keys: tuple[Any, ...]) -> str | None:
+        """The parameter that the optimizer's array at `keys` belongs to: the one that its path ends in."""
+        names = [str(getattr(key, "key", getattr(key, "idx", getattr(key, "name", "")))) for key in keys]
+        runs = ("/".join(names[start:stop]) for stop in (len(names) - 1, len(names)) for start in range(stop))
+        return next((run for run in runs if run in self.treatments), None)
+
+    def _moment_placement(self, keys: tuple[Any, ...], leaf: jax.Array) -> Placement:
+        owner = self.owner(keys)
+        if owner is not None and self.treatments[owner].shape == leaf.shape:
+            return self.layouts[owner].optimizer
+        return self._layout(leaf).optimizer
 
     def _layout(self, leaf: jax.Array) -> LeafLayout:
         return lay_out(tuple(leaf.shape), self.mesh, self.config.zero, mixed_precision=False)

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 import jax
 
 from zerojax.engine.program import Program
+from zerojax.engine.state import Blueprint
 from zerojax.optim.groups import CUSTOM, Treatment
+from zerojax.pipeline.executor import layers_per_stage
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.placement import Placement
 from zerojax.trees import PyTree
@@ -56,6 +58,7 @@ def summarize(program: Program) -> Summary:
     by_kind = ", ".join(f"{kind.replace('_', ' ')} {format_bytes(size)}" for kind, size in sizes.items() if size)
     lines = [
         f"mesh: {axes} ({platform}), ZeRO stage {stage}, {plan.compute_dtype.name} compute",
+        *_pipeline(plan),
         *_align(rows),
         f"groups: {by_group}; {sum(groups.values()):,} parameters in all",
         f"bytes per device: {by_kind}",
@@ -77,14 +80,22 @@ def _bytes(tree: PyTree) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def _moment_bytes(program: Program) -> dict[str, int]:
-    """The optimizer's bytes for each parameter: those of the arrays whose path ends in its path."""
-    sizes: dict[str, int] = collections.Counter()
+def _moment_bytes(program: Program) -> dict[str | None, int]:
+    sizes: dict[str | None, int] = collections.Counter()
     for keys, leaf in jax.tree.leaves_with_path(program.abstract_state.optimizer):
-        names = [str(key.key) for key in keys if hasattr(key, "key")]
-        runs = ("/".join(names[start:stop]) for stop in (len(names) - 1, len(names)) for start in range(stop))
-        sizes[next((run for run in runs if run in program.plan.treatments), "")] += _bytes(leaf)
+        sizes[program.plan.owner(keys)] += _bytes(leaf)
     return sizes
+
+
+def _pipeline(plan: Blueprint) -> list[str]:
+    if not (plan.schedule and plan.parts):
+        return []
+    schedule, layers = plan.schedule, layers_per_stage(plan.parts.layers, plan.schedule.stages)
+    line = (
+        f"pipeline: {schedule.name}, layers {'+'.join(map(str, layers))}, {schedule.microbatches} microbatches x "
+        f"{schedule.chunks} chunks, {schedule.ticks} ticks, bubble {float(schedule.bubble):.1%}"
+    )
+    return [line, schedule.draw()] if plan.config.report.draw_schedule else [line]
 
 
 def _rate(treatment: Treatment) -> str:
@@ -95,13 +106,12 @@ def _rate(treatment: Treatment) -> str:
 
 
 def _placement(placement: Placement) -> str:
-    for dim, axes in enumerate(placement.axes):
-        if axes:
-            padded = placement.stored_shape[dim]
-            return f"dim {dim} over {', '.join(axes)}" + (
-                f", padded to {padded}" if padded != placement.shape[dim] else ""
-            )
-    return "replicated"
+    dims = [
+        f"dim {dim} over {' and '.join(axes)}" + (f", padded to {stored}" if stored != placement.shape[dim] else "")
+        for dim, (axes, stored) in enumerate(zip(placement.axes, placement.stored_shape, strict=True))
+        if axes
+    ]
+    return ", ".join(dims) or "replicated"
 
 
 def _align(rows: Sequence[Sequence[str]]) -> list[str]:

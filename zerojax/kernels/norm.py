@@ -106,7 +106,7 @@ def power_sums(
     def across_devices(*shards: jax.Array) -> jax.Array:
         totals = local(*shards)
         for axis in mesh.axis_names:
-            is_split = jnp.array([any(axis in axes for axes in placement.axes) for placement in placements])
+            is_split = jnp.array([placement.splits(axis) for placement in placements])
             totals = jnp.where(is_split | (jax.lax.axis_index(axis) == 0), totals, 0)
         return powers.as_float((jax.lax.pmax if p == math.inf else jax.lax.psum)(totals, mesh.axis_names), p)
 

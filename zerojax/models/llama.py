@@ -1,17 +1,18 @@
 """A Llama-family decoder, with its layers stacked in one set of arrays and scanned."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from zerojax.config.schema import ModelConfig
-from zerojax.engine import Loss
+from zerojax.engine import Loss, Pipeline, Unit
 from zerojax.kernels.attention import causal_attention
 from zerojax.kernels.cross_entropy import cross_entropy
 from zerojax.sharding import gather, shard_rows
+
+KeysAndValues = tuple[jax.Array, jax.Array]
 
 _INIT = nnx.initializers.normal(0.02)
 
@@ -33,6 +34,7 @@ class RMSNorm(nnx.Module):
 
 class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        self.rope_theta = config.rope_theta
         self.head_width = config.head_width or config.width // config.heads
         query_width, key_width = (
             config.heads * self.head_width,
@@ -43,13 +45,27 @@ class Attention(nnx.Module):
         self.value = _linear(config.width, key_width, rngs)
         self.out = _linear(query_width, config.width, rngs)
 
-    def __call__(self, x: jax.Array, rotation: tuple[jax.Array, jax.Array]) -> jax.Array:
+    def __call__(self, x: jax.Array, unit: Unit) -> tuple[jax.Array, KeysAndValues]:
         queries, keys, values = (  # [rows, length, heads, head_width]
             shard_rows(project(x)).reshape(*x.shape[:2], -1, self.head_width)
             for project in (self.query, self.key, self.value)
         )
-        mixed = causal_attention(_rotate(queries, *rotation), _rotate(keys, *rotation), values)
-        return self.out(mixed.reshape(*x.shape[:2], -1))
+        rotation = _rotation(unit.start + jnp.arange(x.shape[1]), self.head_width, self.rope_theta)
+        queries, keys = _rotate(queries, *rotation), _rotate(keys, *rotation)
+
+        def with_past(own: jax.Array, past: jax.Array) -> jax.Array:  # [chunks, rows, length, ...] -> [rows, all, ...]
+            return past.at[unit.chunk].set(own).swapaxes(0, 1).reshape(len(own), -1, *own.shape[2:])
+
+        all_keys, all_values = (
+            (keys, values) if unit.past is None else jax.tree.map(with_past, (keys, values), unit.past)
+        )
+        mixed = causal_attention(queries, all_keys, all_values, _visible(unit))
+        return self.out(mixed.reshape(*x.shape[:2], -1)), (keys, values)
+
+    def kept(self, x: jax.Array) -> KeysAndValues:
+        """Zeros shaped like the keys and values of `x`."""
+        zeros = jnp.zeros((*x.shape[:2], self.key.out_features // self.head_width, self.head_width), x.dtype)
+        return zeros, zeros
 
 
 class SwiGLU(nnx.Module):
@@ -71,12 +87,11 @@ class Block(nnx.Module):
         self.mlp = SwiGLU(config, rngs)
         self.dropout = nnx.Dropout(config.dropout)
 
-    def __call__(self, x: jax.Array, rotation: tuple[jax.Array, jax.Array], keys: jax.Array | None) -> jax.Array:
-        def drop(branch: jax.Array, index: int) -> jax.Array:
-            return branch if keys is None else self.dropout(branch, rngs=keys[index])
-
-        x = x + drop(self.attention(self.attention_norm(x), rotation), 0)
-        return shard_rows(x + drop(self.mlp(self.mlp_norm(x)), 1))
+    def __call__(self, x: jax.Array, unit: Unit) -> tuple[jax.Array, KeysAndValues]:
+        keys = jax.random.split(unit.key)
+        mixed, kept = self.attention(self.attention_norm(x), unit)
+        x = x + self.dropout(mixed, rngs=keys[0])
+        return x + self.dropout(self.mlp(self.mlp_norm(x)), rngs=keys[1]), kept
 
 
 class Llama(nnx.Module):
@@ -95,46 +110,56 @@ class Llama(nnx.Module):
         self.norm = RMSNorm(config)
         self.lm_head = nnx.data(None if config.tie_embeddings else _linear(config.width, config.vocab_size, rngs))
 
-    def __call__(self, tokens: jax.Array, key: jax.Array | None = None) -> jax.Array:
-        """Logits [rows, length, vocab] for `tokens` [rows, length]. Dropout needs a `key`."""
-        return jnp.dot(self.hidden(tokens, key), self.head(), preferred_element_type=jnp.float32)
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        """Logits [rows, length, vocab] for `tokens` [rows, length], without dropout."""
+        model = nnx.clone(self)
+        model.eval()
+        return dataclasses.replace(language_model_loss, after=_logits)(model, {"tokens": tokens}, jax.random.key(0))
 
     def head(self) -> jax.Array:
         """The matrix [width, vocab] that gives the logits."""
         return self.embed.embedding[...].T if self.lm_head is None else self.lm_head.kernel[...]
 
-    def hidden(self, tokens: jax.Array, key: jax.Array | None = None) -> jax.Array:
-        """The input of the head: [rows, length, width]."""
-        config = self.config
-        graph, stacked = nnx.split(self.layers)
-        rotation = _rotation(jnp.arange(tokens.shape[1]), self.layers.attention.head_width, config.rope_theta)
-        keys = jax.random.split(key, (config.layers, 2)) if key is not None and config.dropout else None
 
-        def layer(x: jax.Array, inputs: tuple[Any, jax.Array | None]) -> tuple[jax.Array, None]:
-            weights, keys = inputs
-            return nnx.merge(graph, gather(weights))(x, rotation, keys), None
-
-        x = shard_rows(jnp.take(gather(self.embed.embedding[...]), tokens, axis=0))
-        x, _ = jax.lax.scan(_rematerialized(layer, config.remat), x, (stacked, keys))
-        return self.norm(x)
+def _embed(model: Llama, unit: Unit) -> jax.Array:
+    return jnp.take(gather(model.embed.embedding[...]), unit.batch["tokens"], axis=0)
 
 
-def language_model_loss(model: Llama, batch: Mapping[str, jax.Array], key: jax.Array) -> Loss:
-    """Cross-entropy of `batch["targets"]` given `batch["tokens"]`, weighted by `batch["mask"]` if there is one."""
-    weights = batch["mask"] if "mask" in batch else jnp.ones(batch["targets"].shape)
-    total = cross_entropy(model.hidden(batch["tokens"], key), model.head(), batch["targets"], weights)
-    return Loss(total=total, count=jnp.sum(weights, dtype=jnp.float32))
+def _logits(model: Llama, x: jax.Array, unit: Unit) -> jax.Array:
+    return jnp.dot(model.norm(x), model.head(), preferred_element_type=jnp.float32)
 
 
-def _rematerialized(layer: Callable[..., Any], remat: str) -> Callable[..., Any]:
-    """`layer`, keeping for its backward pass every activation, the matrix products, or only its input."""
-    policies = {
-        # Gathered weights are never kept: stacked by the scan, they would be the whole model on each device.
-        "none": lambda primitive, *_, **__: primitive.name != "sharding_constraint",
-        "dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-        "full": jax.checkpoint_policies.nothing_saveable,
-    }
-    return jax.checkpoint(layer, policy=policies[remat], prevent_cse=False)
+def _loss(model: Llama, x: jax.Array, unit: Unit) -> Loss:
+    targets = unit.batch["targets"]
+    weights = unit.batch["mask"] if "mask" in unit.batch else jnp.ones(targets.shape)
+    return Loss(
+        total=cross_entropy(model.norm(x), model.head(), targets, weights), count=weights.sum(dtype=jnp.float32)
+    )
+
+
+language_model_loss = Pipeline(
+    layers="layers",
+    before=_embed,
+    block=Block.__call__,
+    after=_loss,
+    keeps=lambda layer, x: layer.attention.kept(x),
+    remat=lambda model: model.config.remat,
+)
+"""Cross-entropy of a batch's `targets` given its `tokens`.
+
+An optional `mask` weights the positions, and with `segments` a position attends only to those with its own id.
+"""
+
+
+def _visible(unit: Unit) -> jax.Array | None:
+    """[rows or 1, this chunk's positions, all positions]; None if it is the plain causal triangle."""
+    if unit.past is None and "segments" not in unit.batch:
+        return None
+    own, every = (jnp.arange(batch["tokens"].shape[1]) for batch in (unit.batch, unit.whole))
+    visible = (every <= unit.start + own[:, None])[None]
+    if "segments" in unit.batch:
+        visible &= unit.batch["segments"][:, :, None] == unit.whole["segments"][:, None]
+    return visible
 
 
 def _rotation(positions: jax.Array, head_width: int, theta: float) -> tuple[jax.Array, jax.Array]:

@@ -9,7 +9,7 @@ from typing import TypeVar
 import jax
 from jax.sharding import PartitionSpec
 
-from zerojax.sharding.mesh import ROWS
+from zerojax.sharding.mesh import ROWS, row_shards
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ def gather(weights: T) -> T:
 
 def shard_rows(activations: T) -> T:
     """Keeps `activations` sharded by rows, as the batch is."""
-    return _constrain(activations, PartitionSpec(ROWS))
+    return jax.tree.map(lambda x: _constrain(x, PartitionSpec(ROWS)) if x.ndim else x, activations)
 
 
 def map_rows(function: Callable[..., T], weights: jax.Array, *activations: jax.Array) -> T:
@@ -35,7 +35,7 @@ def map_rows(function: Callable[..., T], weights: jax.Array, *activations: jax.A
     communicates nothing: the weights' gradient is reduced once, after it.
     """
     mesh = jax.sharding.get_abstract_mesh()
-    if not _in_step() or activations[0].shape[0] % mesh.size:
+    if not _in_step() or activations[0].shape[0] % row_shards(mesh):
         return function(weights, *activations)
     rows = PartitionSpec(ROWS)
     in_specs = (PartitionSpec(), *[rows] * len(activations))

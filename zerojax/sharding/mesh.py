@@ -1,4 +1,4 @@
-"""The device mesh: `replica` copies of a ZeRO group, which lies along `data`."""
+"""The device mesh: `replica` copies of a `pipeline` of stages, each a ZeRO group along `data`."""
 
 from collections.abc import Sequence
 
@@ -8,29 +8,44 @@ from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from zerojax.config.schema import MeshConfig
-from zerojax.errors import ConfigError
+from zerojax.errors import ConfigError, divisors
 
 REPLICA = "replica"
+PIPELINE = "pipeline"
 DATA = "data"
 ROWS = (REPLICA, DATA)
 """The axes that a batch's rows are spread over."""
 
 
-def make_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None) -> Mesh:
+def make_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None, stages: int = 1) -> Mesh:
     devices = list(jax.devices() if devices is None else np.ravel(np.array(devices, dtype=object)))
     if not devices or not all(isinstance(device, jax.Device) for device in devices):
         raise ConfigError(f"devices should be a list of devices, such as jax.devices()[:2]; got {devices}")
     if len(set(devices)) < len(devices):
         raise ConfigError(f"devices lists a device twice: {devices}")
-    if len(devices) % config.replicas:
-        divisors = [n for n in range(1, len(devices) + 1) if len(devices) % n == 0]
+    count = len(devices)
+    if count % config.replicas:
         raise ConfigError(
-            f"mesh.replicas {config.replicas} does not divide the {len(devices)} devices; try one of {divisors}"
+            f"mesh.replicas {config.replicas} does not divide the {count} devices; try one of {divisors(count)}"
         )
-    return Mesh(_arrange(devices, (config.replicas, len(devices) // config.replicas)), ROWS)
+    each = count // config.replicas
+    if each % stages:
+        held = (
+            f"{count} devices" if config.replicas == 1 else f"{each} devices of each of the {config.replicas} replicas"
+        )
+        raise ConfigError(
+            f"pipeline.stages {stages} does not divide the {held}; try one of {divisors(each)}, or a multiple of "
+            f"{stages * config.replicas} devices (on a CPU, set JAX_NUM_CPU_DEVICES)"
+        )
+    return Mesh(_arrange(devices, (config.replicas, stages, each // stages)), (REPLICA, PIPELINE, DATA))
 
 
-def _arrange(devices: list[jax.Device], shape: tuple[int, int]) -> np.ndarray:
+def row_shards(mesh: Mesh | AbstractMesh) -> int:
+    """Into how many parts a batch's rows are spread. All the stages of a pipeline see the same rows."""
+    return mesh.shape[REPLICA] * mesh.shape[DATA]
+
+
+def _arrange(devices: list[jax.Device], shape: tuple[int, ...]) -> np.ndarray:
     if devices[0].platform == "tpu":
         try:
             return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)

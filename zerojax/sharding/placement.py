@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from zerojax.config.schema import ZeroConfig
-from zerojax.sharding.mesh import DATA, axes_by_dim
+from zerojax.sharding.mesh import DATA, PIPELINE, axes_by_dim
 
 _TOLERABLE_PADDING = 1.05
 
@@ -39,13 +39,20 @@ class Placement:
         shards = (math.prod(self.sharding.mesh.shape[axis] for axis in axes) for axes in self.axes)
         return tuple(_round_up(size, count) for size, count in zip(self.shape, shards, strict=True))
 
+    def splits(self, axis: str) -> bool:
+        return any(axis in axes for axes in self.axes)
+
+    def without(self, *dropped: str) -> "Placement":
+        """The same, but replicated along the `dropped` mesh axes."""
+        spec = PartitionSpec(*(tuple(axis for axis in axes if axis not in dropped) or None for axes in self.axes))
+        return Placement(self.shape, self.sharding.update(spec=spec))
+
     def bytes_per_device(self, dtype: DTypeLike) -> int:
         return math.prod(self.sharding.shard_shape(self.stored_shape)) * np.dtype(dtype).itemsize
 
     def constrain(self, logical: jax.Array) -> jax.Array:
-        if explicit := self.sharding.mesh.explicit_axes:  # a user's own mesh; the compiler sees to its other axes
-            spec = PartitionSpec(*(tuple(axis for axis in axes if axis in explicit) or None for axes in self.axes))
-            return jax.sharding.reshard(logical, self.sharding.update(spec=spec))
+        if self.sharding.mesh.explicit_axes:  # a user's own mesh; the compiler sees to its other axes
+            return jax.sharding.reshard(logical, self.without(*self.sharding.mesh.auto_axes).sharding)
         return jax.lax.with_sharding_constraint(logical, self.sharding)
 
     def pack(self, logical: jax.Array) -> jax.Array:
@@ -71,11 +78,21 @@ class LeafLayout(NamedTuple):
     optimizer: Placement  # the moments, and the gradient once it is reduced
 
 
-def lay_out(shape: tuple[int, ...], mesh: Mesh, config: ZeroConfig, *, mixed_precision: bool) -> LeafLayout:
-    """The placements of a leaf of `shape` at `config.stage`. docs/zero.md has the table."""
-    whole = replicated(shape, mesh)
+def lay_out(
+    shape: tuple[int, ...], mesh: Mesh, config: ZeroConfig, *, mixed_precision: bool, stacked: bool = False
+) -> LeafLayout:
+    """The placements of a leaf of `shape` at `config.stage`. docs/zero.md has the table.
+
+    In a pipeline, a `stacked` leaf has its layers on their stages, and any other is stored once over all stages.
+    """
     large = math.prod(shape) >= max(config.min_shard_size, 2)
-    part = sharded(shape, mesh, (DATA,)) if large and config.stage > 0 else whole
+    zero = (DATA,) if large and config.stage > 0 else ()
+    if stacked:
+        within = [sharded(shape[1:], mesh, axes).sharding.spec for axes in ((), zero)]
+        whole, part = (Placement(shape, NamedSharding(mesh, PartitionSpec(PIPELINE, *spec))) for spec in within)
+    else:
+        stages = (PIPELINE,) if large and mesh.shape[PIPELINE] > 1 else ()
+        whole, part = sharded(shape, mesh, stages), sharded(shape, mesh, zero + stages)
     has_working_copy = mixed_precision and config.stage in (1, 2)
     return LeafLayout(
         master=part if config.stage == 3 or has_working_copy else whole,

@@ -12,6 +12,7 @@ from zerojax.config import Config
 from zerojax.config.comparing import changed_keys
 from zerojax.data import batches, fingerprint, read_corpus
 from zerojax.engine import Engine, initialize
+from zerojax.engine.batches import check_length
 from zerojax.errors import ConfigError, some
 from zerojax.hosts import Hosts
 from zerojax.models import Llama, language_model_loss
@@ -26,6 +27,7 @@ def train(config: Config, seconds: float) -> None:
     """Runs or resumes `config` on every process, each waiting at most `seconds` for the others."""
     if config.model.pretrained:
         raise ConfigError("model.pretrained: this version of zerojax does not load pretrained models; set it to null")
+    check_length(config.data.sequence_length, config.pipeline.sequence_chunks)
     hosts = Hosts.of()
     say = print if hosts.is_leader else lambda *_, **__: None
     with StopRequest(hosts, seconds) as stop, contextlib.ExitStack() as claim:

@@ -89,8 +89,9 @@ class RunDirectory:
 
     def start(self, engine: Engine, step: int) -> None:
         layout = {
-            "mesh": {"replica": 1, "pipeline": 1, "data": 1} | dict(engine.mesh.shape),
-            "ticks": engine.config.batch.microbatches,
+            "mesh": dict(engine.mesh.shape),
+            "ticks": engine.schedule.ticks if engine.schedule else engine.config.batch.microbatches,
+            "bubble": float(engine.schedule.bubble) if engine.schedule else 0.0,
             "processes": len({device.process_index for device in engine.mesh.devices.flat}),
             "zero_stage": engine.config.zero.stage,
             "bytes_per_device": engine.summary().bytes_per_device,

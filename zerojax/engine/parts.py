@@ -1,0 +1,100 @@
+"""Divides a model into its stack of layers and the outer rest, and rebuilds either around its own arrays."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from zerojax.engine.adapters import Adapter, ModelArrays
+from zerojax.errors import ConfigError, nearest, some
+from zerojax.trees import Arrays, by_path, is_linen
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    adapter: Adapter
+    path: str
+    layers: int
+    stacked: frozenset[str]  # the paths of the stack's parameters
+
+    @classmethod
+    def of(cls, path: str, adapter: Adapter, arrays: ModelArrays) -> Self:
+        inside = {name: [_under(p, path) for p in parameter.paths] for name, parameter in adapter.parameters.items()}
+        stacked = [name for name, answers in inside.items() if any(answers)]
+        if not stacked:
+            prefixes = {name.rsplit("/", cut)[0] for name in inside for cut in range(name.count("/") + 1)}
+            raise ConfigError(
+                f"Pipeline's layers '{path}' holds no parameter; the nearest is '{nearest(path, prefixes)[0]}'"
+            )
+        if shared := [name for name in stacked if not all(inside[name])]:
+            raise ConfigError(
+                f"{some(shared)} is shared between the stack '{path}' and the rest of the model; untie it"
+            )
+        shapes = {name: tuple(arrays.params[name].shape) for name in stacked}
+        is_list = all(name.removeprefix(f"{path}/").split("/")[0].isdigit() for name in stacked)
+        if is_list or len({shape[:1] for shape in shapes.values()}) > 1 or () in shapes.values():
+            raise ConfigError(
+                f"Pipeline's layers '{path}' should be one layer whose arrays have a first dim of layers, as nnx.vmap "
+                f"or linen.scan makes, but has {some(f'{name} {shape}' for name, shape in shapes.items())}"
+            )
+        return cls(adapter, path, shapes[stacked[0]][0], frozenset(stacked))
+
+    def divide(self, params: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The outer entries and the stack's."""
+        outer = {path: value for path, value in params.items() if path not in self.stacked}
+        return outer, {path: value for path, value in params.items() if path in self.stacked}
+
+    @contextlib.contextmanager
+    def opened(self, weights: Arrays, state: Arrays, layer: Any, key: jax.Array, *, evaluating: bool) -> Iterator[Any]:
+        """One `layer` of the stack, or with None the model without its stack.
+
+        Parts run out of order and more than once, so the state is read-only. Its random keys are folded
+        with `key`, which gives NNX's dropout a new mask without a count that moves on.
+        """
+        salt = jax.random.bits(key)
+        own = dict(state)
+        for slot in self.adapter.slots:
+            if slot.kind == "state":
+                in_stack = _under(slot.path, self.path) or _under(slot.path.partition("/")[2], self.path)
+                if layer is not None and in_stack and own[slot.path].shape[:1] == (self.layers,):
+                    own[slot.path] = jnp.asarray(own[slot.path])[layer]
+                if slot.static:
+                    fold = jnp.vectorize(lambda bits, impl=slot.static: _fold(bits, impl, salt), signature="(n)->(n)")
+                    own[slot.path] = fold(own[slot.path])
+        elsewhere = {path: jax.ShapeDtypeStruct(p.shape, jnp.float32) for path, p in self.adapter.parameters.items()}
+        model = self.adapter.for_loss(ModelArrays(elsewhere | weights, own), evaluating=evaluating)  # type: ignore[arg-type]
+        before = _mutable_state(model)
+        yield model if layer is None else self._stack_of(model)
+        if changed := [path for path, leaf in _mutable_state(model).items() if leaf is not before.get(path, leaf)]:
+            raise ConfigError(
+                f"a Pipeline cannot update the model's state, but a part changes {some(changed)}; "
+                "use layers without running statistics, such as LayerNorm or GroupNorm"
+            )
+
+    def _stack_of(self, model: Any) -> Any:
+        def descend(node: Any) -> Any:
+            for key in self.path.split("/"):
+                index = int(key) if key.isdigit() and not (isinstance(node, Mapping) and key in node) else key
+                node = node[index] if isinstance(node, Mapping) or isinstance(index, int) else getattr(node, key)
+            return node
+
+        if not is_linen(model):
+            return descend(model)
+        has_stack = (name for name in model if any(_under(path, self.path) for path in by_path(model[name])))
+        return {name: descend(model[name]) for name in has_stack}
+
+
+def _under(path: str, prefix: str) -> bool:
+    return f"{path}/".startswith(f"{prefix}/")
+
+
+def _fold(bits: jax.Array, impl: Any, salt: jax.Array) -> jax.Array:
+    return jax.random.key_data(jax.random.fold_in(jax.random.wrap_key_data(bits, impl=impl), salt))
+
+
+def _mutable_state(model: Any) -> dict[str, Any]:
+    return by_path(nnx.state(model, nnx.Not(nnx.Any(nnx.Param, nnx.RngState)))) if isinstance(model, nnx.Module) else {}

@@ -1,0 +1,1 @@
+"""Pipeline schedules as plain tables, and the one executor that runs them."""
