@@ -3,6 +3,9 @@ import os
 
 # Before JAX is imported. libtpu would otherwise ask a cloud metadata server where it is.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    # The models are tiny, so optimising their machine code would be most of a test's time.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
     TPU_WORKER_HOSTNAMES="localhost",

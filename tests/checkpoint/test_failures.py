@@ -88,6 +88,8 @@ def test_another_architecture_is_refused_by_leaf(refused):
 
 def test_a_wrong_place_or_step_says_what_there_is(refused, tmp_path):
     refused(r"no checkpoint of step 5; it has steps \[1, 2\]", step=5)
+    shutil.copytree(tmp_path / "1", tmp_path / "10")
+    refused("10 holds step 1")
     refused("does not exist", folder=tmp_path / "nowhere")
     refused(f"one step's folder, so pass {tmp_path}", folder=tmp_path / "2")
 
@@ -134,14 +136,18 @@ def test_after_a_kill_while_writing_step_4_step_2_loads_and_step_4_can_be_saved(
 
 
 def test_keep_removes_only_older_checkpoints(tmp_path, caplog):
-    (tmp_path / "0").mkdir()  # the user's own
-    (tmp_path / "notes.txt").touch()
+    own = {"0", "0.01", "0.1", "1", "2024"}  # the user's folders
+    for name in own:
+        (tmp_path / name).mkdir()
     engine = engine_of("checkpoint.keep=3")
     save_steps(engine, tmp_path, 5)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "3", "4", "5", "notes.txt"]
+    assert {path.name for path in tmp_path.iterdir()} == own | {"3", "4", "5"}
+    (tmp_path / "3").rename(tmp_path / "0/archived")
+    (tmp_path / "3").symlink_to(tmp_path / "0/archived")
     engine.load(tmp_path, 3)
     save_steps(engine, tmp_path, 1, keep=1)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "4.1", "5", "notes.txt"]
+    assert {path.name for path in tmp_path.iterdir()} == own | {"4.1", "5"}
+    assert (tmp_path / "0/archived/manifest.json").exists()
     assert "load will choose its step 5" in caplog.text
 
 
@@ -177,6 +183,8 @@ def test_another_runs_checkpoints_are_not_overwritten_unasked(tmp_path):
     [
         ({"directory": "/dev/null/checkpoints"}, "could not save step 3 in /dev/null/checkpoints"),
         ({"directory": None}, "is a path"),
+        ({"directory": "a\\b"}, "has a backslash"),
+        ({"directory": "unknown://a"}, "neither a local path nor"),
         ({"keep": 0}, "keep should be 1 or more"),
         ({"extra": np.ones(2)}, "extra should be made of"),
     ],

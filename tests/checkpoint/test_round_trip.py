@@ -52,7 +52,7 @@ def saved(tmp_path_factory):
     folder, engine = tmp_path_factory.mktemp("saved"), net(devices=8)
     run(engine, 0, 2)
     state = logical(engine)
-    engine.save(folder, extra={"epoch": 7})
+    engine.save(folder, extra={"epoch": 7, "best": np.inf})
     losses = run(engine, 2, 4)  # while it is written
     engine.wait()
     return folder, state, losses, dict(engine.params)
@@ -70,7 +70,7 @@ def test_any_layout_opens_it_to_the_bit_and_goes_on_alike(saved, devices, stage,
 
 def test_the_manifest_holds_the_config_and_the_callers_own_notes(saved):
     manifest = read_manifest(saved[0])
-    assert (manifest.format_version, manifest.step, manifest.extra) == (1, 2, {"epoch": 7})
+    assert (manifest.format_version, manifest.step, manifest.extra) == (1, 2, {"epoch": 7, "best": np.inf})
     assert manifest.config["optimizer"]["lr"] == 0.02
 
 

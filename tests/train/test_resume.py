@@ -73,6 +73,12 @@ def test_a_finished_run_says_so_is_never_taken_over_and_can_be_extended(train, t
     assert "newly frozen, so the moments are dropped: layers/mlp/down/kernel" in output
     assert [record["step"] for record in logged(tmp_path / "run")] == [1, 2, 3, 4, 5]
 
+    # Nor may this run's checkpoints be continued in the folder of another model's log.
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/metrics.jsonl").write_text('{"step": 7}\n')
+    (tmp_path / "other/config.json").write_text(load_config(*SMALL, "model.width=64").model_dump_json())
+    assert "model.width 64 -> 16" in train("run.dir=other", "checkpoint.dir=run/checkpoints")[1]
+
     (tmp_path / "run/checkpoints/5/state/_METADATA").unlink()
     status, output = train("run.steps=9")
     assert (status, "5/state/_METADATA is missing" in output) == (1, True)

@@ -6,20 +6,25 @@ folder is deleted. A folder with a marker does not count. One without must be wh
 """
 
 import contextlib
+import itertools
+import json
+import logging
 import os
+import pathlib
 import re
 from collections.abc import Iterator
 
 from etils import epath
 
 from zerojax.checkpoint import manifest as manifests
-from zerojax.checkpoint.manifest import Manifest
+from zerojax.checkpoint.manifest import WEIGHTS, Manifest
 from zerojax.compat import forget_listings
 from zerojax.errors import CheckpointError, ZerojaxError
 
 MANIFEST = "manifest.json"
 _MARKER = ".incomplete"
-_NAME = re.compile(r"(0|[1-9]\d*)(?:\.(\d+))?")  # a step, and how often it has been replaced
+_NAME = re.compile(r"(0|[1-9]\d*)(?:\.([1-9]\d*))?")  # a step, and how often it has been replaced
+_log = logging.getLogger("zerojax")
 
 PathLike = str | os.PathLike[str]
 
@@ -44,7 +49,12 @@ def resolve(directory: PathLike) -> epath.Path:
     """Absolute, as Orbax needs, and so that a background save does not mind a change of directory."""
     if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
         raise CheckpointError(f"a checkpoint directory is a path, such as 'checkpoints'; got {directory!r}")
-    return epath.Path(directory) if is_remote(directory) else epath.Path(directory).expanduser().resolve()
+    path = os.fspath(directory).removeprefix("file://")
+    with as_checkpoint_error(f"{path} is neither a local path nor in a known object store"):
+        root = epath.Path(path) if is_remote(path) else epath.Path(path).expanduser().resolve()
+    if "\\" in root.as_posix():
+        raise CheckpointError(f"{root} has a backslash, which TensorStore takes for a slash; choose another directory")
+    return root
 
 
 def complete_folders(root: epath.Path) -> dict[int, epath.Path]:
@@ -72,6 +82,8 @@ def open_folder(folder: epath.Path) -> Manifest:
     if MANIFEST not in found:
         raise CheckpointError(f"{folder / MANIFEST} is missing; {fix}")
     manifest = manifests.parse((folder / MANIFEST).read_bytes(), folder / MANIFEST)
+    if folder.name.partition(".")[0] != str(manifest.step):
+        raise CheckpointError(f"{folder} holds step {manifest.step}; give it its own name back, or move it away")
     for name, size in manifest.files.items():
         if found.get(name) != size:
             fault = f"has {found[name]} bytes, not {size}" if name in found else "is missing"
@@ -84,9 +96,13 @@ def begin(root: epath.Path, step: int) -> epath.Path:
     root.mkdir(parents=True, exist_ok=True)
     for marker in _names(root):  # clear away saves and deletions that were cut short
         if marker.endswith(_MARKER) and _NAME.fullmatch(name := marker.removesuffix(_MARKER)):
-            remove(root / name)
+            discard(root / name)
     earlier = [generation for other, generation, _ in _unmarked(root) if other == step]
-    folder = root / (f"{step}.{earlier[-1] + 1}" if earlier else str(step))
+    taken = _names(root)  # also by the user's own files
+    names = (
+        f"{step}.{generation}" if generation else str(step) for generation in itertools.count(max(earlier, default=0))
+    )
+    folder = root / next(name for name in names if name not in taken)
     _write(_marker(folder), "")
     folder.mkdir()
     return folder
@@ -103,7 +119,7 @@ def commit(folder: epath.Path, manifest: Manifest) -> None:
         parents = {str(parent) for file in sizes for parent in epath.Path(file).parents}
         for name in [*sizes, *parents]:
             _sync(folder / name)
-    _write(folder / MANIFEST, manifest.model_copy(update={"files": sizes}).model_dump_json(indent=1))
+    _write(folder / MANIFEST, json.dumps(manifest.model_dump() | {"files": sizes}, indent=1))
     _marker(folder).unlink()
     _sync(folder.parent)
 
@@ -111,19 +127,32 @@ def commit(folder: epath.Path, manifest: Manifest) -> None:
 def prune(root: epath.Path, step: int, keep: int | None) -> None:
     """Once `step` is committed: removes what it replaced, and all but the newest `keep` steps up to it."""
     current = complete_folders(root)
-    earlier = [other for other in current if other <= step]
+    old = [other for other in current if other <= step][:-keep] if keep else []
     for other, _, name in _unmarked(root):
-        is_old = keep is not None and other in earlier[:-keep] and (root / name / MANIFEST).exists()
-        if is_old or name != current[other].name:
-            remove(root / name)
+        if (other in old or name != current[other].name) and _is_ours(root / name):
+            discard(root / name)
 
 
-def remove(folder: epath.Path) -> None:
-    if not is_begun(folder):
-        _write(_marker(folder), "")
-    if folder.exists():
-        folder.rmtree()
-    _marker(folder).unlink()
+def discard(folder: epath.Path) -> None:
+    """Deletes a step's folder, or only the link if it is one. A failure harms no checkpoint, so it is a warning."""
+    try:
+        if not is_begun(folder):
+            _write(_marker(folder), "")
+        if not is_remote(folder) and pathlib.Path(folder).is_symlink():
+            pathlib.Path(folder).unlink()
+        elif folder.exists():
+            folder.rmtree()
+        _marker(folder).unlink()
+    except Exception as error:
+        _log.warning("could not remove %s: %s", folder, error)
+
+
+def _is_ours(folder: epath.Path) -> bool:
+    try:
+        manifests.parse((folder / MANIFEST).read_bytes(), folder)
+    except (CheckpointError, OSError):
+        return False
+    return True
 
 
 @contextlib.contextmanager
@@ -142,7 +171,12 @@ def _unmarked(root: epath.Path) -> list[tuple[int, int, str]]:
     """`(step, generation, name)` of each complete folder, oldest first."""
     names = _names(root)
     matches = (match for name in names if name + _MARKER not in names and (match := _NAME.fullmatch(name)))
-    return sorted((int(match[1]), int(match[2] or 0), match[0]) for match in matches if (root / match[0]).is_dir())
+    return sorted((int(match[1]), int(match[2] or 0), match[0]) for match in matches if _is_checkpoint(root / match[0]))
+
+
+def _is_checkpoint(folder: epath.Path) -> bool:
+    """Whole or damaged, as opposed to a folder of the user's that has a number for a name."""
+    return (folder / MANIFEST).exists() or (folder / WEIGHTS / "_METADATA").exists()
 
 
 def _names(root: epath.Path) -> set[str]:

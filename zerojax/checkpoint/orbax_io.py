@@ -113,7 +113,7 @@ def _empty(region: Region, dtype: np.dtype) -> np.ndarray:
 
 
 def _key(name: str) -> str:
-    return name or "value"  # the path of a model that is one bare array
+    return name or "(root)"  # the path of a model that is one bare array
 
 
 def _handler(leader: int) -> Any:

@@ -1,7 +1,6 @@
 """Saves one checkpoint from all processes: agree, write each one's pieces, commit."""
 
 import concurrent.futures
-import contextlib
 import logging
 from collections.abc import Mapping
 
@@ -124,7 +123,6 @@ def _write(root: epath.Path, manifest: Manifest, items: Items, hosts: Hosts, kee
         hosts.from_leader(topic, commit, TRANSFER_SECONDS)
     except Exception:
         if hosts.is_leader and folder not in directory.complete_folders(root).values():
-            with contextlib.suppress(Exception):  # to give a full disk its space back; the next save tries again
-                directory.remove(folder)
+            directory.discard(folder)  # which gives a full disk its space back
         raise
     hosts.from_leader(topic, lambda: directory.prune(root, manifest.step, keep), TRANSFER_SECONDS)

@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -60,32 +60,34 @@ class RunDirectory:
 
     def steps_done(self) -> int:
         """The step to go on from: 0 for a new run. Raises if what is here is another run's."""
-        if checkpoint_steps(self.checkpoints):
-            manifest = read_manifest(self.checkpoints)
-            changes = self._changes_since(manifest.config)
-            self._refuse(
-                change for change in changes if change.startswith(("seed ", "model.")) and "dropout" not in change
-            )
-            if changes:
+        manifest = read_manifest(self.checkpoints) if checkpoint_steps(self.checkpoints) else None
+        logged, earlier = self.metrics.last_step(), self._logged_config()
+        if manifest:
+            for config in filter(None, (manifest.config, earlier)):
+                self._refuse(
+                    c for c in self._changes_since(config) if c.startswith(("seed ", "model.")) and "dropout" not in c
+                )
+            if changes := self._changes_since(manifest.config):
                 _log.warning("settings that differ from those of the checkpoint: %s", some(changes, 12))
-            return manifest.step
+        elif earlier:  # its steps must be run again, which replaces their lines: only the same run may
+            self._refuse(self._changes_since(earlier))
+            self._refuse(changed_keys(earlier["checkpoint"], {"dir": self.config.checkpoint.dir}, "checkpoint."))
+        if earlier and not earlier["checkpoint"]["every"] and logged >= self.config.run.steps:
+            return logged
+        if logged and not manifest:
+            _log.warning("%s has no checkpoint, so its %d logged steps start over", self.checkpoints, logged)
+        return manifest.step if manifest else 0
+
+    def _logged_config(self) -> dict[str, Any] | None:
+        """The config of the run that wrote the metrics, if there are any."""
         if not self.metrics.path.exists() or not self.metrics.path.stat().st_size:
-            return 0
+            return None
         try:
-            earlier = json.loads((self.path / "config.json").read_text())
+            return json.loads((self.path / "config.json").read_text())
         except (OSError, ValueError):
             raise ConfigError(
                 f"run.dir {self.path} holds a metrics.jsonl of unknown origin; choose another folder"
             ) from None
-        # With no checkpoint its steps must be run again, which replaces their lines: only the same run may.
-        self._refuse(iter(self._changes_since(earlier)))
-        if earlier["checkpoint"]["dir"] != self.config.checkpoint.dir:
-            self._refuse(iter([f"checkpoint.dir {earlier['checkpoint']['dir']} -> {self.config.checkpoint.dir}"]))
-        logged = self.metrics.last_step()
-        if logged >= self.config.run.steps and not earlier["checkpoint"]["every"]:
-            return logged
-        _log.warning("%s has no checkpoint, so its %d logged steps start over", self.checkpoints, logged)
-        return 0
 
     def start(self, engine: Engine, step: int) -> None:
         layout = {
@@ -109,7 +111,7 @@ class RunDirectory:
             if not change.startswith(_FREE)
         ]
 
-    def _refuse(self, changes: Iterator[str]) -> None:
+    def _refuse(self, changes: Iterable[str]) -> None:
         if listed := some(changes, 12):
             raise ConfigError(
                 f"run.dir {self.path} holds another model's run, or another run of this one ({listed}); "
