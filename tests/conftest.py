@@ -1,5 +1,6 @@
 import importlib.util
 import os
+from pathlib import Path
 
 # Before JAX is imported. libtpu would otherwise ask a cloud metadata server where it is.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -17,6 +18,9 @@ import jax
 import pytest
 from jax.experimental import topologies
 
+from tests.train.runs import SMALL
+from zerojax.train.cli import main
+
 jax.config.update("jax_num_cpu_devices", 8)
 
 
@@ -26,6 +30,22 @@ def pytest_runtest_setup(item):
     for marker, module, extra in (("tpu_compiler", "libtpu", "tpu"), ("triton", "jax_triton", "triton")):
         if item.get_closest_marker(marker) and not importlib.util.find_spec(module):
             pytest.skip(f"needs the {extra} extra")
+
+
+@pytest.fixture(autouse=True)
+def own_token_cache(tmp_path_factory, monkeypatch):
+    # The hub's cache, which would move with XDG_CACHE_HOME, stays where it is.
+    monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch, capsys):
+    """Runs the trainer's command on two devices in this process, and gives its status and output."""
+    monkeypatch.chdir(tmp_path)
+    first_two = jax.devices()[:2]
+    monkeypatch.setattr(jax, "devices", lambda *_: first_two)
+    return lambda *arguments: (main([*SMALL, "run.dir=run", *arguments]), "".join(capsys.readouterr()))
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,8 @@
 """ZeRO sharding and distributed Muon for your own Flax model."""
 
-from zerojax import models
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from zerojax.checkpoint import Manifest, checkpoint_steps, read_manifest
 from zerojax.config import Config, load_config
 from zerojax.engine import Engine, Loss, Pipeline, Summary, Unit, initialize
@@ -8,6 +10,9 @@ from zerojax.errors import CheckpointError, ConfigError, DivergedError, PeerErro
 from zerojax.kernels.norm import global_norm
 from zerojax.optim import clip_by_global_norm, make_optimizer
 from zerojax.sharding import gather, shard_rows
+
+if TYPE_CHECKING:
+    from zerojax import models
 
 __version__ = "0.1.0"
 
@@ -35,3 +40,10 @@ __all__ = [
     "read_manifest",
     "shard_rows",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`zerojax.models` loads on first use, since people with a model of their own need nothing in it."""
+    if name == "models":
+        return importlib.import_module("zerojax.models")
+    raise AttributeError(f"module 'zerojax' has no attribute {name!r}")

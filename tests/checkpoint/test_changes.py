@@ -1,11 +1,12 @@
 """The frozen set and the groups may change between save and load."""
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 from tests import reference
-from tests.common import ONES, assert_close, make, normal, with_gradients
+from tests.common import ONES, assert_close, assert_same_bits, make, normal, with_gradients
 
 GRADS = normal(0, w=(6, 10), bias=10, scale=(3, 10))
 ADAMS_STEP = {path: np.sign(grad) for path, grad in GRADS.items()}  # at any count, for a constant gradient
@@ -90,3 +91,22 @@ def test_another_transformation_starts_from_its_own_first_state(tmp_path, caplog
     engine.load(tmp_path)
     assert "starts afresh: transformation/0/sum_of_squares/bias" in caplog.text
     assert_close(change(engine), {path: grad / np.sqrt(9 + grad**2) for path, grad in GRADS.items()})
+
+
+def test_frozen_weights_change_between_float32_and_bfloat16(tmp_path, caplog):
+    weights, frozen = normal(0, a=(5, 7), b=(7,)), {"optimizer": {"rules": [{"match": "a", "lr_scale": 0}]}}
+    wide, narrow = (
+        make(weights, with_gradients(weights), *c, devices=3) for c in ([], [frozen, "precision.frozen=bfloat16"])
+    )
+    wide.step(ONES)
+    wide.save(tmp_path)
+    wide.wait()
+    narrow.load(tmp_path)
+    assert "rounded to precision.frozen bfloat16: a" in caplog.text
+    rounded = np.float32(wide.params["a"].astype(jnp.bfloat16))
+    narrow.step(ONES)
+    narrow.save(tmp_path)
+    narrow.wait()
+    wide.load(tmp_path)
+    assert (narrow.state.params["a"].dtype, wide.state.params["a"].dtype) == (jnp.bfloat16, jnp.float32)
+    assert_same_bits([narrow.params["a"], wide.params["a"]], [rounded, rounded])

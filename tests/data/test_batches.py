@@ -3,40 +3,75 @@ import itertools
 import numpy as np
 import pytest
 
-from zerojax import ConfigError, load_config
-from zerojax.data import batches, read_corpus
+from tests.data.opening import dataset, everything, json_lines
+from zerojax import ConfigError
+from zerojax.data.batches import batches, one_pass
 
 
-def take(count, **options):
-    return list(itertools.islice(batches(np.arange(161), **{"rows": 8, "length": 4, "seed": 0} | options), count))
+@pytest.fixture
+def counting(tmp_path):
+    np.save(tmp_path / "counting.npy", np.arange(161))
+    return tmp_path / "counting.npy"
 
 
-def test_each_pass_visits_every_window_once_in_a_new_order():
-    drawn = take(10)
+def take(path, count, **options):
+    defaults = {"rows": 8, "seed": 0, "first_row": 0, "local_rows": np.arange(8)}
+    return list(itertools.islice(batches(dataset(path).training, **defaults | options), count))
+
+
+def test_each_pass_visits_every_window_once_in_a_new_order(counting):
+    drawn = take(counting, 10)
     first, second = np.reshape([batch["tokens"][:, 0] for batch in drawn], (2, 40)).tolist()
     assert sorted(first) == sorted(second) == list(range(0, 160, 4))
     assert sorted(first) != first != second
-    assert all((batch["targets"] == batch["tokens"] + 1).all() for batch in drawn)
+    assert all((batch["targets"] == batch["tokens"] + 1).all() and "segments" not in batch for batch in drawn)
 
 
-def test_the_order_depends_on_the_seed_alone():
-    np.testing.assert_equal(take(3), take(3))
-    assert not np.array_equal(take(1)[0]["tokens"], take(1, seed=1)[0]["tokens"])
+def test_the_order_depends_on_the_seed_alone(counting):
+    np.testing.assert_equal(take(counting, 3), take(counting, 3))
+    assert not np.array_equal(take(counting, 1)[0]["tokens"], take(counting, 1, seed=1)[0]["tokens"])
 
 
 @pytest.mark.parametrize("step", [3, 5, 7])
-def test_a_stream_can_start_anywhere_and_be_split_among_hosts(step):
-    halves = [take(4, first_row=8 * step, local_rows=rows) for rows in np.split(np.arange(8), 2)]
+def test_a_stream_can_start_anywhere_and_be_split_among_hosts(counting, step):
+    halves = [take(counting, 4, first_row=8 * step, local_rows=rows) for rows in np.split(np.arange(8), 2)]
     joined = [np.concatenate([a["tokens"], b["tokens"]]) for a, b in zip(*halves, strict=True)]
-    np.testing.assert_equal(joined, [batch["tokens"] for batch in take(step + 4)[step:]])
+    np.testing.assert_equal(joined, [batch["tokens"] for batch in take(counting, step + 4)[step:]])
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [(None, "cannot read data.path .*book.txt"), ("", "has 0 bytes"), ("é" * 99, "byte 195, beyond")],
-)
-def test_a_corpus_that_cannot_be_used_is_named(tmp_path, text, message):
-    if text is not None:
-        (tmp_path / "book.txt").write_text(text, encoding="utf-8")
-    with pytest.raises(ConfigError, match=message):
-        read_corpus(load_config({"data": {"path": tmp_path / "book.txt"}}).data, vocab_size=128)
+@pytest.mark.parametrize("fraction", [0.05, 0.13, 0.37, 0.5])
+def test_each_target_is_either_trained_on_or_held_out(counting, fraction):
+    data = dataset(counting, "data.sequence_length=7", "eval.every=1", f"eval.fraction={fraction}")
+    assert data.held_out.size == int(23 * fraction)
+    targets = [batch["targets"][batch["mask"]] for batch in map(everything, data[:2])]
+    assert sorted(np.concatenate(targets)) == list(range(1, 161))
+
+
+def test_37_held_out_rows_are_counted_once_by_two_hosts_in_batches_of_one_shape(counting, tmp_path):
+    np.save(tmp_path / "other.npy", np.arange(37 * 4 + 1))
+    held_out = dataset(counting, "eval.every=1", f"eval.path={tmp_path}/other.npy").held_out
+    drawn = [b for rows in np.split(np.arange(16), 2) for b in one_pass(held_out, rows=16, local_rows=rows)]
+    assert [batch["tokens"].shape for batch in drawn] == [(8, 4)] * 6
+    assert sorted(np.concatenate([batch["targets"][batch["mask"]] for batch in drawn])) == list(range(1, 149))
+
+
+def test_a_fraction_of_less_than_a_row_is_refused(counting):
+    with pytest.raises(ConfigError, match=r"eval.fraction 0.01 of the 40 rows"):
+        dataset(counting, "eval.every=1", "eval.fraction=0.01")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_packing_keeps_documents_apart_and_short_examples_whole(tmp_path, seed):
+    random, length = np.random.default_rng(seed), 12
+    sizes = random.integers(1, 16 if seed % 2 else 7, (26, 2))
+    letters = [chr(ord("a") + index) for index in range(26)]
+    records = [{"prompt": c * p, "completion": c.upper() * n} for c, (p, n) in zip(letters, sizes, strict=True)]
+    batch = everything(dataset(json_lines(tmp_path / "a.jsonl", *records), f"data.sequence_length={length}").training)
+    assert bytes(batch["targets"][batch["mask"]].tolist()).decode() == "".join(r["completion"] for r in records)
+    assert batch["mask"].any(axis=1).all()
+    for tokens, targets, mask, segments in zip(*batch.values(), strict=True):
+        for position in np.flatnonzero(mask):
+            seen = bytes(tokens[: position + 1][segments[: position + 1] == segments[position]].tolist()).decode()
+            record = records[targets[position] - ord("A")]
+            whole = record["prompt"] + record["completion"]
+            assert whole.startswith(seen) if len(whole) <= length + 1 else seen in whole

@@ -1,3 +1,6 @@
+import signal
+from xml.etree import ElementTree
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -205,3 +208,19 @@ def test_a_gpu_trains_as_a_cpu_does():
     assert float(gpu.step(ONES)["grad_norm"]) == pytest.approx(float(cpu.step(ONES)["grad_norm"]), rel=0.01)
     for path, expected in cpu.params.items():
         assert np.linalg.norm(gpu.params[path] - expected) < 0.05 * np.linalg.norm(expected)
+
+
+def test_an_interrupt_inside_a_step_leaves_a_whole_engine():
+    engine = make({"w": np.zeros(4, np.float32)}, with_gradients({"w": np.ones(4)}), SGD, devices=2)
+    step = engine._program.step
+    engine._program.step = lambda *arguments: (step(*arguments), signal.raise_signal(signal.SIGINT))[0]
+    with pytest.raises(KeyboardInterrupt):
+        engine.step(ONES)
+    engine._program.step = step
+    assert (engine.step(ONES)["step"], engine.rows_seen, engine.params["w"].tolist()) == (2, 240, [-2] * 4)
+
+
+def test_in_a_notebook_the_summary_is_a_table_whose_names_stay_text():
+    weights = {"<script>&": np.zeros(4, np.float32)}
+    page = ElementTree.fromstring(make(weights, with_gradients(weights)).summary()._repr_html_())
+    assert [cell.text for cell in page.find("table/tbody/tr")][:3] == ["<script>&", "(4,)", "adamw"]

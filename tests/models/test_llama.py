@@ -6,6 +6,7 @@ import pytest
 from flax import nnx
 
 from tests.common import SGD, assert_close, collectives, make
+from tests.reference import muon_direction
 from zerojax import load_config
 from zerojax.engine.initialize import prepare
 from zerojax.models import Llama, language_model_loss
@@ -93,3 +94,21 @@ def test_stage_3_holds_one_whole_layer_at_a_time_and_never_moves_activations(rem
         "all-reduce",
         "reduce-scatter",
     }
+
+
+@pytest.mark.parametrize("devices", [1, 3])
+def test_muon_on_the_last_mlps_alone_is_the_reference_and_goes_back_no_further(devices):
+    rules = [
+        {"match": "*", "except": "layers/mlp/*", "lr_scale": 0},
+        {"match": "layers/mlp/*", "layers": ":-1", "lr_scale": 0},
+    ]
+    engine = make(build(), language_model_loss, {"optimizer": {"lr": 0.1, "rules": rules}}, devices=devices)
+    grads = by_path(
+        nnx.state(jax.jit(jax.grad(lambda m: language_model_loss(m, BATCH, jax.random.key(0)).total))(build()))
+    )
+    expected = dict(engine.params)
+    for path in [path for path in expected if "/mlp/" in path]:
+        expected[path][2] -= 0.1 * muon_direction(grads[path][2])
+    engine.step(BATCH)
+    assert_close(engine.params, expected, 1e-4)
+    assert engine._program._losses[0].frozen_layers == 2

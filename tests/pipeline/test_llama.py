@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from tests.common import SGD, assert_close, assert_same_bits, make
+from tests.common import SGD, assert_close, assert_same_bits, loops_around, make
 from tests.models.test_llama import build
 from zerojax import ConfigError, load_config
 from zerojax.engine.initialize import prepare
@@ -124,6 +124,13 @@ def test_bfloat16_chunks_stay_near_float32():
     metrics, ours = gradient(engine, batch_of(48, 8))
     assert metrics["loss"] == pytest.approx(loss, rel=0.01)
     assert all(np.linalg.norm(ours[path] - grad) < 0.1 * np.linalg.norm(grad) for path, grad in grads.items())
+
+
+def test_the_compiler_leaves_the_head_where_only_the_last_stage_runs_it():
+    engine = make(model_of(2, False), language_model_loss, SGD, layout(2, 2), devices=2)
+    hlo = engine.lower(batch_of(2, 64)).compile().as_text()
+    # Inside the ticks, the last stage's own turn, and the loss's chunks of positions.
+    assert set(loops_around(hlo, r"= f32\[\d+,31\]\S* dot\(")) == {3}
 
 
 @pytest.mark.parametrize("zero", range(4))

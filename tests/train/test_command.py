@@ -8,8 +8,9 @@ import pytest
 from tests.common import ROOT, finish, start_python
 from tests.train.runs import logged
 from zerojax import load_config
-from zerojax.train.cli import main, trainer_config
+from zerojax.train.cli import main
 from zerojax.train.progress import Progress
+from zerojax.train.settings import trainer_config
 
 SMALL = [
     "model.layers=1",
@@ -17,7 +18,9 @@ SMALL = [
     "data.sequence_length=32",
     "optimizer.lr=0.02",
     "zero.min_shard_size=0",
+    "sample.tokens=0",
 ]
+QUIET = ["eval.every=0", "sample.tokens=0"]
 
 
 def test_the_command_learns_real_text_and_gives_the_same_losses_on_any_device_count(tmp_path):
@@ -49,7 +52,9 @@ def test_the_command_learns_real_text_and_gives_the_same_losses_on_any_device_co
 def test_the_pipeline_examples_run(tmp_path, monkeypatch, name, data, ticks):
     devices = jax.devices()[: 4 * data]
     monkeypatch.setattr(jax, "devices", lambda: devices)
-    assert main([str(ROOT / f"configs/{name}.yaml"), "model.width=16", "run.steps=2", f"run.dir={tmp_path}"]) == 0
+    assert (
+        main([str(ROOT / f"configs/{name}.yaml"), "model.width=16", "run.steps=2", *QUIET, f"run.dir={tmp_path}"]) == 0
+    )
     layout = json.loads((tmp_path / "layout.json").read_text())
     assert (layout["mesh"], layout["ticks"]) == ({"replica": 1, "pipeline": 4, "data": data}, ticks)
     assert logged(tmp_path)[1]["loss"] == pytest.approx(math.log(256), abs=0.1)
@@ -72,6 +77,9 @@ def test_without_a_file_the_tiny_config_applies_and_its_trainer_sections_are_the
         (["optimizer.rules=[{match: mlp, lr_scale: 0}]"], "'mlp' matches no parameter"),
         (["run.dir=/dev/null/run"], "cannot make run.dir"),
         (["pipeline.sequence_chunks=3"], "length 128 does not divide into pipeline.sequence_chunks 3"),
+        (["model.pretrained=./nowhere"], "./nowhere is not a folder"),
+        (["run.export=out", "checkpoint.every=0"], "run.export reads the last checkpoint"),
+        (["run.export=/"], "is not empty"),
         (["run.dir=gs://bucket/run"], "put the bucket in checkpoint.dir"),
     ],
 )

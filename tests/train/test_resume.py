@@ -3,13 +3,9 @@ import random
 import signal
 import time
 
-import jax
-import pytest
-
 from tests.common import finish
 from tests.train.runs import SMALL, lines, logged, outcome, start, wait_until
 from zerojax import checkpoint_steps, load_config
-from zerojax.train.cli import main
 from zerojax.train.metrics_log import MetricsLog
 from zerojax.train.run_directory import RunDirectory
 
@@ -43,15 +39,6 @@ def test_a_run_killed_at_random_moments_equals_the_straight_run(tmp_path):
     assert status == 0, output
     assert "resuming from step" in output
     assert outcome(run) == outcome(tmp_path / "straight")
-
-
-@pytest.fixture
-def train(tmp_path, monkeypatch, capsys):
-    """Runs the command in this process, and gives its status and output."""
-    monkeypatch.chdir(tmp_path)
-    first_two = jax.devices()[:2]
-    monkeypatch.setattr(jax, "devices", lambda *_: first_two)
-    return lambda *arguments: (main([*SMALL, "run.dir=run", *arguments]), "".join(capsys.readouterr()))
 
 
 def contents(folder):

@@ -69,15 +69,16 @@ def parse(text: str | bytes, origin: object) -> Manifest:
     return manifest
 
 
-def differences(saved: Mapping[str, ArrayRecord], wanted: Mapping[str, ArrayRecord]) -> list[str]:
-    """In words, how a checkpoint's arrays differ from a model's in name, shape or dtype."""
+def differences(saved: Mapping[str, ArrayRecord], wanted: Mapping[str, ArrayRecord], item: str) -> list[str]:
+    """In words, how a checkpoint's arrays differ from a model's. Weights may change dtype, as freezing does."""
     kinds = {
         "only in the checkpoint": [name for name in saved if name not in wanted],
         "only in the model": [name for name in wanted if name not in saved],
         "different": [
             f"{name} ({saved[name]} saved, {record} in the model)"
             for name, record in wanted.items()
-            if name in saved and str(saved[name]) != str(record)
+            if name in saved
+            and (saved[name].shape != record.shape or (item == STATE and saved[name].dtype != record.dtype))
         ],
     }
     return [f"{kind}: {some(names, 12)}" for kind, names in kinds.items() if names]

@@ -75,7 +75,7 @@ def _check_target(root: epath.Path, manifest: Manifest, overwrite: bool) -> None
                     f"{folders[step]} exists and is not a readable checkpoint ({error}); {fix}"
                 ) from None
             continue
-        if changes := differences(other.arrays[WEIGHTS], manifest.arrays[WEIGHTS]):
+        if changes := differences(other.arrays[WEIGHTS], manifest.arrays[WEIGHTS], WEIGHTS):
             raise CheckpointError(f"{root} holds checkpoints of another model ({'; '.join(changes)}); {fix}")
         changed = [section for section in _SAME_RUN if other.config.get(section) != manifest.config.get(section)]
         if step == manifest.step and changed:

@@ -17,6 +17,8 @@ from zerojax.errors import ConfigError
 _OneSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 ConfigSource: TypeAlias = _OneSource | list[Any] | tuple[Any, ...]
 
+_SWITCHED_OFF_BY_NULL = ("lora", "rope_scaling")
+
 
 def load_config(*sources: ConfigSource) -> Config:
     """Merges dicts, YAML or JSON files, `Config`s and `"a.b=value"` strings into a validated `Config`.
@@ -88,9 +90,11 @@ def _nest(layer: Mapping[Any, Any], origin: str, problems: list[str]) -> dict[st
     return nested
 
 
-def _merge(earlier: Any, later: Any) -> Any:
-    if isinstance(earlier, dict) and later is None:  # a section whose lines are all commented out
+def _merge(earlier: Any, later: Any, name: str = "") -> Any:
+    if (
+        isinstance(earlier, dict) and later is None and name not in _SWITCHED_OFF_BY_NULL
+    ):  # a section whose lines are all commented out
         return earlier
     if not (isinstance(earlier, dict) and isinstance(later, dict)):
         return later
-    return {**earlier, **{key: _merge(earlier.get(key), value) for key, value in later.items()}}
+    return {**earlier, **{key: _merge(earlier.get(key), value, key) for key, value in later.items()}}

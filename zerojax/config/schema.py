@@ -1,6 +1,7 @@
 """Every config key, with its type, range and default. docs/config.md says what each does."""
 
-from typing import Annotated, Any, Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -30,7 +31,15 @@ def _not_empty(value: Any) -> Any:
     return value
 
 
+def _a_slice(value: str) -> str:
+    if not re.fullmatch(r"(-?\d+)?:(-?\d+)?", value):
+        raise ValueError("should be a slice in quotes, such as ':-4' for all but the last four")
+    return value
+
+
 _NUMBER = BeforeValidator(_not_a_flag)
+# Choosing by type gives one complaint about a bad value, where a plain union gives two.
+_ONE_OR_SEVERAL = Discriminator(lambda value: " " if isinstance(value, list | tuple) else "")
 Count = Annotated[int, Field(ge=1), _NUMBER]
 CountOrZero = Annotated[int, Field(ge=0), _NUMBER]
 Positive = Annotated[float, Field(gt=0), _NUMBER]
@@ -38,11 +47,14 @@ NonNegative = Annotated[float, Field(ge=0), _NUMBER]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 Fraction = Annotated[float, Field(ge=0, le=1), _NUMBER]
 Text = Annotated[str, BeforeValidator(lambda v: getattr(v, "__fspath__", lambda: v)()), Field(min_length=1)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
 Dims = Annotated[tuple[Annotated[int, _NUMBER], ...], BeforeValidator(_as_list), AfterValidator(_not_empty)]
 Scale = Annotated[
     Annotated[NonNegative, Tag("")] | Annotated[tuple[NonNegative, ...], AfterValidator(_not_empty), Tag(" ")],
-    # Choosing by type gives one complaint about a bad value, where a plain union gives two.
-    Discriminator(lambda value: " " if isinstance(value, list | tuple) else ""),
+    _ONE_OR_SEVERAL,
+]
+Paths = Annotated[
+    Annotated[Text, Tag("")] | Annotated[tuple[Text, ...], AfterValidator(_not_empty), Tag(" ")], _ONE_OR_SEVERAL
 ]
 OptimizerName = Literal["muon", "adamw", "sgd", "lion", "lamb"]
 NormBackend = Literal["auto", "xla", "pallas", "triton"]
@@ -77,6 +89,7 @@ class BatchConfig(Section):
 
 class PrecisionConfig(Section):
     compute: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    frozen: Literal["float32", "bfloat16"] = "float32"
 
 
 class PipelineConfig(Section):
@@ -101,15 +114,21 @@ class MatrixConfig(Section):
 
 class Rule(Section):
     match: Text
+    exceptions: Texts = Field((), alias="except")
     lr_scale: Scale = 1.0
+    layers: Annotated[str, AfterValidator(_a_slice)] | None = None
     use: OptimizerName | None = None
     weight_decay: NonNegative | None = None
     matrix: MatrixConfig | None = None
 
     @model_validator(mode="after")
     def _does_something(self) -> Self:
-        if self.model_fields_set == {"match"}:
+        if self.model_fields_set <= {"match", "exceptions", "layers"}:
             raise ValueError("changes nothing; add lr_scale, use, weight_decay or matrix")
+        if self.layers and (
+            isinstance(self.lr_scale, tuple) or self.use or self.matrix or self.weight_decay is not None
+        ):
+            raise ValueError("has layers, which goes only with one number as lr_scale; put the rest in another rule")
         return self
 
 
@@ -138,9 +157,47 @@ class ScheduleConfig(Section):
 class ReportConfig(Section):
     leaf_grad_norms: bool = False
     draw_schedule: bool = False
+    tensorboard: bool = True
+    profile_steps: tuple[Count, Count] | None = None
+
+    @model_validator(mode="after")
+    def _steps_in_order(self) -> Self:
+        if self.profile_steps and self.profile_steps[0] > self.profile_steps[1]:
+            raise ValueError(f"profile_steps should be [first, last]; got {list(self.profile_steps)}")
+        return self
+
+
+class RopeScalingConfig(Section):
+    name: Literal["llama3", "linear"] = "llama3"
+    factor: Positive = 8.0
+    low_frequency_factor: Positive = 1.0
+    high_frequency_factor: Positive = 4.0
+    original_length: Count = 8192
+
+
+Projection = Literal["query", "key", "value", "out", "gate", "up", "down"]
+
+
+class LoraConfig(Section):
+    rank: Count = 8
+    alpha: Positive | None = None
+    targets: Annotated[tuple[Projection, ...], BeforeValidator(_as_list), AfterValidator(_not_empty)] = get_args(
+        Projection
+    )
+    also_train: Texts = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_number_is_the_rank(cls, value: Any) -> Any:
+        return {"rank": value} if isinstance(value, int | str) else value
+
+    @property
+    def scale(self) -> float:
+        return (self.alpha or self.rank) / self.rank
 
 
 class ModelConfig(Section):
+    architecture: Literal["llama", "mistral", "qwen2", "qwen3"] = "llama"
     layers: Count = 4
     width: Count = 128
     heads: Count = 4
@@ -149,11 +206,30 @@ class ModelConfig(Section):
     mlp_width: Count | None = None
     vocab_size: Count = 256
     rope_theta: Positive = 10000.0
+    rope_scaling: RopeScalingConfig | None = None
+    sliding_window: Count | None = None
+    attention_bias: bool = False
+    mlp_bias: bool = False
     norm_eps: Positive = 1e-5
     dropout: BelowOne = 0.0
     tie_embeddings: bool = False
     remat: Literal["none", "dots", "full"] = "none"
     pretrained: Text | None = None
+    lora: LoraConfig | None = None
+
+    def spelled_out(self) -> Self:
+        """The same model, with no size left to be derived."""
+        sizes = {"kv_heads": self.heads, "head_width": self.width // self.heads, "mlp_width": 3 * self.width}
+        return self.model_copy(update={key: getattr(self, key) or size for key, size in sizes.items()})
+
+    @model_validator(mode="after")
+    def _architecture_has_the_options(self) -> Self:
+        """So that every model can be exported."""
+        options = {"sliding_window": ["mistral"], "attention_bias": ["llama", "qwen3"], "mlp_bias": ["llama"]}
+        for option, architectures in options.items():
+            if getattr(self, option) and self.architecture not in architectures:
+                raise ValueError(f"{option} needs model.architecture {' or '.join(architectures)}")
+        return self
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -176,13 +252,32 @@ class ModelConfig(Section):
 
 
 class DataConfig(Section):
-    path: Text | None = None
+    path: Paths | None = None
     sequence_length: Count = 128
+    tokenizer: Text | None = None
+    text_field: Text = "text"
+    chat_template: Text | None = None
+    token_dtype: Literal["auto", "uint8", "uint16", "uint32"] = "auto"
+    cache_dir: Text | None = None
+
+
+class EvalConfig(Section):
+    every: CountOrZero = 100
+    path: Paths | None = None
+    fraction: Annotated[float, Field(gt=0, le=0.5), _NUMBER] = 0.02
+    max_rows: Count = 512
+
+
+class SampleConfig(Section):
+    tokens: CountOrZero = 64
+    prompt: Text | None = None
+    temperature: NonNegative = 0.7
 
 
 class RunConfig(Section):
     steps: Count = 300
     dir: Text = "runs/tiny"
+    export: Text | None = None
 
 
 class CheckpointConfig(Section):
@@ -206,5 +301,7 @@ class Config(Section):
     report: ReportConfig = ReportConfig()
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
+    eval: EvalConfig = EvalConfig()
+    sample: SampleConfig = SampleConfig()
     run: RunConfig = RunConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()

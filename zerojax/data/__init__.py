@@ -1,6 +1,6 @@
-"""Text, and the batches that the trainer draws from it."""
+"""Text, its tokens, and the batches that the trainer draws from them. docs/data.md has the formats."""
 
-from zerojax.data.batches import batches
-from zerojax.data.corpus import fingerprint, read_corpus
+from zerojax.data.dataset import Dataset, open_dataset
+from zerojax.data.tokenizer import Tokenizer
 
-__all__ = ["batches", "fingerprint", "read_corpus"]
+__all__ = ["Dataset", "Tokenizer", "open_dataset"]

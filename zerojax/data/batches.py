@@ -1,35 +1,28 @@
 """Shuffled batches of next-token examples. The batch of a step depends only on the seed and the sizes."""
 
+from collections.abc import Iterator
+
 import grain
 import numpy as np
+
+from zerojax.data.rows import Batch, Subset
 
 _PREFETCH = 4  # batches
 _ENDLESS = 2**52  # rows; Grain divides lengths as floats, and its own endless length overflows with one row a batch
 
 
-def batches(
-    tokens: np.ndarray,
-    *,
-    rows: int,
-    length: int,
-    seed: int,
-    first_row: int = 0,
-    local_rows: np.ndarray | None = None,
-) -> grain.DatasetIterator:
-    """An endless, prefetched stream of `{"tokens", "targets"}`, each [rows, length].
-
-    The text is cut into windows, and each pass over it visits every window once, in a new order.
+def batches(source: Subset, *, rows: int, seed: int, first_row: int, local_rows: np.ndarray) -> grain.DatasetIterator:
+    """An endless, prefetched stream of batches. Each pass visits every row once, in a new order.
 
     Args:
         first_row: how many rows of the stream were consumed already.
-        local_rows: which rows of each batch this process reads; by default all.
+        local_rows: which rows of each batch this process reads.
     """
-
-    def read(windows: np.ndarray) -> dict[str, np.ndarray]:
-        starts = length * (windows if local_rows is None else windows[local_rows])
-        text = np.asarray(tokens[starts[:, None] + np.arange(length + 1)], np.int32)
-        return {"tokens": text[:, :-1], "targets": text[:, 1:]}
-
-    order = grain.MapDataset.range((len(tokens) - 1) // length).shuffle(seed).repeat()
-    stream = order[first_row:_ENDLESS].batch(rows).map(read)
+    order = grain.MapDataset.range(source.size).shuffle(seed).repeat()
+    stream = order[first_row:_ENDLESS].batch(rows).map(lambda indices: source.read(indices[local_rows]))
     return iter(stream.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=_PREFETCH)))
+
+
+def one_pass(source: Subset, *, rows: int, local_rows: np.ndarray) -> Iterator[Batch]:
+    """Every row once, in batches of one shape."""
+    return (source.read(first + local_rows) for first in range(0, source.size, rows))

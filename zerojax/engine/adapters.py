@@ -19,9 +19,10 @@ from flax.core import meta
 
 from zerojax.errors import ConfigError, nearest, some
 from zerojax.optim.parameters import Parameter, describe
+from zerojax.sharding.transfer import Streamed
 from zerojax.trees import Arrays, PyTree, by_path, is_linen, leaf_paths
 
-_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, Streamed)
 
 
 class ModelArrays(NamedTuple):

@@ -1,19 +1,29 @@
 """Gets a model's arrays into their shards, without any device holding more than its own."""
 
 import contextlib
+import contextvars
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import flax
 import jax
 import jax.numpy as jnp
 from flax import linen, nnx
+from jax.typing import DTypeLike
 
+from zerojax.config.schema import MeshConfig, ZeroConfig
 from zerojax.engine.adapters import Adapter, ModelArrays, split
 from zerojax.engine.state import pack, shardings
 from zerojax.errors import ConfigError
-from zerojax.sharding.transfer import to_devices
+from zerojax.sharding.mesh import make_mesh
+from zerojax.sharding.placement import lay_out
+from zerojax.sharding.transfer import Streamed, to_devices
+
+Dtypes = Mapping[str, DTypeLike]
+"""Of each parameter."""
+
+_building = contextvars.ContextVar("building", default=False)
 
 
 class Source(NamedTuple):
@@ -21,7 +31,7 @@ class Source(NamedTuple):
 
     adapter: Adapter
     shapes: ModelArrays  # with parameters in float32
-    materialize: Callable[[ModelArrays], ModelArrays]  # from placements to stored arrays
+    materialize: Callable[[ModelArrays, Dtypes], ModelArrays]  # from placements to stored arrays
 
 
 def open_model(model: Any) -> Source:
@@ -32,22 +42,38 @@ def open_model(model: Any) -> Source:
     return _from_arrays(model)
 
 
+def sharded_model(builder: Callable[[], Any], dtype: DTypeLike, devices: Sequence[jax.Device] | None) -> Any:
+    """The builder's model with its parameters in `dtype`, spread over `devices` as at stage 3, for use as it is."""
+    mesh, source = make_mesh(MeshConfig(), devices), _from_builder(builder)
+    placements = jax.tree.map(
+        lambda leaf: lay_out(leaf.shape, mesh, ZeroConfig(), mixed_precision=False).master.unpadded(), source.shapes
+    )
+    return source.adapter.join(source.materialize(placements, dict.fromkeys(source.shapes.params, dtype)))
+
+
+def in_builder() -> bool:
+    """Whether the caller is running inside a model's builder, whose parameters may then be `Streamed`."""
+    return _building.get()
+
+
 def _from_builder(builder: Callable[[], Any]) -> Source:
     """The builder is traced once, on whole shapes. XLA then has each device compute only its shards."""
     if mismatch := cannot_take(builder, 0):
         raise ConfigError(
             f"a model's builder is called with no arguments ({mismatch}); wrap it, as in lambda: Net(nnx.Rngs(0))"
         )
-    adapters = []
+    adapters: list[Adapter] = []
+    streamed: dict[str, Any] = {}
 
     @jax.jit
     def build() -> ModelArrays:
         adapter, arrays = split(_keep_traced_attributes(builder()))
         adapters.append(adapter)
-        return _in_master_precision(arrays)
+        streamed.update({path: leaf for path, leaf in arrays.params.items() if isinstance(leaf, Streamed)})
+        return _in_master_precision(_without(streamed, arrays))
 
     try:
-        with _without_annotations():
+        with _builder_context():
             shapes = jax.eval_shape(build)
     except flax.errors.TraceContextError as error:
         raise ConfigError(
@@ -55,18 +81,35 @@ def _from_builder(builder: Callable[[], Any]) -> Source:
             "create the nnx.Rngs inside, as in lambda: Net(nnx.Rngs(0))"
         ) from error
 
-    def materialize(placements: ModelArrays) -> ModelArrays:
-        with _without_annotations():
-            return jax.jit(lambda: pack(placements, build()), out_shardings=shardings(placements))()
+    def materialize(placements: ModelArrays, dtypes: Dtypes) -> ModelArrays:
+        built = _without(streamed, placements)
 
+        def stored() -> ModelArrays:
+            params, state = pack(built, build())
+            return ModelArrays({path: leaf.astype(dtypes[path]) for path, leaf in params.items()}, state)
+
+        with _builder_context():
+            params, state = jax.jit(stored, out_shardings=shardings(built))()
+        read = {path: to_devices(leaf, placements.params[path], dtypes[path]) for path, leaf in streamed.items()}  # type: ignore[arg-type]
+        return ModelArrays(params | read, state)
+
+    shapes.params.update({path: jax.ShapeDtypeStruct(leaf.shape, jnp.float32) for path, leaf in streamed.items()})
     return Source(adapters[0], shapes, materialize)
 
 
+def _without(paths: Mapping[str, Any], arrays: ModelArrays) -> ModelArrays:
+    return arrays._replace(params={path: leaf for path, leaf in arrays.params.items() if path not in paths})
+
+
 @contextlib.contextmanager
-def _without_annotations() -> Iterator[None]:
+def _builder_context() -> Iterator[None]:
     """ZeRO places the weights. Under a mesh, Flax would apply a model's own partitioning names to it."""
-    with jax.set_mesh(None), nnx.use_eager_sharding(False):
-        yield
+    token = _building.set(True)
+    try:
+        with jax.set_mesh(None), nnx.use_eager_sharding(False):
+            yield
+    finally:
+        _building.reset(token)
 
 
 def _keep_traced_attributes(model: Any) -> Any:
@@ -88,10 +131,9 @@ def _from_arrays(model: Any) -> Source:
     )
     shapes = jax.eval_shape(_in_master_precision, described)
 
-    def materialize(placements: ModelArrays) -> ModelArrays:
-        return jax.tree.map(
-            lambda leaf, placement, like: to_devices(leaf, placement, like.dtype), arrays, placements, shapes
-        )
+    def materialize(placements: ModelArrays, dtypes: Dtypes) -> ModelArrays:
+        all_dtypes = ModelArrays(dict(dtypes), {path: like.dtype for path, like in shapes.state.items()})  # type: ignore[arg-type]
+        return jax.tree.map(to_devices, arrays, placements, all_dtypes)
 
     return Source(adapter, shapes, materialize)
 

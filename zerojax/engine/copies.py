@@ -10,7 +10,7 @@ from zerojax.engine.adapters import ModelArrays
 from zerojax.engine.program import Program
 from zerojax.engine.state import State, shardings, unpack
 from zerojax.errors import nearest
-from zerojax.sharding.placement import Placement, replicated
+from zerojax.sharding.placement import Placement
 from zerojax.sharding.transfer import to_host
 from zerojax.trees import Arrays
 
@@ -28,7 +28,7 @@ class Params(Mapping[str, np.ndarray]):
     def __getitem__(self, path: str) -> np.ndarray:
         if path not in self._stored:
             raise KeyError(f"no parameter {path!r}; the nearest is {nearest(str(path), self._stored)[0]!r}")
-        return to_host(self._stored[path], self._placements[path])
+        return to_host(self._stored[path], self._placements[path]).astype(np.float32, copy=False)
 
     def __contains__(self, path: object) -> bool:
         return path in self._stored
@@ -51,7 +51,7 @@ def copy_model(program: Program, state: State) -> Any:
         arrays = unpack(placements, stored)
         return _copy(arrays._replace(params=adapter.in_given_dtypes(arrays.params)))
 
-    even = jax.tree.map(lambda p: p if p.stored_shape == p.shape else replicated(p.shape, p.sharding.mesh), placements)
+    even = jax.tree.map(Placement.unpadded, placements)
     return adapter.join(jax.jit(logical, out_shardings=shardings(even))(ModelArrays(state.params, state.model)))
 
 

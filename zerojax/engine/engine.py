@@ -14,12 +14,14 @@ from zerojax.checkpoint.reader import Reader
 from zerojax.config import Config
 from zerojax.engine import batches, restoring, saving
 from zerojax.engine.copies import Params, copy_model
+from zerojax.engine.interrupts import uninterrupted
 from zerojax.engine.program import Program
 from zerojax.engine.skips import report_skip
 from zerojax.engine.state import State
 from zerojax.engine.step import Health
 from zerojax.engine.summary import Summary, summarize
 from zerojax.hosts import Hosts
+from zerojax.optim.groups import Treatment
 from zerojax.pipeline.schedules import Schedule
 from zerojax.trees import PyTree
 
@@ -49,9 +51,10 @@ class Engine:
         with jax.set_mesh(self.mesh):
             batch = self._place_for_training(batch)
             self._finish_step()
-            self._detach_params()
-            self._state, metrics, self._in_flight = self._program.step(self._state, batch)
-        self._rows_seen += batches.count_rows(batch)
+            with uninterrupted():
+                self._detach_params()
+                self._state, metrics, self._in_flight = self._program.step(self._state, batch)
+                self._rows_seen += batches.count_rows(batch)
         return metrics
 
     def evaluate(self, batch: PyTree) -> dict[str, Any]:
@@ -107,12 +110,12 @@ class Engine:
         """
         self._finish_save()
         reader = Reader.open(directory, step, Hosts.of(self.mesh), self.config.checkpoint.timeout_seconds)
-        with jax.set_mesh(self.mesh):
+        with jax.set_mesh(self.mesh), uninterrupted():
             self._detach_params()
             state = jax.block_until_ready(self._state)
             self._program, self._state = restoring.restore(self._program, state, reader, weights_only=weights_only)
-        if not weights_only:
-            self._rows_seen, self._in_flight = reader.manifest.rows_seen, None
+            if not weights_only:
+                self._rows_seen, self._in_flight = reader.manifest.rows_seen, None
         return reader.manifest.step
 
     def local_rows(self, rows: int) -> np.ndarray:
@@ -147,6 +150,11 @@ class Engine:
     def state(self) -> State:
         """The live pytree of every array that the engine keeps, as stored; valid until the next step."""
         return self._state
+
+    @property
+    def treatments(self) -> Mapping[str, Treatment]:
+        """Each parameter's `shape`, `group`, `lr`, `lr_scale` and `weight_decay`, by path."""
+        return self._program.plan.treatments
 
     @property
     def config(self) -> Config:

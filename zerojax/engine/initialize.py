@@ -60,7 +60,7 @@ def initialize(
     """
     program, materialize = prepare(model, loss_fn, config, eval_fn=eval_fn, optimizer=optimizer, devices=devices)
     with jax.set_mesh(program.plan.mesh):
-        return Engine(program, program.first_state(materialize(program.model_placements)))
+        return Engine(program, program.first_state(materialize(program.model_placements, program.plan.master_dtypes)))
 
 
 def prepare(
@@ -87,9 +87,9 @@ def prepare(
         source = open_model(model)
         parts = _parts(settings, source, loss_fn, eval_fn or loss_fn)
         plan = _plan(settings, mesh, source.adapter, parts, optimizer)
-        return Program(
-            plan, jax.eval_shape(plan.first_state, source.shapes), loss_fn, eval_fn or loss_fn
-        ), source.materialize
+        training_loss = loss_fn.for_training(plan.trained) if isinstance(loss_fn, Pipeline) else loss_fn
+        logical = jax.eval_shape(plan.first_state, source.shapes)
+        return Program(plan, logical, training_loss, eval_fn or loss_fn), source.materialize
 
 
 def _plan(
@@ -100,9 +100,14 @@ def _plan(
         compute = "float32" if platform_of(mesh) == "cpu" else "bfloat16"
     treatments = groups.assign(adapter.parameters, config.optimizer, custom=custom is not None)
     staged = parts.stacked if parts else ()
+    dtypes = {
+        path: config.precision.frozen if t.group == groups.FROZEN else "float32" for path, t in treatments.items()
+    }
     layouts = {
-        path: lay_out(parameter.shape, mesh, config.zero, mixed_precision=compute != "float32", stacked=path in staged)
-        for path, parameter in adapter.parameters.items()
+        path: lay_out(
+            t.shape, mesh, config.zero, mixed_precision=dtypes[path] == "float32" != compute, stacked=path in staged
+        )
+        for path, t in treatments.items()
     }
     if custom is None:
         optimizer = from_config(
@@ -115,7 +120,7 @@ def _plan(
         schedule = make_schedule(
             pipeline.schedule, pipeline.stages, config.batch.microbatches, pipeline.sequence_chunks
         )
-    return Blueprint(config, mesh, jnp.dtype(compute), adapter, treatments, layouts, optimizer, parts, schedule)
+    return Blueprint(config, mesh, jnp.dtype(compute), dtypes, adapter, treatments, layouts, optimizer, parts, schedule)
 
 
 def _parts(config: Config, source: Source, loss_fn: Any, eval_fn: Any) -> Parts | None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from zerojax.engine.adapters import split
 from zerojax.engine.parts import Parts
 from zerojax.errors import ConfigError
+from zerojax.optim.groups import Treatment
 from zerojax.sharding import gather, shard_rows
 from zerojax.trees import Arrays, PyTree
 
@@ -59,6 +60,8 @@ class Pipeline:
             Giving it declares that the parts are exact on chunks of the sequence.
         remat: what a layer keeps for its backward pass when there are no stages or chunks: `none`
             (everything), `dots` or `full` (its input); or a function of the model that says so.
+        frozen_layers: how many of the first layers get no gradient. The engine sets it from the rules,
+            and if what comes before is frozen too, the backward pass stops short of them.
     """
 
     layers: str
@@ -67,6 +70,7 @@ class Pipeline:
     after: Callable[[Any, PyTree, Unit], Any]
     keeps: Callable[[Any, PyTree], PyTree] | None = None
     remat: str | Callable[[Any], str] = "none"
+    frozen_layers: int = 0
 
     def __call__(self, model: Any, batch: Any, key: jax.Array) -> Any:
         """The loss, with the layers scanned in one place."""
@@ -83,8 +87,17 @@ class Pipeline:
             weights, index = inputs
             return shard_rows(bound.block(gather(weights), index, x, unit)[0]), None
 
-        x, _ = jax.lax.scan(layer, shard_rows(bound.before(outer, unit)), (stacked, jnp.arange(parts.layers)))
+        x, layers = shard_rows(bound.before(outer, unit)), (stacked, jnp.arange(parts.layers))
+        if frozen := self.frozen_layers:
+            x, _ = jax.lax.scan(layer, x, jax.lax.stop_gradient(jax.tree.map(lambda leaf: leaf[:frozen], layers)))
+            layers = jax.tree.map(lambda leaf: leaf[frozen:], layers)
+        x, _ = jax.lax.scan(layer, x, layers)
         return bound.after(outer, x, unit)
+
+    def for_training(self, trained: Mapping[str, Treatment]) -> "Pipeline":
+        """The same loss, for an engine that trains these parameters."""
+        firsts = [t.trained_layers.start for path, t in trained.items() if f"{path}/".startswith(f"{self.layers}/")]
+        return dataclasses.replace(self, frozen_layers=min(firsts, default=0))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -34,6 +34,12 @@ def restore(program: Program, state: State, reader: Reader, *, weights_only: boo
     fresh = [name for name in leaves if not name.item or name in missing]
     if not weights_only:
         notes += changes.describe(manifest.training, treatments) or _unexplained(fresh, loaded, manifest)
+    if rounded := [
+        name.name
+        for name in loaded
+        if name.item == WEIGHTS and manifest.arrays[WEIGHTS][name.name].dtype == "float32" != records[name].dtype
+    ]:
+        notes.append(f"rounded to precision.frozen {program.plan.config.precision.frozen}: {some(rounded, 12)}")
 
     request: dict[str, dict[str, Any]] = {WEIGHTS: {}, STATE: {}}
     for name in loaded:
@@ -69,7 +75,7 @@ def _check_model(reader: Reader, records: dict[Name, ArrayRecord], weights_only:
     saved_state = {name: record for name, record in reader.manifest.arrays[STATE].items() if Name(STATE, name).is_model}
     in_weights, in_state = (
         differences(
-            saved, {name.name: record for name, record in records.items() if name.is_model and name.item == item}
+            saved, {name.name: record for name, record in records.items() if name.is_model and name.item == item}, item
         )
         for item, saved in ((WEIGHTS, reader.manifest.arrays[WEIGHTS]), (STATE, saved_state))
     )
@@ -87,7 +93,7 @@ def _is_saved(name: Name, record: ArrayRecord, manifest: Manifest, program: Prog
     saved = manifest.arrays[name.item].get(name.name)
     if name.owner is not None and manifest.training[name.owner].group != program.plan.treatments[name.owner].group:
         return False
-    return saved is not None and (_is_count(name) or str(saved) == str(record))
+    return saved is not None and (_is_count(name) or name.item == WEIGHTS or str(saved) == str(record))
 
 
 def _unexplained(fresh: list[Name], loaded: list[Name], manifest: Manifest) -> list[str]:
@@ -101,6 +107,8 @@ def _unexplained(fresh: list[Name], loaded: list[Name], manifest: Manifest) -> l
 
 def _adapted(name: Name, values: dict[Region, np.ndarray], program: Program) -> Callable[[Region], np.ndarray]:
     """What each region of an array is to hold, from the `values` that were read. A count was read whole."""
+    if name.item == WEIGHTS:
+        return lambda region: values[region].astype(program.plan.master_dtypes[name.name], copy=False)
     if name.owner is None:
         return values.__getitem__
     treatment = program.plan.treatments[name.owner]

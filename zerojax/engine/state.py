@@ -22,7 +22,7 @@ _STREAM = 0x7A65726F
 
 
 class State(NamedTuple):
-    params: Arrays  # float32 master weights, frozen ones too
+    params: Arrays  # master weights: float32, or if frozen `precision.frozen`
     working: Arrays  # whole copies in the compute dtype, at stages 1 and 2 under mixed precision
     optimizer: OptimizerState
     model: Arrays  # the model's own state: batch statistics, random streams, integer leaves
@@ -38,6 +38,7 @@ class Blueprint:
     config: Config
     mesh: Mesh
     compute_dtype: Any
+    master_dtypes: Mapping[str, str]
     adapter: Adapter
     treatments: Mapping[str, Treatment]
     layouts: Mapping[str, LeafLayout]
@@ -51,10 +52,11 @@ class Blueprint:
 
     def first_state(self, arrays: ModelArrays) -> State:
         """Under `jit`: the state before any step, in logical shapes."""
-        optimizer = self.optimizer.init({path: arrays.params[path] for path in self.trained})
+        params = {path: leaf.astype(self.master_dtypes[path]) for path, leaf in arrays.params.items()}
+        optimizer = self.optimizer.init({path: params[path] for path in self.trained})
         return State(
-            params=arrays.params,
-            working=self.working_copies(arrays.params),
+            params=params,
+            working=self.working_copies(params),
             # Without weak types, which the first update would change, compiling the step twice.
             optimizer=jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), optimizer),
             model=arrays.state,

@@ -1,6 +1,7 @@
 """The table that says how each parameter is trained and where it lives."""
 
 import collections
+import html
 import math
 from collections.abc import Sequence
 
@@ -26,9 +27,13 @@ class Summary(str):
 
     bytes_per_device: dict[str, int]
     groups: dict[str, int]
+    _html: str
 
     def __repr__(self) -> str:
         return str(self)
+
+    def _repr_html_(self) -> str:
+        return self._html
 
 
 def summarize(program: Program) -> Summary:
@@ -56,15 +61,13 @@ def summarize(program: Program) -> Summary:
     platform, stage = platform_of(plan.mesh), plan.config.zero.stage
     by_group = ", ".join(f"{group} {size:,}" for group, size in groups.items())
     by_kind = ", ".join(f"{kind.replace('_', ' ')} {format_bytes(size)}" for kind, size in sizes.items() if size)
-    lines = [
-        f"mesh: {axes} ({platform}), ZeRO stage {stage}, {plan.compute_dtype.name} compute",
-        *_pipeline(plan),
-        *_align(rows),
+    above = [f"mesh: {axes} ({platform}), ZeRO stage {stage}, {plan.compute_dtype.name} compute", *_pipeline(plan)]
+    below = [
         f"groups: {by_group}; {sum(groups.values()):,} parameters in all",
         f"bytes per device: {by_kind}",
     ]
-    summary = Summary("\n".join(lines))
-    summary.bytes_per_device, summary.groups = sizes, groups
+    summary = Summary("\n".join([*above, *_align(rows), *below]))
+    summary.bytes_per_device, summary.groups, summary._html = sizes, groups, _as_html(above, rows, below)
     return summary
 
 
@@ -117,3 +120,16 @@ def _placement(placement: Placement) -> str:
 def _align(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows]
+
+
+def _as_html(above: Sequence[str], rows: Sequence[Sequence[str]], below: Sequence[str]) -> str:
+    """Jupyter would typeset what stands between two dollar signs, were it not for the class."""
+
+    def line(row: Sequence[str], tag: str) -> str:
+        return (
+            "<tr>" + "".join(f'<{tag} style="text-align: left">{html.escape(cell)}</{tag}>' for cell in row) + "</tr>"
+        )
+
+    top, bottom = ("<pre>" + html.escape("\n".join(lines)) + "</pre>" for lines in (above, below))
+    table = f"<thead>{line(rows[0], 'th')}</thead><tbody>{''.join(line(row, 'td') for row in rows[1:])}</tbody>"
+    return f'<div class="tex2jax_ignore mathjax_ignore">{top}<table>{table}</table>{bottom}</div>'

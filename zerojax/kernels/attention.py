@@ -1,5 +1,7 @@
 """Causal grouped-query attention: cuDNN's fused kernel where a GPU has it, XLA elsewhere."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
@@ -7,26 +9,40 @@ from zerojax.kernels.gpus import compute_capability
 from zerojax.sharding.mesh import platform_of
 
 
-def causal_attention(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array | None = None
-) -> jax.Array:
+class Sight(NamedTuple):
+    """Which of the keys at or before its own position a query sees."""
+
+    start: jax.Array | int = 0  # the position of the first query among the keys
+    segments: tuple[jax.Array, jax.Array] | None = None  # ids [rows, length] of queries and keys, which must be equal
+    window: int | None = None  # how many positions, its own included
+
+    def mask(self, length: int, key_length: int) -> jax.Array:
+        """[rows or 1, length, key_length]"""
+        distance = self.start + jnp.arange(length)[:, None] - jnp.arange(key_length)
+        visible = ((distance >= 0) & (distance < (self.window or key_length)))[None]
+        if self.segments is not None:
+            visible &= self.segments[0][:, :, None] == self.segments[1][:, None]
+        return visible
+
+
+def causal_attention(queries: jax.Array, keys: jax.Array, values: jax.Array, sight: Sight = Sight()) -> jax.Array:  # noqa: B008
     """Each position attends to itself and those before it. Softmax is taken in float32.
 
     `queries` and the result are [rows, length, heads, head_width]; `keys` and `values` are
-    [rows, key_length, kv_heads, head_width]. `visible` [rows or 1, length, key_length], if given, says
-    instead which keys each query sees.
+    [rows, key_length, kv_heads, head_width].
     """
+    visible = sight.mask(queries.shape[1], keys.shape[1])
     if _cudnn_takes(queries):
-        mask = None if visible is None else jnp.broadcast_to(visible[:, None], (len(queries), 1, *visible.shape[1:]))
+        is_triangle = queries.shape[1] == keys.shape[1] and sight.segments is None and not sight.window
+        mask = None if is_triangle else jnp.broadcast_to(visible[:, None], (len(queries), 1, *visible.shape[1:]))
         return jax.nn.dot_product_attention(
-            queries, keys, values, mask=mask, is_causal=mask is None, implementation="cudnn"
+            queries, keys, values, mask=mask, is_causal=is_triangle, implementation="cudnn"
         )
     rows, length, heads, head_width = queries.shape
     # The heads of a group become more queries of one head, so keys and values are never repeated.
     grouped = queries.reshape(rows, length, keys.shape[2], -1, head_width) * head_width**-0.5
     scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, keys, preferred_element_type=jnp.float32)
-    mask = jnp.tri(length, dtype=bool) if visible is None else visible[:, None, None]
-    weights = jax.nn.softmax(jnp.where(mask, scores, -jnp.inf))
+    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf))
     mixed = jnp.einsum("bhgqk,bkhd->bhgqd", weights.astype(values.dtype), values)
     return mixed.transpose(0, 3, 1, 2, 4).reshape(rows, length, heads, head_width)
 

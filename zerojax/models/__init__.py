@@ -1,5 +1,7 @@
-"""The built-in Llama-family decoder."""
+"""The built-in Llama-family decoder, and Hugging Face's models in it."""
 
 from zerojax.models.llama import Llama, language_model_loss
+from zerojax.models.pretrained import load_pretrained, resolve
+from zerojax.models.sampling import generate
 
-__all__ = ["Llama", "language_model_loss"]
+__all__ = ["Llama", "generate", "language_model_loss", "load_pretrained", "resolve"]

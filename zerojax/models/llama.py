@@ -8,8 +8,10 @@ from flax import nnx
 
 from zerojax.config.schema import ModelConfig
 from zerojax.engine import Loss, Pipeline, Unit
-from zerojax.kernels.attention import causal_attention
+from zerojax.kernels.attention import Sight, causal_attention
 from zerojax.kernels.cross_entropy import cross_entropy
+from zerojax.models.lora import Adapter
+from zerojax.models.rotary import rotate
 from zerojax.sharding import gather, shard_rows
 
 KeysAndValues = tuple[jax.Array, jax.Array]
@@ -17,14 +19,26 @@ KeysAndValues = tuple[jax.Array, jax.Array]
 _INIT = nnx.initializers.normal(0.02)
 
 
-def _linear(fan_in: int, fan_out: int, rngs: nnx.Rngs) -> nnx.Linear:
-    return nnx.Linear(fan_in, fan_out, use_bias=False, kernel_init=_INIT, rngs=rngs)
+class Projection(nnx.Linear):
+    """A linear layer, with an adapter if `model.lora` targets its `name`."""
+
+    def __init__(
+        self, name: str, fan_in: int, fan_out: int, config: ModelConfig, rngs: nnx.Rngs, *, bias: bool = False
+    ) -> None:
+        key = rngs.params()  # one for each projection, so that adapters do not change the other weights
+        super().__init__(fan_in, fan_out, use_bias=bias, kernel_init=_INIT, rngs=nnx.Rngs(key))
+        lora = config.lora if config.lora and name in config.lora.targets else None
+        self.lora = nnx.data(Adapter(fan_in, fan_out, lora, jax.random.fold_in(key, 2)) if lora else None)
+
+    def __call__(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
+        y = super().__call__(x)
+        return y if self.lora is None else y + self.lora(x)
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, width: int, config: ModelConfig) -> None:
         self.eps = config.norm_eps
-        self.scale = nnx.Param(jnp.ones(config.width))
+        self.scale = nnx.Param(jnp.ones(width))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
@@ -34,24 +48,26 @@ class RMSNorm(nnx.Module):
 
 class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        self.rope_theta = config.rope_theta
-        self.head_width = config.head_width or config.width // config.heads
-        query_width, key_width = (
-            config.heads * self.head_width,
-            (config.kv_heads or config.heads) * self.head_width,
-        )
-        self.query = _linear(config.width, query_width, rngs)
-        self.key = _linear(config.width, key_width, rngs)
-        self.value = _linear(config.width, key_width, rngs)
-        self.out = _linear(query_width, config.width, rngs)
+        self.config = config = config.spelled_out()
+        assert config.head_width and config.kv_heads
+        self.head_width = config.head_width
+        query_width, key_width = config.heads * self.head_width, config.kv_heads * self.head_width
+        bias = config.attention_bias or config.architecture == "qwen2"
+        self.query = Projection("query", config.width, query_width, config, rngs, bias=bias)
+        self.key = Projection("key", config.width, key_width, config, rngs, bias=bias)
+        self.value = Projection("value", config.width, key_width, config, rngs, bias=bias)
+        self.out = Projection("out", query_width, config.width, config, rngs, bias=config.attention_bias)
+        if config.architecture == "qwen3":
+            self.query_norm, self.key_norm = RMSNorm(self.head_width, config), RMSNorm(self.head_width, config)
 
     def __call__(self, x: jax.Array, unit: Unit) -> tuple[jax.Array, KeysAndValues]:
         queries, keys, values = (  # [rows, length, heads, head_width]
             shard_rows(project(x)).reshape(*x.shape[:2], -1, self.head_width)
             for project in (self.query, self.key, self.value)
         )
-        rotation = _rotation(unit.start + jnp.arange(x.shape[1]), self.head_width, self.rope_theta)
-        queries, keys = _rotate(queries, *rotation), _rotate(keys, *rotation)
+        if self.config.architecture == "qwen3":
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
+        queries, keys = rotate(queries, unit.start, self.config), rotate(keys, unit.start, self.config)
 
         def with_past(own: jax.Array, past: jax.Array) -> jax.Array:  # [chunks, rows, length, ...] -> [rows, all, ...]
             return past.at[unit.chunk].set(own).swapaxes(0, 1).reshape(len(own), -1, *own.shape[2:])
@@ -59,7 +75,8 @@ class Attention(nnx.Module):
         all_keys, all_values = (
             (keys, values) if unit.past is None else jax.tree.map(with_past, (keys, values), unit.past)
         )
-        mixed = causal_attention(queries, all_keys, all_values, _visible(unit))
+        segments = (unit.batch["segments"], unit.whole["segments"]) if "segments" in unit.batch else None
+        mixed = causal_attention(queries, all_keys, all_values, Sight(unit.start, segments, self.config.sliding_window))
         return self.out(mixed.reshape(*x.shape[:2], -1)), (keys, values)
 
     def kept(self, x: jax.Array) -> KeysAndValues:
@@ -70,10 +87,11 @@ class Attention(nnx.Module):
 
 class SwiGLU(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        mlp_width = config.mlp_width or 3 * config.width
-        self.gate = _linear(config.width, mlp_width, rngs)
-        self.up = _linear(config.width, mlp_width, rngs)
-        self.down = _linear(mlp_width, config.width, rngs)
+        mlp_width = config.spelled_out().mlp_width
+        assert mlp_width
+        self.gate = Projection("gate", config.width, mlp_width, config, rngs, bias=config.mlp_bias)
+        self.up = Projection("up", config.width, mlp_width, config, rngs, bias=config.mlp_bias)
+        self.down = Projection("down", mlp_width, config.width, config, rngs, bias=config.mlp_bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.down(shard_rows(jax.nn.silu(self.gate(x)) * self.up(x)))
@@ -81,9 +99,9 @@ class SwiGLU(nnx.Module):
 
 class Block(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        self.attention_norm = RMSNorm(config)
+        self.attention_norm = RMSNorm(config.width, config)
         self.attention = Attention(config, rngs)
-        self.mlp_norm = RMSNorm(config)
+        self.mlp_norm = RMSNorm(config.width, config)
         self.mlp = SwiGLU(config, rngs)
         self.dropout = nnx.Dropout(config.dropout)
 
@@ -107,8 +125,9 @@ class Llama(nnx.Module):
         self.config = config
         self.embed = nnx.Embed(config.vocab_size, config.width, embedding_init=_INIT, rngs=rngs)
         self.layers = nnx.vmap(lambda key: Block(config, nnx.Rngs(key)))(jax.random.split(rngs.params(), config.layers))
-        self.norm = RMSNorm(config)
-        self.lm_head = nnx.data(None if config.tie_embeddings else _linear(config.width, config.vocab_size, rngs))
+        self.norm = RMSNorm(config.width, config)
+        head = None if config.tie_embeddings else Projection("lm_head", config.width, config.vocab_size, config, rngs)
+        self.lm_head = nnx.data(head)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Logits [rows, length, vocab] for `tokens` [rows, length], without dropout."""
@@ -149,26 +168,3 @@ language_model_loss = Pipeline(
 
 An optional `mask` weights the positions, and with `segments` a position attends only to those with its own id.
 """
-
-
-def _visible(unit: Unit) -> jax.Array | None:
-    """[rows or 1, this chunk's positions, all positions]; None if it is the plain causal triangle."""
-    if unit.past is None and "segments" not in unit.batch:
-        return None
-    own, every = (jnp.arange(batch["tokens"].shape[1]) for batch in (unit.batch, unit.whole))
-    visible = (every <= unit.start + own[:, None])[None]
-    if "segments" in unit.batch:
-        visible &= unit.batch["segments"][:, :, None] == unit.whole["segments"][:, None]
-    return visible
-
-
-def _rotation(positions: jax.Array, head_width: int, theta: float) -> tuple[jax.Array, jax.Array]:
-    frequencies = theta ** -(jnp.arange(0, head_width, 2, dtype=jnp.float32) / head_width)
-    angles = positions[:, None, None] * frequencies  # [length, 1, head_width / 2]
-    return jnp.cos(angles), jnp.sin(angles)
-
-
-def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """Turns element i of each head with element i + head_width / 2, as Hugging Face's weights expect."""
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)

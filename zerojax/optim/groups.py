@@ -5,7 +5,7 @@ import fnmatch
 import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -48,6 +48,12 @@ class Treatment:
         scales = np.asarray(self.lr_scale, np.float32)
         return scales.reshape(-1, *[1] * (len(self.shape) - 1)) if scales.ndim else scales
 
+    @property
+    def trained_layers(self) -> slice:
+        """The shortest run along the first dim that holds every layer that is trained."""
+        live = np.flatnonzero(self.scales)
+        return slice(int(live[0]), int(live[-1]) + 1) if self.scales.ndim else slice(0, None)
+
     def where_trained(self, trained: jax.Array, frozen: jax.Array | float) -> jax.Array:
         """`trained`, but `frozen` in the frozen layers of a stack."""
         return trained if self.scales.all() else jnp.where(self.scales != 0, trained, frozen)
@@ -59,17 +65,18 @@ def assign(
     """The treatment of each parameter. With `custom`, all that is not frozen is one group."""
     if not any(math.prod(parameter.shape) for parameter in parameters.values()):
         raise ConfigError("the model has no floating-point parameters to train; in NNX, wrap arrays in nnx.Param")
-    matching = {
-        path: [rule for rule in config.rules if any(fnmatch.fnmatchcase(p, rule.match) for p in parameter.paths)]
-        for path, parameter in parameters.items()
-    }
+    paths = [path for parameter in parameters.values() for path in parameter.paths]
     for index, rule in enumerate(config.rules):
-        if not any(rule in rules for rules in matching.values()):
-            near = nearest(rule.match, (p for parameter in parameters.values() for p in parameter.paths), 4)
-            raise ConfigError(
-                f"optimizer.rules[{index}]: the pattern '{rule.match}' matches no parameter; it must match a "
-                f"whole path, with * for any part. The nearest paths are {', '.join(near)}"
-            )
+        for pattern in (rule.match, *rule.exceptions):
+            if not _matches(paths, [pattern]):
+                raise ConfigError(
+                    f"optimizer.rules[{index}]: the pattern '{pattern}' matches no parameter; it must match a "
+                    f"whole path, with * for any part. The nearest paths are {', '.join(nearest(pattern, paths, 4))}"
+                )
+    matching = {
+        path: [r for r in config.rules if _matches(p.paths, [r.match]) and not _matches(p.paths, r.exceptions)]
+        for path, p in parameters.items()
+    }
     if custom and (idle := [r.match for r in config.rules if r.use or r.matrix or r.weight_decay is not None]):
         warnings.warn(f"with your own optimizer, only lr_scale has an effect in the rules {some(idle)}", stacklevel=4)
     unread: list[str] = []
@@ -83,6 +90,10 @@ def assign(
     if unread:
         _warn_of_unread(unread, parameters)
     return treatments
+
+
+def _matches(paths: Sequence[str], patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(path, pattern) for path in paths for pattern in patterns)
 
 
 def _treat(
@@ -117,8 +128,21 @@ def _lr_scale(parameter: Parameter, rules: list[Rule]) -> float | tuple[float, .
                 f"the rule '{rule.match}' has {len(rule.lr_scale)} values of lr_scale, but {parameter.paths[0]} has "
                 f"shape {parameter.shape}; give one value for each layer along the first dim, or narrow the pattern"
             )
-        product = product * np.asarray(rule.lr_scale)
+        product = product * (_on_some_layers(rule, parameter) if rule.layers else np.asarray(rule.lr_scale))
     return tuple(map(float, product)) if product.ndim else float(product)
+
+
+def _on_some_layers(rule: Rule, parameter: Parameter) -> np.ndarray:
+    assert rule.layers
+    scales = np.ones(parameter.shape[:1] or 0)
+    chosen = scales[slice(*(int(bound) if bound else None for bound in rule.layers.split(":")))]
+    if not chosen.size:
+        raise ConfigError(
+            f"the rule '{rule.match}' has layers '{rule.layers}', which picks none of the first dim of "
+            f"{parameter.paths[0]} {parameter.shape}; change the slice, or narrow the pattern"
+        )
+    chosen[...] = rule.lr_scale
+    return scales
 
 
 def _matrix(

@@ -35,6 +35,16 @@ def scale_by_muon(
     mesh = next(iter(placements.values())).sharding.mesh if placements else jax.sharding.get_abstract_mesh()
     dtype = _AUTO_DTYPES.get(platform_of(mesh), "float32") if config.dtype == "auto" else config.dtype
 
+    # Frozen layers at the ends of a stack are left out, unless they lie on other devices than the rest.
+    live = {
+        path: slice(0, None) if placements and placements[path].axes[0] else treatments[path].trained_layers
+        for path in matrices
+    }
+
+    def whole(path: str, part: jax.Array) -> jax.Array:
+        after = treatments[path].shape[0] - live[path].start - len(part)
+        return jnp.pad(part, [(live[path].start, after)] + [(0, 0)] * (part.ndim - 1))
+
     def scale(path: str) -> float:
         fan_in, fan_out = matrices[path].sizes(treatments[path].shape)
         return 0.2 * math.sqrt(max(fan_in, fan_out)) if config.scale == "rms" else math.sqrt(max(1, fan_out / fan_in))
@@ -47,15 +57,16 @@ def scale_by_muon(
             return {path: beta * old[path] + (1 - beta) * grads[path] for path in matrices}
 
         momenta = blend({path: state[path]["momentum"] for path in matrices})
+        inputs = {path: x[live[path]] for path, x in (blend(momenta) if config.nesterov else momenta).items()}
         directions = orthogonalize_sharded(
-            blend(momenta) if config.nesterov else momenta,
+            inputs,
             matrices,
-            placements,
+            placements and {path: Placement(x.shape, placements[path].sharding) for path, x in inputs.items()},
             group_axes,
             lambda x, aspect: orthogonalize(x, config.coefficients, aspect),
             dtype,
         )
-        updates = {path: scale(path) * direction.astype(jnp.float32) for path, direction in directions.items()}
+        updates = {path: scale(path) * whole(path, x).astype(jnp.float32) for path, x in directions.items()}
         return {**grads, **updates}, {path: {"momentum": momentum} for path, momentum in momenta.items()}
 
     return optax.GradientTransformation(init, update)

@@ -114,14 +114,16 @@ class _Stage(NamedTuple):
 
         x, inputs, past = jax.lax.fori_loop(0, active * self.layers, layer, (x, carry.inputs, carry.past))
 
-        def finish(sums: PyTree, d_outer: PyTree, d_outputs: PyTree) -> tuple[PyTree, ...]:
+        def finish(x: PyTree, unit: jax.Array, sums: PyTree, d_outer: PyTree, d_outputs: PyTree) -> tuple[PyTree, ...]:
             """The loss's own backward runs at once, so that nothing of it, such as logits, is kept."""
             if not self.trains:
                 return _add(sums, work.after(work.outer_tap, x, unit)[1]), d_outer, d_outputs
             (d_tap, dx), part = jax.grad(work.after, (0, 1), has_aux=True)(_zeros(work.outer_tap), x, unit)
             return _add(sums, part), _add(d_outer, d_tap), _put(d_outputs, (slot,), dx)
 
-        sums, d_outer, d_outputs = _when(active & self._is_last, finish, carry.sums, carry.d_outer, carry.d_outputs)
+        sums, d_outer, d_outputs = _when(
+            active & self._is_last, finish, (x, unit), carry.sums, carry.d_outer, carry.d_outputs
+        )
         return carry._replace(x=x, inputs=inputs, past=past, sums=sums, d_outer=d_outer, d_outputs=d_outputs)
 
     def backward(self, carry: _Carry, unit: jax.Array, slot: jax.Array, past_slot: jax.Array) -> _Carry:
@@ -146,11 +148,11 @@ class _Stage(NamedTuple):
 
         dx, d_past, d_layers = jax.lax.fori_loop(0, active * self.layers, layer, (dx, carry.d_past, carry.d_layers))
 
-        def begin(d_outer: PyTree) -> tuple[PyTree]:
+        def begin(dx: PyTree, unit: jax.Array, d_outer: PyTree) -> tuple[PyTree]:
             _, pull_back = jax.vjp(lambda tap: work.before(tap, unit), _zeros(work.outer_tap))
             return (_add(d_outer, *pull_back(dx)),)
 
-        (d_outer,) = _when(active & (self.stage == 0), begin, carry.d_outer)
+        (d_outer,) = _when(active & (self.stage == 0), begin, (dx, unit), carry.d_outer)
         return carry._replace(dx=dx, d_past=d_past, d_layers=d_layers, d_outer=d_outer)
 
     @property
@@ -165,9 +167,19 @@ class _Stage(NamedTuple):
         )
 
 
-def _when(condition: jax.Array, function: Callable[..., tuple[PyTree, ...]], *trees: PyTree) -> tuple[PyTree, ...]:
-    """A loop of one turn or none. XLA updates its arrays in place, and copies those that pass through a `cond`."""
-    return jax.lax.fori_loop(0, condition.astype(jnp.int32), lambda _, trees: function(*trees), trees)
+def _when(
+    condition: jax.Array, function: Callable[..., tuple[PyTree, ...]], inputs: tuple[PyTree, ...], *trees: PyTree
+) -> tuple[PyTree, ...]:
+    """`function(*inputs, *trees)` or else `trees`, as a loop of one turn or none.
+
+    XLA updates a loop's arrays in place, and copies those that pass through a `cond`. But it moves whatever does
+    not change out of a loop, to where every device would run it, so the inputs are tied to the counter.
+    """
+
+    def turn(counter: jax.Array, trees: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
+        return function(*jax.lax.optimization_barrier((counter, inputs))[1], *trees)
+
+    return jax.lax.fori_loop(0, condition.astype(jnp.int32), turn, trees)
 
 
 def _zeros(like: PyTree, *leading: int, dtype: Any = None) -> PyTree:

@@ -47,6 +47,10 @@ class Placement:
         spec = PartitionSpec(*(tuple(axis for axis in axes if axis not in dropped) or None for axes in self.axes))
         return Placement(self.shape, self.sharding.update(spec=spec))
 
+    def unpadded(self) -> "Placement":
+        """For an array that a user will see: the same if it needs no padding, and otherwise replicated."""
+        return self if self.stored_shape == self.shape else replicated(self.shape, self.sharding.mesh)
+
     def bytes_per_device(self, dtype: DTypeLike) -> int:
         return math.prod(self.sharding.shard_shape(self.stored_shape)) * np.dtype(dtype).itemsize
 

@@ -1,5 +1,6 @@
 """Moves arrays between host memory and their placements, a shard at a time."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,21 @@ from zerojax.sharding.placement import Placement, replicated
 
 Region = tuple[tuple[int, int], ...]
 """The start and stop along each dim of a logical array."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Streamed:
+    """An array that stays in its file until each shard's region is read."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[Region], np.ndarray]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.read(tuple((0, size) for size in self.shape)), dtype or self.dtype)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return np.asarray(self)[index]
 
 
 def slices(region: Region) -> tuple[slice, ...]:
@@ -64,6 +80,8 @@ def to_devices(logical: Any, placement: Placement, dtype: DTypeLike) -> jax.Arra
     """A stored copy of the array `logical` that shares no buffer with it, so that it may be donated."""
     if isinstance(logical, jax.Array) and not logical.is_fully_addressable:
         return jax.jit(lambda x: placement.pack(x.astype(dtype)).copy(), out_shardings=placement.sharding)(logical)
+    if isinstance(logical, Streamed):
+        return from_regions(lambda region: logical.read(region).astype(dtype, copy=False), placement)
     host = np.asarray(logical)
     return from_regions(lambda region: host[slices(region)].astype(dtype), placement)
 

@@ -2,89 +2,142 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 from flax import nnx
 
 from zerojax.checkpoint import read_manifest
 from zerojax.config import Config
 from zerojax.config.comparing import changed_keys
-from zerojax.data import batches, fingerprint, read_corpus
+from zerojax.data import Dataset, open_dataset
+from zerojax.data.batches import batches
 from zerojax.engine import Engine, initialize
 from zerojax.engine.batches import check_length
 from zerojax.errors import ConfigError, some
+from zerojax.export.run import check_target, export, write_assets
 from zerojax.hosts import Hosts
-from zerojax.models import Llama, language_model_loss
+from zerojax.models import Llama, language_model_loss, load_pretrained
+from zerojax.train.evaluation import held_out_loss, sample
+from zerojax.train.profiling import Profiler
 from zerojax.train.reporter import Reporter
 from zerojax.train.run_directory import RunDirectory
+from zerojax.train.settings import with_model
 from zerojax.train.stopping import StopRequest
 
 _log = logging.getLogger("zerojax")
+_PATIENCE = 86400  # seconds that a host may take to download, tokenise or export; a dead one is noticed sooner
 
 
-def train(config: Config, seconds: float) -> None:
+def run(config: Config, seconds: float, *, may_exit: bool = False) -> Engine | None:
     """Runs or resumes `config` on every process, each waiting at most `seconds` for the others."""
-    if config.model.pretrained:
-        raise ConfigError("model.pretrained: this version of zerojax does not load pretrained models; set it to null")
     check_length(config.data.sequence_length, config.pipeline.sequence_chunks)
     hosts = Hosts.of()
-    say = print if hosts.is_leader else lambda *_, **__: None
-    with StopRequest(hosts, seconds) as stop, contextlib.ExitStack() as claim:
-        tokens = hosts.all_succeed("read the data", lambda: read_corpus(config.data, config.model.vocab_size), seconds)
-        _check_hosts_agree(hosts, config, tokens, seconds)
-        run = RunDirectory(config)
-        hosts.from_leader("claim run.dir", lambda: claim.enter_context(run.claimed()), seconds)
-        step = hosts.from_leader("read run.dir", run.steps_done, seconds)
+    say: Callable[..., None] = print if hosts.is_leader else lambda *_, **__: None
+    given = config.model_dump(mode="json", exclude={"data": {"path", "cache_dir"}, "eval": {"path"}})
+    _check_hosts_agree(hosts, given, seconds)  # the same text may lie elsewhere on each host
+    config, tokenizer = hosts.all_succeed("fetch the model", lambda: with_model(config), _PATIENCE)
+    folder, engine = RunDirectory(config), None
+    with contextlib.ExitStack() as claim:
+        hosts.from_leader("claim run.dir", lambda: claim.enter_context(folder.claimed()), seconds)
+        step = hosts.from_leader("read run.dir", folder.steps_done, seconds)
+        if out := config.run.export:
+            hosts.from_leader("check run.export", lambda: check_target(folder.path, Path(out).expanduser()), seconds)
         if step >= config.run.steps:
-            say(f"{run.path} is already finished, at step {step}; raise run.steps to extend it")
-            return
-
-        engine = initialize(lambda: Llama(config.model, nnx.Rngs(config.seed)), language_model_loss, config)
-        say(engine.summary())
-        batch = f"{config.batch.size} rows x {config.data.sequence_length}"
-        say(f"data: {len(tokens):,} tokens; {config.run.steps} steps of {batch}", flush=True)
-        if step:
-            engine.load(run.checkpoints, step)
-            say(f"resuming from step {step} in {run.checkpoints}")
-            if hosts.is_leader and read_manifest(run.checkpoints, step).extra != {"data": fingerprint(tokens)}:
-                _log.warning("the text is not the one that the checkpoint was trained on")
-        hosts.from_leader("start", lambda: run.start(engine, step), seconds)
-
-        step = _run_steps(engine, tokens, run, stop, step, hosts.is_leader)
-        if step == config.run.steps:
-            say(f"done: {run.metrics.path}")
+            say(f"{folder.path} is already finished, at step {step}; raise run.steps to extend it")
         else:
-            saved = (
-                "saved; the same command resumes" if config.checkpoint.every else "checkpoint.every is 0, so not saved"
+            data = hosts.all_succeed(
+                "read the data",
+                lambda: open_dataset(config.data, config.eval, tokenizer, config.model.vocab_size),
+                _PATIENCE,
             )
-            say(f"stopped by a signal at step {step}: {saved}")
+            _check_hosts_agree(
+                hosts, {"the text's fingerprint": data.fingerprint, "held-out rows": data.held_out.size}, seconds
+            )
+            engine = hosts.all_succeed("build the model", lambda: _build(config, resumes=step > 0), _PATIENCE)
+            say(engine.summary(), _describe(config, data), sep="\n", flush=True)
+            if step:
+                engine.load(folder.checkpoints, step)
+                say(f"resuming from step {step} in {folder.checkpoints}")
+                if hosts.is_leader and read_manifest(folder.checkpoints, step).extra != {"data": data.fingerprint}:
+                    _log.warning("the text is not the one that the checkpoint was trained on")
+            hosts.from_leader("start", lambda: _start(folder, engine, data, step), seconds)
+            with StopRequest(hosts, seconds, may_exit=may_exit) as stop:
+                step = _run_steps(engine, data, folder, stop, step, hosts.is_leader)
+            if step < config.run.steps:
+                saved = (
+                    "saved; the same command resumes"
+                    if config.checkpoint.every
+                    else "checkpoint.every is 0, so not saved"
+                )
+                say(f"stopped by a signal at step {step}: {saved}")
+                return engine
+            if text := sample(engine, data):
+                say(f"sample:\n{text}")
+                hosts.from_leader(
+                    "keep the sample", lambda: (folder.path / "sample.txt").write_text(text, "utf-8"), seconds
+                )
+            say(f"done: {folder.metrics.path}")
+        if out:
+            say(f"exported step {hosts.from_leader('export', lambda: export(folder.path, out), _PATIENCE)} to {out}")
+    return engine
 
 
-def _run_steps(engine: Engine, tokens: np.ndarray, run: RunDirectory, stop: StopRequest, step: int, logs: bool) -> int:
+def _build(config: Config, *, resumes: bool) -> Engine:
+    def build() -> Llama:
+        if config.model.pretrained and not resumes:
+            return load_pretrained(config.model.pretrained, config)
+        return Llama(config.model, nnx.Rngs(config.seed))
+
+    return initialize(build, language_model_loss, config)
+
+
+def _start(folder: RunDirectory, engine: Engine, data: Dataset, step: int) -> None:
+    folder.start(engine, step)
+    write_assets(folder.path, engine.config, data.reader)
+
+
+def _describe(config: Config, data: Dataset) -> str:
+    assert config.batch.size
+    held_out = f"{data.held_out.size:,} held out" if data.held_out.size else "none held out"
+    if config.eval.every and not data.held_out.size:
+        held_out += " (too few; raise eval.fraction or set eval.path)"
+    passes = config.run.steps * config.batch.size / data.training.size
+    return (
+        f"data: {data.training.rows.corpus.tokens:,} tokens, {data.training.size:,} rows to train on and {held_out}; "
+        f"{config.run.steps} steps of {config.batch.size} rows x {config.data.sequence_length} make {passes:.3g} passes"
+    )
+
+
+def _run_steps(engine: Engine, data: Dataset, folder: RunDirectory, stop: StopRequest, step: int, logs: bool) -> int:
     """Steps on from `step` to the end or a signal, and returns the last step, whose checkpoint is complete."""
     config = engine.config
-    rows, length, every = config.batch.size, config.data.sequence_length, config.checkpoint.every
+    rows, every, last = config.batch.size, config.checkpoint.every, config.run.steps
     assert rows
     stream = batches(
-        tokens,
-        rows=rows,
-        length=length,
-        seed=config.seed,
-        first_row=engine.rows_seen,
-        local_rows=engine.local_rows(rows),
+        data.training, rows=rows, seed=config.seed, first_row=engine.rows_seen, local_rows=engine.local_rows(rows)
     )
-    reporter = Reporter(run.metrics if logs else None, step + 1, config.run.steps, rows * length)
+    reporter, profiler = Reporter(folder if logs else None, engine, step + 1), Profiler(folder.path, config, step + 1)
+
+    def evaluate() -> None:
+        if data.held_out.size and (step % config.eval.every == 0 or step == last):
+            with reporter.paused():
+                reporter.add_evaluation(step, held_out_loss(engine, data.held_out))
 
     def save() -> None:
         reporter.flush()  # first, or a resume could find a checkpoint whose step has no line
-        engine.save(run.checkpoints, keep=config.checkpoint.keep, extra={"data": fingerprint(tokens)})
+        engine.save(folder.checkpoints, keep=config.checkpoint.keep, extra={"data": data.fingerprint})
 
     saved = step
-    with reporter, contextlib.closing(stream):
-        while step < config.run.steps and not stop.agreed():
-            reporter.add(engine.step(next(stream)))
+    with reporter, contextlib.closing(profiler), contextlib.closing(stream):
+        if not step:
+            evaluate()
+        while step < last and not stop.agreed():
             step += 1
+            with profiler.step(step, engine):
+                reporter.add(engine.step(next(stream)))
+            evaluate()
             if every and step % every == 0:
                 save()
                 saved = step
@@ -94,9 +147,7 @@ def _run_steps(engine: Engine, tokens: np.ndarray, run: RunDirectory, stop: Stop
     return step
 
 
-def _check_hosts_agree(hosts: Hosts, config: Config, tokens: np.ndarray, seconds: float) -> None:
-    own: dict[str, Any] = config.model_dump(mode="json") | {"the text's fingerprint": fingerprint(tokens)}
-    own["data"]["path"] = None  # the same text may lie elsewhere on each host
+def _check_hosts_agree(hosts: Hosts, own: dict[str, Any], seconds: float) -> None:
     (first, expected), *others = hosts.exchange("compare configs", own, seconds).items()
     for process, theirs in others:
         if changes := changed_keys(expected, theirs):

@@ -1,9 +1,9 @@
-"""`metrics.jsonl`: each step once, in order, however often the run was killed."""
+"""`metrics.jsonl` and `eval.jsonl`: each step once, in order, however often the run was killed."""
 
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,20 +27,29 @@ class MetricsLog:
 
     def sync(self) -> None:
         """Waits for the disk: a checkpoint must not survive a power cut that its step's line does not."""
-        with self.path.open("a") as file:
-            os.fsync(file.fileno())
+        if self.path.exists():
+            with self.path.open("a") as file:
+                os.fsync(file.fileno())
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        return (record for record, _ in self._lines())
 
     def _scan(self, limit: float) -> tuple[int, int]:
         """The last whole line's step, of those up to `limit`, and the offset of its end."""
-        found, offset = (0, 0), 0
+        found = (0, 0)
+        for record, offset in self._lines():
+            if record["step"] <= limit:
+                found = record["step"], offset
+        return found
+
+    def _lines(self) -> Iterator[tuple[dict[str, Any], int]]:
         if self.path.exists():
             with self.path.open("rb") as file:
-                for line in file:
-                    offset += len(line)
+                while line := file.readline():
                     try:
-                        step = int(json.loads(line)["step"])
+                        record = json.loads(line)
+                        record["step"] = int(record["step"])
                     except (ValueError, KeyError, TypeError):
                         continue
-                    if step <= limit and line.endswith(b"\n"):
-                        found = step, offset
-        return found
+                    if line.endswith(b"\n"):
+                        yield record, file.tell()

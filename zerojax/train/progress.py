@@ -42,7 +42,9 @@ class Progress:
             seconds = self._tokens_per_step / record["tokens_per_second"]
             self._seconds_per_step = _SMOOTHING * (self._seconds_per_step or seconds) + (1 - _SMOOTHING) * seconds
             left = datetime.timedelta(seconds=round((self._last_step - step) * self._seconds_per_step))
-            status += f"  {self._tokens_per_step / self._seconds_per_step:,.0f} tokens/s  {left} left"
+            status += f"  {self._tokens_per_step / self._seconds_per_step:,.0f} tokens/s"
+            status += f"  {record['mfu']:.0%} MFU" if "mfu" in record else ""
+            status += f"  {left} left"
         if self._bar:
             self._bar.update(self._task, completed=step, description=status)
         elif time.monotonic() >= self._next_line or step == self._last_step:

@@ -1,35 +1,54 @@
-"""Takes each step's metrics to the log and the screen, without making the devices wait."""
+"""Takes each step's metrics to the logs and the screen, without making the devices wait."""
 
 import contextlib
 import time
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import jax
 
+from zerojax.engine import Engine
 from zerojax.errors import DivergedError
-from zerojax.train.metrics_log import MetricsLog
+from zerojax.models.flops import flops_per_token, peak_flops
+from zerojax.train.curves import draw_losses
 from zerojax.train.progress import Progress
+from zerojax.train.run_directory import RunDirectory
+
+_SECONDS_BETWEEN_PICTURES = 60
 
 
 class Reporter:
-    """Without a `log`, as on every process but the leader, it reports nothing."""
+    """Without a `folder`, as on every process but the leader, it reports nothing."""
 
-    def __init__(self, log: MetricsLog | None, first_step: int, last_step: int, tokens_per_step: int) -> None:
-        self._log, self._tokens_per_step = log, tokens_per_step
-        self._progress = Progress(first_step, last_step, tokens_per_step)
-        self._shown = contextlib.ExitStack()
+    def __init__(self, folder: RunDirectory | None, engine: Engine, first_step: int) -> None:
+        config, length = engine.config, engine.config.data.sequence_length
+        self._folder, self._first_step = folder, first_step
+        self._tokens_per_step = (config.batch.size or 0) * length
+        peak = peak_flops(engine.mesh.devices.flat[0].device_kind)
+        self._peak_tokens = peak and peak * engine.mesh.size / flops_per_token(config.model, engine.treatments, length)
+        self._progress = Progress(first_step, config.run.steps, self._tokens_per_step)
+        self._events: Any = None
+        self._open = contextlib.ExitStack()
         self._running: dict[str, Any] | None = None
-        self._clock = time.perf_counter()
+        self._clock = self._drawn = time.perf_counter()
 
     def __enter__(self) -> Self:
-        if self._log:
-            self._shown.enter_context(self._progress)
+        if self._folder:
+            self._open.enter_context(self._progress)
+            if self._folder.config.report.tensorboard:
+                from tensorboardX import SummaryWriter
+
+                # TensorBoard hides what an earlier start logged from `purge_step` on.
+                folder, purge = str(self._folder.path / "tensorboard"), self._first_step * (self._first_step > 1)
+                self._events = self._open.enter_context(SummaryWriter(folder, purge_step=purge, flush_secs=10))
+        self._clock = time.perf_counter()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with self._shown:
+        with self._open:
             if kind in (None, DivergedError):  # after another error, the last step may never end
                 self._report()
+                self._draw()
 
     def add(self, metrics: dict[str, Any]) -> None:
         """Takes a step that has just started, and reports the one before it, which has ended."""
@@ -38,17 +57,45 @@ class Reporter:
         if metrics["loss"].is_ready():  # JAX runs small programs on a CPU before it returns
             self._report()
 
-    def flush(self) -> None:
-        """Waits for the last step, and for its line to reach the disk."""
+    def add_evaluation(self, step: int, result: Mapping[str, float]) -> None:
+        if self._folder:
+            self._folder.evaluations.append({"step": step, **result})
+            self._add_events("eval", step, {"loss": result["loss"]})
+            print(f"step {step}: held-out loss {result['loss']:.4f} on {result['count']:,} tokens", flush=True)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keeps other work out of the next step's speed."""
         self._report()
-        if self._log:
-            self._log.sync()
+        yield
+        self._clock = time.perf_counter()
+
+    def flush(self) -> None:
+        """Waits for the last step, and for its lines to reach the disk."""
+        with self.paused():
+            if self._folder:
+                self._folder.metrics.sync()
+                self._folder.evaluations.sync()
+            if time.perf_counter() > self._drawn + _SECONDS_BETWEEN_PICTURES:
+                self._draw()
 
     def _report(self) -> None:
         metrics, self._running = self._running, None
-        if metrics and self._log:
+        if metrics and self._folder:
             record = {"step": 0} | {name: value.item() for name, value in jax.device_get(metrics).items()}
             started, self._clock = self._clock, time.perf_counter()
             record["tokens_per_second"] = self._tokens_per_step / (self._clock - started)
-            self._log.append(record)
+            if self._peak_tokens:
+                record["mfu"] = record["tokens_per_second"] / self._peak_tokens
+            self._folder.metrics.append(record)
             self._progress.show(record)
+            self._add_events("train", record.pop("step"), record)
+
+    def _add_events(self, group: str, step: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items() if self._events else ():
+            self._events.add_scalar(f"{group}/{name}", float(value), step)
+
+    def _draw(self) -> None:
+        if self._folder:
+            draw_losses(self._folder.metrics, self._folder.evaluations, self._folder.path / "loss.png")
+        self._drawn = time.perf_counter()

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from zerojax.checkpoint import checkpoint_steps, read_manifest
-from zerojax.checkpoint.directory import is_remote
+from zerojax.checkpoint.directory import is_remote, resolve
 from zerojax.config import Config
 from zerojax.config.comparing import changed_keys
 from zerojax.engine import Engine
@@ -26,6 +26,8 @@ _FREE = (
     "run.",
     "checkpoint.",
     "report.",
+    "sample.",
+    "data.cache_dir",
     "batch.microbatches",
     "model.remat",
     "optimizer.norm_backend",
@@ -46,6 +48,7 @@ class RunDirectory:
         self.path = Path(config.run.dir).expanduser()
         self.checkpoints = config.checkpoint.dir or str(self.path / "checkpoints")
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
+        self.evaluations = MetricsLog(self.path / "eval.jsonl")
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -71,7 +74,7 @@ class RunDirectory:
                 _log.warning("settings that differ from those of the checkpoint: %s", some(changes, 12))
         elif earlier:  # its steps must be run again, which replaces their lines: only the same run may
             self._refuse(self._changes_since(earlier))
-            self._refuse(changed_keys(earlier["checkpoint"], {"dir": self.config.checkpoint.dir}, "checkpoint."))
+            self._refuse(changed_keys(earlier["checkpoint"], {"dir": self._own_folder()}, "checkpoint."))
         if earlier and not earlier["checkpoint"]["every"] and logged >= self.config.run.steps:
             return logged
         if logged and not manifest:
@@ -98,11 +101,18 @@ class RunDirectory:
             "zero_stage": engine.config.zero.stage,
             "bytes_per_device": engine.summary().bytes_per_device,
         }
-        for name, contents in {"layout.json": layout, "config.json": self.config.model_dump(mode="json")}.items():
+        config = self.config.model_dump(mode="json")
+        config["checkpoint"]["dir"] = self._own_folder()
+        for name, contents in {"layout.json": layout, "config.json": config}.items():
             draft = self.path / f".{name}"
             draft.write_text(json.dumps(contents, indent=2) + "\n")
             draft.replace(self.path / name)
         self.metrics.rewind(step)
+        self.evaluations.rewind(step or -1)  # a new start evaluates step 0 again
+
+    def _own_folder(self) -> str | None:
+        """`checkpoint.dir`, as an export can find it from any working directory."""
+        return self.config.checkpoint.dir and str(resolve(self.checkpoints))
 
     def _changes_since(self, earlier: Mapping[str, Any]) -> list[str]:
         return [

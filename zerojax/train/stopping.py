@@ -9,8 +9,10 @@ from zerojax.hosts import Hosts
 
 
 class StopRequest:
-    def __init__(self, hosts: Hosts, seconds: float) -> None:
-        self._hosts, self._seconds = hosts, seconds
+    """A second Ctrl-C ends the process if it `may_exit`, and otherwise, as in a notebook, raises."""
+
+    def __init__(self, hosts: Hosts, seconds: float, *, may_exit: bool) -> None:
+        self._hosts, self._seconds, self._may_exit = hosts, seconds, may_exit
         self._received: str | None = None
         self._previous: dict[int, Any] = {}
 
@@ -29,7 +31,9 @@ class StopRequest:
 
     def _note(self, number: int, _: object) -> None:
         if number == signal.SIGINT:
-            if self._received:
+            if self._received and self._may_exit:
                 os._exit(130)  # safe at any moment, as a kill is
+            if self._received:
+                raise KeyboardInterrupt
             os.write(2, b"\nsaving after this step; press Ctrl-C again to quit at once\n")
         self._received = signal.Signals(number).name

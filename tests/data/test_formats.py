@@ -1,0 +1,125 @@
+import codecs
+import gzip
+
+import numpy as np
+import pytest
+
+from tests.data.opening import dataset, everything, json_lines, tokens_of
+from tests.data.tokenizers_for_tests import TEXT, make_tokenizer
+from zerojax import ConfigError
+from zerojax.data import Tokenizer
+
+SAVED_AS = {
+    "bom": lambda text: codecs.BOM_UTF8 + text.encode(),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+}
+CHAT = [
+    {"role": "system", "content": "yes"},
+    {"role": "user", "content": "say yes"},
+    {"role": "assistant", "content": " yes "},
+    {"role": "user", "content": "again"},
+    {"role": "assistant", "content": "user\nyes é"},
+]
+
+
+@pytest.mark.parametrize("saved", SAVED_AS)
+def test_files_give_the_same_tokens_however_they_were_saved(tmp_path, saved):
+    suffix = ".gz" * (saved == "gzip")
+    (tmp_path / f"a é.txt{suffix}").write_bytes(SAVED_AS[saved]("one\n\ntwo é 🙂\n"))
+    (tmp_path / f"b.JSONL{suffix}").write_bytes(SAVED_AS[saved]('\n{"text": "three"}\n  \n\n{"text": "four é"}'))
+    assert bytes(tokens_of(tmp_path)).decode() == "one\n\ntwo é 🙂\nthreefour é"
+
+
+def test_folders_globs_and_lists_give_each_file_once_in_order(tmp_path):
+    for name in ("b/2.txt", "b/1.txt", "a[1].txt", "b/.hidden", "c/deep/3.md"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{name};")
+    paths = [tmp_path / "b", f"{tmp_path}/**/*.md", tmp_path / "a[1].txt", tmp_path / "b/1.txt"]
+    assert bytes(tokens_of(paths)) == b"b/1.txt;b/2.txt;c/deep/3.md;a[1].txt;"
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
+def test_a_long_text_gets_the_tokens_that_it_has_in_one_piece(tmp_path, kind):
+    tokenizer = make_tokenizer(tmp_path / "t", kind)
+    (tmp_path / "long.txt").write_text(TEXT, "utf-8")
+    assert len(TEXT) > 2**18
+    assert tokens_of(tmp_path / "long.txt", f"data.tokenizer={tmp_path}/t") == [*tokenizer.encode(TEXT).ids, 1]
+
+
+def test_the_byte_tokenizer_is_the_same_in_its_exported_form():
+    text = "".join(map(chr, range(1, 400))) + "🙂"
+    assert Tokenizer().inner.encode(text).ids == list(text.encode())
+    assert Tokenizer().decode(text.encode()) == text
+
+
+def counted_text(tmp_path, record, *settings):
+    tokenizer = make_tokenizer(tmp_path / "t")
+    path = json_lines(tmp_path / "a.jsonl", record, record)
+    batch = everything(dataset(path, f"data.tokenizer={tmp_path}/t", *settings).training)
+    return tokenizer.decode(batch["targets"][batch["mask"]].tolist(), skip_special_tokens=False)
+
+
+def test_the_loss_is_on_replies_and_their_closing_tokens_alone(tmp_path):
+    assert counted_text(tmp_path, {"messages": CHAT}) == "yes</s>user\nyes é</s>" * 2
+    assert counted_text(tmp_path, {"prompt": "2+2=", "completion": " 4"}) == " 4</s>" * 2
+    assert counted_text(tmp_path, {"body": "a b c", "messages": 0}, "data.text_field=body") == " b c</s>" * 2
+
+
+def test_replies_are_found_in_a_template_that_rewrites_earlier_turns(tmp_path):
+    (tmp_path / "own.jinja").write_text(
+        "{% for m in messages %}[{{ m.role }}]{{ '(thinking)' if loop.last }}\n"
+        "{%- generation %}{{ m.content.upper() }}{% endgeneration %}{{ eos_token }}{% endfor %}"
+    )
+    text = counted_text(tmp_path, {"messages": CHAT}, f"data.chat_template={tmp_path}/own.jinja")
+    assert text == " YES </s>USER\nYES É</s>" * 2
+
+
+def test_a_template_cannot_reach_python(tmp_path):
+    (tmp_path / "own.jinja").write_text("{{ raise_exception.__globals__.os.mkdir('%s/made') }}" % tmp_path)  # noqa: UP031
+    with pytest.raises(ConfigError, match=r"line 1: the chat template fails .* unsafe"):
+        counted_text(tmp_path, {"messages": CHAT}, f"data.chat_template={tmp_path}/own.jinja")
+    assert not (tmp_path / "made").exists()
+
+
+def test_token_files_are_read_where_they_lie_with_their_documents(tmp_path):
+    make_tokenizer(tmp_path / "t")
+    (tmp_path / "d").mkdir()
+    np.array([5, 6, 1, 7, 300], np.uint16).tofile(tmp_path / "d/a.bin")
+    np.save(tmp_path / "d/b.npy", np.array([[8, 9], [10, 11]]))
+    header = np.pad([20240801, 7, 2], (0, 253)).astype(np.int32)
+    (tmp_path / "d/c.bin").write_bytes(header.tobytes() + np.array([12, 13], np.uint32).tobytes())
+    batch = everything(dataset(tmp_path / "d", f"data.tokenizer={tmp_path}/t").training)
+    assert batch["targets"][batch["mask"]].tolist() == [6, 1, 300, 9, 11, 13]
+    assert batch["segments"][:2].tolist() == [[1, 1, 1, 2], [1, 1, 2, 2]]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("a.txt", None, r"cannot read data.path .*a.txt: nothing matches"),
+        ("a.txt", b"", "is empty"),
+        ("a.jsonl", b"\n \n", "is empty"),
+        ("a.txt", b"abc", "has 3 tokens, too few"),
+        ("a.txt", "é".encode() * 9, "token id 195, beyond model.vocab_size 128"),
+        ("a.txt", b"one\ntwo\ncaf\xe9\n", r"a.txt, line 3: not text"),
+        ("a.txt.gz", gzip.compress(b"abcdef" * 99)[:-9], r"cannot read .*a.txt.gz"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b"\n', r"a.jsonl, line 3: not valid JSON"),
+        ("a.json", b'[{"text": "a"}]', r"line 1: it holds a list"),
+        ("a.jsonl", b'{"body": "a"}', r"line 1: .* this has 'body'; set data.text_field"),
+        ("a.jsonl", b'{"text": null}', r"line 1: 'text' should be a string"),
+        ("a.jsonl", rb'{"text": "\ud83d"}', r"line 1: .* surrogate"),
+        ("a.jsonl", b'{"messages": [{"role": "assistant", "content": "a"}]}', "set data.chat_template"),
+        ("a.bin", b"\1\0\2", "no multiple of uint16"),
+        ("a.bin", b"\1\0\2\1" * 9, r"a.bin has the token id 258"),
+        ("a.npy", b"words", "cannot read the token file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_data_is_named_by_file_and_line(tmp_path, name, contents, message):
+    if contents is not None:
+        (tmp_path / name).write_bytes(contents)
+    with pytest.raises(ConfigError, match=message):
+        dataset(tmp_path / name, vocab_size=128)

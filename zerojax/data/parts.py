@@ -1,0 +1,132 @@
+"""Stretches of tokens in which each token is flagged as the start of a document, or as left out of the loss."""
+
+import array
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+import numpy as np
+
+from zerojax.config.schema import DataConfig
+from zerojax.data.documents import Run
+from zerojax.errors import ConfigError
+
+STARTS, UNCOUNTED = 1, 2
+TOKEN_SUFFIXES = (".bin", ".npy")
+_BLOCK = 2**20  # tokens
+_LLMC_HEADERS = {20240520: "uint16", 20240801: "uint32"}  # llm.c's shards start with 256 int32s, the first of them this
+
+
+class Part(Protocol):
+    def __len__(self) -> int: ...
+
+    def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """Tokens and their flags."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokenized:
+    """All of a corpus's text."""
+
+    tokens: np.ndarray
+    flags: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.tokens[start:stop], self.flags[start:stop]
+
+
+def write_runs(runs: Iterable[Run], dtype: np.dtype, tokens: BinaryIO, flags: BinaryIO) -> dict[str, int]:
+    """Writes the arrays of a `Tokenized`, and returns its numbers of `documents`, `chats` and `uncounted` tokens."""
+    documents, chats, uncounted, starts = 0, 0, 0, False
+    for run in runs:
+        starts |= run.starts
+        chats += isinstance(run.counted, np.ndarray)
+        if len(run.content):
+            own = np.zeros(len(run.content), np.uint8)
+            if run.counted is not True:
+                own[:] = np.where(run.counted, 0, UNCOUNTED)
+                uncounted += int(np.count_nonzero(own))
+            own[0] |= STARTS * starts
+            tokens.write(np.asarray(run.content, dtype).tobytes())
+            flags.write(own.tobytes())
+            documents, starts = documents + starts, False
+    return {"documents": documents, "chats": chats, "uncounted": uncounted}
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenFile:
+    """A `.bin` or `.npy` file, read where it lies. A document ends with `eos`, or with a row of a matrix."""
+
+    path: Path
+    dtype: np.dtype
+    offset: int
+    shape: tuple[int, ...]
+    eos: int | None
+    modified: int  # keeps a mapping of an earlier file at this path from being used
+
+    @classmethod
+    def open(cls, path: Path, config: DataConfig, vocab_size: int, eos: int | None) -> "TokenFile":
+        try:
+            modified = path.stat().st_ctime_ns
+            with path.open("rb") as file:
+                head = file.read(8).ljust(8, b"\0")
+            if path.suffix.lower() == ".gz":
+                raise ValueError("it is mapped into memory, so it cannot be compressed")
+            if head.startswith(b"\x93NUMPY") or path.suffix.lower() == ".npy":
+                mapped = np.lib.format.open_memmap(path, "r")
+                if mapped.dtype.kind not in "iu" or mapped.ndim not in (1, 2) or not mapped.flags.c_contiguous:
+                    raise ValueError(f"it holds {mapped.dtype} {mapped.shape}, not integers in one dim or in rows")
+                return cls(path, mapped.dtype, mapped.offset, mapped.shape, eos, modified)
+            declared = _LLMC_HEADERS.get(int.from_bytes(head[:4], "little"))
+            usual = "uint16" if vocab_size <= 2**16 else "uint32"
+            dtype = np.dtype(declared or (usual if config.token_dtype == "auto" else config.token_dtype))
+            offset = 1024 if declared else 0
+            count, left_over = divmod(path.stat().st_size - offset, dtype.itemsize)
+            if left_over:
+                raise ValueError(
+                    f"its size is no multiple of {dtype}'s, so it is cut short or data.token_dtype is wrong"
+                )
+            return cls(path, dtype, offset, (count,), eos, modified)
+        except (OSError, ValueError, EOFError) as error:
+            raise ConfigError(f"cannot read the token file {path}: {error}; write it again") from None
+
+    def __len__(self) -> int:
+        return self.shape[0] * (self.shape[1] if len(self.shape) > 1 else 1)
+
+    def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        tokens = _mapped(self)[start:stop]
+        starts = np.arange(start, start + len(tokens)) % self.shape[-1] == 0
+        if self.eos is not None:
+            starts[1:] |= tokens[:-1] == self.eos
+        return tokens, starts * np.uint8(STARTS)
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Read and not mapped, so that a pass over the whole file leaves none of it in this process."""
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            while len(block := np.fromfile(file, self.dtype, _BLOCK)):
+                yield block
+
+
+@functools.lru_cache(maxsize=128)  # each holds a file open
+def _mapped(file: TokenFile) -> np.ndarray:
+    return np.memmap(file.path, file.dtype, "r", file.offset, len(file))
+
+
+def pack_whole(part: Part, length: int) -> np.ndarray:
+    """[rows, 2]: the bounds of rows that cut no document shorter than a row, and in which something is counted."""
+    bounds, start = array.array("q"), 0
+    while start < len(part) - 1:
+        flags = part.read(start, start + length + 2)[1]
+        later = np.flatnonzero(flags[1:] & STARTS) + 1
+        ends = len(flags) <= length + 1 or len(later)
+        size = len(flags) if len(flags) <= length + 1 else later[-1] if len(later) else length + 1
+        if not flags[1:size].all():
+            bounds.extend((start, start + size))
+        start += size if ends else length  # a document that goes on starts its next row with this one's last target
+    return np.reshape(bounds, (-1, 2))

@@ -1,0 +1,24 @@
+import argparse
+import sys
+
+from zerojax.commands import run_command
+from zerojax.export import export
+from zerojax.models.exporting import DTYPES
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m zerojax.export",
+        description="Writes a run's model and tokenizer as a folder that transformers loads. LoRA is merged.",
+    )
+    parser.add_argument("run_dir", metavar="RUN_DIR", help="the trainer's run.dir")
+    parser.add_argument("out_dir", metavar="OUT_DIR")
+    parser.add_argument("--step", type=int, help="by default the newest checkpoint's")
+    parser.add_argument("--dtype", choices=DTYPES, default="float32")
+    parser.add_argument("--overwrite", action="store_true", help="replace a model that OUT_DIR already holds")
+    arguments = parser.parse_args(argv)
+    return run_command(lambda: print(f"exported step {export(**vars(arguments))} to {arguments.out_dir}"))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,81 @@
+"""Writes the Llama's weights as a folder that transformers loads."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+
+from zerojax import hub
+from zerojax.config.schema import ModelConfig
+from zerojax.errors import ConfigError
+from zerojax.models import conventions, lora
+from zerojax.models.pretrained import INDEX, ONE_FILE
+
+_FILE_BYTES = 2**31
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def write_model(
+    config: ModelConfig, paths: Iterable[str], read: Callable[[str], np.ndarray], assets: Path, out: Path, dtype: str
+) -> None:
+    """Writes the parameters at `paths`, with adapters merged, beside a copy of the files in `assets`.
+
+    It holds one parameter and one file's tensors at a time. `config.json` comes last, so a folder that has
+    one is whole. Files of an earlier model in `out` are replaced, and others are left alone.
+    """
+    settings = hub.read_json(assets / "config.json") | {"dtype": dtype, "torch_dtype": dtype}
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=out) as name:
+        draft = Path(name)
+        shutil.copytree(assets, draft, dirs_exist_ok=True)
+        (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        _write_tensors(_tensors(config, paths, read, dtype), draft)
+        for earlier in [*(out / n for n in (*hub.CONFIGS, *hub.TOKENIZER, INDEX)), *out.glob("model*.safetensors")]:
+            earlier.unlink(missing_ok=True)
+        for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
+            shutil.copymode(draft / "config.json", file)  # safetensors makes files that only their owner can read
+            file.rename(out / file.name)
+
+
+def _tensors(
+    config: ModelConfig, paths: Iterable[str], read: Callable[[str], np.ndarray], dtype: str
+) -> Iterator[tuple[str, np.ndarray]]:
+    for path in paths:
+        if lora.is_adapter(path):
+            continue
+        weight = lora.merged(read, path, config.lora)
+        if dtype == "float16" and np.abs(weight).max() > np.finfo(np.float16).max:
+            raise ConfigError(f"{path} has values beyond float16's range; export as bfloat16 or float32")
+        parts = weight if conventions.is_stacked(path) else [weight]
+        for name, part in zip(conventions.tensor_names(path, config.layers), parts, strict=True):
+            yield name, np.array(part.T if conventions.is_transposed(path) else part, jnp.dtype(dtype), order="C")
+
+
+def _write_tensors(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> None:
+    files: list[list[str]] = []
+    held: dict[str, np.ndarray] = {}
+    total = 0
+
+    def flush() -> None:
+        safetensors.numpy.save_file(held, folder / str(len(files)), metadata={"format": "pt"})
+        files.append(list(held))
+        held.clear()
+
+    for name, tensor in tensors:
+        if held and tensor.nbytes + sum(other.nbytes for other in held.values()) > _FILE_BYTES:
+            flush()
+        held[name] = tensor
+        total += tensor.nbytes
+    flush()
+    where: dict[str, str] = {}
+    for number, names in enumerate(files):
+        file = f"model-{number + 1:05}-of-{len(files):05}.safetensors" if len(files) > 1 else ONE_FILE
+        (folder / str(number)).rename(folder / file)
+        where |= dict.fromkeys(names, file)
+    if len(files) > 1:
+        (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": where}, indent=2))

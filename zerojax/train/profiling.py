@@ -1,0 +1,41 @@
+"""Captures a JAX profile of the steps in `report.profile_steps`."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+
+from zerojax.config import Config
+from zerojax.engine import Engine
+
+_log = logging.getLogger("zerojax")
+
+
+class Profiler:
+    def __init__(self, run_dir: Path, config: Config, first_step: int) -> None:
+        self._folder, self._is_on = run_dir / "profile", False
+        self._first, self._last = config.report.profile_steps or (0, 0)
+        if self._first and (self._last < first_step or self._first > config.run.steps):
+            _log.warning("report.profile_steps are outside steps %d to %d: no profile", first_step, config.run.steps)
+
+    @contextlib.contextmanager
+    def step(self, step: int, engine: Engine) -> Iterator[None]:
+        if not self._first <= step <= self._last:
+            yield
+            return
+        if not self._is_on:
+            jax.block_until_ready(engine.state)
+            jax.profiler.start_trace(self._folder)
+            self._is_on = True
+        with jax.profiler.StepTraceAnnotation("train", step_num=step):
+            yield
+        if step == self._last:
+            jax.block_until_ready(engine.state)
+            self.close()
+
+    def close(self) -> None:
+        if self._is_on:
+            self._is_on = False
+            jax.profiler.stop_trace()

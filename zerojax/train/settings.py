@@ -1,0 +1,46 @@
+"""The config of a trainer's run."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from zerojax.config import Config, ConfigSource, load_config
+from zerojax.config.loading import is_setting
+from zerojax.data.tokenizer import BYTES, Tokenizer
+from zerojax.errors import ConfigError
+from zerojax.models import resolve
+
+_DEFAULT_ROWS = 16
+_PACKAGE = Path(__file__).parent.parent
+# A wheel carries the checkout's configs/ inside the package.
+_SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").exists() else _PACKAGE.parent / "configs"
+
+
+def trainer_config(sources: Sequence[ConfigSource]) -> Config:
+    """Settings without a file or a dict apply to the tiny config."""
+    tiny = None
+    if all(isinstance(source, str) and is_setting(source) for source in sources):
+        # Its model is the default one, and leaving that unsaid lets a pretrained model's take its place.
+        tiny = load_config(_SHIPPED / "tiny.yaml").model_dump(exclude_unset=True, exclude={"model"})
+    config = load_config(tiny, *map(_or_shipped, sources))
+    if config.run.export and not config.checkpoint.every:
+        raise ConfigError("run.export reads the last checkpoint, and checkpoint.every is 0; set it to 1 or more")
+    return load_config(
+        config, {"batch": {"size": config.batch.size or _DEFAULT_ROWS}, "run": {"steps": config.run.steps}}
+    )
+
+
+def with_model(config: Config) -> tuple[Config, Tokenizer]:
+    """Fills in what the pretrained model or the tokenizer decides, which may take a download."""
+    config = resolve(config)
+    tokenizer = Tokenizer(config.data.tokenizer or config.model.pretrained or BYTES)
+    if "vocab_size" not in config.model.model_fields_set:
+        config = load_config(config, {"model": {"vocab_size": tokenizer.size}})
+    return config, tokenizer
+
+
+def _or_shipped(source: ConfigSource) -> ConfigSource:
+    """Away from a checkout, `configs/tiny.yaml`, `tiny.yaml` and `tiny` name the config that came with zerojax."""
+    if isinstance(source, str) and not Path(source).is_file():
+        names = {name: file for file in _SHIPPED.iterdir() for name in (file.stem, file.name, f"configs/{file.name}")}
+        return names.get(source, source)
+    return source
