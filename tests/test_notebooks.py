@@ -46,7 +46,7 @@ def test_the_second_fine_tunes_resumes_exports_and_samples(tmp_path, monkeypatch
     text, _ = outputs("2-fine-tuning", tmp_path, monkeypatch, lambda code: "run.steps" in code)
     assert "resuming from step 4" in text
     assert "already finished" in text
-    assert "matey" in text
+    assert "A: Arr, that" in text
     assert (tmp_path / "exported/model.safetensors").exists()
 
 
