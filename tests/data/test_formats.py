@@ -33,6 +33,17 @@ def test_files_give_the_same_tokens_however_they_were_saved(tmp_path, saved):
     assert bytes(tokens_of(tmp_path)).decode() == "one\n\ntwo é 🙂\nthreefour é"
 
 
+def test_utf_16_without_a_mark_is_known_also_in_another_alphabet(tmp_path):
+    (tmp_path / "a.txt").write_text("один два три", "utf-16-le")
+    assert bytes(tokens_of(tmp_path)).decode() == "один два три"
+
+
+def test_files_to_evaluate_on_are_not_trained_on(tmp_path):
+    for name in ("train", "valid"):
+        (tmp_path / name).write_text(name)
+    assert bytes(tokens_of(tmp_path, f"eval.path={tmp_path}/valid")) == b"train"
+
+
 def test_folders_globs_and_lists_give_each_file_once_in_order(tmp_path):
     for name in ("b/2.txt", "b/1.txt", "a[1].txt", "b/.hidden", "c/deep/3.md"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -64,6 +75,9 @@ def counted_text(tmp_path, record, *settings):
 
 def test_the_loss_is_on_replies_and_their_closing_tokens_alone(tmp_path):
     assert counted_text(tmp_path, {"messages": CHAT}) == "yes</s>user\nyes é</s>" * 2
+    assert counted_text(tmp_path, {"messages": [*CHAT[:4], CHAT[4] | {"weight": 0}]}) == "yes</s>" * 2
+    with pytest.raises(ConfigError, match="leaves out the text or tool calls of message 1"):
+        counted_text(tmp_path, {"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]})
     assert counted_text(tmp_path, {"prompt": "2+2=", "completion": " 4"}) == " 4</s>" * 2
     assert counted_text(tmp_path, {"body": "a b c", "messages": 0}, "data.text_field=body") == " b c</s>" * 2
 
@@ -114,6 +128,7 @@ def test_token_files_are_read_where_they_lie_with_their_documents(tmp_path):
         ("a.jsonl", b'{"messages": [{"role": "assistant", "content": "a"}]}', "set data.chat_template"),
         ("a.bin", b"\1\0\2", "no multiple of uint16"),
         ("a.bin", b"\1\0\2\1" * 9, r"a.bin has the token id 258"),
+        ("a.bin", np.arange(1, 20, dtype=np.int64).tobytes(), "data.token_dtype should be a wider"),
         ("a.npy", b"words", "cannot read the token file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

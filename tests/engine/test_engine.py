@@ -187,8 +187,6 @@ def test_a_bad_loss_is_refused_and_leaves_the_engine_whole(result, message):
         ),
         ({"config": "pipeline.stages=2"}, "pipeline.stages 2 needs the loss in parts"),
         ({"config": "pipeline.sequence_chunks=2"}, "pipeline.sequence_chunks 2 needs the loss in parts"),
-        ({"config": "zero.offload_params=true"}, "zero.offload_params"),
-        ({"config": "precision.compute=float16"}, "precision.compute"),
     ],
 )
 def test_bad_arguments_are_refused_before_anything_compiles(compilations, options, message):

@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 
 import pydantic
 
+from zerojax.config.deepspeed import UNSET, translate
+from zerojax.config.deepspeed.removed import refuse_removed_keys
 from zerojax.config.messages import explain
-from zerojax.config.parsing import parse_file, parse_setting
-from zerojax.config.removed import refuse_removed_keys
+from zerojax.config.parsing import parse_file, parse_setting, within_limits
 from zerojax.config.schema import Config
 from zerojax.errors import ConfigError
 
@@ -21,7 +22,7 @@ _SWITCHED_OFF_BY_NULL = ("lora", "rope_scaling")
 
 
 def load_config(*sources: ConfigSource) -> Config:
-    """Merges dicts, YAML or JSON files, `Config`s and `"a.b=value"` strings into a validated `Config`.
+    """Merges dicts, YAML or JSON files, DeepSpeed configs, `Config`s and `"a.b=value"` strings into a `Config`.
 
     Later sources win. Sections merge key by key and lists are replaced whole. A `Config` contributes
     the keys that were set in it, not its defaults.
@@ -38,11 +39,12 @@ def load_config(*sources: ConfigSource) -> Config:
     layers = [(origin, _nest(layer, origin, problems)) for origin, layer in layers]
     if problems:
         raise ConfigError("\n".join(problems))
+    layers = [(origin, _nest(layer, origin, problems)) for origin, layer in translate(layers)]
     merged: dict[str, Any] = {}
     for _, layer in layers:
         merged = _merge(merged, layer)
     try:
-        return Config.model_validate(merged)
+        return Config.model_validate(_without_unset(merged))
     except pydantic.ValidationError as invalid:
         raise ConfigError("\n".join(explain(error, layers) for error in invalid.errors())) from None
 
@@ -60,17 +62,18 @@ def _read(source: ConfigSource, problems: list[str]) -> list[tuple[str, Mapping[
     if isinstance(source, Config):
         return [("config", source.model_dump(exclude_unset=True))]
     if isinstance(source, Mapping):
-        return [("config", source)]
+        return [("config", source)] if within_limits(source, "config", problems) else []
     if not isinstance(source, str | os.PathLike):
         problems.append(f"a config is a dict, a file's path, 'key=value' or a Config; got {source!r}")
         return []
     try:
         if isinstance(source, str) and is_setting(source):
-            return [(f"'{source}'", parse_setting(source, problems))]
+            setting = parse_setting(source, problems)
+            return [(f"'{source}'", setting)] if within_limits(setting, f"'{source[:60]}'", problems) else []
         contents = parse_file(Path(source), problems)
         if not isinstance(contents, Mapping | None):
             raise ConfigError(f"{source}: should hold keys and values, such as 'zero: {{stage: 3}}'")
-        return [(str(source), contents or {})]
+        return [(str(source), contents or {})] if within_limits(contents, str(source), problems) else []
     except ConfigError as error:
         problems.append(str(error))
         # A setting whose value is broken still names its key, which may be a removed one.
@@ -98,3 +101,7 @@ def _merge(earlier: Any, later: Any, name: str = "") -> Any:
     if not (isinstance(earlier, dict) and isinstance(later, dict)):
         return later
     return {**earlier, **{key: _merge(earlier.get(key), value, key) for key, value in later.items()}}
+
+
+def _without_unset(section: dict[str, Any]) -> dict[str, Any]:
+    return {k: _without_unset(v) if isinstance(v, dict) else v for k, v in section.items() if v is not UNSET}

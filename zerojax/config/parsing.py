@@ -1,16 +1,22 @@
 """Config files and `key=value` strings, as plain mappings."""
 
 import codecs
+import collections
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import hjson
 import yaml
 
-from zerojax.errors import ConfigError
+from zerojax.errors import ConfigError, some
 
 _TAG = "tag:yaml.org,2002:"
+_MOST_BYTES = 2**20
+_MOST_VALUES = 100_000  # with aliases spelled out
+_DEEPEST = 32
 
 
 class _Loader(yaml.SafeLoader):
@@ -26,7 +32,22 @@ class _Loader(yaml.SafeLoader):
 
     def __init__(self, text: str, origin: str, problems: list[str]) -> None:
         super().__init__(text)
-        self.origin, self.problems = origin, problems
+        self.origin, self.problems, self.depth, self.pairs = origin, problems, 0, 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > _DEEPEST + 1:
+            raise _beyond_limits(self.origin)
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """Merge keys copy what they merge, so a few lines can double the size each."""
+        super().flatten_mapping(node)
+        self.pairs += len(node.value)
+        if self.pairs > _MOST_VALUES:
+            raise _beyond_limits(self.origin)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -54,7 +75,10 @@ _Loader.add_implicit_resolver(
 def parse_file(path: Path, problems: list[str]) -> Any:
     """The contents of a YAML or JSON file. Faults that do not stop the reading go to `problems`."""
     try:
-        raw = path.expanduser().read_bytes()
+        with path.expanduser().open("rb") as file:
+            raw = file.read(_MOST_BYTES + 1)
+        if len(raw) > _MOST_BYTES:
+            raise ConfigError(f"{path} is larger than a config may be, {_MOST_BYTES:,} bytes; for data, set data.path")
         text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except FileNotFoundError:
         raise ConfigError(
@@ -64,10 +88,55 @@ def parse_file(path: Path, problems: list[str]) -> Any:
         raise ConfigError(f"cannot read config file {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise ConfigError(f"config file {path} is not text (byte {error.start}); save it as UTF-8") from None
-    if path.suffix.lower() == ".json" or _is_json(text):
-        # JSON is YAML but for its tabs, and one parser gives both formats line numbers for duplicates.
-        text = text.replace("\t", " ")
+    if _is_json(text):  # JSON is YAML but for its tabs, and that parser knows the lines of duplicates
+        return _parse(text.replace("\t", " "), str(path), problems)
+    is_yaml = path.suffix.lower() in (".yaml", ".yml")
+    if path.suffix.lower() in (".json", ".hjson") or (text.lstrip().startswith(("{", "/")) and not is_yaml):
+        return _parse_hjson(text, str(path), problems)
     return _parse(text, str(path), problems)
+
+
+def within_limits(contents: Any, origin: str, problems: list[str]) -> bool:
+    """Whether `contents` can be walked, however its parts refer to each other. If not, `problems` hears."""
+    level, count = [contents], 0
+    for _ in range(_DEEPEST):
+        parents = [
+            list(n.values()) if isinstance(n, Mapping) else n for n in level if isinstance(n, Mapping | list | tuple)
+        ]
+        dots = (str(key).count(".") for node in level if isinstance(node, Mapping) for key in node)
+        if (count := count + sum(map(len, parents))) > _MOST_VALUES or max(dots, default=0) > _DEEPEST:
+            break
+        if not (level := [child for parent in parents for child in parent]):
+            return True
+    problems.append(str(_beyond_limits(origin)))
+    return False
+
+
+def _beyond_limits(origin: str) -> ConfigError:
+    return ConfigError(
+        f"{origin}: a config may have {_MOST_VALUES:,} values, aliases spelled out, and {_DEEPEST} levels; simplify it"
+    )
+
+
+def _parse_hjson(text: str, origin: str, problems: list[str]) -> Any:
+    """JSON with comments, trailing commas and the other liberties that DeepSpeed allows."""
+
+    def section(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for name, count in collections.Counter(name for name, _ in pairs).items():
+            if count > 1:
+                uses = re.finditer(rf"(?<!\w){re.escape(name)}[\"']?\s*:", text)
+                lines = some(str(text.count("\n", 0, use.start()) + 1) for use in uses)
+                problems.append(f"{origin}: duplicate key '{name}', which is on lines {lines}; keep one")
+        return dict(pairs)
+
+    try:
+        return hjson.loads(text, object_pairs_hook=section)
+    except hjson.HjsonDecodeError as error:
+        raise ConfigError(f"{origin}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except (IndexError, ValueError, OverflowError):
+        raise ConfigError(f"{origin}: not valid JSON: it ends inside a comment, or a number is too large") from None
+    except RecursionError:
+        raise _beyond_limits(origin) from None
 
 
 def parse_setting(setting: str, problems: list[str]) -> dict[str, Any]:
@@ -84,7 +153,7 @@ def parse_setting(setting: str, problems: list[str]) -> dict[str, Any]:
 def _is_json(text: str) -> bool:
     try:
         json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return False
     return True
 
@@ -95,6 +164,7 @@ def _parse(text: str, origin: str, problems: list[str]) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = '; put a value that starts with * in quotes: "*/mlp/*"' if "alias" in str(error) else ""
+        hint += "; put text that starts with [ or { in quotes" if origin.startswith("'") else ""
         cause = ", ".join(filter(None, [error.context, error.problem]))
         raise ConfigError(f"{origin}{line}: not valid YAML or JSON: {cause}{hint}") from None
     except yaml.YAMLError as error:

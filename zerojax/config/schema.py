@@ -1,7 +1,7 @@
 """Every config key, with its type, range and default. docs/config.md says what each does."""
 
 import re
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -11,6 +11,8 @@ from pydantic import (
     Discriminator,
     Field,
     Tag,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -31,6 +33,10 @@ def _not_empty(value: Any) -> Any:
     return value
 
 
+def _is_named(annotation: Any) -> bool:
+    return get_origin(annotation) is Literal or any(map(_is_named, get_args(annotation)))
+
+
 def _a_slice(value: str) -> str:
     if not re.fullmatch(r"(-?\d+)?:(-?\d+)?", value):
         raise ValueError("should be a slice in quotes, such as ':-4' for all but the last four")
@@ -47,6 +53,7 @@ NonNegative = Annotated[float, Field(ge=0), _NUMBER]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 Fraction = Annotated[float, Field(ge=0, le=1), _NUMBER]
 Text = Annotated[str, BeforeValidator(lambda v: getattr(v, "__fspath__", lambda: v)()), Field(min_length=1)]
+NameOrFolder = Annotated[Text, AfterValidator(lambda name: name.rstrip("/") or name)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
 Dims = Annotated[tuple[Annotated[int, _NUMBER], ...], BeforeValidator(_as_list), AfterValidator(_not_empty)]
 Scale = Annotated[
@@ -70,9 +77,19 @@ class Section(BaseModel):
     def _empty_section_is_default(cls, value: Any) -> Any:
         return {} if value is None else value
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _names_have_any_letter_case(cls, value: Any, info: ValidationInfo) -> Any:
+        if not _is_named(cls.model_fields[str(info.field_name)].annotation):
+            return value
+        if isinstance(value, list | tuple):
+            return [item.lower() if isinstance(item, str) else item for item in value]
+        return value.strip().lower() if isinstance(value, str) else value
+
 
 class MeshConfig(Section):
     replicas: Count = 1
+    shards: Count | None = None
 
 
 class ZeroConfig(Section):
@@ -85,11 +102,24 @@ class ZeroConfig(Section):
 class BatchConfig(Section):
     size: Count | None = None
     microbatches: Count = 1
+    rows_per_device: Count | None = None
+
+
+class LossScaleConfig(Section):
+    initial: Positive = 65536.0
+    dynamic: bool = True
+    window: Count = 1000
+    hysteresis: Count = 2
+    refill_each_step: bool = False
+    minimum: Positive = 1.0
 
 
 class PrecisionConfig(Section):
     compute: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     frozen: Literal["float32", "bfloat16"] = "float32"
+    accumulate: Literal["float32", "bfloat16", "float16"] = "float32"
+    cast_inputs: bool = False
+    loss_scale: LossScaleConfig = LossScaleConfig()
 
 
 class PipelineConfig(Section):
@@ -137,8 +167,12 @@ class OptimizerConfig(Section):
     lr: NonNegative = 3e-4
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
     eps: Positive = 1e-8
+    bias_correction: Literal["moments", "step", "none"] = "moments"
+    trust_ratio: tuple[NonNegative, Positive] | None = None
     momentum: BelowOne = 0.0
+    nesterov: bool = False
     weight_decay: NonNegative = 0.0
+    coupled_decay: bool = False
     clip_norm: NonNegative = 1.0
     norm_backend: NormBackend = "auto"
     max_skipped_steps: CountOrZero = 20
@@ -149,6 +183,11 @@ class OptimizerConfig(Section):
 class ScheduleConfig(Section):
     name: Literal["constant", "cosine", "linear", "wsd"] = "constant"
     warmup_steps: CountOrZero = 0
+    warmup_shape: Literal["linear", "log"] = "linear"
+    start_scale: NonNegative = 0.0
+    delay_steps: CountOrZero = 0
+    delay_scale: NonNegative | None = None
+    decay_offset: CountOrZero = 0
     total_steps: Count | None = None
     final_scale: Fraction = 0.0
     decay_fraction: Fraction = 0.2
@@ -214,7 +253,7 @@ class ModelConfig(Section):
     dropout: BelowOne = 0.0
     tie_embeddings: bool = False
     remat: Literal["none", "dots", "full"] = "none"
-    pretrained: Text | None = None
+    pretrained: NameOrFolder | None = None
     lora: LoraConfig | None = None
 
     def spelled_out(self) -> Self:
@@ -254,10 +293,10 @@ class ModelConfig(Section):
 class DataConfig(Section):
     path: Paths | None = None
     sequence_length: Count = 128
-    tokenizer: Text | None = None
+    tokenizer: NameOrFolder | None = None
     text_field: Text = "text"
     chat_template: Text | None = None
-    token_dtype: Literal["auto", "uint8", "uint16", "uint32"] = "auto"
+    token_dtype: Literal["auto", "uint8", "uint16", "uint32", "int32", "int64"] = "auto"
     cache_dir: Text | None = None
 
 

@@ -54,8 +54,13 @@ class ChatTemplate:
         ids, (starts, stops) = np.array(encoding.ids, np.uint32), np.reshape(encoding.offsets, (-1, 2)).T
         counted = np.zeros(len(ids), bool)
         for index, message in enumerate(messages):
-            if message["role"] == "assistant":
+            if message["role"] == "assistant" and message.get("weight") != 0:
                 start, stop = self._find_reply(text, messages, index, tools)
+                if start == stop and (message.get("tool_calls") or (message.get("content") or "").strip()):
+                    raise ConfigError(
+                        f"the chat template leaves out the text or tool calls of message {index + 1}; set "
+                        "data.chat_template to a Jinja file that writes them"
+                    )
                 closing = (t for t in np.flatnonzero(stops > stop) if ids[t] in self._added)
                 if (token := next(closing, None)) is not None and not text[stop : starts[token]].strip():
                     stop = stops[token]

@@ -41,7 +41,12 @@ class Corpus(NamedTuple):
 
 
 def read_corpus(
-    paths: str | Sequence[str] | None, key: str, config: DataConfig, reader: Reader, vocab_size: int
+    paths: str | Sequence[str] | None,
+    key: str,
+    config: DataConfig,
+    reader: Reader,
+    vocab_size: int,
+    without: Sequence[Path] = (),
 ) -> Corpus:
     """The files that the config's `key` names as `paths`, or by default the documentation that comes with Python."""
     dtype = np.min_scalar_type(reader.tokenizer.size - 1)
@@ -50,7 +55,10 @@ def read_corpus(
         _check_ids("Python's documentation", 0, int(text.tokens.max()), vocab_size)
         return Corpus("Python's documentation", [text], has_boundaries=False, has_prompts=False, has_chats=False)
 
-    found = files.find_files(paths, key)
+    left_out = {path.resolve() for path in without}
+    found = [path for path in files.find_files(paths, key) if path.resolve() not in left_out]
+    if not found:
+        raise ConfigError(f"every file of {key} is also in eval.path, and so is held out; give eval.path other files")
     texts = [path for path in found if files.suffix(path) not in TOKEN_SUFFIXES]
     ready = [
         TokenFile.open(path, config, vocab_size, reader.tokenizer.eos)
@@ -59,7 +67,7 @@ def read_corpus(
     ]
     listed = [paths] if isinstance(paths, str) else paths
     identity: list[Any] = [[Path(path).expanduser().absolute() for path in listed], reader.tokenizer.fingerprint]
-    identity += [reader.template, config.text_field, [file.dtype for file in ready[:1]]]
+    identity += [reader.template, config.text_field, [file.dtype for file in ready[:1]], sorted(left_out)]
     stamps = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path in found for s in [path.stat()]]
     folder = cached(
         config.cache_dir, identity, [_FORMAT, stamps], lambda draft: _build(draft, texts, ready, reader, dtype)

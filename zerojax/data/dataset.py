@@ -5,6 +5,7 @@ from typing import NamedTuple
 from zerojax.config.schema import DataConfig, EvalConfig
 from zerojax.data.corpus import read_corpus
 from zerojax.data.documents import Reader
+from zerojax.data.files import find_files
 from zerojax.data.rows import Rows, Subset, hold_out
 from zerojax.data.tokenizer import Tokenizer
 from zerojax.errors import ConfigError
@@ -22,7 +23,9 @@ class Dataset(NamedTuple):
 
 def open_dataset(config: DataConfig, evaluation: EvalConfig, tokenizer: Tokenizer, vocab_size: int) -> Dataset:
     reader, length = Reader(config, tokenizer), config.sequence_length
-    rows = Rows(corpus := read_corpus(config.path, "data.path", config, reader, vocab_size), length)
+    held_files = find_files(evaluation.path, "eval.path") if evaluation.path else []
+    corpus = read_corpus(config.path, "data.path", config, reader, vocab_size, without=held_files)
+    rows = Rows(corpus, length)
     if corpus.tokens <= length:
         raise ConfigError(
             f"{corpus.name} has {corpus.tokens} tokens, too few for one row of data.sequence_length "

@@ -40,7 +40,7 @@ class Reader:
 
     @functools.cached_property
     def chat(self) -> ChatTemplate:
-        if not self.template:
+        if self.template is None:
             raise ConfigError(
                 f"chat messages need a template, and the tokenizer {self.tokenizer.name} has none; set "
                 "data.chat_template to a Jinja file, or data.tokenizer to an instruction-tuned model"

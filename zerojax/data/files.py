@@ -76,7 +76,7 @@ def _read(path: Path, advance: Callable[[int], None], take: Callable[[TextIO], s
 def _decoded(raw: Any) -> Iterator[TextIO]:
     stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
     # Bytes that do not decode become NUL, which no text has, so that the caller can tell their line.
-    with io.TextIOWrapper(stream, _encoding(stream.peek(64)[:64]), "zerojax.mark") as text:
+    with io.TextIOWrapper(stream, _encoding(stream.peek(4096)[:4096]), "zerojax.mark") as text:
         yield text
 
 
@@ -84,7 +84,8 @@ def _encoding(head: bytes) -> str:
     for encoding, marks in _MARKS.items():
         if head.startswith(marks):
             return encoding
-    even, odd = head[0::2].count(0), head[1::2].count(0)  # UTF-16 without a mark shows in the zeros of ASCII
-    if max(even, odd) > len(head) // 4 and not min(even, odd):
-        return "utf-16-le" if odd else "utf-16-be"
-    return "utf-8-sig"
+    # UTF-16 without a mark shows in the zero bytes of its spaces and line ends.
+    blanks = {order: sum(map(head.decode(order, "ignore").count, " \n")) for order in ("utf-16-le", "utf-16-be")}
+    order = max(blanks, key=blanks.__getitem__)
+    is_all_ascii = head and not any(head[order == "utf-16-le" :: 2])
+    return order if b"\0" in head and (is_all_ascii or blanks[order] > len(head) / 400) else "utf-8-sig"

@@ -3,6 +3,7 @@
 import array
 import dataclasses
 import functools
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, Protocol
@@ -74,13 +75,15 @@ class TokenFile:
         try:
             modified = path.stat().st_ctime_ns
             with path.open("rb") as file:
-                head = file.read(8).ljust(8, b"\0")
+                head = file.read(4096)
             if path.suffix.lower() == ".gz":
                 raise ValueError("it is mapped into memory, so it cannot be compressed")
             if head.startswith(b"\x93NUMPY") or path.suffix.lower() == ".npy":
                 mapped = np.lib.format.open_memmap(path, "r")
-                if mapped.dtype.kind not in "iu" or mapped.ndim not in (1, 2) or not mapped.flags.c_contiguous:
+                if mapped.dtype.kind not in "iu" or mapped.ndim not in (1, 2) or mapped.shape[1:] == (1,):
                     raise ValueError(f"it holds {mapped.dtype} {mapped.shape}, not integers in one dim or in rows")
+                if not mapped.flags.c_contiguous:
+                    raise ValueError("it is in Fortran order, so pass it through np.ascontiguousarray")
                 return cls(path, mapped.dtype, mapped.offset, mapped.shape, eos, modified)
             declared = _LLMC_HEADERS.get(int.from_bytes(head[:4], "little"))
             usual = "uint16" if vocab_size <= 2**16 else "uint32"
@@ -91,9 +94,12 @@ class TokenFile:
                 raise ValueError(
                     f"its size is no multiple of {dtype}'s, so it is cut short or data.token_dtype is wrong"
                 )
+            first = np.frombuffer(head, dtype, len(head) // dtype.itemsize)[offset // dtype.itemsize :]
+            if len(first) >= 16 and first.any() and not first[1::2].any():
+                raise ValueError(f"read as {dtype}, every second id is 0, so data.token_dtype should be a wider type")
             return cls(path, dtype, offset, (count,), eos, modified)
         except (OSError, ValueError, EOFError) as error:
-            raise ConfigError(f"cannot read the token file {path}: {error}; write it again") from None
+            raise ConfigError(f"cannot read the token file {path}: {error}") from None
 
     def __len__(self) -> int:
         return self.shape[0] * (self.shape[1] if len(self.shape) > 1 else 1)
@@ -120,13 +126,20 @@ def _mapped(file: TokenFile) -> np.ndarray:
 
 def pack_whole(part: Part, length: int) -> np.ndarray:
     """[rows, 2]: the bounds of rows that cut no document shorter than a row, and in which something is counted."""
-    bounds, start = array.array("q"), 0
+    bounds, start, cut = array.array("q"), 0, 0
     while start < len(part) - 1:
         flags = part.read(start, start + length + 2)[1]
         later = np.flatnonzero(flags[1:] & STARTS) + 1
         ends = len(flags) <= length + 1 or len(later)
         size = len(flags) if len(flags) <= length + 1 else later[-1] if len(later) else length + 1
+        cut += int(not ends and flags[0] & STARTS)
         if not flags[1:size].all():
             bounds.extend((start, start + size))
         start += size if ends else length  # a document that goes on starts its next row with this one's last target
+    if cut:
+        warnings.warn(
+            f"{cut:,} examples are longer than data.sequence_length {length}, so their ends are trained on without "
+            "their beginnings; raise it to keep them whole",
+            stacklevel=2,
+        )
     return np.reshape(bounds, (-1, 2))

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,8 +28,8 @@ class Tokenizer:
         special: the text of `bos_token`, `eos_token` and the like.
     """
 
-    def __init__(self, name: str = BYTES) -> None:
-        self.name = name
+    def __init__(self, name: str | os.PathLike[str] = BYTES) -> None:
+        self.name = name = os.fspath(name)
         self._folder = None if name == BYTES else hub.fetch(name, hub.TOKENIZER)
         self.inner = _byte_tokenizer() if self._folder is None else _read(self._folder / "tokenizer.json")
         self._settings = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
@@ -73,7 +74,8 @@ class Tokenizer:
                 "tokenizer_class": "PreTrainedTokenizerFast",
                 "model_input_names": ["input_ids", "attention_mask"],
             }
-            (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+            unset = dict.fromkeys(("unk_token", "eos_token", "pad_token"))  # or Qwen's class adds its own
+            (folder / "tokenizer_config.json").write_text(json.dumps(settings | unset, indent=2) + "\n")
         for name in hub.TOKENIZER:
             if self._folder and (self._folder / name).exists():
                 shutil.copyfile(self._folder / name, folder / name)

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from zerojax.engine.adapters import ModelArrays
 from zerojax.engine.batches import count_rows, cut
 from zerojax.engine.loss import Tally, tally
+from zerojax.engine.offload import fetching_layers
 from zerojax.engine.pipelined import run_pipeline
+from zerojax.engine.protocol import Pipeline
 from zerojax.engine.state import Blueprint, State
 from zerojax.pipeline.schedules import make_schedule
 from zerojax.sharding.mesh import row_shards
@@ -20,31 +22,49 @@ Sums = tuple[Tally, Arrays]  # with the gradient of the total, for the leaves th
 
 
 def gradients(
-    plan: Blueprint, loss_fn: Any, state: State, batch: PyTree, reserved: tuple[str, ...]
-) -> tuple[Arrays, Sums]:
-    """The model's new state, and the sums. Frozen leaves are split off before `grad`."""
-    weights, keys = _weights(plan, state), _keys(state, plan.config.batch.microbatches)
-    if plan.schedule:
-        return state.model, run_pipeline(plan, loss_fn, plan.schedule, weights, state.model, batch, keys, reserved)
+    plan: Blueprint, loss_fn: Any, state: State, batch: PyTree, reserved: tuple[str, ...], scale: jax.Array | None
+) -> tuple[Arrays, Sums, jax.Array]:
+    """The model's new state, the sums, and what to divide the gradients by to get those of the mean loss.
+
+    Frozen leaves are split off before `grad`. With a loss `scale`, the backward pass sees the mean times that.
+    """
+    (weights, loss_fn), batch = _weights(plan, state, loss_fn), _inputs(plan, batch)
+    keys = _keys(state, plan.config.batch.microbatches)
+
+    def run(live: Arrays, model_state: Arrays, microbatch: PyTree, key: jax.Array) -> tuple[Tally, Arrays]:
+        model = plan.adapter.for_loss(ModelArrays(weights | live, model_state))
+        sums, returned = tally(loss_fn(model, microbatch, key), count_rows(microbatch), reserved)
+        plan.adapter.check_metrics(sums.metrics)
+        return sums, plan.adapter.state_after(model, model_state, returned)
+
+    factor: Any = 1.0
+    if scale is not None:
+        # A count seldom depends on the weights, and then the compiler keeps nothing else of this pass.
+        count = jax.lax.map(lambda x: run({}, state.model, *x)[0].count, (cut(batch, len(keys)), keys)).sum()
+        factor = scale / jnp.where(count > 0, count, 1)
 
     def gradient(model_state: Arrays, microbatch: PyTree, key: jax.Array) -> tuple[Arrays, Sums]:
         def total(live: Arrays) -> tuple[jax.Array, tuple[Tally, Arrays]]:
-            model = plan.adapter.for_loss(ModelArrays(weights | live, model_state))
-            sums, returned = tally(loss_fn(model, microbatch, key), count_rows(microbatch), reserved)
-            plan.adapter.check_metrics(sums.metrics)
-            return sums.total, (sums, plan.adapter.state_after(model, model_state, returned))
+            result = run(live, model_state, microbatch, key)
+            return factor * result[0].total, result
 
-        grads, (sums, model_state) = jax.grad(total, has_aux=True)({path: weights[path] for path in plan.trained})
-        return model_state, (sums, {path: grad.astype(jnp.float32) for path, grad in grads.items()})
+        grads, (sums, after) = jax.grad(total, has_aux=True)({path: weights[path] for path in plan.trained})
+        return after, (sums, grads)
 
-    return _accumulate(gradient, plan, state.model, batch, keys)
+    if plan.schedule:
+        model_state = state.model
+        sums = run_pipeline(plan, loss_fn, plan.schedule, weights, model_state, batch, keys, reserved, factor)
+    else:
+        model_state, sums = _accumulate(gradient, plan, state.model, batch, keys)
+    return model_state, sums, factor * sums[0].count
 
 
 def measure(plan: Blueprint, eval_fn: Any, state: State, batch: PyTree, reserved: tuple[str, ...]) -> Tally:
     # Held-out data ends in a batch of any size, so take as many microbatches as its rows allow.
     rows_each, left_over = divmod(count_rows(batch), row_shards(plan.mesh))
     microbatches = 1 if left_over else math.gcd(rows_each, plan.config.batch.microbatches)
-    weights, keys = _weights(plan, state), _keys(state, microbatches)
+    (weights, eval_fn), batch = _weights(plan, state, eval_fn), _inputs(plan, batch)
+    keys = _keys(state, microbatches)
     if plan.schedule:
         schedule = make_schedule("forward", plan.schedule.stages, microbatches, plan.schedule.chunks)
         return run_pipeline(plan, eval_fn, schedule, weights, state.model, batch, keys, reserved)[0]
@@ -57,12 +77,22 @@ def measure(plan: Blueprint, eval_fn: Any, state: State, batch: PyTree, reserved
     return sums
 
 
-def _weights(plan: Blueprint, state: State) -> Arrays:
-    """The parameters as the loss sees them."""
-    return {
+def _weights(plan: Blueprint, state: State, loss_fn: Any) -> tuple[Arrays, Any]:
+    """The parameters as the loss sees them, and the loss, which may have to fetch its layers itself."""
+    weights = {
         path: state.working[path] if path in state.working else plan.cast(path, master)
         for path, master in state.params.items()
     }
+    if plan.config.zero.offload_params and isinstance(loss_fn, Pipeline) and not plan.schedule:
+        return fetching_layers(plan, state.params, weights, loss_fn)
+    return weights, loss_fn
+
+
+def _inputs(plan: Blueprint, batch: PyTree) -> PyTree:
+    def cast(leaf: jax.Array) -> jax.Array:
+        return leaf.astype(plan.compute_dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+    return jax.tree.map(cast, batch) if plan.config.precision.cast_inputs else batch
 
 
 def _keys(state: State, microbatches: int) -> jax.Array:
@@ -83,7 +113,8 @@ def _accumulate(
     function = jax.jit(function)  # so that finding the sums' shapes does not trace the loss a second time
 
     def placed(sums: Sums) -> Sums:
-        return sums[0], {path: plan.layouts[path].accumulator.constrain(grad) for path, grad in sums[1].items()}
+        dtype = plan.config.precision.accumulate
+        return sums[0], {path: plan.layouts[path].accumulator.constrain(g.astype(dtype)) for path, g in sums[1].items()}
 
     def add(carry: tuple[Arrays, Sums], inputs: tuple[PyTree, jax.Array]) -> tuple[tuple[Arrays, Sums], None]:
         model_state, part = function(carry[0], *inputs)

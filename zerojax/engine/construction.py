@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from zerojax.config.schema import MeshConfig, ZeroConfig
 from zerojax.engine.adapters import Adapter, ModelArrays, split
-from zerojax.engine.state import pack, shardings
+from zerojax.engine.state import make_stored, pack
 from zerojax.errors import ConfigError
 from zerojax.sharding.mesh import make_mesh
 from zerojax.sharding.placement import lay_out
@@ -85,11 +85,11 @@ def _from_builder(builder: Callable[[], Any]) -> Source:
         built = _without(streamed, placements)
 
         def stored() -> ModelArrays:
-            params, state = pack(built, build())
-            return ModelArrays({path: leaf.astype(dtypes[path]) for path, leaf in params.items()}, state)
+            params, state = build()
+            return pack(built, ModelArrays({path: leaf.astype(dtypes[path]) for path, leaf in params.items()}, state))
 
         with _builder_context():
-            params, state = jax.jit(stored, out_shardings=shardings(built))()
+            params, state = make_stored(stored, built)
         read = {path: to_devices(leaf, placements.params[path], dtypes[path]) for path, leaf in streamed.items()}  # type: ignore[arg-type]
         return ModelArrays(params | read, state)
 

@@ -23,7 +23,7 @@ class Params(Mapping[str, np.ndarray]):
 
     def detach(self) -> None:
         """Takes its own copy of the shards, which the next step is about to overwrite."""
-        self._stored = _copy(self._stored)
+        self._stored = jax.device_put(self._stored, shardings(self._placements), may_alias=False)
 
     def __getitem__(self, path: str) -> np.ndarray:
         if path not in self._stored:

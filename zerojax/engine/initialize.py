@@ -11,19 +11,19 @@ from jax.sharding import Mesh
 from zerojax.compat import avoid_cached_programs_over_gloo
 from zerojax.config import Config, ConfigSource, load_config
 from zerojax.engine.adapters import Adapter
-from zerojax.engine.batches import check_rows
 from zerojax.engine.construction import Source, cannot_take, open_model
 from zerojax.engine.engine import Engine
 from zerojax.engine.loss import LossFn
 from zerojax.engine.parts import Parts
 from zerojax.engine.program import Program
 from zerojax.engine.protocol import Pipeline
+from zerojax.engine.settling import compute_dtype, settle_batch
 from zerojax.engine.state import Blueprint
 from zerojax.errors import ConfigError
 from zerojax.optim import groups
 from zerojax.optim.optimizer import from_config, from_optax
 from zerojax.pipeline.schedules import make_schedule
-from zerojax.sharding.mesh import DATA, PIPELINE, make_mesh, platform_of
+from zerojax.sharding.mesh import DATA, PIPELINE, make_mesh
 from zerojax.sharding.placement import lay_out
 
 
@@ -77,12 +77,10 @@ def prepare(
     Returns the program, and the function that puts the model's arrays into their placements.
     """
     settings = load_config(config)
-    _check_supported(settings)
     _check_functions(loss_fn, eval_fn, optimizer)
     mesh = make_mesh(settings.mesh, devices, settings.pipeline.stages)
     avoid_cached_programs_over_gloo(mesh)
-    if settings.batch.size is not None:
-        check_rows(settings.batch.size, settings.batch, mesh)
+    settings = settle_batch(settings, mesh)
     with jax.set_mesh(mesh):
         source = open_model(model)
         parts = _parts(settings, source, loss_fn, eval_fn or loss_fn)
@@ -95,9 +93,7 @@ def prepare(
 def _plan(
     config: Config, mesh: Mesh, adapter: Adapter, parts: Parts | None, custom: optax.GradientTransformation | None
 ) -> Blueprint:
-    compute = config.precision.compute
-    if compute == "auto":
-        compute = "float32" if platform_of(mesh) == "cpu" else "bfloat16"
+    compute = compute_dtype(config, mesh)
     treatments = groups.assign(adapter.parameters, config.optimizer, custom=custom is not None)
     staged = parts.stacked if parts else ()
     dtypes = {
@@ -148,17 +144,6 @@ def _parts(config: Config, source: Source, loss_fn: Any, eval_fn: Any) -> Parts 
             f"pipeline.stages {stages} is more than the model's {parts.layers} layers; use at most {parts.layers}"
         )
     return parts
-
-
-def _check_supported(config: Config) -> None:
-    unsupported = {
-        "zero.offload_optimizer": (config.zero.offload_optimizer, "false"),
-        "zero.offload_params": (config.zero.offload_params, "false"),
-        "precision.compute": (config.precision.compute == "float16", "bfloat16 or float32"),
-    }
-    for key, (is_asked_for, instead) in unsupported.items():
-        if is_asked_for:
-            raise ConfigError(f"{key}: this version of zerojax does not implement that value; set it to {instead}")
 
 
 def _check_functions(loss_fn: Any, eval_fn: Any, optimizer: Any) -> None:

@@ -34,6 +34,7 @@ def names(program: Program) -> list[Name]:
         working={path: Name("", path) for path in state.working},  # type: ignore[misc]
         optimizer=[Name(STATE, "applied_updates"), moments],  # type: ignore[arg-type]
         model={path: Name(STATE, f"model/{path}") for path in state.model},  # type: ignore[misc]
+        loss_scale={key: Name(STATE, f"loss_scale/{key}") for key in state.loss_scale},  # type: ignore[misc]
         **{field: Name(STATE, field) for field in ("key", "step", "skipped_in_a_row")},  # type: ignore[arg-type]
     )
     return jax.tree.leaves(named, is_leaf=lambda node: isinstance(node, Name))

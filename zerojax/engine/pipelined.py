@@ -35,23 +35,27 @@ def run_pipeline(
     batch: PyTree,
     keys: jax.Array,
     reserved: tuple[str, ...],
+    factor: jax.Array | float = 1.0,
 ) -> tuple[Tally, Arrays]:
-    """The sums over the batch, and the gradient of their total unless `schedule` only goes forward."""
+    """The sums over the batch, and the gradient of `factor` times their total unless `schedule` only goes forward."""
     parts, evaluating = plan.parts, schedule.name == "forward"
     assert parts
     row_axes = ROWS if count_rows(batch) % row_shards(plan.mesh) == 0 else ()  # evaluation takes any rows
 
     def on_a_stage(path: str, placement: Placement) -> Placement:
         # The outer weights are stored once over all stages, and gathered across them for the step.
-        return placement if path in parts.stacked else placement.without(PIPELINE)
+        return placement.on_device() if path in parts.stacked else placement.without(PIPELINE)
 
     held = {path: on_a_stage(path, layout.working or layout.master) for path, layout in plan.layouts.items()}
     summed = {path: on_a_stage(path, plan.layouts[path].accumulator) for path in ({} if evaluating else plan.trained)}
 
-    def on_each_device(shards: Arrays, state: Arrays, microbatches: PyTree, keys: jax.Array) -> tuple[Tally, Arrays]:
+    def on_each_device(
+        shards: Arrays, state: Arrays, microbatches: PyTree, keys: jax.Array, factor: jax.Array
+    ) -> tuple[Tally, Arrays]:
         bound = BoundPipeline(pipeline, parts, state, evaluating)
         units = functools.partial(_unit, microbatches, keys, schedule.chunks, row_axes)
-        sums, d_outer, d_layers = execute(schedule, _work(bound, shards, held, summed, units, schedule, reserved))
+        work = _work(bound, shards, held, summed, units, schedule, reserved, plan.config.precision.accumulate)
+        sums, d_outer, d_layers = execute(schedule, work, factor)
         grads = {
             path: jax.lax.psum(grad, tuple(a for a in (REPLICA, PIPELINE, DATA) if not summed[path].splits(a)))
             for path, grad in (d_outer | d_layers).items()
@@ -64,7 +68,7 @@ def run_pipeline(
     whole = PartitionSpec()
     sums, grads = jax.shard_map(
         on_each_device,
-        in_specs=(specs(held), whole, PartitionSpec(None, row_axes), whole),
+        in_specs=(specs(held), whole, PartitionSpec(None, row_axes), whole, whole),
         out_specs=(whole, specs(summed)),
         check_vma=False,
     )(
@@ -72,6 +76,7 @@ def run_pipeline(
         model_state,
         cut(batch, schedule.microbatches),
         keys,
+        jnp.float32(factor),
     )
     return sums, {path: summed[path].unpack(grad) for path, grad in grads.items()}
 
@@ -84,13 +89,16 @@ def _work(
     units: Any,
     schedule: Schedule,
     reserved: tuple[str, ...],
+    accumulate: str,
 ) -> Work:
     outer, stacked = bound.parts.divide(shards)
 
     def read(shards: Arrays, taps: Arrays, skip: int) -> Arrays:
         """Whole weights. `skip` is 1 for one layer's, which lack the first dim of their placements."""
         weights = {path: _gathered(shard, held[path], skip) for path, shard in shards.items()}
-        return weights | {path: _tapped(summed[path], skip, weights[path], tap) for path, tap in taps.items()}
+        return weights | {
+            path: _tapped(summed[path], skip, accumulate, weights[path], tap) for path, tap in taps.items()
+        }
 
     def read_layer(index: Any, taps: Arrays) -> Arrays:
         return read({path: shard[index] for path, shard in stacked.items()}, taps, 1)
@@ -112,7 +120,7 @@ def _work(
 
     def taps(placements: dict[str, Placement], skip: int) -> PyTree:
         shapes = {path: p.sharding.shard_shape(p.stored_shape)[skip:] for path, p in placements.items()}
-        return {path: jax.ShapeDtypeStruct(shape, jnp.float32) for path, shape in shapes.items()}
+        return {path: jax.ShapeDtypeStruct(shape, accumulate) for path, shape in shapes.items()}
 
     outer_summed, stack_summed = bound.parts.divide(summed)
     outer_tap, first_unit = taps(outer_summed, 0), jnp.int32(0)
@@ -150,19 +158,19 @@ def _gathered(shard: jax.Array, placement: Placement, skip: int) -> jax.Array:
     return jax.lax.slice_in_dim(whole, 0, placement.shape[dim], axis=dim - skip)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _tapped(accumulator: Placement, skip: int, weight: jax.Array, tap: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _tapped(accumulator: Placement, skip: int, dtype: str, weight: jax.Array, tap: jax.Array) -> jax.Array:
     """`weight`, whose gradient goes to `tap` as the accumulator's shard. A weight that is not read costs nothing."""
     return weight
 
 
-def _to_tap(accumulator: Placement, skip: int, _: None, grad: jax.Array) -> tuple[None, jax.Array]:
+def _to_tap(accumulator: Placement, skip: int, dtype: str, _: None, grad: jax.Array) -> tuple[None, jax.Array]:
     if (dim := _data_dim(accumulator)) is not None:
         padding = [(0, stored - size) for stored, size in zip(accumulator.stored_shape, accumulator.shape, strict=True)]
         grad = jax.lax.psum_scatter(jnp.pad(grad, padding[skip:]), DATA, scatter_dimension=dim - skip, tiled=True)
         # Or XLA tries to move the reduction out of the loops, which would need a whole accumulator.
         grad = jax.lax.optimization_barrier(grad)
-    return None, grad.astype(jnp.float32)
+    return None, grad.astype(dtype)
 
 
-_tapped.defvjp(lambda accumulator, skip, weight, tap: (weight, None), _to_tap)
+_tapped.defvjp(lambda accumulator, skip, dtype, weight, tap: (weight, None), _to_tap)

@@ -1,17 +1,20 @@
 """The engine's jitted functions, which take and return the state as it is stored."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from zerojax.engine.adapters import ModelArrays
 from zerojax.engine.loss import LossFn
-from zerojax.engine.state import Blueprint, State, pack, shardings, unpack
+from zerojax.engine.state import Blueprint, State, make_stored, pack, shardings, unpack, unpack_resident
 from zerojax.engine.step import Health, evaluation_step, train_step
 from zerojax.kernels.norm_backends import choose_kernel
 from zerojax.sharding.mesh import platform_of
 from zerojax.trees import PyTree
+
+T = TypeVar("T")
 
 
 class Program:
@@ -32,12 +35,18 @@ class Program:
         def first_state(arrays: ModelArrays) -> State:
             return pack(placements, plan.first_state(unpack(model_placements, arrays)))
 
+        def opened(stored: State) -> State:
+            state = unpack_resident(placements, stored)
+            if plan.optimizer.for_leaves:
+                return state
+            return state._replace(optimizer=unpack(placements.optimizer, stored.optimizer))  # it cannot be streamed
+
         def step(state: State, batch: PyTree) -> tuple[State, dict[str, Any], Health]:
-            state, metrics, health = train_step(plan, loss_fn, norm_kernel, unpack(placements, state), batch)
+            state, metrics, health = train_step(plan, loss_fn, norm_kernel, opened(state), batch)
             return pack(placements, state), metrics, health
 
         def evaluate(state: State, batch: PyTree) -> dict[str, Any]:
-            return evaluation_step(plan, eval_fn, unpack(placements, state), batch)
+            return evaluation_step(plan, eval_fn, opened(state), batch)
 
         self._losses = loss_fn, eval_fn
         self._first_state = first_state
@@ -45,13 +54,10 @@ class Program:
         self.placements = placements
         self.model_placements = model_placements
         self.abstract_state: State = jax.tree.map(
-            lambda leaf, placement: jax.ShapeDtypeStruct(
-                placement.stored_shape, leaf.dtype, sharding=placement.sharding
-            ),
+            lambda leaf, place: jax.ShapeDtypeStruct(place.stored_shape, leaf.dtype, sharding=place.stored_sharding),
             logical,
             placements,
         )
-        self.first_state = jax.jit(first_state, out_shardings=shardings(placements), donate_argnums=0)
         self.step = jax.jit(step, out_shardings=(shardings(placements), everywhere, everywhere), donate_argnums=0)
         self.evaluate = jax.jit(evaluate, out_shardings=everywhere)
 
@@ -59,13 +65,11 @@ class Program:
         """The same program for a state of other logical shapes."""
         return Program(self.plan, logical, *self._losses)
 
-    def first_arrays(self, model: ModelArrays, positions: list[int]) -> list[jax.Array]:
-        """Some leaves of the state that `model` would start with, without making the others."""
+    def first_state(self, model: ModelArrays) -> State:
+        """The state before any step, around the stored arrays of `model`."""
+        rest = self.first_arrays(model, lambda state: state._replace(params={}, model={}))
+        return rest._replace(params=dict(sorted(model.params.items())), model=model.state)
 
-        def pick(tree: State) -> list[Any]:
-            leaves = jax.tree.leaves(tree)
-            return [leaves[position] for position in positions]
-
-        return jax.jit(lambda model: pick(self._first_state(model)), out_shardings=pick(shardings(self.placements)))(
-            model
-        )
+    def first_arrays(self, model: ModelArrays, pick: Callable[[State], T]) -> T:
+        """What `pick` takes of the state that `model` would start with, without making the rest."""
+        return make_stored(lambda model: pick(self._first_state(model)), pick(self.placements), model)

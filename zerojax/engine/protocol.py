@@ -62,6 +62,7 @@ class Pipeline:
             (everything), `dots` or `full` (its input); or a function of the model that says so.
         frozen_layers: how many of the first layers get no gradient. The engine sets it from the rules,
             and if what comes before is frozen too, the backward pass stops short of them.
+        fetch: `(stand-ins, index) ->` a layer's weights. The engine sets it when they are in host memory.
     """
 
     layers: str
@@ -71,12 +72,15 @@ class Pipeline:
     keeps: Callable[[Any, PyTree], PyTree] | None = None
     remat: str | Callable[[Any], str] = "none"
     frozen_layers: int = 0
+    fetch: Callable[[Arrays, jax.Array], Arrays] | None = None
 
     def __call__(self, model: Any, batch: Any, key: jax.Array) -> Any:
         """The loss, with the layers scanned in one place."""
         remat = self.remat(model) if callable(self.remat) else self.remat
         if remat not in _REMAT_POLICIES:
             raise ConfigError(f"Pipeline's remat should be one of {', '.join(_REMAT_POLICIES)}; got {remat!r}")
+        if self.fetch and remat == "none":  # which would keep each layer that was fetched
+            remat = "dots"
         adapter, arrays = split(model)
         parts = Parts.of(self.layers, adapter, arrays)
         outer, stacked = parts.divide(arrays.params)
@@ -85,6 +89,7 @@ class Pipeline:
         @functools.partial(jax.checkpoint, policy=_REMAT_POLICIES[remat], prevent_cse=False)
         def layer(x: PyTree, inputs: tuple[Arrays, jax.Array]) -> tuple[PyTree, None]:
             weights, index = inputs
+            weights = self.fetch(weights, index) if self.fetch else weights
             return shard_rows(bound.block(gather(weights), index, x, unit)[0]), None
 
         x, layers = shard_rows(bound.before(outer, unit)), (stacked, jnp.arange(parts.layers))
@@ -96,8 +101,11 @@ class Pipeline:
 
     def for_training(self, trained: Mapping[str, Treatment]) -> "Pipeline":
         """The same loss, for an engine that trains these parameters."""
-        firsts = [t.trained_layers.start for path, t in trained.items() if f"{path}/".startswith(f"{self.layers}/")]
+        firsts = [treatment.trained_layers.start for path, treatment in trained.items() if self.stacks(path)]
         return dataclasses.replace(self, frozen_layers=min(firsts, default=0))
+
+    def stacks(self, path: str) -> bool:
+        return f"{path}/".startswith(f"{self.layers}/")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import jax
@@ -63,8 +64,11 @@ def restore(program: Program, state: State, reader: Reader, *, weights_only: boo
         leaves[name] = from_regions(values.pop(name), placements[name])
     if fresh:
         partial = jax.tree.unflatten(structure, leaves.values())
-        positions = [position for position, name in enumerate(leaves) if not name.item or name in missing]
-        leaves |= zip(fresh, program.first_arrays(ModelArrays(partial.params, partial.model), positions), strict=True)
+        is_fresh = [not name.item or name in missing for name in leaves]
+        made = program.first_arrays(
+            ModelArrays(partial.params, partial.model), lambda state: list(compress(jax.tree.leaves(state), is_fresh))
+        )
+        leaves |= zip(fresh, made, strict=True)
     for note in notes if reader.hosts.is_leader else ():
         _log.warning("%s", note)
     return program, jax.tree.unflatten(structure, leaves.values())

@@ -14,10 +14,12 @@ _log = logging.getLogger("zerojax")
 
 def report_skip(health: Health, trained_paths: Sequence[str], max_skipped_steps: int) -> None:
     """Waits for the step that `health` came from, and says so if it was skipped."""
-    in_a_row = int(health.skipped_in_a_row)
-    if not in_a_row:
+    if not np.asarray(health.skipped):
         return
-    if float(health.counted) > 0:
+    in_a_row = int(health.skipped_in_a_row)
+    if not in_a_row and health.next_scale is not None:
+        cause, fix = f"float16 overflowed, and the loss scale is now {float(health.next_scale):g}", ""
+    elif float(health.counted) > 0:
         squares = np.asarray(health.squares)
         bad = [path for path, square in zip(trained_paths, squares, strict=True) if not np.isfinite(square)]
         cause = f"the gradient of {some(bad or [trained_paths[int(squares.argmax())]])} is not finite"

@@ -1,7 +1,8 @@
 """Every array that the engine keeps, and where each lives."""
 
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ from jax.sharding import Mesh
 
 from zerojax.config.schema import Config
 from zerojax.engine.adapters import Adapter, ModelArrays
+from zerojax.engine.loss_scale import first_scale
 from zerojax.engine.parts import Parts
 from zerojax.optim.groups import Treatment
 from zerojax.optim.optimizer import Optimizer, OptimizerState
@@ -19,6 +21,7 @@ from zerojax.trees import Arrays, PyTree
 
 # Keeps the loss's keys apart from those of an `nnx.Rngs` with the same seed, which folds in 0, 1, 2, ...
 _STREAM = 0x7A65726F
+_SMALL = 2**24  # elements that are not worth another compilation to keep off the devices
 
 
 class State(NamedTuple):
@@ -28,7 +31,8 @@ class State(NamedTuple):
     model: Arrays  # the model's own state: batch statistics, random streams, integer leaves
     key: jax.Array  # the bits of the key that each step's keys are folded from
     step: jax.Array  # calls so far, skipped ones too
-    skipped_in_a_row: jax.Array
+    skipped_in_a_row: jax.Array  # not counting overflows while the loss scale can still fall
+    loss_scale: Arrays  # if float16 has a dynamic one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +54,14 @@ class Blueprint:
     def trained(self) -> dict[str, Treatment]:
         return {path: treatment for path, treatment in self.treatments.items() if treatment.trainable}
 
+    @property
+    def scales_loss(self) -> bool:
+        return self.compute_dtype == jnp.float16
+
+    @property
+    def offloads(self) -> bool:
+        return self.config.zero.offload_optimizer or self.config.zero.offload_params
+
     def first_state(self, arrays: ModelArrays) -> State:
         """Under `jit`: the state before any step, in logical shapes."""
         params = {path: leaf.astype(self.master_dtypes[path]) for path, leaf in arrays.params.items()}
@@ -63,11 +75,13 @@ class Blueprint:
             key=jax.random.key_data(jax.random.fold_in(jax.random.key(jnp.uint32(self.config.seed)), _STREAM)),
             step=jnp.zeros((), jnp.int32),
             skipped_in_a_row=jnp.zeros((), jnp.int32),
+            loss_scale=first_scale(self.config.precision.loss_scale) if self.scales_loss else {},
         )
 
     def cast(self, path: str, master: jax.Array) -> jax.Array:
         """`master` in the compute dtype, cast on its shards so that what is gathered is the narrow copy."""
-        return self.layouts[path].master.constrain(master.astype(self.compute_dtype))
+        placement = self.layouts[path].master
+        return placement.constrain(placement.fetch(master).astype(self.compute_dtype))
 
     def working_copies(self, params: Arrays) -> Arrays:
         return {path: self.cast(path, master) for path, master in params.items() if self.layouts[path].working}
@@ -75,7 +89,7 @@ class Blueprint:
     def model_placements(self, arrays: ModelArrays) -> ModelArrays:
         """A `Placement` in place of each of the model's arrays. Its state is placed like frozen weights."""
         params = {path: self.layouts[path].master for path in arrays.params}
-        return ModelArrays(params, jax.tree.map(lambda leaf: self._layout(leaf).master, arrays.state))  # type: ignore[arg-type]
+        return ModelArrays(params, jax.tree.map(lambda leaf: self._layout(leaf).master.on_device(), arrays.state))  # type: ignore[arg-type]
 
     def placements(self, state: State) -> State:
         """A `Placement` in place of each array of `state`, which is in logical shapes."""
@@ -96,7 +110,7 @@ class Blueprint:
     def _moment_placement(self, keys: tuple[Any, ...], leaf: jax.Array) -> Placement:
         owner = self.owner(keys)
         if owner is not None and self.treatments[owner].shape == leaf.shape:
-            return self.layouts[owner].optimizer
+            return self.layouts[owner].moments
         return self._layout(leaf).optimizer
 
     def _layout(self, leaf: jax.Array) -> LeafLayout:
@@ -113,5 +127,35 @@ def unpack(placements: PyTree, stored: PyTree) -> PyTree:
     return jax.tree.map(lambda placement, leaf: placement.unpack(leaf), placements, stored)
 
 
+def unpack_resident(placements: PyTree, stored: PyTree) -> PyTree:
+    """Under `jit`: `unpack`, but what is in host memory stays there as it is stored, for the step to stream."""
+    return jax.tree.map(lambda placement, leaf: leaf if placement.host else placement.unpack(leaf), placements, stored)
+
+
 def shardings(placements: PyTree) -> PyTree:
-    return jax.tree.map(lambda placement: placement.sharding, placements)
+    return jax.tree.map(lambda placement: placement.stored_sharding, placements)
+
+
+def make_stored(function: Callable[..., PyTree], placements: PyTree, *arguments: Any) -> PyTree:
+    """Runs a `function` that returns stored arrays under `jit`.
+
+    Those for host memory are made on the devices first, so they come from several programs, each of which
+    leaves out the rest and makes at most a sixteenth of them, or one.
+    """
+    places, structure = jax.tree.flatten(placements)
+    sizes = [place.host * math.prod(place.shape) for place in places]
+    groups: list[list[int]] = [[]]
+    for index in sorted(range(len(places)), key=sizes.__getitem__):
+        if groups[-1] and sum(sizes[other] for other in (*groups[-1], index)) > max(sum(sizes) / 16, _SMALL):
+            groups.append([])
+        groups[-1].append(index)
+
+    def some(group: tuple[int, ...], *arguments: Any) -> list[jax.Array]:
+        leaves = jax.tree.leaves(function(*arguments))
+        return [leaves[index] for index in group]
+
+    made: dict[int, jax.Array] = {}
+    for group in groups:
+        program = jax.jit(some, static_argnums=0, out_shardings=shardings([places[index] for index in group]))
+        made |= zip(group, jax.block_until_ready(program(tuple(group), *arguments)), strict=True)
+    return jax.tree.unflatten(structure, (made[index] for index in range(len(places))))

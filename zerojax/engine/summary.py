@@ -23,10 +23,12 @@ class Summary(str):
         bytes_per_device: of `weights`, `optimizer` and `model_state`, which the engine keeps, and of
             `gradients`, which last for a step.
         groups: the number of parameter elements in each group that has any.
+        offloaded_bytes: what each device keeps in host memory besides.
     """
 
     bytes_per_device: dict[str, int]
     groups: dict[str, int]
+    offloaded_bytes: int
     _html: str
 
     def __repr__(self) -> str:
@@ -45,8 +47,8 @@ def summarize(program: Program) -> Summary:
         layout = plan.layouts[path]
         groups[treatment.group] += math.prod(treatment.shape)
         placement = _placement(layout.master)
-        if treatment.trainable and layout.optimizer != layout.master:
-            placement += f"; moments {_placement(layout.optimizer)}"
+        if treatment.trainable and layout.moments != layout.master:
+            placement += f"; moments {_placement(layout.moments)}"
         held = _bytes((state.params[path], state.working.get(path))) + moments[path]
         name = " = ".join(plan.adapter.parameters[path].paths)
         rows.append((name, str(treatment.shape), treatment.group, _rate(treatment), placement, format_bytes(held)))
@@ -54,9 +56,12 @@ def summarize(program: Program) -> Summary:
         "weights": _bytes((state.params, state.working)),
         "optimizer": _bytes(state.optimizer),
         "model_state": _bytes(state.model),
-        "gradients": sum(plan.layouts[path].accumulator.bytes_per_device("float32") for path in plan.trained),
+        "gradients": sum(
+            plan.layouts[path].accumulator.bytes_per_device(plan.config.precision.accumulate) for path in plan.trained
+        ),
     }
     groups = {group: size for group, size in sorted(groups.items()) if size}
+    offloaded = _bytes(state, host=True)
     axes = " x ".join(f"{axis} {size}" for axis, size in plan.mesh.shape.items())
     platform, stage = platform_of(plan.mesh), plan.config.zero.stage
     by_group = ", ".join(f"{group} {size:,}" for group, size in groups.items())
@@ -64,10 +69,11 @@ def summarize(program: Program) -> Summary:
     above = [f"mesh: {axes} ({platform}), ZeRO stage {stage}, {plan.compute_dtype.name} compute", *_pipeline(plan)]
     below = [
         f"groups: {by_group}; {sum(groups.values()):,} parameters in all",
-        f"bytes per device: {by_kind}",
+        f"bytes per device: {by_kind}" + (f"; {format_bytes(offloaded)} for each on the host" if offloaded else ""),
     ]
     summary = Summary("\n".join([*above, *_align(rows), *below]))
     summary.bytes_per_device, summary.groups, summary._html = sizes, groups, _as_html(above, rows, below)
+    summary.offloaded_bytes = offloaded
     return summary
 
 
@@ -79,8 +85,9 @@ def format_bytes(size: float) -> str:
     return f"{size:.4g} GiB"
 
 
-def _bytes(tree: PyTree) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+def _bytes(tree: PyTree, *, host: bool = False) -> int:
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if (leaf.sharding.memory_kind == "pinned_host") == host]
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
 def _moment_bytes(program: Program) -> dict[str | None, int]:
@@ -114,7 +121,7 @@ def _placement(placement: Placement) -> str:
         for dim, (axes, stored) in enumerate(zip(placement.axes, placement.stored_shape, strict=True))
         if axes
     ]
-    return ", ".join(dims) or "replicated"
+    return (", ".join(dims) or "replicated") + ", on the host" * placement.host
 
 
 def _align(rows: Sequence[Sequence[str]]) -> list[str]:

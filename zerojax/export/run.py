@@ -1,4 +1,4 @@
-"""Exports a run from its checkpoints, and from the `assets` folder that the trainer leaves for that."""
+"""Exports a run from its checkpoints, and from the files that the trainer leaves for that."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ from zerojax.hosts import Hosts
 from zerojax.models import conventions
 from zerojax.models.exporting import DTYPES, write_model
 
-_ASSETS = "assets"
+_ASSETS = ".for-export"
 _ORIGIN = "zerojax.json"
 
 
@@ -89,7 +89,7 @@ def write_assets(run: Path, config: Config, reader: TextReader) -> None:
             settings |= {"bos_token_id": next(iter(tokenizer.first), None), "eos_token_id": tokenizer.eos}
         (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
         (run / _ASSETS).mkdir(exist_ok=True)
-        for stale in [file for file in (run / _ASSETS).iterdir() if not (draft / file.name).exists()]:
-            stale.unlink()
+        for name in {*hub.CONFIGS, *hub.TOKENIZER} - {file.name for file in draft.iterdir()}:
+            (run / _ASSETS / name).unlink(missing_ok=True)
         for file in draft.iterdir():
             file.replace(run / _ASSETS / file.name)

@@ -17,7 +17,9 @@ def cross_entropy(hidden: jax.Array, head: jax.Array, targets: jax.Array, weight
     `hidden` is [rows, length, width], `head` [width, vocab], `targets` and `weights` [rows, length].
     It is differentiable in `hidden` and `head`.
     """
-    totals = map_rows(lambda *arrays: _total(*arrays)[None], head, hidden, targets, weights.astype(jnp.float32))
+    totals = map_rows(
+        lambda *arrays: _total(*arrays)[None], head.astype(hidden.dtype), hidden, targets, weights.astype(jnp.float32)
+    )
     return totals.sum()
 
 
@@ -55,11 +57,12 @@ def _total_and_gradients(
         one_chunk, jnp.zeros(head.shape, jnp.float32), (cut(hidden), cut(targets), cut(weights))
     )
     d_hidden = d_hidden.reshape(-1, width)[: rows * length].reshape(hidden.shape)
-    return totals.sum(), (d_head.astype(head.dtype), d_hidden)
+    return totals.sum(), (d_head, d_hidden)
 
 
 def _scale_gradients(gradients: tuple[jax.Array, jax.Array], d_total: jax.Array) -> tuple[jax.Array | None, ...]:
-    return *((d_total * gradient).astype(gradient.dtype) for gradient in gradients), None, None
+    """The head's is narrowed only now: unscaled, a sum over many positions could overflow float16."""
+    return *((d_total * gradient).astype(gradients[1].dtype) for gradient in gradients), None, None
 
 
 _total.defvjp(_total_and_gradients, _scale_gradients)

@@ -17,6 +17,7 @@ from zerojax.models import conventions, lora
 from zerojax.models.pretrained import INDEX, ONE_FILE
 
 _FILE_BYTES = 2**31
+_SHARDS = "model-?????-of-?????.safetensors"
 DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -35,7 +36,7 @@ def write_model(
         shutil.copytree(assets, draft, dirs_exist_ok=True)
         (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
         _write_tensors(_tensors(config, paths, read, dtype), draft)
-        for earlier in [*(out / n for n in (*hub.CONFIGS, *hub.TOKENIZER, INDEX)), *out.glob("model*.safetensors")]:
+        for earlier in [*(out / n for n in (*hub.CONFIGS, *hub.TOKENIZER, INDEX, ONE_FILE)), *out.glob(_SHARDS)]:
             earlier.unlink(missing_ok=True)
         for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
             shutil.copymode(draft / "config.json", file)  # safetensors makes files that only their owner can read

@@ -53,7 +53,10 @@ def load_pretrained(
         ConfigError: if a file is missing or damaged, or the model needs a feature that is not implemented.
     """
     name = os.fspath(name_or_dir)
-    settings = resolve(load_config(config, {"model": {"pretrained": name}}))
+    given = load_config(config, {"model": {"pretrained": name}})
+    settings = resolve(given)
+    if settings.optimizer != given.optimizer:
+        warnings.warn("to train the adapters alone, pass initialize zerojax.models.resolve(config)", stacklevel=2)
     tensors = _list_tensors(name)
 
     def build() -> Llama:

@@ -21,20 +21,26 @@ def generate(
     *,
     temperature: float = 0.0,
     seed: int = 0,
-    stop: Collection[int] = (),
+    stop: Collection[int | None] = (),
 ) -> list[int]:
     """Up to `new_tokens` ids that follow `prompt`, ending before one in `stop`. Temperature 0 takes the likeliest.
 
     It is for looking at a model, not for serving one. With several processes, all must call it.
     """
-    if not len(prompt) or not 0 <= min(prompt) <= max(prompt) < model.config.vocab_size:
-        raise ConfigError(f"a prompt needs one or more ids below the model's {model.config.vocab_size}; got {prompt}")
+    check_prompt(prompt, model.config.vocab_size)
+    stop = [token for token in stop if token is not None]  # a tokenizer may have no end token
     model = nnx.clone(model)
     model.eval()
     tokens = np.pad(np.asarray(prompt, np.int32), (0, new_tokens))
     result = _complete(*nnx.split(model), tokens, len(prompt), np.array(list(stop), np.int32), temperature, seed)
     tokens, end = (np.asarray(array.addressable_data(0)) for array in result)
     return [token for token in tokens[len(prompt) : end + 1].tolist() if token not in stop]
+
+
+def check_prompt(prompt: Sequence[int], vocab_size: int) -> None:
+    ids = np.asarray(prompt)
+    if ids.ndim != 1 or ids.dtype.kind not in "iu" or not len(ids) or not 0 <= ids.min() <= ids.max() < vocab_size:
+        raise ConfigError(f"a prompt should be one row of token ids below the model's {vocab_size}; got {prompt!r}")
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -54,6 +54,9 @@ class Treatment:
         live = np.flatnonzero(self.scales)
         return slice(int(live[0]), int(live[-1]) + 1) if self.scales.ndim else slice(0, None)
 
+    def decayed(self, direction: jax.Array, weight: jax.Array) -> jax.Array:
+        return direction + self.weight_decay * weight if self.weight_decay else direction
+
     def where_trained(self, trained: jax.Array, frozen: jax.Array | float) -> jax.Array:
         """`trained`, but `frozen` in the frozen layers of a stack."""
         return trained if self.scales.all() else jnp.where(self.scales != 0, trained, frozen)
@@ -69,8 +72,9 @@ def assign(
     for index, rule in enumerate(config.rules):
         for pattern in (rule.match, *rule.exceptions):
             if not _matches(paths, [pattern]):
+                also = ", from model.lora.also_train" if rule.exceptions[:1] == ("*/lora/*",) else ""
                 raise ConfigError(
-                    f"optimizer.rules[{index}]: the pattern '{pattern}' matches no parameter; it must match a "
+                    f"optimizer.rules[{index}]{also}: the pattern '{pattern}' matches no parameter; it must match a "
                     f"whole path, with * for any part. The nearest paths are {', '.join(nearest(pattern, paths, 4))}"
                 )
     matching = {

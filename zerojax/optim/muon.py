@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +51,7 @@ def scale_by_muon(
     def init(params: Arrays) -> dict[str, Arrays]:
         return {path: {"momentum": jnp.zeros_like(params[path], jnp.float32)} for path in matrices}
 
-    def update(grads: Arrays, state: dict[str, Arrays], params: Any = None) -> tuple[Arrays, dict[str, Arrays]]:
+    def update(grads: Arrays, state: dict[str, Arrays], params: Arrays) -> tuple[Arrays, dict[str, Arrays]]:
         def blend(old: Arrays) -> Arrays:
             return {path: beta * old[path] + (1 - beta) * grads[path] for path in matrices}
 
@@ -66,7 +65,10 @@ def scale_by_muon(
             lambda x, aspect: orthogonalize(x, config.coefficients, aspect),
             dtype,
         )
-        updates = {path: scale(path) * whole(path, x).astype(jnp.float32) for path, x in directions.items()}
+        updates = {
+            path: treatments[path].decayed(scale(path) * whole(path, x).astype(jnp.float32), params[path])
+            for path, x in directions.items()
+        }
         return {**grads, **updates}, {path: {"momentum": momentum} for path, momentum in momenta.items()}
 
     return optax.GradientTransformation(init, update)

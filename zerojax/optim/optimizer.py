@@ -1,5 +1,6 @@
 """Joins the groups into one Optax transformation over the trainable leaves, by path."""
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -28,6 +29,8 @@ class Optimizer(NamedTuple):
     init: Callable[[Arrays], OptimizerState]
     update: Callable[..., tuple[Arrays, OptimizerState]]
     rate: Callable[[OptimizerState], jax.Array]
+    for_leaves: Callable[[Mapping[str, Treatment], Mapping[str, Placement]], "Optimizer"] | None = None
+    """The same rules for other leaves. None if leaves cannot be updated apart."""
 
 
 def from_config(
@@ -40,31 +43,41 @@ def from_config(
 
     `placements` say where the gradients lie, and devices along `group_axes` share Muon's work.
     """
-    schedule = _schedule(config)
+    return _grouped(config.optimizer, _schedule(config), group_axes, treatments, placements)
+
+
+def _grouped(
+    config: OptimizerConfig,
+    schedule: optax.Schedule,
+    group_axes: tuple[str, ...],
+    treatments: Mapping[str, Treatment],
+    placements: Mapping[str, Placement] | None,
+) -> Optimizer:
     trained = {path: treatment for path, treatment in treatments.items() if treatment.trainable}
     labels = {path: treatment.group for path, treatment in trained.items()}
 
-    def direction(group: str, settings: OptimizerConfig) -> optax.GradientTransformation:
+    def direction(group: str) -> optax.GradientTransformation:
         members = {path: treatment for path, treatment in trained.items() if treatment.group == group}
         if group == "muon":
-            return scale_by_muon(settings.muon, members, placements, group_axes)
-        return scale_each_leaf(group, settings, members)
+            return scale_by_muon(config.muon, members, placements, group_axes)
+        return scale_each_leaf(group, config, members)
 
     # Only groups that have members exist.
-    groups = optax.partition(
-        {group: direction(group, config.optimizer) for group in sorted(set(labels.values()))}, labels
-    )
+    groups = optax.partition({group: direction(group) for group in sorted(set(labels.values()))}, labels)
 
     def init(params: Arrays) -> OptimizerState:
         return OptimizerState(jnp.zeros((), jnp.int32), groups.init(params))
 
     def update(grads: Arrays, state: OptimizerState, params: Arrays, **_: Any) -> tuple[Arrays, OptimizerState]:
-        directions, groups_state = groups.update(grads, state.groups)
+        directions, groups_state = groups.update(grads, state.groups, params)
         factor = schedule(state.applied)
-        updates = {path: -factor * _full_step(trained[path], directions[path], params[path]) for path in trained}
+        updates = {path: -factor * (t.lr * t.scales * directions[path]) for path, t in trained.items()}
         return updates, OptimizerState(optax.safe_increment(state.applied), groups_state)
 
-    return Optimizer(init, update, lambda state: jnp.float32(config.optimizer.lr * schedule(state.applied)))
+    def rate(state: OptimizerState) -> jax.Array:
+        return jnp.float32(config.lr * schedule(state.applied))
+
+    return Optimizer(init, update, rate, functools.partial(_grouped, config, schedule, group_axes))
 
 
 def from_optax(
@@ -95,16 +108,6 @@ def from_optax(
         return jnp.float32(rates[0] if rates else jnp.nan)
 
     return Optimizer(init, update, rate)
-
-
-def _full_step(treatment: Treatment, direction: jax.Array, weight: jax.Array) -> jax.Array:
-    if treatment.weight_decay:
-        direction = direction + treatment.weight_decay * weight
-    if treatment.group == "lamb":
-        within_layer = tuple(range(1 if treatment.scales.ndim else 0, weight.ndim))
-        size, step = (jnp.sqrt(jnp.sum(x * x, within_layer, jnp.float32, keepdims=True)) for x in (weight, direction))
-        direction = direction * jnp.where((size > 0) & (step > 0), size / step, 1.0)
-    return treatment.lr * treatment.scales * direction
 
 
 def _schedule(config: Config) -> optax.Schedule:

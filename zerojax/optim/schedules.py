@@ -1,14 +1,18 @@
 """Learning-rate schedules, as a factor on every group's peak rate."""
 
+import math
+
+import jax
+import jax.numpy as jnp
 import optax
 
 from zerojax.config.schema import ScheduleConfig
 
 
 def make_schedule(config: ScheduleConfig, run_steps: int) -> optax.Schedule:
-    """The factor at each count of applied updates, from 0: a linear warm-up from zero, then the decay."""
-    total = config.total_steps or run_steps
-    after_warmup = max(1, total - config.warmup_steps)
+    """The factor at each count of applied updates, from 0: the delay, the warm-up, then the decay."""
+    warmup, total = config.warmup_steps, config.total_steps or run_steps
+    after_warmup = max(1, total - warmup)
     if config.name == "constant":
         rest = optax.constant_schedule(1.0)
     elif config.name == "cosine":
@@ -16,6 +20,14 @@ def make_schedule(config: ScheduleConfig, run_steps: int) -> optax.Schedule:
     else:
         decay = after_warmup if config.name == "linear" else min(after_warmup, round(config.decay_fraction * total))
         rest = optax.linear_schedule(1.0, config.final_scale, decay, transition_begin=after_warmup - decay)
-    if not config.warmup_steps:
-        return rest
-    return optax.join_schedules([optax.linear_schedule(0.0, 1.0, config.warmup_steps), rest], [config.warmup_steps])
+
+    def schedule(count: jax.Array) -> jax.Array:
+        k = jnp.maximum(count - config.delay_steps, 0)
+        done = jnp.log1p(k) / math.log(max(warmup, 2)) if config.warmup_shape == "log" else k / max(warmup, 1)
+        rising = config.start_scale + (1 - config.start_scale) * done
+        factor = jnp.where(k < warmup, rising, rest(k - warmup + config.decay_offset))
+        return (
+            factor if config.delay_scale is None else jnp.where(count < config.delay_steps, config.delay_scale, factor)
+        )
+
+    return schedule

@@ -57,15 +57,18 @@ def layers_per_stage(layers: int, stages: int) -> list[int]:
     return [max(0, min(most, layers - stage * most)) for stage in range(stages)]
 
 
-def execute(schedule: Schedule, work: Work) -> tuple[PyTree, PyTree, PyTree]:
-    """This device's part of the sums, of the outer weights' gradient, and of its layers' gradient."""
+def execute(schedule: Schedule, work: Work, factor: jax.Array) -> tuple[PyTree, PyTree, PyTree]:
+    """This device's part of the sums, of the outer weights' gradient, and of its layers' gradient.
+
+    The gradients are of `factor` times the total.
+    """
     stage, counts = jax.lax.axis_index(PIPELINE), layers_per_stage(work.layers, schedule.stages)
     trains = any(unit != IDLE for row in schedule.backward for unit in row)
     unit_slots, *by_unit = schedule.slots(1)
     past_slots, *by_microbatch = schedule.slots(schedule.chunks)
     # [ticks, forward and backward, (unit, its slot, its microbatch's slot)]
     table = jnp.array([(schedule.forward, schedule.backward), by_unit, by_microbatch])[..., stage].T
-    runner = _Stage(work, schedule, stage, jnp.array(counts)[stage], trains)
+    runner = _Stage(work, schedule, stage, jnp.array(counts)[stage], trains, factor)
 
     def tick(carry: _Carry, row: jax.Array) -> tuple[_Carry, None]:
         carry = runner.forward(carry, *row[0])
@@ -98,6 +101,7 @@ class _Stage(NamedTuple):
     stage: jax.Array
     layers: jax.Array  # that this stage has
     trains: bool
+    factor: jax.Array
 
     def forward(self, carry: _Carry, unit: jax.Array, slot: jax.Array, past_slot: jax.Array) -> _Carry:
         work, active, chunk = self.work, unit != IDLE, unit % self.schedule.chunks
@@ -118,7 +122,10 @@ class _Stage(NamedTuple):
             """The loss's own backward runs at once, so that nothing of it, such as logits, is kept."""
             if not self.trains:
                 return _add(sums, work.after(work.outer_tap, x, unit)[1]), d_outer, d_outputs
-            (d_tap, dx), part = jax.grad(work.after, (0, 1), has_aux=True)(_zeros(work.outer_tap), x, unit)
+            _, pull_back, part = jax.vjp(
+                lambda tap, x: work.after(tap, x, unit), _zeros(work.outer_tap), x, has_aux=True
+            )
+            d_tap, dx = pull_back(self.factor)
             return _add(sums, part), _add(d_outer, d_tap), _put(d_outputs, (slot,), dx)
 
         sums, d_outer, d_outputs = _when(

@@ -24,6 +24,14 @@ def make_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None, s
     if len(set(devices)) < len(devices):
         raise ConfigError(f"devices lists a device twice: {devices}")
     count = len(devices)
+    if config.shards:
+        replicas, left_over = divmod(count, config.shards * stages)
+        if left_over or config.replicas not in (1, replicas):
+            raise ConfigError(
+                f"mesh.shards {config.shards} x pipeline.stages {stages} x mesh.replicas {config.replicas} does not "
+                f"divide the {count} devices; set mesh.shards to one of {divisors(max(count // stages, 1))}, or to null"
+            )
+        config = MeshConfig(replicas=replicas)
     if count % config.replicas:
         raise ConfigError(
             f"mesh.replicas {config.replicas} does not divide the {count} devices; try one of {divisors(count)}"

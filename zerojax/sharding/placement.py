@@ -24,10 +24,21 @@ _TOLERABLE_PADDING = 1.05
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """An array of logical `shape`, laid out by `sharding`, which need not divide it evenly."""
+    """An array of logical `shape`, laid out by `sharding`, which need not divide it evenly.
+
+    With `host`, each device's shard is stored in pinned host memory, and comes to the device to be used.
+    """
 
     shape: tuple[int, ...]
     sharding: NamedSharding
+    host: bool = False
+
+    @property
+    def stored_sharding(self) -> NamedSharding:
+        return self.sharding.with_memory_kind("pinned_host") if self.host else self.sharding
+
+    def on_device(self) -> "Placement":
+        return dataclasses.replace(self, host=False)
 
     @property
     def axes(self) -> list[tuple[str, ...]]:
@@ -49,7 +60,7 @@ class Placement:
 
     def unpadded(self) -> "Placement":
         """For an array that a user will see: the same if it needs no padding, and otherwise replicated."""
-        return self if self.stored_shape == self.shape else replicated(self.shape, self.sharding.mesh)
+        return self.on_device() if self.stored_shape == self.shape else replicated(self.shape, self.sharding.mesh)
 
     def bytes_per_device(self, dtype: DTypeLike) -> int:
         return math.prod(self.sharding.shard_shape(self.stored_shape)) * np.dtype(dtype).itemsize
@@ -60,17 +71,34 @@ class Placement:
         return jax.lax.with_sharding_constraint(logical, self.sharding)
 
     def pack(self, logical: jax.Array) -> jax.Array:
-        """Under `jit`: the array as it is stored."""
-        if self.stored_shape == self.shape:
+        """Under `jit`: the array as it is stored. One in host memory is so already."""
+        if _is_on_host(logical):
             return logical
-        padding = [(0, stored - size) for stored, size in zip(self.stored_shape, self.shape, strict=True)]
-        return self.constrain(jnp.pad(self.constrain(logical), padding))
+        stored = logical
+        if self.stored_shape != self.shape:
+            padding = [(0, full - size) for full, size in zip(self.stored_shape, self.shape, strict=True)]
+            stored = self.constrain(jnp.pad(self.constrain(logical), padding))
+        return jax.device_put(self.constrain(stored), jax.memory.Space.Host) if self.host else stored
 
     def unpack(self, stored: jax.Array) -> jax.Array:
-        """Under `jit`: the array in its logical shape."""
+        """Under `jit`: the array in its logical shape, on the devices."""
+        if self.host:
+            stored = self.constrain(jax.device_put(stored, jax.memory.Space.Device))
         if self.stored_shape == self.shape:
             return stored
         return self.constrain(jax.lax.slice(stored, (0,) * stored.ndim, self.shape))
+
+    def fetch(self, array: jax.Array) -> jax.Array:
+        """Under `jit`: `array` unpacked if it is still in host memory, and otherwise as it is."""
+        return self.unpack(array) if _is_on_host(array) else array
+
+    def rows(self, count: int) -> "Placement":
+        """Of `count` indices along the first dim, which must not be sharded."""
+        return dataclasses.replace(self, shape=(count, *self.shape[1:]))
+
+
+def _is_on_host(array: jax.Array) -> bool:
+    return jax.typeof(array).memory_space == jax.memory.Space.Host
 
 
 class LeafLayout(NamedTuple):
@@ -79,7 +107,8 @@ class LeafLayout(NamedTuple):
     master: Placement
     working: Placement | None  # a second copy in the compute dtype, if the stage keeps one
     accumulator: Placement
-    optimizer: Placement  # the moments, and the gradient once it is reduced
+    optimizer: Placement  # where the update is computed, from the gradient once it is reduced
+    moments: Placement  # the same, or that in host memory
 
 
 def lay_out(
@@ -96,13 +125,21 @@ def lay_out(
         whole, part = (Placement(shape, NamedSharding(mesh, PartitionSpec(PIPELINE, *spec))) for spec in within)
     else:
         stages = (PIPELINE,) if large and mesh.shape[PIPELINE] > 1 else ()
-        whole, part = sharded(shape, mesh, stages), sharded(shape, mesh, zero + stages)
-    has_working_copy = mixed_precision and config.stage in (1, 2)
+        is_streamed = config.offload_optimizer or config.offload_params
+        whole, part = (sharded(shape, mesh, axes, by_rows=is_streamed) for axes in (stages, zero + stages))
+    has_working_copy = mixed_precision and config.stage in (1, 2) and not config.offload_params
+
+    def stored(placement: Placement, host: bool) -> Placement:
+        return dataclasses.replace(placement, host=host and math.prod(shape) > 1)
+
+    # Beside a working copy, only the optimizer reads the master.
+    master_on_host = config.offload_params or (config.offload_optimizer and has_working_copy)
     return LeafLayout(
-        master=part if config.stage == 3 or has_working_copy else whole,
+        master=stored(part if config.stage == 3 or has_working_copy else whole, master_on_host),
         working=whole if has_working_copy else None,
         accumulator=part if config.stage >= 2 else whole,
         optimizer=part,
+        moments=stored(part, config.offload_optimizer),
     )
 
 
@@ -110,8 +147,13 @@ def replicated(shape: tuple[int, ...], mesh: Mesh | AbstractMesh) -> Placement:
     return Placement(shape, NamedSharding(mesh, PartitionSpec()))
 
 
-def sharded(shape: tuple[int, ...], mesh: Mesh | AbstractMesh, axes: Sequence[str]) -> Placement:
-    """One dim of `shape` over `axes`: the longest of those that need the least padding."""
+def sharded(
+    shape: tuple[int, ...], mesh: Mesh | AbstractMesh, axes: Sequence[str], *, by_rows: bool = False
+) -> Placement:
+    """One dim of `shape` over `axes`: the longest of those that need the least padding.
+
+    `by_rows` says that the leaf will be taken a few indices of its first dim at a time.
+    """
     shards = math.prod(mesh.shape[axis] for axis in axes)
     if shards == 1 or math.prod(shape) <= 1:
         return replicated(shape, mesh)
@@ -119,7 +161,7 @@ def sharded(shape: tuple[int, ...], mesh: Mesh | AbstractMesh, axes: Sequence[st
     def cost(dim: int) -> tuple[float, bool, float, int]:
         growth = _round_up(shape[dim], shards) / shape[dim]
         # Above rank 2 the first dim may be a stack of layers, and a scan wants a part of each on every device.
-        may_be_stack = dim == 0 and len(shape) > 2
+        may_be_stack = dim == 0 and (len(shape) > 2 or by_rows)
         return max(growth, _TOLERABLE_PADDING), may_be_stack, growth, -shape[dim]
 
     dim = min(range(len(shape)), key=cost)

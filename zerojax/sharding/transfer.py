@@ -55,7 +55,7 @@ def from_regions(values: Callable[[Region], np.ndarray], placement: Placement) -
         padding = [(0, full - size) for full, size in zip(shape, piece.shape, strict=True)]
         return piece if piece.shape == shape else np.pad(piece, padding)
 
-    return jax.make_array_from_callback(placement.stored_shape, placement.sharding, shard)
+    return jax.make_array_from_callback(placement.stored_shape, placement.stored_sharding, shard)
 
 
 def to_regions(arrays: list[jax.Array], placements: list[Placement]) -> list[dict[Region, np.ndarray]]:
@@ -79,7 +79,9 @@ def to_regions(arrays: list[jax.Array], placements: list[Placement]) -> list[dic
 def to_devices(logical: Any, placement: Placement, dtype: DTypeLike) -> jax.Array:
     """A stored copy of the array `logical` that shares no buffer with it, so that it may be donated."""
     if isinstance(logical, jax.Array) and not logical.is_fully_addressable:
-        return jax.jit(lambda x: placement.pack(x.astype(dtype)).copy(), out_shardings=placement.sharding)(logical)
+        return jax.jit(lambda x: placement.pack(x.astype(dtype).copy()), out_shardings=placement.stored_sharding)(
+            logical
+        )
     if isinstance(logical, Streamed):
         return from_regions(lambda region: logical.read(region).astype(dtype, copy=False), placement)
     host = np.asarray(logical)

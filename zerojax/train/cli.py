@@ -10,7 +10,7 @@ import jax
 from zerojax.commands import run_command
 from zerojax.errors import ConfigError, ZerojaxError
 from zerojax.train import cluster
-from zerojax.train.settings import trainer_config
+from zerojax.train.settings import as_yaml, trainer_config, with_model
 
 _EXAMPLES = """\
 examples:
@@ -29,6 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _train(arguments: argparse.Namespace) -> None:
     config = trainer_config(arguments.sources)
+    if arguments.print_config:
+        print(as_yaml(with_model(config)[0]), end="")
+        return
     if not 0 < arguments.timeout < 1e6:
         raise ConfigError(f"--timeout should be a positive number of seconds; got {arguments.timeout:g}")
     try:
@@ -66,8 +69,9 @@ def _parser() -> argparse.ArgumentParser:
         "sources",
         nargs="*",
         metavar="CONFIG | key=value",
-        help="YAML or JSON files and single settings, later over earlier; with no file, the tiny config",
+        help="YAML, JSON or DeepSpeed files and single settings, later over earlier; with no file, the tiny config",
     )
+    parser.add_argument("--print-config", action="store_true", help="show the native config that results, and stop")
     hosts = parser.add_argument_group("several hosts", "Found without these flags on TPU pods, Slurm and Open MPI.")
     hosts.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     hosts.add_argument("--num-processes", type=int, metavar="N")

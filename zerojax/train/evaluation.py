@@ -32,8 +32,7 @@ def sample(engine: Engine, data: Dataset) -> str | None:
     config, tokenizer = engine.config, data.reader.tokenizer
     if not config.sample.tokens:
         return None
-    prompt = _prompt(config.sample.prompt, data)
-    stop = [] if tokenizer.eos is None else [tokenizer.eos]
+    prompt, stop = sample_prompt(config.sample.prompt, data), [tokenizer.eos]
     try:
         new = generate(
             engine.model,
@@ -53,7 +52,7 @@ def sample(engine: Engine, data: Dataset) -> str | None:
     return "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in tokenizer.decode(prompt + new))
 
 
-def _prompt(text: str | None, data: Dataset) -> list[int]:
+def sample_prompt(text: str | None, data: Dataset) -> list[int]:
     """By default the first held-out row's prompt, or its first few tokens."""
     reader, has_prompts = data.reader, data.training.rows.corpus.has_prompts
     if text and data.training.rows.corpus.has_chats:

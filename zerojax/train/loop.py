@@ -15,11 +15,14 @@ from zerojax.data import Dataset, open_dataset
 from zerojax.data.batches import batches
 from zerojax.engine import Engine, initialize
 from zerojax.engine.batches import check_length
+from zerojax.engine.settling import settle_batch
 from zerojax.errors import ConfigError, some
 from zerojax.export.run import check_target, export, write_assets
 from zerojax.hosts import Hosts
 from zerojax.models import Llama, language_model_loss, load_pretrained
-from zerojax.train.evaluation import held_out_loss, sample
+from zerojax.models.sampling import check_prompt
+from zerojax.sharding.mesh import make_mesh
+from zerojax.train.evaluation import held_out_loss, sample, sample_prompt
 from zerojax.train.profiling import Profiler
 from zerojax.train.reporter import Reporter
 from zerojax.train.run_directory import RunDirectory
@@ -38,6 +41,7 @@ def run(config: Config, seconds: float, *, may_exit: bool = False) -> Engine | N
     given = config.model_dump(mode="json", exclude={"data": {"path", "cache_dir"}, "eval": {"path"}})
     _check_hosts_agree(hosts, given, seconds)  # the same text may lie elsewhere on each host
     config, tokenizer = hosts.all_succeed("fetch the model", lambda: with_model(config), _PATIENCE)
+    config = settle_batch(config, make_mesh(config.mesh, None, config.pipeline.stages))
     folder, engine = RunDirectory(config), None
     with contextlib.ExitStack() as claim:
         hosts.from_leader("claim run.dir", lambda: claim.enter_context(folder.claimed()), seconds)
@@ -55,6 +59,7 @@ def run(config: Config, seconds: float, *, may_exit: bool = False) -> Engine | N
             _check_hosts_agree(
                 hosts, {"the text's fingerprint": data.fingerprint, "held-out rows": data.held_out.size}, seconds
             )
+            check_prompt(sample_prompt(config.sample.prompt, data), config.model.vocab_size)
             engine = hosts.all_succeed("build the model", lambda: _build(config, resumes=step > 0), _PATIENCE)
             say(engine.summary(), _describe(config, data), sep="\n", flush=True)
             if step:

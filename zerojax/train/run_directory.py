@@ -32,6 +32,7 @@ _FREE = (
     "model.remat",
     "optimizer.norm_backend",
 )
+_OWN_FILES = ("config.json", "layout.json", "metrics.jsonl", "eval.jsonl", "loss.png", "sample.txt")
 _log = logging.getLogger("zerojax")
 
 
@@ -68,7 +69,9 @@ class RunDirectory:
         if manifest:
             for config in filter(None, (manifest.config, earlier)):
                 self._refuse(
-                    c for c in self._changes_since(config) if c.startswith(("seed ", "model.")) and "dropout" not in c
+                    c
+                    for c in self._changes_since(config)
+                    if c.startswith(("seed ", "model.", "data.tokenizer ")) and "dropout" not in c
                 )
             if changes := self._changes_since(manifest.config):
                 _log.warning("settings that differ from those of the checkpoint: %s", some(changes, 12))
@@ -82,15 +85,15 @@ class RunDirectory:
         return manifest.step if manifest else 0
 
     def _logged_config(self) -> dict[str, Any] | None:
-        """The config of the run that wrote the metrics, if there are any."""
-        if not self.metrics.path.exists() or not self.metrics.path.stat().st_size:
-            return None
+        """The config of the run that wrote the metrics, if there are any. Raises if a file here is not a run's."""
         try:
-            return json.loads((self.path / "config.json").read_text())
-        except (OSError, ValueError):
-            raise ConfigError(
-                f"run.dir {self.path} holds a metrics.jsonl of unknown origin; choose another folder"
-            ) from None
+            config = json.loads((self.path / "config.json").read_text())
+            is_a_run = config["run"]["dir"] and config["checkpoint"]["keep"] and config["mesh"]["replicas"]
+        except (OSError, ValueError, KeyError, TypeError):
+            is_a_run = False
+        if not is_a_run and (taken := [name for name in _OWN_FILES if (self.path / name).exists()]):
+            raise ConfigError(f"run.dir {self.path} holds {some(taken)} of unknown origin; choose another folder")
+        return config if is_a_run and self.metrics.path.exists() and self.metrics.path.stat().st_size else None
 
     def start(self, engine: Engine, step: int) -> None:
         layout = {
@@ -103,7 +106,7 @@ class RunDirectory:
         }
         config = self.config.model_dump(mode="json")
         config["checkpoint"]["dir"] = self._own_folder()
-        for name, contents in {"layout.json": layout, "config.json": config}.items():
+        for name, contents in {"config.json": config, "layout.json": layout}.items():
             draft = self.path / f".{name}"
             draft.write_text(json.dumps(contents, indent=2) + "\n")
             draft.replace(self.path / name)

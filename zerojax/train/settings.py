@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import yaml
+
 from zerojax.config import Config, ConfigSource, load_config
 from zerojax.config.loading import is_setting
 from zerojax.data.tokenizer import BYTES, Tokenizer
@@ -24,9 +26,15 @@ def trainer_config(sources: Sequence[ConfigSource]) -> Config:
     config = load_config(tiny, *map(_or_shipped, sources))
     if config.run.export and not config.checkpoint.every:
         raise ConfigError("run.export reads the last checkpoint, and checkpoint.every is 0; set it to 1 or more")
-    return load_config(
-        config, {"batch": {"size": config.batch.size or _DEFAULT_ROWS}, "run": {"steps": config.run.steps}}
-    )
+    rows = None if config.batch.size or config.batch.rows_per_device else {"batch": {"size": _DEFAULT_ROWS}}
+    return load_config(config, rows, {"run": {"steps": config.run.steps}})
+
+
+def as_yaml(config: Config) -> str:
+    """Every key, as a file that loads into the same run."""
+    is_derived = config.batch.rows_per_device and "microbatches" not in config.batch.model_fields_set
+    keys = config.model_dump(mode="json", exclude={"batch": {"microbatches"}} if is_derived else None)
+    return yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)
 
 
 def with_model(config: Config) -> tuple[Config, Tokenizer]:

@@ -1,0 +1,116 @@
+"""Puts native keys in the place of each source that is in DeepSpeed's dialect."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from zerojax.config.deepspeed import leftovers
+from zerojax.config.deepspeed.document import UNSET, Document, Layer
+from zerojax.config.deepspeed.optimizers import translate_optimizer
+from zerojax.config.schema import Config
+
+_ZERO = "zero_optimization."
+_BATCH = {
+    "train_batch_size": "batch.size",
+    "train_micro_batch_size_per_gpu": "batch.rows_per_device",
+    "gradient_accumulation_steps": "batch.microbatches",
+}
+_DTYPES = {
+    name: dtype
+    for dtype, short in {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}.items()
+    for name in (short, dtype, f"torch.{dtype}")
+} | {"bfp16": "bfloat16"}
+
+
+def translate(layers: Sequence[Layer]) -> list[Layer]:
+    """`layers` in native keys, which may have dots, over a first one with DeepSpeed's defaults if any was its."""
+    ranks = [rank for rank, (_, layer) in enumerate(layers) if _is_in_dialect(layer)]
+    if not ranks:
+        return list(layers)
+    document = Document([(origin, _respelled(layer)) for origin, layer in layers], ranks)
+    leftovers.refuse_what_is_lacking(document)
+    document.defaults({"zero.stage": 0, "precision.compute": "float32"})
+    for section in (_translate_batch, _translate_zero, _translate_precision, translate_optimizer):
+        section(document)
+    document.copy("gradient_clipping", "optimizer.clip_norm")
+    document.copy("tensorboard.enabled", "report.tensorboard")
+    leftovers.account_for_the_rest(document)
+    places = (document.layers_at(rank) if rank in (-1, *ranks) else [layers[rank]] for rank in range(-1, len(layers)))
+    return [layer for place in places for layer in place]
+
+
+def _is_in_dialect(layer: Mapping[str, Any]) -> bool:
+    optimizer = layer.get("optimizer")
+    has_type = isinstance(optimizer, Mapping) and bool({"type", "params"} & optimizer.keys())
+    return has_type or bool((leftovers.TOP_LEVEL - Config.model_fields.keys()) & layer.keys())
+
+
+def _respelled(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """In today's spelling."""
+    layer = {"bf16" if key == "bfloat16" and "bf16" not in layer else key: value for key, value in layer.items()}
+    if isinstance(layer.get("zero_optimization"), bool):
+        layer["zero_optimization"] = {"stage": int(layer["zero_optimization"])}
+    return layer
+
+
+def _translate_batch(document: Document) -> None:
+    """Two of the three give the third, whatever an earlier source said of it."""
+    written = [key for key in _BATCH if key in document]
+    for key, native_key in _BATCH.items():
+        document.copy(key, native_key)
+        if len(written) == 2 and key not in written:
+            document.set(min(written, key=document.rank), native_key, UNSET)
+
+
+def _translate_zero(document: Document) -> None:
+    document.copy(_ZERO + "stage", "zero.stage")
+    older = {"optimizer": ("cpu_offload",), "param": ("cpu_offload_param", "cpu_offload_params")}
+    for kind, native_key in (("optimizer", "zero.offload_optimizer"), ("param", "zero.offload_params")):
+        for key in older[kind]:
+            document.copy(_ZERO + key, native_key)
+        key = f"{_ZERO}offload_{kind}.device"
+        document.set(key, native_key, document.choice(key, {"none": False, "cpu": True}))
+    if str(document.get(_ZERO + "stage", document.native("zero.stage"))) != "3":
+        return  # the rest is only for stage 3
+    document.copy(
+        document.first(_ZERO + "stage3_param_persistence_threshold", _ZERO + "param_persistence_threshold"),
+        "zero.min_shard_size",
+    )
+    if document.number(key := _ZERO + "zero_hpz_partition_size", 1) > 1:
+        document.copy(key, "mesh.shards")
+
+
+def _translate_precision(document: Document) -> None:
+    autocast = document.choice("torch_autocast.dtype", _DTYPES, "float16")
+    switches = {"fp16.enabled": "float16", "bf16.enabled": "bfloat16", "torch_autocast.enabled": autocast}
+    on = {key: dtype for key, dtype in switches.items() if document.flag(key)}
+    if {"fp16.enabled", "bf16.enabled"} <= on.keys():
+        raise document.error("fp16.enabled", "bf16.enabled is true as well; switch one of them off")
+    compute, off = document.native("precision.compute"), [key for key in list(switches)[:2] if key in document]
+    if not on and (len(off) == 2 or any(switches[key] == compute for key in off)):
+        on = {min(off, key=document.rank): "float32"}
+    for key, compute in on.items():
+        document.set(key, "precision.compute", compute)
+
+    key = "data_types.grad_accum_dtype"
+    document.set(key, "precision.accumulate", document.choice(key, _DTYPES))
+    if document.choice("communication_data_type", _DTYPES) not in (None, compute or "float32"):
+        warnings.warn("communication_data_type has no effect: XLA reduces gradients in the compute dtype", stacklevel=4)
+    document.set(
+        "fp16.auto_cast", "precision.cast_inputs", bool(document.flag("fp16.auto_cast") and compute == "float16")
+    )
+
+    scale, power = document.number("fp16.loss_scale"), document.number("fp16.initial_scale_power")
+    document.set("fp16.initial_scale_power", "precision.loss_scale.initial", 2.0 ** min(power or 0, 127))
+    document.set("fp16.loss_scale", "precision.loss_scale.dynamic", not scale)
+    if scale:
+        document.set(
+            max("fp16.loss_scale", "fp16.initial_scale_power", key=document.rank), "precision.loss_scale.initial", scale
+        )
+    names = {"loss_scale_window": "window", "hysteresis": "hysteresis", "consecutive_hysteresis": "refill_each_step"}
+    for key, native_key in names.items():
+        document.copy(f"fp16.{key}", f"precision.loss_scale.{native_key}")
+    # With a minimum of 0, DeepSpeed halves without end.
+    document.set(
+        "fp16.min_loss_scale", "precision.loss_scale.minimum", document.number("fp16.min_loss_scale") or 2.0**-24
+    )

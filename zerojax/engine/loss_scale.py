@@ -1,0 +1,34 @@
+"""float16's loss scale: large enough that small gradients survive, and halved when large ones overflow."""
+
+import jax
+import jax.numpy as jnp
+
+from zerojax.config.schema import LossScaleConfig
+from zerojax.trees import Arrays
+
+_LARGEST = 2.0**64  # a loss with no gradient would otherwise double it until it is infinite
+
+
+def first_scale(config: LossScaleConfig) -> Arrays:
+    """A static scale has no state, so it is the config's also after a load."""
+    if not config.dynamic:
+        return {}
+    return {"scale": jnp.float32(config.initial), "clean_steps": jnp.int32(0), "patience": jnp.int32(config.hysteresis)}
+
+
+def next_scale(
+    config: LossScaleConfig, state: Arrays, overflowed: jax.Array, applied: jax.Array
+) -> tuple[Arrays, jax.Array]:
+    """The state after a step, and whether that was an overflow which a smaller scale may yet mend."""
+    if not state:
+        return state, jnp.bool_(False)
+    scale, clean_steps, patience = state["scale"], state["clean_steps"] + applied, state["patience"]
+    grows, shrinks = clean_steps >= config.window, overflowed & (patience <= 1)
+    refills = grows | (applied & config.refill_each_step)
+    grown = jnp.where(grows, jnp.minimum(2 * scale, _LARGEST), scale)
+    after = {
+        "scale": jnp.where(shrinks, jnp.maximum(scale / 2, config.minimum), grown),
+        "clean_steps": jnp.where(grows | overflowed, 0, clean_steps),
+        "patience": jnp.where(refills, config.hysteresis, jnp.maximum(patience - overflowed, 1)),
+    }
+    return after, overflowed & (scale > config.minimum)
