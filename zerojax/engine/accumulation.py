@@ -83,8 +83,8 @@ def _weights(plan: Blueprint, state: State, loss_fn: Any) -> tuple[Arrays, Any]:
         path: state.working[path] if path in state.working else plan.cast(path, master)
         for path, master in state.params.items()
     }
-    if plan.config.zero.offload_params and isinstance(loss_fn, Pipeline) and not plan.schedule:
-        return fetching_layers(plan, state.params, weights, loss_fn)
+    if isinstance(loss_fn, Pipeline) and not plan.schedule:
+        return weights, fetching_layers(plan, state.params, loss_fn)
     return weights, loss_fn
 
 

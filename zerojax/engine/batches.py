@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from zerojax.config.schema import BatchConfig
 from zerojax.errors import ConfigError, divisors, some
@@ -36,7 +36,7 @@ def count_rows(batch: PyTree) -> int:
     raise ConfigError(f"the arrays of a batch must have the same number of rows, in their first dim, but {shapes}")
 
 
-def check_rows(rows: int, config: BatchConfig, mesh: Mesh) -> None:
+def check_rows(rows: int, config: BatchConfig, mesh: Mesh | AbstractMesh) -> None:
     """Raises unless a training batch of `rows` global rows is the configured size and divides."""
     if config.size is not None and rows != config.size:
         raise ConfigError(
@@ -92,11 +92,11 @@ def global_rows(batch: PyTree, config: BatchConfig, mesh: Mesh) -> int:
 
 def local_rows(rows: int, mesh: Mesh) -> np.ndarray:
     """Which rows of a global batch this process's devices get, in the order that it passes them."""
-    indices = _sharding(rows, mesh).addressable_devices_indices_map((rows,))
+    indices = row_sharding(rows, mesh).addressable_devices_indices_map((rows,))
     return np.unique(np.concatenate([np.arange(rows)[index] for index in indices.values()]))
 
 
-def _sharding(rows: int, mesh: Mesh) -> NamedSharding:
+def row_sharding(rows: int, mesh: Mesh) -> NamedSharding:
     # Processes bring different rows, though the stages of a pipeline share theirs: the step gathers those.
     axes = mesh.axis_names if mesh.is_multi_process else ROWS
     divides = rows % math.prod(mesh.shape[axis] for axis in axes) == 0
@@ -106,7 +106,7 @@ def _sharding(rows: int, mesh: Mesh) -> NamedSharding:
 def place(batch: PyTree, config: BatchConfig, mesh: Mesh) -> PyTree:
     """`batch` with its rows spread over the devices, or whole on each if they do not divide."""
     rows = global_rows(batch, config, mesh)
-    sharding = _sharding(rows, mesh)
+    sharding = row_sharding(rows, mesh)
 
     def put(leaf: Any) -> Any:
         dtype: Any = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)

@@ -71,17 +71,20 @@ def prepare(
     eval_fn: LossFn | None = None,
     optimizer: optax.GradientTransformation | None = None,
     devices: Sequence[jax.Device] | None = None,
+    mesh: Any = None,
 ) -> tuple[Program, Any]:
     """All of `initialize` that allocates nothing, so `devices` may be ones that only a compiler knows.
 
+    A `mesh` takes their place, and may be an abstract one if nothing is to be compiled.
     Returns the program, and the function that puts the model's arrays into their placements.
     """
     settings = load_config(config)
     _check_functions(loss_fn, eval_fn, optimizer)
-    mesh = make_mesh(settings.mesh, devices, settings.pipeline.stages)
-    avoid_cached_programs_over_gloo(mesh)
+    if mesh is None:
+        mesh = make_mesh(settings.mesh, devices, settings.pipeline.stages)
+        avoid_cached_programs_over_gloo(mesh)
     settings = settle_batch(settings, mesh)
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh if isinstance(mesh, Mesh) else None):
         source = open_model(model)
         parts = _parts(settings, source, loss_fn, eval_fn or loss_fn)
         plan = _plan(settings, mesh, source.adapter, parts, optimizer)

@@ -16,6 +16,7 @@ import optax
 
 from zerojax.engine.protocol import Pipeline
 from zerojax.engine.state import Blueprint, State
+from zerojax.loops import loop
 from zerojax.optim.groups import Treatment
 from zerojax.optim.optimizer import OptimizerState
 from zerojax.sharding.placement import Placement
@@ -24,17 +25,28 @@ from zerojax.trees import Arrays
 _PIECE_ELEMENTS = 2**22  # on a device
 
 
-def fetching_layers(plan: Blueprint, masters: Arrays, weights: Arrays, loss: Pipeline) -> tuple[Arrays, Pipeline]:
-    """A loss that fetches each layer as it runs it, and `weights` with stand-ins that only collect its gradient."""
-    placements = {path: plan.layouts[path].master for path in masters if loss.stacks(path)}
-    stack = [path for path, placement in placements.items() if placement.host and not placement.axes[0]]
+def fetching_layers(plan: Blueprint, masters: Arrays, loss: Pipeline) -> Pipeline:
+    """The same loss, taking each layer from its master weights as it runs it, wherever those are.
+
+    The stack in the compute dtype then only collects the gradient, and the compiler never makes it.
+    """
+    layouts = {path: layout for path, layout in plan.layouts.items() if loss.stacks(path) and not layout.working}
+    places = {path: layout.master for path, layout in layouts.items() if not layout.master.axes[0]}
+    is_offloaded = any(place.host for place in places.values())
+    if not is_offloaded and all(masters[path].dtype == plan.compute_dtype for path in places):
+        return loss
 
     def fetch(stand_ins: Arrays, index: jax.Array) -> Arrays:
-        layer = {path: _read(masters[path], placements[path], index, 1).astype(plan.compute_dtype)[0] for path in stack}
-        return stand_ins | {path: _in_place_of(stand_ins[path], weight) for path, weight in layer.items()}
+        def layer(path: str, place: Placement) -> jax.Array:
+            return place.rows(1).constrain(_read(masters[path], place, index, 1).astype(plan.compute_dtype))[0]
 
-    zeros = {path: placements[path].constrain(jnp.zeros_like(weights[path])) for path in stack}
-    return weights | zeros, dataclasses.replace(loss, fetch=fetch)
+        return stand_ins | {path: _in_place_of(stand_ins[path], layer(path, place)) for path, place in places.items()}
+
+    def remat(model: Any) -> str:
+        asked = loss.remat_of(model)
+        return "dots" if is_offloaded and asked == "none" else asked
+
+    return dataclasses.replace(loss, fetch=fetch, remat=remat)
 
 
 @jax.custom_vjp
@@ -101,9 +113,9 @@ def _update_leaf(
         return tuple(_write(*three, start) for three in zip(current, places, new, strict=True))
 
     whole, left_over = divmod(length, rows)
-    result = jax.lax.fori_loop(0, applied * whole, lambda turn, now: update(turn * rows, rows, now), arrays)
+    result = loop(applied * whole, whole, lambda turn, now: update(turn * rows, rows, now), arrays)
     if left_over:
-        result = jax.lax.fori_loop(0, applied * 1, lambda _, now: update(whole * rows, left_over, now), result)
+        result = loop(applied * 1, 1, lambda _, now: update(whole * rows, left_over, now), result)
     return result
 
 

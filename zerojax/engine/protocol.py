@@ -62,7 +62,7 @@ class Pipeline:
             (everything), `dots` or `full` (its input); or a function of the model that says so.
         frozen_layers: how many of the first layers get no gradient. The engine sets it from the rules,
             and if what comes before is frozen too, the backward pass stops short of them.
-        fetch: `(stand-ins, index) ->` a layer's weights. The engine sets it when they are in host memory.
+        fetch: `(stand-ins, index) ->` a layer's weights. The engine sets it, to cast or fetch them one by one.
     """
 
     layers: str
@@ -76,11 +76,8 @@ class Pipeline:
 
     def __call__(self, model: Any, batch: Any, key: jax.Array) -> Any:
         """The loss, with the layers scanned in one place."""
-        remat = self.remat(model) if callable(self.remat) else self.remat
-        if remat not in _REMAT_POLICIES:
-            raise ConfigError(f"Pipeline's remat should be one of {', '.join(_REMAT_POLICIES)}; got {remat!r}")
-        if self.fetch and remat == "none":  # which would keep each layer that was fetched
-            remat = "dots"
+        remat = self.remat_of(model)
+        fetch = None if remat == "none" else self.fetch  # which would keep each layer that was fetched
         adapter, arrays = split(model)
         parts = Parts.of(self.layers, adapter, arrays)
         outer, stacked = parts.divide(arrays.params)
@@ -89,7 +86,7 @@ class Pipeline:
         @functools.partial(jax.checkpoint, policy=_REMAT_POLICIES[remat], prevent_cse=False)
         def layer(x: PyTree, inputs: tuple[Arrays, jax.Array]) -> tuple[PyTree, None]:
             weights, index = inputs
-            weights = self.fetch(weights, index) if self.fetch else weights
+            weights = fetch(weights, index) if fetch else weights
             return shard_rows(bound.block(gather(weights), index, x, unit)[0]), None
 
         x, layers = shard_rows(bound.before(outer, unit)), (stacked, jnp.arange(parts.layers))
@@ -98,6 +95,12 @@ class Pipeline:
             layers = jax.tree.map(lambda leaf: leaf[frozen:], layers)
         x, _ = jax.lax.scan(layer, x, layers)
         return bound.after(outer, x, unit)
+
+    def remat_of(self, model: Any) -> str:
+        remat = self.remat(model) if callable(self.remat) else self.remat
+        if remat not in _REMAT_POLICIES:
+            raise ConfigError(f"Pipeline's remat should be one of {', '.join(_REMAT_POLICIES)}; got {remat!r}")
+        return remat
 
     def for_training(self, trained: Mapping[str, Treatment]) -> "Pipeline":
         """The same loss, for an engine that trains these parameters."""

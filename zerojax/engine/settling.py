@@ -1,6 +1,6 @@
 """Settles the keys whose values depend on the devices."""
 
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from zerojax.config import Config
 from zerojax.config.schema import BatchConfig
@@ -10,7 +10,7 @@ from zerojax.kernels.gpus import compute_capability
 from zerojax.sharding.mesh import platform_of, row_shards
 
 
-def settle_batch(config: Config, mesh: Mesh) -> Config:
+def settle_batch(config: Config, mesh: Mesh | AbstractMesh) -> Config:
     """`config` with `batch.rows_per_device` turned into a size and a number of microbatches, and those checked."""
     batch, shards = config.batch, row_shards(mesh)
     if rows := batch.rows_per_device:

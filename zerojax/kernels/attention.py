@@ -1,11 +1,12 @@
-"""Causal grouped-query attention: cuDNN's fused kernel where a GPU has it, XLA elsewhere."""
+"""Causal grouped-query attention: splash on TPUs, cuDNN on the GPUs that have it, XLA elsewhere."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from zerojax.kernels.gpus import compute_capability
+from zerojax.sharding.hints import knows_its_devices, map_rows
 from zerojax.sharding.mesh import platform_of
 
 
@@ -31,6 +32,13 @@ def causal_attention(queries: jax.Array, keys: jax.Array, values: jax.Array, sig
     `queries` and the result are [rows, length, heads, head_width]; `keys` and `values` are
     [rows, key_length, kv_heads, head_width].
     """
+    if _splash_takes(queries, keys):
+        from zerojax.kernels.attention_tpu import attend  # Pallas takes a while to import
+
+        def own_rows(start: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, *segments: Any) -> jax.Array:
+            return attend(q, k, v, sight._replace(start=start, segments=segments or None))
+
+        return map_rows(own_rows, jnp.asarray(sight.start), queries, keys, values, *sight.segments or ())
     visible = sight.mask(queries.shape[1], keys.shape[1])
     if _cudnn_takes(queries):
         is_triangle = queries.shape[1] == keys.shape[1] and sight.segments is None and not sight.window
@@ -45,6 +53,15 @@ def causal_attention(queries: jax.Array, keys: jax.Array, values: jax.Array, sig
     weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf))
     mixed = jnp.einsum("bhgqk,bkhd->bhgqd", weights.astype(values.dtype), values)
     return mixed.transpose(0, 3, 1, 2, 4).reshape(rows, length, heads, head_width)
+
+
+def _splash_takes(queries: jax.Array, keys: jax.Array) -> bool:
+    return (
+        platform_of(jax.sharding.get_abstract_mesh()) == "tpu"
+        and knows_its_devices(queries)
+        and queries.dtype in (jnp.bfloat16, jnp.float32)
+        and queries.shape[1] % 128 == keys.shape[1] % 128 == 0
+    )
 
 
 def _cudnn_takes(queries: jax.Array) -> bool:

@@ -5,10 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from zerojax.sharding.hints import map_rows
+from zerojax.kernels.cross_entropy_tiled import tiled_total
+from zerojax.sharding.hints import knows_its_devices, map_rows, zero_shards
 
 _FEWEST_CHUNKS = 8
 _LONGEST_CHUNK = 1024  # positions
+_LARGEST_WHOLE_HEAD = 2**28  # elements; gathered, with its float32 gradient, that is 1.5 GiB on every device
 
 
 def cross_entropy(hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
@@ -17,6 +19,10 @@ def cross_entropy(hidden: jax.Array, head: jax.Array, targets: jax.Array, weight
     `hidden` is [rows, length, width], `head` [width, vocab], `targets` and `weights` [rows, length].
     It is differentiable in `hidden` and `head`.
     """
+    shards = zero_shards()
+    if head.size >= _LARGEST_WHOLE_HEAD and shards > 1 and head.shape[1] % shards == 0 and knows_its_devices(hidden):
+        flat = (x.reshape(-1, *x.shape[2:]) for x in (hidden, targets, weights.astype(jnp.float32)))
+        return tiled_total(head.astype(hidden.dtype), *flat)
     totals = map_rows(
         lambda *arrays: _total(*arrays)[None], head.astype(hidden.dtype), hidden, targets, weights.astype(jnp.float32)
     )

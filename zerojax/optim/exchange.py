@@ -5,6 +5,8 @@ and one all-to-all trades "a piece of each matrix" for "all of some matrices". E
 those alone, and a second all-to-all returns the pieces. A replicated matrix needs no first exchange:
 each device picks its share of the stack, and an all-gather spreads the results.
 
+Where devices outnumber a shape's matrices two to one or more, a team of them shares each matrix's columns.
+
 Reordering a matrix's rows or columns, or adding zero ones, commutes with orthogonalising it. So it
 does not matter in which order pieces are joined, or that some were padded.
 """
@@ -18,14 +20,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from zerojax.errors import divisors
+from zerojax.optim.newton_schulz import ALONE, Team
 from zerojax.optim.parameters import Matrix
 from zerojax.sharding.placement import Placement
 from zerojax.trees import Arrays
 
-Iteration = Callable[[jax.Array, float], jax.Array]
-"""`(matrices [count, short, long], aspect) -> matrices`."""
+Iteration = Callable[[jax.Array, float, Team], jax.Array]
+"""`(matrices [count, short, long], aspect, team) -> matrices`."""
 
 _ROUND_ELEMENTS = 2**24  # of whole matrices on a device at once; the iteration needs a few times that
+_SMALLEST_SHARED = 256  # rows of a matrix that is worth a team's all-reduces
 
 
 class _Kind(NamedTuple):
@@ -112,23 +117,43 @@ def _normalize(pieces: list[jax.Array], kind: _Kind, dtype: DTypeLike) -> jax.Ar
 
 def _in_rounds(stack: jax.Array, kind: _Kind, iteration: Iteration) -> jax.Array:
     """Goes through `stack` a few whole matrices a device at a time, which bounds the memory."""
-    workers = math.prod(map(jax.lax.axis_size, sum(kind.split_axes, kind.copy_axes)))
+    axes = sum(kind.split_axes, kind.copy_axes)
+    workers, (short, long) = math.prod(map(jax.lax.axis_size, axes)), kind.sizes
+    size = max(count for count in divisors(workers) if count == 1 or count * len(stack) <= workers)
+    if size > 1 and short >= _SMALLEST_SHARED:
+        return _in_teams(stack, kind, workers, lambda x: iteration(x, long / short, _team(axes, workers, size)), size)
     each = -(-len(stack) // workers)
-    most = max(1, _ROUND_ELEMENTS // math.prod(kind.sizes))
-    at_once = max(count for count in range(1, min(each, most) + 1) if each % count == 0)
+    most = max(1, _ROUND_ELEMENTS // (short * long))
+    at_once = max(count for count in divisors(each) if count <= most)
     padded = jnp.pad(stack, [(0, each * workers - len(stack)), (0, 0), (0, 0)])
     rounds = padded.reshape(-1, at_once * workers, *kind.piece)
-    done = jax.lax.map(lambda pieces: _one_round(pieces, kind, iteration), rounds)
+    done = jax.lax.map(lambda pieces: _one_round(pieces, kind, lambda x: iteration(x, long / short, ALONE)), rounds)
     return done.reshape(padded.shape)[: len(stack)]
 
 
-def _one_round(x: jax.Array, kind: _Kind, iteration: Iteration) -> jax.Array:
+def _in_teams(
+    stack: jax.Array, kind: _Kind, workers: int, iterate: Callable[[jax.Array], jax.Array], size: int
+) -> jax.Array:
+    """Cuts each matrix's columns into `size` parts, which the exchange then deals to neighbouring devices."""
+    teams, (rows, columns) = workers // size, kind.piece
+    padded = jnp.pad(stack, [(0, teams - len(stack)), (0, 0), (0, -columns % size)])
+    parts = padded.reshape(teams, rows, size, -1).swapaxes(1, 2).reshape(workers, rows, -1)
+    done = _one_round(parts, kind, iterate).reshape(teams, size, rows, -1).swapaxes(1, 2)
+    return done.reshape(padded.shape)[: len(stack), :, :columns]
+
+
+def _team(axes: tuple[str, ...], workers: int, size: int) -> Team:
+    members = np.arange(workers).reshape(-1, size).tolist()
+    return Team(size, lambda part: jax.lax.psum(part, axes, axis_index_groups=members))
+
+
+def _one_round(x: jax.Array, kind: _Kind, iterate: Callable[[jax.Array], jax.Array]) -> jax.Array:
     splits = [(dim, axes) for dim, axes in enumerate(kind.split_axes, start=1) if axes]
     if kind.copy_axes:
-        x = x.reshape(jax.lax.axis_size(kind.copy_axes), -1, *kind.piece)[jax.lax.axis_index(kind.copy_axes)]
+        x = x.reshape(jax.lax.axis_size(kind.copy_axes), -1, *x.shape[1:])[jax.lax.axis_index(kind.copy_axes)]
     for dim, axes in splits:
         x = jax.lax.all_to_all(x, axes, split_axis=0, concat_axis=dim, tiled=True)
-    x = iteration(x, kind.sizes[1] / kind.sizes[0])
+    x = iterate(x)
     for dim, axes in reversed(splits):
         x = jax.lax.all_to_all(x, axes, split_axis=dim, concat_axis=0, tiled=True)
     return jax.lax.all_gather(x, kind.copy_axes, tiled=True) if kind.copy_axes else x

@@ -62,7 +62,7 @@ def scale_by_muon(
             matrices,
             placements and {path: Placement(x.shape, placements[path].sharding) for path, x in inputs.items()},
             group_axes,
-            lambda x, aspect: orthogonalize(x, config.coefficients, aspect),
+            lambda x, aspect, team: orthogonalize(x, config.coefficients, aspect, team),
             dtype,
         )
         updates = {

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from zerojax.loops import loop
 from zerojax.pipeline.schedules import IDLE, Schedule
 from zerojax.sharding.mesh import PIPELINE
 from zerojax.trees import PyTree
@@ -116,7 +117,7 @@ class _Stage(NamedTuple):
                 _put(past, (past_slot, index, chunk), kept),
             )
 
-        x, inputs, past = jax.lax.fori_loop(0, active * self.layers, layer, (x, carry.inputs, carry.past))
+        x, inputs, past = self._over_layers(active, layer, (x, carry.inputs, carry.past))
 
         def finish(x: PyTree, unit: jax.Array, sums: PyTree, d_outer: PyTree, d_outputs: PyTree) -> tuple[PyTree, ...]:
             """The loss's own backward runs at once, so that nothing of it, such as logits, is kept."""
@@ -129,7 +130,7 @@ class _Stage(NamedTuple):
             return _add(sums, part), _add(d_outer, d_tap), _put(d_outputs, (slot,), dx)
 
         sums, d_outer, d_outputs = _when(
-            active & self._is_last, finish, (x, unit), carry.sums, carry.d_outer, carry.d_outputs
+            active & self._is_last, self._busy_share, finish, (x, unit), carry.sums, carry.d_outer, carry.d_outputs
         )
         return carry._replace(x=x, inputs=inputs, past=past, sums=sums, d_outer=d_outer, d_outputs=d_outputs)
 
@@ -153,18 +154,27 @@ class _Stage(NamedTuple):
             d_layer = _add(_get(d_layers, (index,)), d_tap)
             return dx, _put(d_past, (index,), _add(later, d_earlier)), _put(d_layers, (index,), d_layer)
 
-        dx, d_past, d_layers = jax.lax.fori_loop(0, active * self.layers, layer, (dx, carry.d_past, carry.d_layers))
+        dx, d_past, d_layers = self._over_layers(active, layer, (dx, carry.d_past, carry.d_layers))
 
         def begin(dx: PyTree, unit: jax.Array, d_outer: PyTree) -> tuple[PyTree]:
             _, pull_back = jax.vjp(lambda tap: work.before(tap, unit), _zeros(work.outer_tap))
             return (_add(d_outer, *pull_back(dx)),)
 
-        (d_outer,) = _when(active & (self.stage == 0), begin, (dx, unit), carry.d_outer)
+        (d_outer,) = _when(active & (self.stage == 0), self._busy_share, begin, (dx, unit), carry.d_outer)
         return carry._replace(dx=dx, d_past=d_past, d_layers=d_layers, d_outer=d_outer)
 
     @property
     def _is_last(self) -> jax.Array:
         return self.stage == self.schedule.stages - 1
+
+    @property
+    def _busy_share(self) -> float:
+        """Of the ticks, those in which a stage runs a forward, or likewise a backward."""
+        return self.schedule.microbatches * self.schedule.chunks / self.schedule.ticks
+
+    def _over_layers(self, active: jax.Array, layer: Callable[..., PyTree], first: PyTree) -> PyTree:
+        most = layers_per_stage(self.work.layers, self.schedule.stages)[0]
+        return loop(active * self.layers, self._busy_share * most, layer, first)
 
     def _earlier(self, past: PyTree, slot: jax.Array, layer: jax.Array, chunk: jax.Array) -> PyTree:
         """What a layer kept of the chunks before this one, and zeros for the rest: a NaN under a mask still spreads."""
@@ -175,7 +185,11 @@ class _Stage(NamedTuple):
 
 
 def _when(
-    condition: jax.Array, function: Callable[..., tuple[PyTree, ...]], inputs: tuple[PyTree, ...], *trees: PyTree
+    condition: jax.Array,
+    usual: float,
+    function: Callable[..., tuple[PyTree, ...]],
+    inputs: tuple[PyTree, ...],
+    *trees: PyTree,
 ) -> tuple[PyTree, ...]:
     """`function(*inputs, *trees)` or else `trees`, as a loop of one turn or none.
 
@@ -186,7 +200,7 @@ def _when(
     def turn(counter: jax.Array, trees: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
         return function(*jax.lax.optimization_barrier((counter, inputs))[1], *trees)
 
-    return jax.lax.fori_loop(0, condition.astype(jnp.int32), turn, trees)
+    return loop(condition.astype(jnp.int32), usual, turn, trees)
 
 
 def _zeros(like: PyTree, *leading: int, dtype: Any = None) -> PyTree:

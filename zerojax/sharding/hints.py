@@ -9,7 +9,7 @@ from typing import TypeVar
 import jax
 from jax.sharding import PartitionSpec
 
-from zerojax.sharding.mesh import ROWS, row_shards
+from zerojax.sharding.mesh import DATA, ROWS, row_shards
 
 T = TypeVar("T")
 
@@ -40,6 +40,19 @@ def map_rows(function: Callable[..., T], weights: jax.Array, *activations: jax.A
     rows = PartitionSpec(ROWS)
     in_specs = (PartitionSpec(), *[rows] * len(activations))
     return jax.shard_map(function, in_specs=in_specs, out_specs=rows, check_vma=False)(weights, *activations)
+
+
+def knows_its_devices(activations: jax.Array) -> bool:
+    """Whether `map_rows` runs its function on one device's part, as a kernel needs: XLA cannot partition those."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if _in_step():
+        return len(activations) % row_shards(mesh) == 0
+    return mesh.size == 1 or (not mesh.empty and mesh.are_all_axes_manual)
+
+
+def zero_shards() -> int:
+    """The size of the ZeRO group whose placement is left to XLA: 1 in a pipeline, and outside a step."""
+    return jax.sharding.get_abstract_mesh().shape[DATA] if _in_step() else 1
 
 
 def _in_step() -> bool:

@@ -23,7 +23,12 @@ def make_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None, s
         raise ConfigError(f"devices should be a list of devices, such as jax.devices()[:2]; got {devices}")
     if len(set(devices)) < len(devices):
         raise ConfigError(f"devices lists a device twice: {devices}")
-    count = len(devices)
+    named = abstract_mesh(config, len(devices), stages)
+    return Mesh(_arrange(devices, named.axis_sizes), named.axis_names)
+
+
+def abstract_mesh(config: MeshConfig, count: int, stages: int) -> AbstractMesh:
+    """The axes for `count` devices."""
     if config.shards:
         replicas, left_over = divmod(count, config.shards * stages)
         if left_over or config.replicas not in (1, replicas):
@@ -45,7 +50,7 @@ def make_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None, s
             f"pipeline.stages {stages} does not divide the {held}; try one of {divisors(each)}, or a multiple of "
             f"{stages * config.replicas} devices (on a CPU, set JAX_NUM_CPU_DEVICES)"
         )
-    return Mesh(_arrange(devices, (config.replicas, stages, each // stages)), (REPLICA, PIPELINE, DATA))
+    return AbstractMesh((config.replicas, stages, each // stages), (REPLICA, PIPELINE, DATA))
 
 
 def row_shards(mesh: Mesh | AbstractMesh) -> int:

@@ -1,0 +1,75 @@
+"""The cross-entropy for a head too large to gather, a tile of its vocabulary at a time.
+
+Each device keeps its rows and its shard of the vocabulary. A tile is the same slice of every shard, so one
+all-gather makes it, and one reduce-scatter returns its gradient. The backward pass computes a tile's logits again.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from zerojax.sharding.mesh import DATA, REPLICA, ROWS
+
+_LOGITS_AT_ONCE = 2**26
+_ROWS, _HEAD = PartitionSpec(ROWS), PartitionSpec(None, DATA)
+
+
+@jax.custom_vjp
+def tiled_total(head: jax.Array, hidden: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+    """As `cross_entropy`, with `hidden` [positions, width]."""
+    return _forward(head, hidden, targets, weights)[0]
+
+
+def _forward(head: jax.Array, hidden: jax.Array, targets: jax.Array, weights: jax.Array) -> tuple[jax.Array, Any]:
+    def on_each_device(shard: jax.Array, hidden: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def add(sums: Any, start: jax.Array, tile: jax.Array, logits: jax.Array, is_target: jax.Array) -> Any:
+            log_sums, chosen = sums
+            return jnp.logaddexp(log_sums, jax.nn.logsumexp(logits, axis=-1)), chosen + logits.sum(-1, where=is_target)
+
+        return _over_tiles(add, (jnp.full(len(hidden), -jnp.inf), jnp.zeros(len(hidden))), shard, hidden, targets)
+
+    mapped = jax.shard_map(on_each_device, in_specs=(_HEAD, _ROWS, _ROWS), out_specs=_ROWS, check_vma=False)
+    log_sums, chosen = mapped(head, hidden, targets)
+    return jnp.sum(weights * (log_sums - chosen)), (head, hidden, targets, weights, log_sums)
+
+
+def _backward(kept: Any, d_total: jax.Array) -> tuple[jax.Array | None, ...]:
+    def on_each_device(
+        shard: jax.Array, hidden: jax.Array, targets: jax.Array, factors: jax.Array, log_sums: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        def add(grads: Any, start: jax.Array, tile: jax.Array, logits: jax.Array, is_target: jax.Array) -> Any:
+            d_logits = (factors[:, None] * (jnp.exp(logits - log_sums[:, None]) - is_target)).astype(hidden.dtype)
+            d_tile = jax.lax.psum_scatter(jnp.dot(d_logits.T, hidden), DATA, tiled=True).T
+            d_tile += jax.lax.dynamic_slice_in_dim(grads[0], start, d_tile.shape[1], 1)
+            d_hidden = grads[1] + jnp.dot(d_logits, tile, preferred_element_type=jnp.float32)
+            return jax.lax.dynamic_update_slice_in_dim(grads[0], d_tile, start, 1), d_hidden
+
+        d_shard, d_hidden = _over_tiles(add, (jnp.zeros_like(shard), jnp.zeros(hidden.shape)), shard, hidden, targets)
+        return jax.lax.psum(d_shard, REPLICA), d_hidden.astype(hidden.dtype)
+
+    head, hidden, targets, weights, log_sums = kept
+    mapped = jax.shard_map(on_each_device, in_specs=(_HEAD, *[_ROWS] * 4), out_specs=(_HEAD, _ROWS), check_vma=False)
+    return *mapped(head, hidden, targets, d_total * weights, log_sums), None, None
+
+
+def _over_tiles(add: Callable[..., Any], first: Any, shard: jax.Array, hidden: jax.Array, targets: jax.Array) -> Any:
+    """Folds `add(sums, start in the shard, tile [ids, width], logits, is_target)` over the tiles."""
+    shards, each = jax.lax.axis_size(DATA), shard.shape[1]
+    count = -(-each // max(1, _LOGITS_AT_ONCE // max(hidden.shape) // shards))
+    size = min(each, -(-each // (8 * count)) * 8)
+
+    def one(index: jax.Array, sums: Any) -> Any:
+        start = jnp.minimum(index * size, each - size)  # the last overlaps the one before
+        tile = jax.lax.all_gather(jax.lax.dynamic_slice_in_dim(shard, start, size, 1).T, DATA, tiled=True)
+        places = start + jnp.arange(size)
+        ids = jnp.where(places >= index * size, jnp.arange(shards)[:, None] * each + places, -1).ravel()
+        logits = jnp.where(ids >= 0, jnp.dot(hidden, tile.T, preferred_element_type=jnp.float32), -jnp.inf)
+        return add(sums, start, tile, logits, (ids >= 0) & (ids == targets[:, None]))
+
+    return jax.lax.fori_loop(0, -(-each // size), one, first)
+
+
+tiled_total.defvjp(_forward, _backward)

@@ -1,0 +1,96 @@
+"""A plan's figures, and what to change if they do not fit."""
+
+import dataclasses
+from typing import Any
+
+from zerojax.config import Config
+from zerojax.engine.summary import format_bytes
+from zerojax.plan.hlo import Traffic
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """`print` it, or take `as_json()`.
+
+    Attributes:
+        compiled: whether the figures are the compiler's. If not, they are the state's arithmetic alone.
+        bytes_per_device: XLA's arguments + outputs - aliases + temporaries.
+        bytes_by_kind: that sum's parts.
+        offloaded_bytes: what each device keeps in host memory besides.
+        collectives: by kind, the calls in a step and the bytes that each device sends.
+        advice: keys to change, if it does not fit.
+        hlo: the compiled program's text.
+    """
+
+    target: str
+    mesh: dict[str, int]
+    parameters: int
+    compiled: bool
+    bytes_per_device: int
+    capacity: int
+    bytes_by_kind: dict[str, int]
+    offloaded_bytes: int
+    collectives: dict[str, Traffic]
+    bubble: float
+    advice: list[str]
+    hlo: str = dataclasses.field(repr=False)
+
+    @property
+    def fits(self) -> bool:
+        return self.bytes_per_device <= self.capacity
+
+    def as_json(self) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(self).items() if name != "hlo"}
+        return fields | {"fits": self.fits, "collectives": {k: v._asdict() for k, v in self.collectives.items()}}
+
+    def __str__(self) -> str:
+        spare = format_bytes(abs(self.capacity - self.bytes_per_device))
+        verdict = f"fits, with {spare} to spare" if self.fits else f"does not fit, by {spare}"
+        sizes = self.bytes_by_kind | {"total": self.bytes_per_device}
+        mesh = " x ".join(f"{axis} {size}" for axis, size in self.mesh.items())
+        lines = [
+            f"{self.target}: {self.parameters:,} parameters on {mesh}",
+            "bytes per device:",
+            *(f"  {kind:12} {format_bytes(size):>10}" for kind, size in sizes.items()),
+            f"of {format_bytes(self.capacity)}: {verdict}",
+        ]
+        if self.offloaded_bytes:
+            lines.append(f"in host memory: {format_bytes(self.offloaded_bytes)} for each device")
+        if not self.compiled:
+            lines.append("This is only the state's arithmetic: nothing was compiled, and activations are not counted.")
+        if self.collectives:
+            lines.append("collectives in a step, and what each device sends:")
+            lines += [f"  {k:19} {t.calls:>6,} calls {format_bytes(t.bytes):>10}" for k, t in self.collectives.items()]
+        lines.append(f"pipeline bubble: {self.bubble:.1%}")
+        return "\n".join([*lines, *["to make it fit:"] * bool(self.advice), *(f"  {line}" for line in self.advice)])
+
+
+def advise(config: Config, sizes: dict[str, int], rows_per_device: int, shards: int, remat: str | None) -> list[str]:
+    """What frees the most first. `remat` is the built-in model's, and None for another."""
+    weights, moments, rest = sizes["weights"], sizes["optimizer"], sizes.get("temporaries", 0)
+    state, zero = weights + moments, config.zero
+    options = [
+        (zero.stage < 3 and shards > 1, state, "zero.stage=3 shards the weights, moments and gradients"),
+        (config.mesh.replicas > 1, state / 2, "mesh.replicas=1 shards the state over more devices"),
+        (
+            config.pipeline.schedule == "gpipe" and config.pipeline.stages > 1,
+            rest,
+            "pipeline.schedule=1f1b keeps fewer activations",
+        ),
+        (
+            remat not in (None, "full") and config.pipeline.stages == 1,
+            rest,
+            "model.remat=full keeps only each layer's input",
+        ),
+        (
+            rest and rows_per_device > 1,
+            rest * 0.9,
+            f"batch.microbatches={config.batch.microbatches * rows_per_device} runs one row at a time",
+        ),
+        (config.precision.compute == "float32", rest / 2, "precision.compute=bfloat16 halves the activations"),
+        (not zero.offload_optimizer, moments, f"zero.offload_optimizer=true moves {format_bytes(moments)} to the host"),
+        (not zero.offload_params, weights, f"zero.offload_params=true moves {format_bytes(weights)} to the host"),
+        (remat is not None and rest, rest / 3, "a shorter data.sequence_length shrinks the activations"),
+        (True, 0, "a target with more devices or more memory"),
+    ]
+    return [line for applies, _, line in sorted(options, key=lambda option: -option[1]) if applies]

@@ -1,0 +1,68 @@
+"""The hardware that a plan can be made for."""
+
+import contextlib
+import importlib.util
+import math
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from jax.experimental import topologies
+
+from zerojax.errors import ConfigError
+
+_GIB = 2**30
+# What the compiler may use of a chip's memory, and how many of the number in a slice's name make a chip.
+_TPUS = {"v4": (30.75, 2), "v5e": (15.75, 1), "v5p": (95.74, 2), "v6e": (31.25, 1)}
+_GPUS = {"t4": 15, "l4": 22.4, "a100-40gb": 40, "a100": 80, "h100": 79.6, "h200": 140.4, "b200": 179}
+_FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+_CUBIC = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8", 512: "8x8x8"}
+_CUBIC |= {1024: "8x8x16", 2048: "8x16x16", 4096: "16x16x16"}
+
+
+class Target(NamedTuple):
+    name: str
+    kind: str
+    devices: int
+    capacity: int  # bytes on each
+    topology: str | None  # None for GPUs
+
+    def tpu_devices(self) -> list[Any]:
+        """Devices that only the compiler knows."""
+        if not importlib.util.find_spec("libtpu"):
+            raise ConfigError(f"a plan for {self.name} needs the TPU compiler; install zerojax's tpu extra, on Linux")
+        alone = {"chips_per_host_bounds": (1, 1, 1)} if self.devices == 1 else {}
+        with _without_a_tpu():
+            return topologies.get_topology_desc(f"{self.kind}:{self.topology}", "tpu", **alone).devices
+
+
+def parse_target(name: str) -> Target:
+    """A TPU slice by its Cloud name, such as `v6e-16`, or a GPU and their number, such as `h100-8`."""
+    plain = name.lower().replace("v5litepod", "v5e")
+    kind, count = found.groups() if (found := re.fullmatch(r"(.+?)[-x]([1-9]\d{0,5})", plain)) else (plain, "1")
+    if kind in _GPUS:
+        return Target(name, kind, int(count), int(_GPUS[kind] * _GIB), None)
+    if kind not in _TPUS:
+        raise ConfigError(
+            f"unknown target '{name}'; give a kind and a size, as in v6e-16 or h100-8, of {', '.join([*_TPUS, *_GPUS])}"
+        )
+    capacity, cores = _TPUS[kind]
+    slices = {chips * cores: shape for chips, shape in (_FLAT if cores == 1 else _CUBIC).items()}
+    if int(count) not in slices:
+        raise ConfigError(f"there is no slice '{name}'; the sizes of {kind} are {', '.join(map(str, slices))}")
+    shape = slices[int(count)]
+    return Target(name, kind, math.prod(map(int, shape.split("x"))), int(capacity * _GIB), shape)
+
+
+@contextlib.contextmanager
+def _without_a_tpu() -> Iterator[None]:
+    """Unless told, libtpu asks a cloud metadata server where it is. Later processes must not inherit the answers."""
+    told = {"TPU_SKIP_MDS_QUERY": "1", "TPU_WORKER_HOSTNAMES": "localhost", "TPU_ACCELERATOR_TYPE": "v5litepod-4"}
+    added = {key: value for key, value in (told | {"ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}).items() if key not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for key in added.keys() - {"TPU_SKIP_MDS_QUERY"}:
+            del os.environ[key]
