@@ -7,8 +7,7 @@ run() { echo "== $*" && "$@" || status=1; }
 
 run python -m pytest -q -m gpu -o addopts=--import-mode=importlib
 run python benchmarks/norm.py
-run python benchmarks/muon.py --width 2048 --target 2
-run python -m zerojax.train configs/tiny.yaml "run.dir=$(mktemp -d)" run.steps=30 checkpoint.every=0 optimizer.lr=1e-3 \
-  model.layers=16 model.width=2048 model.heads=32 model.kv_heads=8 model.mlp_width=8192 model.remat=dots \
-  batch.size=8 data.sequence_length=2048
+run python benchmarks/muon.py --width 2048 --target 2 --rounds 20 --layout replicated --torch
+run python benchmarks/step_gpu.py
+run python -m zerojax.train "run.dir=$(mktemp -d)" run.steps=30 precision.compute=float16 zero.offload_optimizer=true
 exit $status

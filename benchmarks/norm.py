@@ -1,12 +1,17 @@
-"""`global_norm`'s backends against `optax.tree.norm`, on gradients shaped like a Llama's.
+"""`global_norm`'s backends against `optax.tree.norm` and `torch._foreach_norm`, on gradients shaped like a Llama's.
 
     python benchmarks/norm.py [--width 2048] [--layers 16]
 
-The defaults are about a billion parameters, for an accelerator. On a CPU, try `--width 256`.
+The defaults are about a billion parameters, for an accelerator. On a CPU, try `--width 256`. `auto` should be
+no slower than either peer, and read at 90% of the rate at which a copy reads and writes.
 """
 
 import argparse
 import functools
+import importlib.util
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
 
 import jax
 import numpy as np
@@ -14,6 +19,14 @@ import optax
 from timing import compare
 
 import zerojax
+
+
+def with_pytorch(grads):
+    import torch
+
+    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    tensors = [torch.tensor(np.asarray(grad), device=device) for grad in grads]
+    return lambda: torch.stack(torch._foreach_norm(tensors)).norm().item()
 
 
 def main():
@@ -35,8 +48,14 @@ def main():
             calls[backend] = call
         except zerojax.ConfigError as error:
             print(f"{backend:7} left out: {error}")
-    for name, seconds in compare(calls).items():
-        print(f"{name:7} {seconds * 1e3:8.3f} ms  {size / seconds / 1e9:7.1f} GB/s")
+    if importlib.util.find_spec("torch"):
+        calls["torch"] = with_pytorch(grads)
+        np.testing.assert_allclose(calls["torch"](), calls["optax"](), rtol=1e-2)
+    times = compare(calls | {"copy": functools.partial(jax.jit(lambda leaves: [-leaf for leaf in leaves]), grads)})
+    bandwidth = 2 * size / times.pop("copy")
+    for name, seconds in times.items():
+        rate = size / seconds
+        print(f"{name:7} {seconds * 1e3:8.3f} ms  {rate / 1e9:7.1f} GB/s, {rate / bandwidth:.0%} of a copy's")
 
 
 if __name__ == "__main__":

@@ -110,18 +110,3 @@ def finish(process, seconds=240):
     finally:
         process.kill()
     return process.returncode, output
-
-
-def loops_around(hlo, pattern):
-    """For each instruction of a compiled program that matches `pattern`, how many loops it is inside."""
-    bodies = dict(re.findall(r"(?ms)^(?:ENTRY )?%(\S+) \([^\n]*\{$(.*?)^\}", hlo))
-    callers = {
-        name: (caller, kind == "body")
-        for caller, text in bodies.items()
-        for kind, name in re.findall(r"(body|calls|to_apply)=%([\w.-]+)", text)
-    }
-
-    def depth(name):
-        return depth(callers[name][0]) + callers[name][1] if name in callers else 0
-
-    return [depth(name) for name, text in bodies.items() for _ in re.findall(pattern, text)]

@@ -1,10 +1,9 @@
 import re
+import runpy
 
 import pytest
 
 from tests.common import ROOT
-from zerojax import load_config
-from zerojax.trees import leaf_paths
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLES = [(page.name, code) for page in PAGES for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text())]
@@ -18,11 +17,22 @@ def test_a_code_sample_runs(tmp_path, monkeypatch, page, code):
     assert names.keys() & {"engine", "optimizer"}
 
 
-def test_every_config_key_is_documented():
-    keys = leaf_paths(_as_leaves(load_config().model_dump()))
-    page = (ROOT / "docs/config.md").read_text()
-    assert [key for key in keys if f"`{key.replace('/', '.')}`" not in page] == []
+def test_the_config_page_is_what_the_schema_gives():
+    assert runpy.run_path(ROOT / "docs/generate_config.py")["page"]() == (ROOT / "docs/config.md").read_text("utf-8")
 
 
-def _as_leaves(section):
-    return {key: _as_leaves(value) for key, value in section.items()} if isinstance(section, dict) else 0
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        text = (page.parent / target if target else page).read_text("utf-8")
+        headings = [
+            re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", text)
+        ]
+        assert anchor in ("", *headings), target
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/*.py")))
+def test_an_example_learns(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    losses = runpy.run_path(ROOT / "examples" / name)["main"]()
+    assert losses[-1] < losses[0] / 2

@@ -1,7 +1,6 @@
 """What zerojax needs from Python and its libraries that has no public name, and their faults that it avoids."""
 
 import threading
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +28,6 @@ def avoid_cached_programs_over_gloo(mesh: Mesh) -> None:
     """On CPUs only process 0 finds its programs in JAX's persistent cache, and on JAX 0.12 they then deadlock."""
     is_cached = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
     if is_cached and mesh.is_multi_process and mesh.devices.flat[0].platform == "cpu":
-        warnings.warn("turning off JAX's compilation cache, which deadlocks several CPU processes", stacklevel=4)
         jax.config.update("jax_enable_compilation_cache", False)
         compilation_cache.reset_cache()
 

@@ -118,3 +118,36 @@ def test_a_removed_key_is_refused_before_any_other_complaint(tmp_path, key, valu
 def test_a_removed_key_is_refused_in_a_setting(setting):
     with pytest.raises(ConfigError, match="'graph_harvesting' was removed"):
         load_config(setting)
+
+
+def test_a_file_as_people_save_it_gives_the_clean_files_config(tmp_path):
+    clean = load_config(
+        {"optimizer": {"name": "adamw", "lr": 1e-3}, "zero": {"stage": 2}, "model": {"lora": {"targets": ["up"]}}}
+    )
+    text = "# notes\r\noptimizer: {name: AdamW, lr: '1e-3'}  # more\r\n"
+    text += "zero: {stage: '2'}\r\nmodel: {lora: {targets: Up}}\r\n"
+    assert load_config(write(tmp_path, text, "mes réglages.yaml", "utf-16")) == clean
+    assert load_config(clean, "model.lora=null").model.lora is None
+
+
+BEYOND_LIMITS = {
+    "size.yaml": "#" * 2**21,
+    "depth.yaml": "a: " + "[" * 5000,
+    "depth.json": '{"a": ' * 50000,
+    "dots.yaml": "a" + ".a" * 400 + ": 1",
+    "cycle.yaml": "a: &a {b: *a}",
+    "aliases.yaml": "k0: &k0 [1, 1]\n" + "".join(f"k{n + 1}: &k{n + 1} [{f'*k{n}, ' * 9}]\n" for n in range(20)),
+    "merges.yaml": "k0: &k0 {a: 1}\n" + "".join(f"k{n + 1}: &k{n + 1} {{<<: [*k{n}, *k{n}]}}\n" for n in range(60)),
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_LIMITS)
+def test_a_config_beyond_the_limits_is_refused(tmp_path, name):
+    with pytest.raises(ConfigError, match=f"{name}.* a config may"):
+        load_config(write(tmp_path, BEYOND_LIMITS[name], name))
+
+
+def test_a_config_cannot_name_python_code(tmp_path):
+    with pytest.raises(ConfigError, match="could not determine a constructor"):
+        load_config(write(tmp_path, f"seed: !!python/object/apply:os.mkdir [{tmp_path}/made]"))
+    assert not (tmp_path / "made").exists()

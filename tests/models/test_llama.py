@@ -9,6 +9,7 @@ from tests.common import SGD, assert_close, collectives, make
 from tests.reference import muon_direction
 from zerojax import load_config
 from zerojax.engine.initialize import prepare
+from zerojax.kernels import cross_entropy, cross_entropy_tiled
 from zerojax.models import Llama, language_model_loss
 from zerojax.trees import by_path
 
@@ -112,3 +113,18 @@ def test_muon_on_the_last_mlps_alone_is_the_reference_and_goes_back_no_further(d
     engine.step(BATCH)
     assert_close(engine.params, expected, 1e-4)
     assert engine._program._losses[0].frozen_layers == 2
+
+
+@pytest.mark.parametrize(("tied", "replicas"), [(False, 1), (True, 2)])
+def test_a_vocabulary_taken_in_tiles_gives_the_same_step(monkeypatch, tied, replicas):
+    model = build({"model": {"tie_embeddings": tied, "vocab_size": 42}})
+    whole, tiled = (
+        make(model, language_model_loss, SGD, f"mesh.replicas={replicas}", devices=2 * replicas) for _ in "ab"
+    )
+    batch = BATCH | {"targets": 41 - BATCH["targets"]}
+    loss = whole.step(batch)["loss"]
+    monkeypatch.setattr(cross_entropy, "_LARGEST_WHOLE_HEAD", 1)
+    monkeypatch.setattr(cross_entropy_tiled, "_LOGITS_AT_ONCE", 400)
+    assert tiled.step(batch)["loss"] == pytest.approx(float(loss), rel=1e-6)
+    assert "reduce_scatter" in tiled.lower(batch).as_text()
+    assert_close(tiled.params, whole.params)

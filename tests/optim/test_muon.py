@@ -12,6 +12,7 @@ from tests.common import ONES, assert_close, collectives, make, normal, with_gra
 from zerojax import make_optimizer
 from zerojax.optim import exchange
 from zerojax.optim.newton_schulz import orthogonalize
+from zerojax.plan import plan
 
 
 def first_update(grads, *config):
@@ -100,3 +101,27 @@ def test_the_gram_form_takes_fewer_operations_on_wide_matrices():
         return lowered.cost_analysis()["flops"]
 
     assert flops(4) < 0.7 * flops(1)
+
+
+@pytest.mark.parametrize(("devices", "replicas", "stage"), [(8, 1, 3), (6, 1, 0), (8, 2, 1)])
+def test_devices_that_outnumber_the_matrices_share_them(devices, replicas, stage):
+    shapes = {"a": (256, 256), "b": (256, 256), "tall": (2600, 257), "banded": (515, 600)}
+    grads, weights = normal(0, **shapes), {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+    config = ["optimizer.lr=1", f"zero.stage={stage}", f"mesh.replicas={replicas}"]
+    engine, alone = (make(weights, with_gradients(grads), c, devices=n) for c, n in ((config, devices), ([], 1)))
+    ours, whole = (each.lower(ONES).compile().cost_analysis()["flops"] for each in (engine, alone))
+    assert ours < 2.2 * whole * replicas / devices
+    engine.step(ONES)
+    assert_close(engine.params, {name: -reference.muon_direction(grad) for name, grad in grads.items()}, 2e-3)
+
+
+@pytest.mark.tpu_compiler
+def test_on_tpus_the_exchange_holds_a_few_whole_matrices_however_many_there_are(tpus):
+    def loss_fn(model, batch, key):
+        return jnp.sum(model["w"] ** 2) * batch.mean()
+
+    rules = {"optimizer": {"rules": [{"match": "w", "matrix": {"in": 1, "out": 2}}]}}
+    result = plan(lambda: {"w": jnp.zeros((256, 2048, 2048))}, loss_fn, rules, batch=ONES, target="v5e-4")
+    shard = 256 * 2048 * 2048 // 4
+    assert result.collectives["all-to-all"] == (2 * 16, 2 * 2 * shard * 3 // 4)  # there and back, in bfloat16
+    assert result.bytes_by_kind["temporaries"] < 3 * 2 * shard + 16 * 2**24

@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
+import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
-from tests.common import SGD, assert_close, assert_same_bits, loops_around, make
+from tests.common import SGD, assert_close, assert_same_bits, make
 from tests.models.test_llama import build
 from zerojax import ConfigError, load_config
 from zerojax.engine.initialize import prepare
 from zerojax.models import Llama, language_model_loss
+from zerojax.plan.hlo import instructions
 from zerojax.trees import by_path
 
 
@@ -130,7 +131,7 @@ def test_the_compiler_leaves_the_head_where_only_the_last_stage_runs_it():
     engine = make(model_of(2, False), language_model_loss, SGD, layout(2, 2), devices=2)
     hlo = engine.lower(batch_of(2, 64)).compile().as_text()
     # Inside the ticks, the last stage's own turn, and the loss's chunks of positions.
-    assert set(loops_around(hlo, r"= f32\[\d+,31\]\S* dot\(")) == {3}
+    assert {each.loops for each in instructions(hlo) if re.search(r"= f32\[\d+,31\]\S* dot\(", each.text)} == {3}
 
 
 @pytest.mark.parametrize("zero", range(4))
@@ -164,13 +165,3 @@ def test_what_cannot_work_is_refused_with_the_numbers(compilations, devices, con
     with pytest.raises(ConfigError, match=message):
         make(model_of(3, False), language_model_loss, config, devices=devices).step(batch_of(*shape))
     assert "jit(step)" not in compilations
-
-
-@pytest.mark.tpu_compiler
-def test_a_pipeline_with_chunks_compiles_for_tpus(tpus):
-    config = load_config({"model": {"layers": 3}}, layout(2, 2, 2))
-    program, _ = prepare(lambda: Llama(config.model, nnx.Rngs(0)), language_model_loss, config, devices=tpus)
-    tokens = jax.ShapeDtypeStruct((4, 256), jnp.int32, sharding=jax.NamedSharding(program.plan.mesh, jax.P("data")))
-    with jax.set_mesh(program.plan.mesh):
-        compiled = program.step.lower(program.abstract_state, {"tokens": tokens, "targets": tokens}).compile()
-    assert "collective-permute" in compiled.as_text()

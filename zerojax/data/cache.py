@@ -15,10 +15,13 @@ import filelock
 from zerojax.errors import ConfigError
 
 
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "zerojax"
+
+
 def cached(root: str | None, identity: Any, version: Any, build: Callable[[Path], None]) -> Path:
     """The folder that `build` filled for this `identity`. A new `version` of it replaces the earlier ones."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "zerojax"
-    shelf = Path(root or home).expanduser() / _digest(identity)
+    shelf = Path(root or cache_home()).expanduser() / _digest(identity)
     folder = shelf / _digest(version)
     if folder.exists():
         return folder

@@ -38,7 +38,10 @@ def fetching_layers(plan: Blueprint, masters: Arrays, loss: Pipeline) -> Pipelin
 
     def fetch(stand_ins: Arrays, index: jax.Array) -> Arrays:
         def layer(path: str, place: Placement) -> jax.Array:
-            return place.rows(1).constrain(_read(masters[path], place, index, 1).astype(plan.compute_dtype))[0]
+            master = _read(masters[path], place, index, 1)
+            if plan.compute_dtype == jnp.bfloat16:  # a TPU's compiler would move a bare cast out of the loop
+                master = jax.lax.reduce_precision(master, exponent_bits=8, mantissa_bits=7)
+            return place.rows(1).constrain(master.astype(plan.compute_dtype))[0]
 
         return stand_ins | {path: _in_place_of(stand_ins[path], layer(path, place)) for path, place in places.items()}
 

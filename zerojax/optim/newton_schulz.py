@@ -7,6 +7,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from zerojax.sharding.mesh import platform_of
+
 Coefficients = tuple[tuple[float, float, float], ...]
 
 _JORDAN: Coefficients = ((3.4445, -4.7750, 2.0315),) * 5
@@ -99,7 +101,8 @@ def _symmetric_product(left: jax.Array, right: jax.Array) -> jax.Array:
     """A product that is known to be symmetric: its bands of rows from the diagonal on, and their mirror images."""
     size = left.shape[-2]
     bands = min(_MOST_BANDS, size // _THINNEST_BAND)
-    if bands < 2:
+    # A TPU's compiler takes seconds over each large product, and bands would make that many minutes.
+    if bands < 2 or platform_of(jax.sharding.get_abstract_mesh()) == "tpu":
         return _product(left, right)
     starts = [size * band // bands for band in range(bands + 1)]
     upper = [_product(left[..., start:stop, :], right[..., start:]) for start, stop in itertools.pairwise(starts)]

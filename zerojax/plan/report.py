@@ -70,7 +70,7 @@ def advise(config: Config, sizes: dict[str, int], rows_per_device: int, shards: 
     weights, moments, rest = sizes["weights"], sizes["optimizer"], sizes.get("temporaries", 0)
     state, zero = weights + moments, config.zero
     options = [
-        (zero.stage < 3 and shards > 1, state, "zero.stage=3 shards the weights, moments and gradients"),
+        (zero.stage < 3 and shards > 1, state + rest, "zero.stage=3 shards the weights, moments and gradients"),
         (config.mesh.replicas > 1, state / 2, "mesh.replicas=1 shards the state over more devices"),
         (
             config.pipeline.schedule == "gpipe" and config.pipeline.stages > 1,

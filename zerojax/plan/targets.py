@@ -32,9 +32,10 @@ class Target(NamedTuple):
         """Devices that only the compiler knows."""
         if not importlib.util.find_spec("libtpu"):
             raise ConfigError(f"a plan for {self.name} needs the TPU compiler; install zerojax's tpu extra, on Linux")
-        alone = {"chips_per_host_bounds": (1, 1, 1)} if self.devices == 1 else {}
+        options: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1)} if self.devices == 1 else {}
+        options |= {"chip_config_name": "megacore"} if self.kind == "v4" else {}  # a chip's two cores as one device
         with _without_a_tpu():
-            return topologies.get_topology_desc(f"{self.kind}:{self.topology}", "tpu", **alone).devices
+            return topologies.get_topology_desc(f"{self.kind}:{self.topology}", "tpu", **options).devices
 
 
 def parse_target(name: str) -> Target:

@@ -1,6 +1,7 @@
 """The trainer's command line."""
 
 import argparse
+import contextlib
 import re
 import traceback
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 import jax
 
 from zerojax.commands import run_command
+from zerojax.data.cache import cache_home
 from zerojax.errors import ConfigError, ZerojaxError
 from zerojax.train import cluster
 from zerojax.train.settings import as_yaml, trainer_config, with_model
@@ -25,6 +27,15 @@ docs/config.md lists every key."""
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_intermixed_args(argv)
     return run_command(lambda: _train(arguments))
+
+
+def keep_compiled_programs() -> None:
+    """Turns on JAX's persistent cache, unless the environment already says where it is or that it is off."""
+    folder = cache_home() / "compiled"
+    with contextlib.suppress(OSError):  # a read-only home only means compiling again
+        if jax.config.jax_compilation_cache_dir is None:
+            folder.mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
 
 
 def _train(arguments: argparse.Namespace) -> None:

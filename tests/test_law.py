@@ -1,0 +1,113 @@
+"""Layout never changes the result: random models, rules and layouts against one device.
+
+`ZEROJAX_CASES=300 pytest tests/test_law.py` draws more.
+"""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import zerojax
+from tests.common import assert_close, assert_same_bits, make
+
+ROWS, LENGTH = 240, 4  # 240 rows divide into any layout below
+
+
+class Model(nnx.Module):
+    """A stack that carries a running sum along the sequence, between an embedding that may be tied and a head."""
+
+    def __init__(self, random, layers):
+        def weight(*shape):
+            return nnx.Param(jnp.asarray(0.4 * random.standard_normal(shape), jnp.float32))
+
+        width, inner, outer = random.choice([1, 2, 3, 5, 7, 8, 12, 17], 3)
+        self.embed = weight(outer, width)
+        self.layers = nnx.Dict(
+            up=weight(layers, width, inner), down=weight(layers, inner, width), bias=weight(layers, inner)
+        )
+        self.out = self.embed if random.random() < 0.5 else weight(outer, width)
+        self.nothing, self.gain, self.unused = weight(width, 0), weight(), weight(3, 2)
+
+
+def block(layer, x, unit):
+    h = jnp.tanh(x @ layer.up[...] + layer.bias[...])
+    so_far = h.cumsum(1) + (0 if unit.past is None else unit.past.sum(0)[:, None])
+    return x + 0.3 * so_far @ layer.down[...], h.sum(1)
+
+
+def after(model, x, unit):
+    y = (1 + model.gain[...]) * x @ model.out[...].T + (x @ model.nothing[...]).sum(-1, keepdims=True)
+    errors = (jnp.sin(y) - unit.batch["x"][..., -y.shape[-1] :]) ** 2 * unit.batch["mask"][..., None]
+    return zerojax.Loss(total=errors.sum(), count=unit.batch["mask"].sum())
+
+
+LOSS = zerojax.Pipeline(
+    layers="layers",
+    before=lambda model, unit: unit.batch["x"][..., : len(model.embed[...])] @ model.embed[...],
+    block=block,
+    after=after,
+    keeps=lambda layer, x: x[:, 0] @ layer.up[...],
+)
+
+
+def draw_optimizer(random, layers):
+    scales = [*random.choice([0, 0.5, 1], layers - 1).tolist(), 1]
+    rules = [
+        {"match": "layers/*", "lr_scale": random.permutation(scales).tolist()},
+        {"match": str(random.choice(["embed", "out", "layers/up", "gain"])), "lr_scale": 0},
+        {"match": "layers/down", "use": "sgd", "weight_decay": 0.3},
+    ]
+    rules = [rule for rule in rules if random.random() < 0.5]
+    rules += [{"match": "layers/[ud]*", "matrix": {"in": 1, "out": 2}}]
+    # A large eps, since Adam would turn the rounding of a gradient near zero into a whole step.
+    settings = {"lr": 0.03, "eps": 1e-2, "momentum": 0.5, "weight_decay": 0.1, "clip_norm": random.choice([0, 0.3])}
+    return {
+        "optimizer": settings | {"name": str(random.choice(["muon", "muon", "adamw", "sgd", "lamb"])), "rules": rules}
+    }
+
+
+def draw_layout(random, layers):
+    def divisor(number, most=8):
+        return int(random.choice([each for each in range(1, most + 1) if number % each == 0]))
+
+    devices = int(random.choice([2, 3, 4, 5, 6, 8]))
+    stages = divisor(devices, layers)
+    config = {
+        "mesh.replicas": divisor(devices // stages, 2),
+        "zero.stage": int(random.integers(4)),
+        "zero.min_shard_size": int(random.choice([0, 0, 20])),
+        "zero.offload_optimizer": bool(random.random() < 0.25),
+        "zero.offload_params": bool(random.random() < 0.25),
+        "batch.microbatches": divisor(ROWS * stages // devices, 3),
+        "pipeline.stages": stages,
+        "pipeline.schedule": str(random.choice(["1f1b", "gpipe"])),
+        "pipeline.sequence_chunks": int(random.choice([1, 1, 2, 4])),
+    }
+    return config, devices
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("ZEROJAX_CASES", "4"))))
+def test_a_run_that_changes_layout_midway_is_that_of_one_device(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    layers = int(random.integers(1, 6))
+    model, optimizer = Model(random, layers), draw_optimizer(random, layers)
+    layouts = [({}, 1), draw_layout(random, layers), draw_layout(random, layers)]
+    print(optimizer, layouts, jax.tree.map(jnp.shape, nnx.to_pure_dict(nnx.state(model))))
+    alone, engine, second = (make(model, LOSS, optimizer, config, devices=devices) for config, devices in layouts)
+    for step in range(4):
+        if step == 2:
+            engine.save(tmp_path)
+            engine.wait()
+            second.load(tmp_path)
+            assert_same_bits(dict(second.params), dict(engine.params))
+            engine = second
+        batch = {
+            "x": random.standard_normal((ROWS, LENGTH, 17), np.float32),
+            "mask": random.random((ROWS, LENGTH)) < 0.6,
+        }
+        assert_close(engine.step(batch), alone.step(batch), 1e-4)
+    assert_close(engine.params, alone.params, 1e-4)

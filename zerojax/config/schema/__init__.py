@@ -1,0 +1,64 @@
+"""Every config key, with its type, range, default and meaning. docs/config.md is generated from these."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from zerojax.config.schema.engine import (
+    BatchConfig,
+    LossScaleConfig,
+    MeshConfig,
+    PipelineConfig,
+    PrecisionConfig,
+    ReportConfig,
+    ZeroConfig,
+)
+from zerojax.config.schema.fields import NUMBER, Section
+from zerojax.config.schema.model import LoraConfig, ModelConfig
+from zerojax.config.schema.optimizer import MuonConfig, NormBackend, OptimizerConfig, Rule, ScheduleConfig
+from zerojax.config.schema.trainer import CheckpointConfig, DataConfig, EvalConfig, RunConfig, SampleConfig
+
+__all__ = [
+    "BatchConfig",
+    "CheckpointConfig",
+    "Config",
+    "DataConfig",
+    "EvalConfig",
+    "LoraConfig",
+    "LossScaleConfig",
+    "MeshConfig",
+    "ModelConfig",
+    "MuonConfig",
+    "NormBackend",
+    "OptimizerConfig",
+    "PipelineConfig",
+    "PrecisionConfig",
+    "ReportConfig",
+    "Rule",
+    "RunConfig",
+    "SampleConfig",
+    "ScheduleConfig",
+    "Section",
+    "ZeroConfig",
+]
+
+
+class Config(Section):
+    """A validated config. Build one with `load_config`."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**32), NUMBER] = 0
+    """Of the loss's `key`; in the trainer, also of the weights and the data order."""
+    mesh: MeshConfig = MeshConfig()
+    zero: ZeroConfig = ZeroConfig()
+    batch: BatchConfig = BatchConfig()
+    precision: PrecisionConfig = PrecisionConfig()
+    pipeline: PipelineConfig = PipelineConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    report: ReportConfig = ReportConfig()
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    eval: EvalConfig = EvalConfig()
+    sample: SampleConfig = SampleConfig()
+    run: RunConfig = RunConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()

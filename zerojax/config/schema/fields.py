@@ -1,0 +1,86 @@
+"""What the config's sections and values have in common."""
+
+import re
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def not_empty(value: Any) -> Any:
+    if not value:
+        raise ValueError("should not be empty")
+    return value
+
+
+def _is_named(annotation: Any) -> bool:
+    return get_origin(annotation) is Literal or any(map(_is_named, get_args(annotation)))
+
+
+def _a_slice(value: str) -> str:
+    if not re.fullmatch(r"(-?\d+)?:(-?\d+)?", value):
+        raise ValueError("should be a slice in quotes, such as ':-4' for all but the last four")
+    return value
+
+
+NUMBER = BeforeValidator(_not_a_flag)
+# Choosing by type gives one complaint about a bad value, where a plain union gives two.
+_ONE_OR_SEVERAL = Discriminator(lambda value: " " if isinstance(value, list | tuple) else "")
+Count = Annotated[int, Field(ge=1), NUMBER]
+CountOrZero = Annotated[int, Field(ge=0), NUMBER]
+Positive = Annotated[float, Field(gt=0), NUMBER]
+NonNegative = Annotated[float, Field(ge=0), NUMBER]
+BelowOne = Annotated[float, Field(ge=0, lt=1), NUMBER]
+Fraction = Annotated[float, Field(ge=0, le=1), NUMBER]
+Text = Annotated[str, BeforeValidator(lambda v: getattr(v, "__fspath__", lambda: v)()), Field(min_length=1)]
+NameOrFolder = Annotated[Text, AfterValidator(lambda name: name.rstrip("/") or name)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(as_list)]
+Dims = Annotated[tuple[Annotated[int, NUMBER], ...], BeforeValidator(as_list), AfterValidator(not_empty)]
+Scale = Annotated[
+    Annotated[NonNegative, Tag("")] | Annotated[tuple[NonNegative, ...], AfterValidator(not_empty), Tag(" ")],
+    _ONE_OR_SEVERAL,
+]
+Paths = Annotated[
+    Annotated[Text, Tag("")] | Annotated[tuple[Text, ...], AfterValidator(not_empty), Tag(" ")], _ONE_OR_SEVERAL
+]
+Slice = Annotated[str, AfterValidator(_a_slice)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, serialize_by_alias=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_section_is_default(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _names_have_any_letter_case(cls, value: Any, info: ValidationInfo) -> Any:
+        if not _is_named(cls.model_fields[str(info.field_name)].annotation):
+            return value
+        if isinstance(value, list | tuple):
+            return [item.lower() if isinstance(item, str) else item for item in value]
+        return value.strip().lower() if isinstance(value, str) else value
