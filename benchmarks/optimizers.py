@@ -12,7 +12,7 @@ from pathlib import Path
 
 from zerojax.train import train
 
-RATES = {"muon": (2e-3, 3e-3, 5e-3), "adamw": (5e-4, 1e-3, 2e-3)}
+RATES = {"muon": (1e-3, 3e-3, 1e-2, 3e-2), "adamw": (3e-4, 1e-3, 3e-3, 1e-2)}
 
 
 def main():

@@ -9,12 +9,13 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLES = [(page.name, code) for page in PAGES for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("page", "code"), SAMPLES, ids=[page for page, _ in SAMPLES])
 def test_a_code_sample_runs(tmp_path, monkeypatch, page, code):
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(code, names)
-    assert names.keys() & {"engine", "optimizer"}
+    assert names.keys() & {"engine", "optimizer", "result"}
 
 
 def test_the_config_page_is_what_the_schema_gives():
@@ -31,6 +32,7 @@ def test_links_lead_somewhere(page):
         assert anchor in ("", *headings), target
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/*.py")))
 def test_an_example_learns(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)

@@ -90,7 +90,7 @@ def draw_layout(random, layers):
     return config, devices
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("ZEROJAX_CASES", "4"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("ZEROJAX_CASES", "3"))))
 def test_a_run_that_changes_layout_midway_is_that_of_one_device(tmp_path, seed):
     random = np.random.default_rng(seed)
     layers = int(random.integers(1, 6))

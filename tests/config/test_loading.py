@@ -137,7 +137,7 @@ BEYOND_LIMITS = {
     "dots.yaml": "a" + ".a" * 400 + ": 1",
     "cycle.yaml": "a: &a {b: *a}",
     "aliases.yaml": "k0: &k0 [1, 1]\n" + "".join(f"k{n + 1}: &k{n + 1} [{f'*k{n}, ' * 9}]\n" for n in range(20)),
-    "merges.yaml": "k0: &k0 {a: 1}\n" + "".join(f"k{n + 1}: &k{n + 1} {{<<: [*k{n}, *k{n}]}}\n" for n in range(60)),
+    "merges.yaml": "k0: &k0 {a: 1}\n" + "".join(f"k{n + 1}: &k{n + 1} {{<<: *k{n}, a{n}: 1}}\n" for n in range(600)),
 }
 
 

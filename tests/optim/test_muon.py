@@ -121,7 +121,7 @@ def test_on_tpus_the_exchange_holds_a_few_whole_matrices_however_many_there_are(
         return jnp.sum(model["w"] ** 2) * batch.mean()
 
     rules = {"optimizer": {"rules": [{"match": "w", "matrix": {"in": 1, "out": 2}}]}}
-    result = plan(lambda: {"w": jnp.zeros((256, 2048, 2048))}, loss_fn, rules, batch=ONES, target="v5e-4")
-    shard = 256 * 2048 * 2048 // 4
+    result = plan(lambda: {"w": jnp.zeros((1024, 1024, 1024))}, loss_fn, rules, batch=ONES, target="v5e-4")
+    shard = 2**30 // 4
     assert result.collectives["all-to-all"] == (2 * 16, 2 * 2 * shard * 3 // 4)  # there and back, in bfloat16
     assert result.bytes_by_kind["temporaries"] < 3 * 2 * shard + 16 * 2**24

@@ -10,7 +10,7 @@ from zerojax import read_manifest
 SMALL = [
     *["model.layers=1", "model.width=16", "model.heads=2", "model.dropout=0.1", "data.sequence_length=16"],
     *["zero.min_shard_size=0", "optimizer.lr=0.02", "schedule.name=cosine", "schedule.total_steps=300"],
-    *["eval.every=0", "sample.tokens=0"],
+    *["eval.every=0", "sample.tokens=0", "report.tensorboard=false"],
 ]
 
 

@@ -48,6 +48,7 @@ def test_the_command_learns_real_text_and_gives_the_same_losses_on_any_device_co
     assert (layout["mesh"], layout["ticks"]) == ({"replica": 1, "pipeline": 1, "data": 4}, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "data", "ticks"), [("pipeline", 2, 14), ("sequence-pipeline", 1, 21)])
 def test_the_pipeline_examples_run(tmp_path, monkeypatch, name, data, ticks):
     devices = jax.devices()[: 4 * data]

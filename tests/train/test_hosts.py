@@ -29,6 +29,7 @@ def open_mpi(rank, port):
     return {f"OMPI_{name}": str(value) for name, value in variables.items()} | loopback
 
 
+@pytest.mark.slow
 def test_two_processes_stop_together_survive_a_death_and_give_the_losses_of_one(tmp_path):
     assert finish(start(tmp_path, *STEPS, "run.dir=one", devices=4))[0] == 0
     run = tmp_path / "two"

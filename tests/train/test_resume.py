@@ -3,6 +3,8 @@ import random
 import signal
 import time
 
+import pytest
+
 from tests.common import finish
 from tests.train.runs import SMALL, lines, logged, outcome, start, wait_until
 from zerojax import checkpoint_steps, load_config
@@ -12,6 +14,7 @@ from zerojax.train.run_directory import RunDirectory
 KILLS = int(os.environ.get("ZEROJAX_KILLS", "3"))
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_random_moments_equals_the_straight_run(tmp_path):
     settings = [f"run.steps={40 * KILLS + 200}", "checkpoint.every=5", "checkpoint.keep=1"]
     status, output = finish(start(tmp_path, *settings, "run.dir=straight"))

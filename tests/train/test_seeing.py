@@ -38,7 +38,13 @@ def test_a_run_on_chats_reports_resumes_and_exports(train, tmp_path, monkeypatch
     json_lines(tmp_path / "held.jsonl", *({"prompt": a, "completion": b} for a, b in itertools.pairwise(words[:38])))
     monkeypatch.setitem(flops._PEAKS, "cpu", 1e-3)
     settings = ["data.path=train.jsonl", "eval.path=held.jsonl", "data.tokenizer=t", "data.sequence_length=32"]
-    settings += ["eval.every=2", "batch.size=4", "run.export=out", "checkpoint.dir=elsewhere"]
+    settings += [
+        "eval.every=2",
+        "batch.size=4",
+        "report.tensorboard=true",
+        "run.export=out",
+        "checkpoint.dir=elsewhere",
+    ]
     status, output = train(
         *settings, "run.steps=3", "report.profile_steps=[2, 3]", "sample.tokens=5", "sample.prompt=hi"
     )
