@@ -1,5 +1,6 @@
 """Causal grouped-query attention: splash on TPUs, cuDNN on the GPUs that have it, XLA elsewhere."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 from zerojax.kernels.gpus import compute_capability
 from zerojax.sharding.hints import knows_its_devices, map_rows
 from zerojax.sharding.mesh import platform_of
+
+_MOST_BANDS, _THINNEST_BAND = 2, 128
 
 
 class Sight(NamedTuple):
@@ -46,13 +49,27 @@ def causal_attention(queries: jax.Array, keys: jax.Array, values: jax.Array, sig
         return jax.nn.dot_product_attention(
             queries, keys, values, mask=mask, is_causal=is_triangle, implementation="cudnn"
         )
+    length, key_length = queries.shape[1], keys.shape[1]
+    # A band of queries needs no key past its end. That is known here only without chunks.
+    bands = max(1, min(_MOST_BANDS, length // _THINNEST_BAND)) if length == key_length else 1
+    ends = [length * band // bands for band in range(bands + 1)]
+    mixed = [
+        _plain(queries[:, start:stop], keys[:, :seen], values[:, :seen], visible[:, start:stop, :seen])
+        for start, stop in itertools.pairwise(ends)
+        for seen in [key_length - length + stop]
+    ]
+    return jnp.concatenate(mixed, axis=1)
+
+
+def _plain(queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> jax.Array:
     rows, length, heads, head_width = queries.shape
     # The heads of a group become more queries of one head, so keys and values are never repeated.
-    grouped = queries.reshape(rows, length, keys.shape[2], -1, head_width) * head_width**-0.5
-    scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, keys, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf))
-    mixed = jnp.einsum("bhgqk,bkhd->bhgqd", weights.astype(values.dtype), values)
-    return mixed.transpose(0, 3, 1, 2, 4).reshape(rows, length, heads, head_width)
+    grouped = (queries * head_width**-0.5).swapaxes(1, 2).reshape(rows, keys.shape[2], -1, head_width)
+    scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, keys.swapaxes(1, 2), preferred_element_type=jnp.float32)
+    scores = jnp.where(jnp.tile(visible, (1, heads // keys.shape[2], 1))[:, None], scores, -jnp.inf)
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    mixed = jnp.einsum("bhqk,bhkd->bhqd", weights.astype(values.dtype), values.swapaxes(1, 2), preferred_element_type=jnp.float32)
+    return (mixed / weights.sum(-1, keepdims=True)).astype(values.dtype).reshape(rows, heads, length, head_width).swapaxes(1, 2)
 
 
 def _splash_takes(queries: jax.Array, keys: jax.Array) -> bool:

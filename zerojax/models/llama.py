@@ -31,7 +31,8 @@ class Projection(nnx.Linear):
         self.lora = nnx.data(Adapter(fan_in, fan_out, lora, jax.random.fold_in(key, 2)) if lora else None)
 
     def __call__(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
-        y = super().__call__(x)
+        # As one matrix: with two dims to sum over, XLA on a CPU transposes the activations for the kernel's gradient.
+        y = super().__call__(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
         return y if self.lora is None else y + self.lora(x)
 
 
@@ -85,6 +86,15 @@ class Attention(nnx.Module):
         return zeros, zeros
 
 
+@jax.custom_vjp
+def _gated(gate: jax.Array, up: jax.Array) -> jax.Array:
+    """Its backward pass keeps only the two inputs, where autodiff would keep five arrays of their size."""
+    return jax.nn.silu(gate) * up
+
+
+_gated.defvjp(lambda *inputs: (_gated.fun(*inputs), inputs), lambda inputs, grad: jax.vjp(_gated.fun, *inputs)[1](grad))
+
+
 class SwiGLU(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         mlp_width = config.spelled_out().mlp_width
@@ -94,7 +104,7 @@ class SwiGLU(nnx.Module):
         self.down = Projection("down", mlp_width, config.width, config, rngs, bias=config.mlp_bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down(shard_rows(jax.nn.silu(self.gate(x)) * self.up(x)))
+        return self.down(shard_rows(_gated(self.gate(x), self.up(x))))
 
 
 class Block(nnx.Module):
