@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from zerojax.engine.adapters import ModelArrays
 from zerojax.engine.batches import count_rows, cut
+from zerojax.engine.fetching import fetching_layers
 from zerojax.engine.loss import Tally, tally
-from zerojax.engine.offload import fetching_layers
 from zerojax.engine.pipelined import run_pipeline
 from zerojax.engine.protocol import Pipeline
 from zerojax.engine.state import Blueprint, State

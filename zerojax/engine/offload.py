@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from zerojax.engine.protocol import Pipeline
 from zerojax.engine.state import Blueprint, State
 from zerojax.loops import loop
 from zerojax.optim.groups import Treatment
@@ -23,41 +22,6 @@ from zerojax.sharding.placement import Placement
 from zerojax.trees import Arrays
 
 _PIECE_ELEMENTS = 2**22  # on a device
-
-
-def fetching_layers(plan: Blueprint, masters: Arrays, loss: Pipeline) -> Pipeline:
-    """The same loss, taking each layer from its master weights as it runs it, wherever those are.
-
-    The stack in the compute dtype then only collects the gradient, and the compiler never makes it.
-    """
-    layouts = {path: layout for path, layout in plan.layouts.items() if loss.stacks(path) and not layout.working}
-    places = {path: layout.master for path, layout in layouts.items() if not layout.master.axes[0]}
-    is_offloaded = any(place.host for place in places.values())
-    if not is_offloaded and all(masters[path].dtype == plan.compute_dtype for path in places):
-        return loss
-
-    def fetch(stand_ins: Arrays, index: jax.Array) -> Arrays:
-        def layer(path: str, place: Placement) -> jax.Array:
-            master = _read(masters[path], place, index, 1)
-            if plan.compute_dtype == jnp.bfloat16:  # a TPU's compiler would move a bare cast out of the loop
-                master = jax.lax.reduce_precision(master, exponent_bits=8, mantissa_bits=7)
-            return place.rows(1).constrain(master.astype(plan.compute_dtype))[0]
-
-        return stand_ins | {path: _in_place_of(stand_ins[path], layer(path, place)) for path, place in places.items()}
-
-    def remat(model: Any) -> str:
-        asked = loss.remat_of(model)
-        return "dots" if is_offloaded and asked == "none" else asked
-
-    return dataclasses.replace(loss, fetch=fetch, remat=remat)
-
-
-@jax.custom_vjp
-def _in_place_of(stand_in: jax.Array, weight: jax.Array) -> jax.Array:
-    return weight
-
-
-_in_place_of.defvjp(lambda stand_in, weight: (weight, None), lambda _, grad: (grad, None))
 
 
 def update_in_pieces(
@@ -95,18 +59,18 @@ def _update_leaf(
     def update(start: Any, size: int, current: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         where = layout.optimizer.rows(size) if size < length else layout.optimizer
         # The piece's optimizer has every layer's scale at 1, since which layers they are is known only as it runs.
-        scales = _read(jnp.asarray(treatment.scales), None, start, size)
+        scales = read_rows(jnp.asarray(treatment.scales), None, start, size)
         piece = dataclasses.replace(treatment, shape=where.shape, lr_scale=(1.0,) * size if scales.ndim else 1.0)
         assert plan.optimizer.for_leaves
         optimizer = plan.optimizer.for_leaves({path: piece}, {path: where})
         # A count for the whole leaf is read as it was before the first piece.
         old = [
-            _read(now if now.ndim else was, place, start, size)
+            read_rows(now if now.ndim else was, place, start, size)
             for now, was, place in zip(current, arrays, places, strict=True)
         ]
         weight = {path: where.constrain(old[0])}
         before = jax.tree.unflatten(jax.tree.structure(jax.eval_shape(optimizer.init, weight)), [clock, *old[1:]])
-        updates, after = optimizer.update({path: finish(_read(grad, None, start, size))}, before, weight)
+        updates, after = optimizer.update({path: finish(read_rows(grad, None, start, size))}, before, weight)
         new = [weight[path] + scales * updates[path], *jax.tree.leaves(after.groups)]
         if scales.ndim:
             new = [
@@ -132,7 +96,8 @@ def _rows_at_once(treatment: Treatment, placement: Placement) -> int:
     return min(shape[0], 2 ** (rows.bit_length() - 1))  # a TPU moves whole tiles
 
 
-def _read(array: jax.Array, placement: Placement | None, start: Any, size: int) -> jax.Array:
+def read_rows(array: jax.Array, placement: Placement | None, start: Any, size: int) -> jax.Array:
+    """`size` indices of the first dim from `start` on, on the devices."""
     length = placement.shape[:1] if placement else array.shape[:1]
     if length not in ((), (size,)):
         array, placement = jax.lax.dynamic_slice_in_dim(array, start, size), placement and placement.rows(size)

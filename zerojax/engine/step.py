@@ -81,10 +81,9 @@ def _update(
     masters = {
         path: layouts[path].optimizer.constrain(layouts[path].master.fetch(state.params[path])) for path in trained
     }
-    before = state.optimizer
-    updates, optimizer = plan.optimizer.update(grads, before, masters, value=loss)
+    updates, optimizer = plan.optimizer.update(grads, state.optimizer, masters, value=loss)
     params = {path: trained[path].where_trained(master + updates[path], master) for path, master in masters.items()}
-    return _commit(applied, (params, optimizer), (masters, before))
+    return _commit(applied, (params, optimizer), (masters, state.optimizer))
 
 
 def _commit(applied: jax.Array, new: PyTree, old: PyTree) -> PyTree:

@@ -68,8 +68,15 @@ def _plain(queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.
     scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, keys.swapaxes(1, 2), preferred_element_type=jnp.float32)
     scores = jnp.where(jnp.tile(visible, (1, heads // keys.shape[2], 1))[:, None], scores, -jnp.inf)
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
-    mixed = jnp.einsum("bhqk,bhkd->bhqd", weights.astype(values.dtype), values.swapaxes(1, 2), preferred_element_type=jnp.float32)
-    return (mixed / weights.sum(-1, keepdims=True)).astype(values.dtype).reshape(rows, heads, length, head_width).swapaxes(1, 2)
+    mixed = jnp.einsum(
+        "bhqk,bhkd->bhqd", weights.astype(values.dtype), values.swapaxes(1, 2), preferred_element_type=jnp.float32
+    )
+    return (
+        (mixed / weights.sum(-1, keepdims=True))
+        .astype(values.dtype)
+        .reshape(rows, heads, length, head_width)
+        .swapaxes(1, 2)
+    )
 
 
 def _splash_takes(queries: jax.Array, keys: jax.Array) -> bool:

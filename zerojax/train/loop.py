@@ -2,16 +2,16 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 from flax import nnx
 
 from zerojax.checkpoint import read_manifest
 from zerojax.config import Config
 from zerojax.config.comparing import changed_keys
-from zerojax.data import Dataset, open_dataset
+from zerojax.data import Dataset, Tokenizer, open_dataset
 from zerojax.data.batches import batches
 from zerojax.engine import Engine, initialize
 from zerojax.engine.batches import check_length
@@ -37,7 +37,6 @@ def run(config: Config, seconds: float, *, may_exit: bool = False) -> Engine | N
     """Runs or resumes `config` on every process, each waiting at most `seconds` for the others."""
     check_length(config.data.sequence_length, config.pipeline.sequence_chunks)
     hosts = Hosts.of()
-    say: Callable[..., None] = print if hosts.is_leader else lambda *_, **__: None
     given = config.model_dump(mode="json", exclude={"data": {"path", "cache_dir"}, "eval": {"path"}})
     _check_hosts_agree(hosts, given, seconds)  # the same text may lie elsewhere on each host
     config, tokenizer = hosts.all_succeed("fetch the model", lambda: with_model(config), _PATIENCE)
@@ -49,58 +48,66 @@ def run(config: Config, seconds: float, *, may_exit: bool = False) -> Engine | N
         if out := config.run.export:
             hosts.from_leader("check run.export", lambda: check_target(folder.path, Path(out).expanduser()), seconds)
         if step >= config.run.steps:
-            say(f"{folder.path} is already finished, at step {step}; raise run.steps to extend it")
+            _say(f"{folder.path} is already finished, at step {step}; raise run.steps to extend it")
         else:
-            data = hosts.all_succeed(
-                "read the data",
-                lambda: open_dataset(config.data, config.eval, tokenizer, config.model.vocab_size),
-                _PATIENCE,
-            )
-            _check_hosts_agree(
-                hosts, {"the text's fingerprint": data.fingerprint, "held-out rows": data.held_out.size}, seconds
-            )
-            check_prompt(sample_prompt(config.sample.prompt, data), config.model.vocab_size)
-            engine = hosts.all_succeed("build the model", lambda: _build(config, resumes=step > 0), _PATIENCE)
-            say(engine.summary(), _describe(config, data), sep="\n", flush=True)
-            if step:
-                engine.load(folder.checkpoints, step)
-                say(f"resuming from step {step} in {folder.checkpoints}")
-                if hosts.is_leader and read_manifest(folder.checkpoints, step).extra != {"data": data.fingerprint}:
-                    _log.warning("the text is not the one that the checkpoint was trained on")
-            hosts.from_leader("start", lambda: _start(folder, engine, data, step), seconds)
+            data = _open_data(config, tokenizer, hosts, seconds)
+            engine = _start(folder, data, step, hosts, seconds)
             with StopRequest(hosts, seconds, may_exit=may_exit) as stop:
                 step = _run_steps(engine, data, folder, stop, step, hosts.is_leader)
             if step < config.run.steps:
                 saved = (
                     "saved; the same command resumes"
                     if config.checkpoint.every
-                    else "checkpoint.every is 0, so not saved"
+                    else "not saved, as checkpoint.every is 0"
                 )
-                say(f"stopped by a signal at step {step}: {saved}")
+                _say(f"stopped by a signal at step {step}: {saved}")
                 return engine
-            if text := sample(engine, data):
-                say(f"sample:\n{text}")
-                hosts.from_leader(
-                    "keep the sample", lambda: (folder.path / "sample.txt").write_text(text, "utf-8"), seconds
-                )
-            say(f"done: {folder.metrics.path}")
+            if (text := sample(engine, data)) and hosts.is_leader:
+                _say(f"sample:\n{text}")
+                (folder.path / "sample.txt").write_text(text, "utf-8")
+            _say(f"done: {folder.metrics.path}")
         if out:
-            say(f"exported step {hosts.from_leader('export', lambda: export(folder.path, out), _PATIENCE)} to {out}")
+            _say(f"exported step {hosts.from_leader('export', lambda: export(folder.path, out), _PATIENCE)} to {out}")
     return engine
 
 
-def _build(config: Config, *, resumes: bool) -> Engine:
+def _say(text: str) -> None:
+    if jax.process_index() == 0:
+        print(text, flush=True)
+
+
+def _open_data(config: Config, tokenizer: Tokenizer, hosts: Hosts, seconds: float) -> Dataset:
+    vocab_size = config.model.vocab_size
+    data = hosts.all_succeed(
+        "read the data", lambda: open_dataset(config.data, config.eval, tokenizer, vocab_size), _PATIENCE
+    )
+    _check_hosts_agree(
+        hosts, {"the text's fingerprint": data.fingerprint, "held-out rows": data.held_out.size}, seconds
+    )
+    if config.sample.tokens:
+        check_prompt(sample_prompt(config.sample.prompt, data), vocab_size)
+    return data
+
+
+def _start(folder: RunDirectory, data: Dataset, step: int, hosts: Hosts, seconds: float) -> Engine:
+    """The engine at `step`, with the folder made ready for the steps after it."""
+    config = folder.config
+
     def build() -> Llama:
-        if config.model.pretrained and not resumes:
+        if config.model.pretrained and not step:
             return load_pretrained(config.model.pretrained, config)
         return Llama(config.model, nnx.Rngs(config.seed))
 
-    return initialize(build, language_model_loss, config)
-
-
-def _start(folder: RunDirectory, engine: Engine, data: Dataset, step: int) -> None:
-    folder.start(engine, step)
-    write_assets(folder.path, engine.config, data.reader)
+    engine = hosts.all_succeed("build the model", lambda: initialize(build, language_model_loss, config), _PATIENCE)
+    _say(f"{engine.summary()}\n{_describe(config, data)}")
+    if step:
+        engine.load(folder.checkpoints, step)
+        _say(f"resuming from step {step} in {folder.checkpoints}")
+        if hosts.is_leader and read_manifest(folder.checkpoints, step).extra != {"data": data.fingerprint}:
+            _log.warning("the text is not the one that the checkpoint was trained on")
+    hosts.from_leader("start", lambda: folder.start(engine, step), seconds)
+    hosts.from_leader("keep the tokenizer", lambda: write_assets(folder.path, config, data.reader), _PATIENCE)
+    return engine
 
 
 def _describe(config: Config, data: Dataset) -> str:
