@@ -1,3 +1,4 @@
+import importlib.metadata
 import importlib.util
 import os
 from pathlib import Path
@@ -6,7 +7,8 @@ from pathlib import Path
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 if os.environ["JAX_PLATFORMS"] == "cpu":
     # The models are tiny, so optimising their machine code would be most of a test's time.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    older_emitters = " --xla_cpu_use_fusion_emitters=false" * importlib.metadata.version("jaxlib").startswith("0.10.")
+    os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{older_emitters}")
 os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
     TPU_WORKER_HOSTNAMES="localhost",

@@ -66,8 +66,8 @@ def test_no_device_holds_the_whole_model_while_it_is_built(monkeypatch, width):
     peaks, real_jit = [], jax.jit
 
     def measuring_jit(function, **options):
-        def run():
-            compiled = real_jit(function, **options).lower().compile()
+        def run(*static):
+            compiled = real_jit(function, **options).lower(*static).compile()
             memory = compiled.memory_analysis()
             peaks.append(memory.temp_size_in_bytes + memory.output_size_in_bytes)
             return compiled()
@@ -76,7 +76,7 @@ def test_no_device_holds_the_whole_model_while_it_is_built(monkeypatch, width):
 
     program, materialize = prepare(lambda: Deep(nnx.Rngs(0), width), deep_loss)
     monkeypatch.setattr(jax, "jit", measuring_jit)
-    arrays = materialize(program.model_placements)
+    arrays = materialize(program.model_placements, program.plan.master_dtypes)
     whole = 4 * width * width * 4
     assert bytes_on_fullest_device(arrays) < 1.01 * whole / 8
     assert 0 < peaks[0] < 0.7 * whole

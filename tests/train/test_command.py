@@ -23,6 +23,7 @@ SMALL = [
 QUIET = ["eval.every=0", "sample.tokens=0"]
 
 
+@pytest.mark.slow
 def test_the_command_learns_real_text_and_gives_the_same_losses_on_any_device_count(tmp_path):
     for devices in (1, 4):
         command = [

@@ -89,8 +89,8 @@ def test_a_folder_in_use_or_of_unknown_origin_is_refused(train, tmp_path):
             assert (status, f"in use by another trainer (process {os.getpid()}" in output) == (1, True)
     (tmp_path / "run/metrics.jsonl").write_text('{"step": 1}\n')
     assert "of unknown origin" in train()[1]
-    (tmp_path / "other/config.json").write_text('{"model_type": "llama"}')
-    assert "holds config.json of unknown origin" in train("run.dir=other")[1]
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    assert "holds config.json of unknown origin" in train("run.dir=.")[1]
 
 
 def test_rewinding_drops_later_lines_and_one_cut_short(tmp_path):
