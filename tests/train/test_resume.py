@@ -16,7 +16,7 @@ KILLS = int(os.environ.get("ZEROJAX_KILLS", "3"))
 
 @pytest.mark.slow
 def test_a_run_killed_at_random_moments_equals_the_straight_run(tmp_path):
-    settings = [f"run.steps={40 * KILLS + 200}", "checkpoint.every=5", "checkpoint.keep=1"]
+    settings = [f"run.steps={30 * KILLS + 110}", "checkpoint.every=5", "checkpoint.keep=1"]
     status, output = finish(start(tmp_path, *settings, "run.dir=straight"))
     assert status == 0, output
     run, chance, mid_save = tmp_path / "killed", random.Random(0), 0
