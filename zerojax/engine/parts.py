@@ -23,7 +23,7 @@ class Parts:
 
     @classmethod
     def of(cls, path: str, adapter: Adapter, arrays: ModelArrays) -> Self:
-        inside = {name: [_under(p, path) for p in parameter.paths] for name, parameter in adapter.parameters.items()}
+        inside = {name: [is_under(p, path) for p in parameter.paths] for name, parameter in adapter.parameters.items()}
         stacked = [name for name, answers in inside.items() if any(answers)]
         if not stacked:
             prefixes = {name.rsplit("/", cut)[0] for name in inside for cut in range(name.count("/") + 1)}
@@ -59,7 +59,7 @@ class Parts:
         own = dict(state)
         for slot in self.adapter.slots:
             if slot.kind == "state":
-                in_stack = _under(slot.path, self.path) or _under(slot.path.partition("/")[2], self.path)
+                in_stack = is_under(slot.path, self.path) or is_under(slot.path.partition("/")[2], self.path)
                 if layer is not None and in_stack and own[slot.path].shape[:1] == (self.layers,):
                     own[slot.path] = jnp.asarray(own[slot.path])[layer]
                 if slot.static:
@@ -84,11 +84,11 @@ class Parts:
 
         if not is_linen(model):
             return descend(model)
-        has_stack = (name for name in model if any(_under(path, self.path) for path in by_path(model[name])))
+        has_stack = (name for name in model if any(is_under(path, self.path) for path in by_path(model[name])))
         return {name: descend(model[name]) for name in has_stack}
 
 
-def _under(path: str, prefix: str) -> bool:
+def is_under(path: str, prefix: str) -> bool:
     return f"{path}/".startswith(f"{prefix}/")
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from zerojax.engine.adapters import split
-from zerojax.engine.parts import Parts
+from zerojax.engine.parts import Parts, is_under
 from zerojax.errors import ConfigError
 from zerojax.optim.groups import Treatment
 from zerojax.sharding import gather, shard_rows
@@ -108,7 +108,7 @@ class Pipeline:
         return dataclasses.replace(self, frozen_layers=min(firsts, default=0))
 
     def stacks(self, path: str) -> bool:
-        return f"{path}/".startswith(f"{self.layers}/")
+        return is_under(path, self.layers)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -32,7 +32,8 @@ def restore(program: Program, state: State, reader: Reader, *, weights_only: boo
     considered = [name for name in leaves if name.item and (name.is_model or not weights_only)]
     loaded = [name for name in considered if _is_saved(name, records[name], manifest, program)]
     missing = set() if weights_only else set(considered) - set(loaded)
-    fresh = [name for name in leaves if not name.item or name in missing]
+    is_fresh = [not name.item or name in missing for name in leaves]
+    fresh = list(compress(leaves, is_fresh))
     if not weights_only:
         notes += changes.describe(manifest.training, treatments) or _unexplained(fresh, loaded, manifest)
     if rounded := [
@@ -64,7 +65,6 @@ def restore(program: Program, state: State, reader: Reader, *, weights_only: boo
         leaves[name] = from_regions(values.pop(name), placements[name])
     if fresh:
         partial = jax.tree.unflatten(structure, leaves.values())
-        is_fresh = [not name.item or name in missing for name in leaves]
         made = program.first_arrays(
             ModelArrays(partial.params, partial.model), lambda state: list(compress(jax.tree.leaves(state), is_fresh))
         )
