@@ -98,6 +98,25 @@ def test_a_template_cannot_reach_python(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{% set r = range(99999) %}{% for i in r %}{% for j in r %}{% endfor %}{% endfor %}", "runs for more than"),
+        ("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}", "runs for more than"),
+        ("{{ 9 ** (9 ** 9) }}", "too large"),
+        ("{{ 10 ** 10 * 'a' }}", "too large"),
+        ("{% if true %}" * 500 + "{% endif %}" * 500, "nested too deeply"),
+        ("{# nothing #}", "writes nothing"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_template_that_would_not_end_is_stopped(tmp_path, monkeypatch, template, message):
+    monkeypatch.setattr("zerojax.data.template._SECONDS", 0.05)
+    (tmp_path / "own.jinja").write_text(template)
+    with pytest.raises(ConfigError, match=message):
+        counted_text(tmp_path, {"messages": CHAT}, f"data.chat_template={tmp_path}/own.jinja")
+
+
 def test_token_files_are_read_where_they_lie_with_their_documents(tmp_path):
     make_tokenizer(tmp_path / "t")
     (tmp_path / "d").mkdir()
