@@ -2,8 +2,8 @@
 
     python benchmarks/overhead.py [--devices 1]
 
-The loop is as fast as one can be written: flat state, donated buffers, one step in flight, and Optax's clipping and
-AdamW. It does not skip non-finite steps. Both sides must reach the same loss. The target is within 3%.
+The loop is as fast as one can be written: flat state, donated buffers, each step queued behind the last, and Optax's
+clipping and AdamW. It does not skip non-finite steps. Both sides must reach the same loss. The target is within 3%.
 """
 
 import argparse
@@ -41,9 +41,8 @@ def by_hand(model, mesh):
 
     def step(batch):
         nonlocal carry, last
-        batch = jax.device_put(batch, rows)
-        jax.block_until_ready(last)
-        carry, last = update(carry, batch)
+        before, (carry, last) = last, update(carry, jax.device_put(batch, rows))
+        jax.block_until_ready(before)
         return last
 
     return step

@@ -77,6 +77,15 @@ def assert_same_bits(actual, expected):
         assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes()), path
 
 
+def saved_count(engine, folder, path):
+    """Adam's count for a parameter, as plain Orbax reads it from a checkpoint."""
+    import orbax.checkpoint as ocp
+
+    engine.save(folder)
+    engine.wait()
+    return ocp.StandardCheckpointer().restore(max(folder.iterdir()) / "state")[f"optimizer/{path}/count"].tolist()
+
+
 def snapshot(tree):
     return jax.tree.map(np.array, tree)
 

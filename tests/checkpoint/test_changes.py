@@ -6,14 +6,14 @@ import optax
 import pytest
 
 from tests import reference
-from tests.common import ONES, assert_close, assert_same_bits, make, normal, with_gradients
+from tests.common import ONES, assert_close, assert_same_bits, make, normal, saved_count, with_gradients
 
 GRADS = normal(0, w=(6, 10), bias=10, scale=(3, 10))
 ADAMS_STEP = {path: np.sign(grad) for path, grad in GRADS.items()}  # at any count, for a constant gradient
 
 
-def engine_with(*rules, devices=1, **options):
-    config = {"optimizer": {"lr": 1, "clip_norm": 0, "rules": list(rules)}}
+def engine_with(*rules, devices=1, offload=False, **options):
+    config = {"optimizer": {"lr": 1, "clip_norm": 0, "rules": list(rules)}, "zero.offload_optimizer": offload}
     return make(GRADS, with_gradients(GRADS), config, devices=devices, **options)
 
 
@@ -48,17 +48,18 @@ def test_a_newly_trainable_leaf_takes_a_first_step_and_a_newly_frozen_one_has_no
     assert_close(moved, {"w": 0 * GRADS["w"], "bias": -ADAMS_STEP["bias"], "scale": went_on * ADAMS_STEP["scale"]})
 
 
-@pytest.mark.parametrize("now", [1, [1, 1, 1]])
-def test_newly_trainable_layers_of_a_stack_have_their_own_bias_correction(tmp_path, caplog, now):
+@pytest.mark.parametrize(("now", "offload"), [(1, False), ([1, 1, 1], False), (1, True)])
+def test_newly_trainable_layers_of_a_stack_have_their_own_bias_correction(tmp_path, caplog, monkeypatch, now, offload):
+    monkeypatch.setattr("zerojax.engine.offload._PIECE_ELEMENTS", 2)
     saved(tmp_path / "a", engine_with({"match": "scale", "lr_scale": [0, 1, 1]}))
-    engine = engine_with({"match": "scale", "lr_scale": now}, devices=5)
+    engine = engine_with({"match": "scale", "lr_scale": now}, devices=5, offload=offload)
     engine.load(tmp_path / "a")
     assert lines(caplog) == ["newly trainable, so the moments start from zero: scale layers [0]"]
     assert_close({"scale": change(engine)["scale"]}, {"scale": ADAMS_STEP["scale"]})
     engine.save(tmp_path / "b")
     again = engine_with()
     again.load(tmp_path / "b")
-    assert again.state.optimizer.groups.inner_states["adamw"].inner_state["scale"]["count"].tolist() == [1, 4, 4]
+    assert saved_count(again, tmp_path / "c", "scale") == [1, 4, 4]
 
 
 def test_layers_that_were_frozen_for_a_while_start_afresh(tmp_path, caplog):

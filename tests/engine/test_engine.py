@@ -69,7 +69,7 @@ def test_a_run_that_only_skips_stops_and_names_the_bad_leaf(caplog):
         engine.step(ONES)
     with pytest.raises(DivergedError, match=r"20 steps in a row.*the gradient of spoiled is not finite"):
         engine.step(ONES)
-    assert caplog.text.count("was skipped") == 20
+    assert (caplog.text.count("was skipped"), engine.state.step) == (20, 20)
 
 
 @pytest.mark.parametrize("devices", [1, 2])

@@ -74,7 +74,7 @@ def test_muon_gives_the_float32_update_and_inputs_can_be_cast():
 def test_auto_picks_float16_on_a_gpu_without_bfloat16(monkeypatch, capability, dtype):
     monkeypatch.setattr(settling, "platform_of", lambda _: "gpu")
     monkeypatch.setattr(settling, "compute_capability", lambda: capability)
-    assert settling.compute_dtype(load_config(), jax.sharding.get_abstract_mesh()) == dtype
+    assert settling.compute_dtype(load_config().precision, jax.sharding.get_abstract_mesh()) == dtype
 
 
 def test_gradients_can_be_added_up_in_bfloat16():

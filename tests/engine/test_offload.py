@@ -8,7 +8,7 @@ from tests.checkpoint.test_round_trip import logical
 from tests.common import ONES, Net, assert_close, assert_same_bits, make, net_batch, net_loss, normal, with_gradients
 from tests.pipeline.test_llama import batch_of, layout, model_of
 from zerojax import load_config
-from zerojax.engine import offload, state
+from zerojax.engine import offload
 from zerojax.engine.initialize import prepare
 from zerojax.models import Llama, language_model_loss
 
@@ -68,7 +68,7 @@ def test_results_are_unchanged_and_checkpoints_move_both_ways(tmp_path, compilat
 
 
 def test_a_builder_makes_the_same_weights_in_host_memory_and_a_users_transformation_works(monkeypatch):
-    monkeypatch.setattr(state, "_SMALL", 60)
+    monkeypatch.setattr("zerojax.sharding.stored._SMALL", 60)
     engines = [
         make(lambda: Net(nnx.Rngs(0)), net_loss, c, devices=3, optimizer=optax.adam(0.1))
         for c in ([], [OPTIMIZER, PARAMS])

@@ -14,6 +14,7 @@ from tests.common import (
     bytes_on_fullest_device,
     make,
     normal,
+    saved_count,
     with_gradients,
 )
 from zerojax import ConfigError
@@ -111,7 +112,7 @@ def test_scales_multiply():
 
 
 @pytest.mark.parametrize("optimizer", [None, optax.adamw(0.1, weight_decay=0.5)], ids=["muon", "custom"])
-def test_frozen_layers_keep_their_bits_and_stay_out_of_the_norm(optimizer):
+def test_frozen_layers_keep_their_bits_and_stay_out_of_the_norm(tmp_path, optimizer):
     weights, grads = normal(0, kernel=(4, 6, 10), scale=(4, 6)), normal(1, kernel=(4, 6, 10), scale=(4, 6))
     weights["scale"][0, 0], grads["kernel"][1] = -0.0, np.inf
     config = rules({"match": "*", "lr_scale": [0, 0, 0.5, 1], "weight_decay": 0.5, "matrix": {"in": 1, "out": 2}})
@@ -124,12 +125,7 @@ def test_frozen_layers_keep_their_bits_and_stay_out_of_the_norm(optimizer):
         assert_same_bits(after[:2], weights[path][:2])
         assert (after[2:] != weights[path][2:]).all()
     if optimizer is None:
-        assert engine.state.optimizer.groups.inner_states["adamw"].inner_state["scale"]["count"].tolist() == [
-            0,
-            0,
-            2,
-            2,
-        ]
+        assert saved_count(engine, tmp_path, "scale") == [0, 0, 2, 2]
 
 
 @pytest.mark.parametrize(("frozen", "left"), [("nothing", ["adamw", "muon"]), ("w", ["adamw"]), ("b", ["muon"])])

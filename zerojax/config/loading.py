@@ -13,12 +13,13 @@ from zerojax.config.deepspeed.removed import refuse_removed_keys
 from zerojax.config.messages import explain
 from zerojax.config.parsing import parse_file, parse_setting, within_limits
 from zerojax.config.schema import Config
+from zerojax.config.schema.fields import all_keys
 from zerojax.errors import ConfigError
 
 _OneSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 ConfigSource: TypeAlias = _OneSource | list[Any] | tuple[Any, ...]
 
-_SWITCHED_OFF_BY_NULL = ("lora", "rope_scaling")
+_OPTIONAL = {keys[-1] for keys, field in all_keys(Config) if field.default is None}  # null switches such a section off
 
 
 def load_config(*sources: ConfigSource) -> Config:
@@ -94,10 +95,8 @@ def _nest(layer: Mapping[Any, Any], origin: str, problems: list[str]) -> dict[st
 
 
 def _merge(earlier: Any, later: Any, name: str = "") -> Any:
-    if (
-        isinstance(earlier, dict) and later is None and name not in _SWITCHED_OFF_BY_NULL
-    ):  # a section whose lines are all commented out
-        return earlier
+    if isinstance(earlier, dict) and later is None and name not in _OPTIONAL:
+        return earlier  # the later section's lines are all commented out
     if not (isinstance(earlier, dict) and isinstance(later, dict)):
         return later
     return {**earlier, **{key: _merge(earlier.get(key), value, key) for key, value in later.items()}}

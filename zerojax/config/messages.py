@@ -1,12 +1,12 @@
 """Pydantic's complaints, rewritten to name the source, the key and the fix."""
 
-import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic_core import ErrorDetails
 
-from zerojax.config.schema import Config, Section
+from zerojax.config.schema import Config
+from zerojax.config.schema.fields import all_keys
 from zerojax.errors import nearest
 
 _PLAIN_WORDS = {
@@ -47,20 +47,10 @@ def _has(node: Any, keys: Sequence[str | int]) -> bool:
 
 def _nearest_key(keys: Sequence[str | int]) -> str:
     *parents, word = (key for key in keys if isinstance(key, str))
-    known = list(_known_keys(Config))
+    known = [key for key, _ in all_keys(Config)]
     siblings = {key[-1]: key for key in known if list(key[:-1]) == parents}
     best = nearest(word.lower(), siblings)[0]
     # A real key in the wrong section is likelier than a wild misspelling of one in this section.
     elsewhere = [key for key in known if key[-1] == word]
     is_typo = best.startswith(word) or word.startswith(best)
     return ".".join(elsewhere[0] if elsewhere and not is_typo else siblings[best])
-
-
-def _known_keys(annotation: Any) -> Iterator[tuple[str, ...]]:
-    if isinstance(annotation, type) and issubclass(annotation, Section):
-        for name, field in annotation.model_fields.items():
-            key = field.alias or name
-            yield (key,)
-            yield from ((key, *inner) for inner in _known_keys(field.annotation))
-    for argument in typing.get_args(annotation):
-        yield from _known_keys(argument)

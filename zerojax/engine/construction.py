@@ -14,10 +14,10 @@ from jax.typing import DTypeLike
 
 from zerojax.config.schema import MeshConfig, ZeroConfig
 from zerojax.engine.adapters import Adapter, ModelArrays, split
-from zerojax.engine.state import make_stored, pack
 from zerojax.errors import ConfigError
 from zerojax.sharding.mesh import make_mesh
 from zerojax.sharding.placement import lay_out
+from zerojax.sharding.stored import make_stored, pack
 from zerojax.sharding.transfer import Streamed, to_devices
 
 Dtypes = Mapping[str, DTypeLike]

@@ -8,9 +8,10 @@ import numpy as np
 
 from zerojax.engine.adapters import ModelArrays
 from zerojax.engine.program import Program
-from zerojax.engine.state import State, shardings, unpack
+from zerojax.engine.state import State
 from zerojax.errors import nearest
 from zerojax.sharding.placement import Placement
+from zerojax.sharding.stored import shardings, unpack
 from zerojax.sharding.transfer import to_host
 from zerojax.trees import Arrays
 

@@ -16,12 +16,11 @@ from zerojax.engine import batches, restoring, saving
 from zerojax.engine.copies import Params, copy_model
 from zerojax.engine.interrupts import uninterrupted
 from zerojax.engine.program import Program
-from zerojax.engine.skips import report_skip
+from zerojax.engine.skips import SkipWatch
 from zerojax.engine.state import State
-from zerojax.engine.step import Health
 from zerojax.engine.summary import Summary, summarize
 from zerojax.hosts import Hosts
-from zerojax.optim.groups import Treatment
+from zerojax.optim.treatment import Treatment
 from zerojax.pipeline.schedules import Schedule
 from zerojax.trees import PyTree
 
@@ -32,9 +31,8 @@ class Engine:
     def __init__(self, program: Program, state: State) -> None:
         self._program = program
         self._state = state
-        self._trained_paths = list(program.plan.trained)
         self._rows_seen = 0
-        self._in_flight: Health | None = None
+        self._skips = self._new_watch()
         self._saving: concurrent.futures.Future[None] | None = None
         self._params: weakref.ref[Params] | None = None
 
@@ -50,11 +48,13 @@ class Engine:
         """
         with jax.set_mesh(self.mesh):
             batch = self._place_for_training(batch)
-            self._finish_step()
+            if self._skips.may_stop_the_run:
+                self._skips.follow(None)
             with uninterrupted():
                 self._detach_params()
-                self._state, metrics, self._in_flight = self._program.step(self._state, batch)
+                self._state, metrics, health = self._program.step(self._state, batch)
                 self._rows_seen += batches.count_rows(batch)
+        self._skips.follow(health)  # only now, so that the devices go from one step straight to the next
         return metrics
 
     def evaluate(self, batch: PyTree) -> dict[str, Any]:
@@ -97,7 +97,7 @@ class Engine:
             CheckpointError: if the save failed.
         """
         self._finish_save()
-        self._finish_step()
+        self._skips.follow(None)
 
     def load(self, directory: PathLike, step: int | None = None, *, weights_only: bool = False) -> int:
         """Loads a checkpoint saved under any layout, by default the newest, and returns its step.
@@ -115,7 +115,7 @@ class Engine:
             state = jax.block_until_ready(self._state)
             self._program, self._state = restoring.restore(self._program, state, reader, weights_only=weights_only)
             if not weights_only:
-                self._rows_seen, self._in_flight = reader.manifest.rows_seen, None
+                self._rows_seen, self._skips = reader.manifest.rows_seen, self._new_watch()
         return reader.manifest.step
 
     def local_rows(self, rows: int) -> np.ndarray:
@@ -184,7 +184,5 @@ class Engine:
             finished, self._saving = self._saving, None
             finished.result()
 
-    def _finish_step(self) -> None:
-        health, self._in_flight = self._in_flight, None
-        if health is not None:
-            report_skip(health, self._trained_paths, self.config.optimizer.max_skipped_steps)
+    def _new_watch(self) -> SkipWatch:
+        return SkipWatch(list(self._program.plan.trained), self.config.optimizer.max_skipped_steps)

@@ -22,6 +22,8 @@ from zerojax.engine.state import Blueprint
 from zerojax.errors import ConfigError
 from zerojax.optim import groups
 from zerojax.optim.optimizer import from_config, from_optax
+from zerojax.optim.schedules import run_schedule
+from zerojax.optim.treatment import FROZEN
 from zerojax.pipeline.schedules import make_schedule
 from zerojax.sharding.mesh import DATA, PIPELINE, make_mesh
 from zerojax.sharding.placement import lay_out
@@ -96,12 +98,10 @@ def prepare(
 def _plan(
     config: Config, mesh: Mesh, adapter: Adapter, parts: Parts | None, custom: optax.GradientTransformation | None
 ) -> Blueprint:
-    compute = compute_dtype(config, mesh)
+    compute = compute_dtype(config.precision, mesh)
     treatments = groups.assign(adapter.parameters, config.optimizer, custom=custom is not None)
     staged = parts.stacked if parts else ()
-    dtypes = {
-        path: config.precision.frozen if t.group == groups.FROZEN else "float32" for path, t in treatments.items()
-    }
+    dtypes = {path: config.precision.frozen if t.group == FROZEN else "float32" for path, t in treatments.items()}
     layouts = {
         path: lay_out(
             t.shape, mesh, config.zero, mixed_precision=dtypes[path] == "float32" != compute, stacked=path in staged
@@ -109,9 +109,8 @@ def _plan(
         for path, t in treatments.items()
     }
     if custom is None:
-        optimizer = from_config(
-            config, treatments, {path: layout.optimizer for path, layout in layouts.items()}, (PIPELINE, DATA)
-        )
+        rates, placements = run_schedule(config.schedule, config.run), {p: x.optimizer for p, x in layouts.items()}
+        optimizer = from_config(config.optimizer, rates, (PIPELINE, DATA), treatments, placements)
     else:
         optimizer = from_optax(custom, treatments, adapter.param_tree)
     pipeline, schedule = config.pipeline, None

@@ -7,8 +7,10 @@ import jax
 from zerojax.checkpoint.manifest import STATE, WEIGHTS, Training
 from zerojax.engine.program import Program
 from zerojax.engine.state import State
-from zerojax.optim.groups import CUSTOM, Treatment
+from zerojax.optim.treatment import CUSTOM, Treatment
 from zerojax.trees import leaf_paths
+
+APPLIED = "applied_updates"
 
 
 class Name(NamedTuple):
@@ -32,7 +34,7 @@ def names(program: Program) -> list[Name]:
     named = State(
         params={path: Name(WEIGHTS, path) for path in state.params},  # type: ignore[misc]
         working={path: Name("", path) for path in state.working},  # type: ignore[misc]
-        optimizer=[Name(STATE, "applied_updates"), moments],  # type: ignore[arg-type]
+        optimizer=[Name(STATE, APPLIED), moments],  # type: ignore[arg-type]
         model={path: Name(STATE, f"model/{path}") for path in state.model},  # type: ignore[misc]
         loss_scale={key: Name(STATE, f"loss_scale/{key}") for key in state.loss_scale},  # type: ignore[misc]
         **{field: Name(STATE, field) for field in ("key", "step", "skipped_in_a_row")},  # type: ignore[arg-type]

@@ -16,8 +16,8 @@ import optax
 
 from zerojax.engine.state import Blueprint, State
 from zerojax.loops import loop
-from zerojax.optim.groups import Treatment
 from zerojax.optim.optimizer import OptimizerState
+from zerojax.optim.treatment import Treatment
 from zerojax.sharding.placement import Placement
 from zerojax.trees import Arrays
 
@@ -49,34 +49,26 @@ def _update_leaf(
     clock: jax.Array,
     applied: jax.Array,
 ) -> tuple[jax.Array, ...]:
-    """`arrays` are the weight and then its optimizer state, of which all but a count have the weight's shape."""
+    """`arrays` are the weight and then its moments."""
     treatment, layout = plan.treatments[path], plan.layouts[path]
-    places = [layout.master, *(layout.moments if slot.dtype == jnp.float32 else None for slot in arrays[1:])]
-    length = treatment.shape[0] if treatment.shape else 1
-    is_counted_by_layer = any(array.ndim for array, place in zip(arrays, places, strict=True) if place is None)
-    rows = length if is_counted_by_layer and not treatment.scales.ndim else _rows_at_once(treatment, layout.optimizer)
+    places = [layout.master, *[layout.moments] * len(arrays[1:])]
+    length, rows = treatment.shape[0] if treatment.shape else 1, _rows_at_once(treatment, layout.optimizer)
 
     def update(start: Any, size: int, current: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         where = layout.optimizer.rows(size) if size < length else layout.optimizer
         # The piece's optimizer has every layer's scale at 1, since which layers they are is known only as it runs.
-        scales = read_rows(jnp.asarray(treatment.scales), None, start, size)
-        piece = dataclasses.replace(treatment, shape=where.shape, lr_scale=(1.0,) * size if scales.ndim else 1.0)
+        scales, since = (read_rows(jnp.asarray(x), None, start, size) for x in (treatment.scales, treatment.since))
+        ones = (1.0,) * size if scales.ndim else 1.0
+        piece = dataclasses.replace(treatment, shape=where.shape, lr_scale=ones, since=since)  # type: ignore[arg-type]
         assert plan.optimizer.for_leaves
         optimizer = plan.optimizer.for_leaves({path: piece}, {path: where})
-        # A count for the whole leaf is read as it was before the first piece.
-        old = [
-            read_rows(now if now.ndim else was, place, start, size)
-            for now, was, place in zip(current, arrays, places, strict=True)
-        ]
+        old = [read_rows(array, place, start, size) for array, place in zip(current, places, strict=True)]
         weight = {path: where.constrain(old[0])}
         before = jax.tree.unflatten(jax.tree.structure(jax.eval_shape(optimizer.init, weight)), [clock, *old[1:]])
         updates, after = optimizer.update({path: finish(read_rows(grad, None, start, size))}, before, weight)
         new = [weight[path] + scales * updates[path], *jax.tree.leaves(after.groups)]
         if scales.ndim:
-            new = [
-                jnp.where((scales if x.ndim > 1 else scales.ravel()) != 0, x, was)
-                for x, was in zip(new, old, strict=True)
-            ]
+            new = [jnp.where(scales != 0, x, was) for x, was in zip(new, old, strict=True)]
         return tuple(_write(*three, start) for three in zip(current, places, new, strict=True))
 
     whole, left_over = divmod(length, rows)
@@ -104,9 +96,8 @@ def read_rows(array: jax.Array, placement: Placement | None, start: Any, size: i
     return placement.fetch(array) if placement else array
 
 
-def _write(array: jax.Array, placement: Placement | None, piece: jax.Array, start: Any) -> jax.Array:
-    is_whole = piece.shape == (placement.shape if placement else array.shape)
-    if placement:
-        placement = placement if is_whole else placement.rows(len(piece))
-        piece = placement.pack(piece) if placement.host else placement.constrain(piece)
+def _write(array: jax.Array, placement: Placement, piece: jax.Array, start: Any) -> jax.Array:
+    is_whole = piece.shape == placement.shape
+    placement = placement if is_whole else placement.rows(len(piece))
+    piece = placement.pack(piece) if placement.host else placement.constrain(piece)
     return piece if is_whole else jax.lax.dynamic_update_slice_in_dim(array, piece, start, 0)

@@ -8,10 +8,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from zerojax.engine.adapters import ModelArrays
 from zerojax.engine.loss import LossFn
-from zerojax.engine.state import Blueprint, State, make_stored, pack, shardings, unpack, unpack_resident
+from zerojax.engine.state import Blueprint, State
 from zerojax.engine.step import Health, evaluation_step, train_step
 from zerojax.kernels.norm_backends import choose_kernel
 from zerojax.sharding.mesh import platform_of
+from zerojax.sharding.stored import make_stored, pack, shardings, unpack, unpack_resident
 from zerojax.trees import PyTree
 
 T = TypeVar("T")
@@ -48,7 +49,7 @@ class Program:
         def evaluate(state: State, batch: PyTree) -> dict[str, Any]:
             return evaluation_step(plan, eval_fn, opened(state), batch)
 
-        self._losses = loss_fn, eval_fn
+        self._arguments = logical, loss_fn, eval_fn
         self._first_state = first_state
         self.plan = plan
         self.placements = placements
@@ -61,9 +62,9 @@ class Program:
         self.step = jax.jit(step, out_shardings=(shardings(placements), everywhere, everywhere), donate_argnums=0)
         self.evaluate = jax.jit(evaluate, out_shardings=everywhere)
 
-    def for_state(self, logical: State) -> "Program":
-        """The same program for a state of other logical shapes."""
-        return Program(self.plan, logical, *self._losses)
+    def following(self, plan: Blueprint) -> "Program":
+        """The program for the same state and losses under another `plan`."""
+        return Program(plan, *self._arguments)
 
     def first_state(self, model: ModelArrays) -> State:
         """The state before any step, around the stored arrays of `model`."""

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from zerojax.engine.adapters import split
 from zerojax.engine.parts import Parts, is_under
 from zerojax.errors import ConfigError
-from zerojax.optim.groups import Treatment
+from zerojax.optim.treatment import Treatment
 from zerojax.sharding import gather, shard_rows
 from zerojax.trees import Arrays, PyTree
 

@@ -10,12 +10,14 @@ from zerojax.checkpoint import writer
 from zerojax.checkpoint.directory import PathLike
 from zerojax.checkpoint.manifest import STATE, WEIGHTS, ArrayRecord, Manifest
 from zerojax.checkpoint.pieces import Pieces
+from zerojax.engine.counts import count_names, to_count
 from zerojax.engine.naming import names, training
 from zerojax.engine.program import Program
 from zerojax.engine.state import State
 from zerojax.errors import CheckpointError
 from zerojax.hosts import Hosts
-from zerojax.sharding.transfer import to_regions
+from zerojax.sharding.placement import replicated
+from zerojax.sharding.transfer import local_regions, to_regions
 
 
 def save(
@@ -47,6 +49,10 @@ def save(
         items[name.item][name.name] = Pieces(
             placement.shape, array.dtype, array.sharding.shard_shape(array.shape), filled
         )
+    for path, key in count_names(plan.treatments).items():
+        count = to_count(plan.treatments[path], int(state.optimizer.applied))
+        own = {region: count for region, first in local_regions(replicated(count.shape, plan.mesh)).items() if first}
+        items[STATE][key] = Pieces(count.shape, count.dtype, count.shape, own)
     manifest = Manifest(
         step=int(state.step),
         rows_seen=rows_seen,

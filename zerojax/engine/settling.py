@@ -3,10 +3,10 @@
 from jax.sharding import AbstractMesh, Mesh
 
 from zerojax.config import Config
-from zerojax.config.schema import BatchConfig
+from zerojax.config.schema import BatchConfig, PrecisionConfig
 from zerojax.engine.batches import check_rows
 from zerojax.errors import ConfigError
-from zerojax.kernels.gpus import compute_capability
+from zerojax.kernels.gpus import compute_capability, half_dtype
 from zerojax.sharding.mesh import platform_of, row_shards
 
 
@@ -29,9 +29,7 @@ def settle_batch(config: Config, mesh: Mesh | AbstractMesh) -> Config:
     return config
 
 
-def compute_dtype(config: Config, mesh: Mesh) -> str:
-    if config.precision.compute != "auto":
-        return config.precision.compute
-    if platform_of(mesh) == "cpu":
-        return "float32"
-    return "float16" if platform_of(mesh) == "gpu" and 0 < compute_capability() < 8 else "bfloat16"  # before Ampere
+def compute_dtype(config: PrecisionConfig, mesh: Mesh) -> str:
+    if config.compute != "auto":
+        return config.compute
+    return {"cpu": "float32", "gpu": half_dtype(compute_capability())}.get(platform_of(mesh), "bfloat16")

@@ -1,8 +1,7 @@
 """Every array that the engine keeps, and where each lives."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,15 +12,14 @@ from zerojax.config.schema import Config
 from zerojax.engine.adapters import Adapter, ModelArrays
 from zerojax.engine.loss_scale import first_scale
 from zerojax.engine.parts import Parts
-from zerojax.optim.groups import Treatment
 from zerojax.optim.optimizer import Optimizer, OptimizerState
+from zerojax.optim.treatment import Treatment
 from zerojax.pipeline.schedules import Schedule
 from zerojax.sharding.placement import LeafLayout, Placement, lay_out, replicated
-from zerojax.trees import Arrays, PyTree
+from zerojax.trees import Arrays
 
 # Keeps the loss's keys apart from those of an `nnx.Rngs` with the same seed, which folds in 0, 1, 2, ...
 _STREAM = 0x7A65726F
-_SMALL = 2**24  # elements that are not worth another compilation to keep off the devices
 
 
 class State(NamedTuple):
@@ -61,6 +59,13 @@ class Blueprint:
     @property
     def offloads(self) -> bool:
         return self.config.zero.offload_optimizer or self.config.zero.offload_params
+
+    def trained_since(self, since: Mapping[str, int | tuple[int, ...]]) -> "Blueprint":
+        """The same, with moments that started from zero after so many updates."""
+        assert self.optimizer.for_leaves
+        treatments = {path: dataclasses.replace(t, since=since.get(path, 0)) for path, t in self.treatments.items()}
+        optimizer = self.optimizer.for_leaves(treatments, {path: x.optimizer for path, x in self.layouts.items()})
+        return dataclasses.replace(self, treatments=treatments, optimizer=optimizer)
 
     def first_state(self, arrays: ModelArrays) -> State:
         """Under `jit`: the state before any step, in logical shapes."""
@@ -115,47 +120,3 @@ class Blueprint:
 
     def _layout(self, leaf: jax.Array) -> LeafLayout:
         return lay_out(tuple(leaf.shape), self.mesh, self.config.zero, mixed_precision=False)
-
-
-def pack(placements: PyTree, logical: PyTree) -> PyTree:
-    """Under `jit`: a tree of arrays as it is stored."""
-    return jax.tree.map(lambda placement, leaf: placement.pack(leaf), placements, logical)
-
-
-def unpack(placements: PyTree, stored: PyTree) -> PyTree:
-    """Under `jit`: a tree of arrays in logical shapes."""
-    return jax.tree.map(lambda placement, leaf: placement.unpack(leaf), placements, stored)
-
-
-def unpack_resident(placements: PyTree, stored: PyTree) -> PyTree:
-    """Under `jit`: `unpack`, but what is in host memory stays there as it is stored, for the step to stream."""
-    return jax.tree.map(lambda placement, leaf: leaf if placement.host else placement.unpack(leaf), placements, stored)
-
-
-def shardings(placements: PyTree) -> PyTree:
-    return jax.tree.map(lambda placement: placement.stored_sharding, placements)
-
-
-def make_stored(function: Callable[..., PyTree], placements: PyTree, *arguments: Any) -> PyTree:
-    """Runs a `function` that returns stored arrays under `jit`.
-
-    Those for host memory are made on the devices first, so they come from several programs, each of which
-    leaves out the rest and makes at most a sixteenth of them, or one.
-    """
-    places, structure = jax.tree.flatten(placements)
-    sizes = [place.host * math.prod(place.shape) for place in places]
-    groups: list[list[int]] = [[]]
-    for index in sorted(range(len(places)), key=sizes.__getitem__):
-        if groups[-1] and sum(sizes[other] for other in (*groups[-1], index)) > max(sum(sizes) / 16, _SMALL):
-            groups.append([])
-        groups[-1].append(index)
-
-    def some(group: tuple[int, ...], *arguments: Any) -> list[jax.Array]:
-        leaves = jax.tree.leaves(function(*arguments))
-        return [leaves[index] for index in group]
-
-    made: dict[int, jax.Array] = {}
-    for group in groups:
-        program = jax.jit(some, static_argnums=0, out_shardings=shardings([places[index] for index in group]))
-        made |= zip(group, jax.block_until_ready(program(tuple(group), *arguments)), strict=True)
-    return jax.tree.unflatten(structure, (made[index] for index in range(len(places))))

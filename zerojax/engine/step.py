@@ -13,6 +13,7 @@ from zerojax.engine.state import Blueprint, State
 from zerojax.kernels.norm import power_sums
 from zerojax.kernels.norm_backends import Kernel
 from zerojax.optim.clipping import clip
+from zerojax.optim.elementwise import Commit
 from zerojax.optim.optimizer import OptimizerState
 from zerojax.trees import Arrays, PyTree
 
@@ -49,17 +50,20 @@ def train_step(
     def finish(grad: jax.Array) -> jax.Array:
         return clip(grad.astype(jnp.float32) / divisor, norm, config.optimizer.clip_norm)
 
+    def commit(new: jax.Array, old: jax.Array) -> jax.Array:
+        return jnp.where(applied, new, old).astype(old.dtype)
+
     if plan.offloads and plan.optimizer.for_leaves:
         params, optimizer = update_in_pieces(plan, state, grads, finish, applied)
     else:
-        params, optimizer = _update(plan, state, jax.tree.map(finish, grads), applied, sums.means()["loss"])
+        params, optimizer = _update(plan, state, jax.tree.map(finish, grads), commit, sums.means()["loss"])
 
     loss_scale, is_mendable = next_scale(scaling, state.loss_scale, ~jnp.isfinite(norm), applied)
     after = state._replace(
         params=state.params | params,
         working=state.working | plan.working_copies(params),
         optimizer=optimizer,
-        model=_commit(applied, model_state, state.model),
+        model=jax.tree.map(commit, model_state, state.model),
         step=state.step + 1,
         skipped_in_a_row=jnp.where(applied | is_mendable, 0, state.skipped_in_a_row + 1),
         loss_scale=loss_scale,
@@ -74,20 +78,16 @@ def train_step(
 
 
 def _update(
-    plan: Blueprint, state: State, grads: Arrays, applied: jax.Array, loss: jax.Array
+    plan: Blueprint, state: State, grads: Arrays, commit: Commit, loss: jax.Array
 ) -> tuple[Arrays, OptimizerState]:
     """All leaves at once."""
     layouts, trained = plan.layouts, plan.trained
     masters = {
         path: layouts[path].optimizer.constrain(layouts[path].master.fetch(state.params[path])) for path in trained
     }
-    updates, optimizer = plan.optimizer.update(grads, state.optimizer, masters, value=loss)
+    updates, optimizer = plan.optimizer.update(grads, state.optimizer, masters, commit=commit, value=loss)
     params = {path: trained[path].where_trained(master + updates[path], master) for path, master in masters.items()}
-    return _commit(applied, (params, optimizer), (masters, state.optimizer))
-
-
-def _commit(applied: jax.Array, new: PyTree, old: PyTree) -> PyTree:
-    return jax.tree.map(lambda new, old: jnp.where(applied, new, old).astype(old.dtype), new, old)
+    return jax.tree.map(commit, params, masters), optimizer
 
 
 def evaluation_step(plan: Blueprint, eval_fn: LossFn, state: State, batch: PyTree) -> dict[str, Any]:

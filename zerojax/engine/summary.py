@@ -9,7 +9,7 @@ import jax
 
 from zerojax.engine.program import Program
 from zerojax.engine.state import Blueprint
-from zerojax.optim.groups import CUSTOM, Treatment
+from zerojax.optim.treatment import CUSTOM, Treatment
 from zerojax.pipeline.executor import layers_per_stage
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.placement import Placement

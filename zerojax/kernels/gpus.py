@@ -9,3 +9,8 @@ def compute_capability() -> float:
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
         return 0.0
     return float(device.compute_capability)
+
+
+def half_dtype(capability: float) -> str:
+    """The 16-bit dtype to compute in: NVIDIA's GPUs before Ampere have no fast bfloat16."""
+    return "float16" if 0 < capability < 8 else "bfloat16"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from zerojax.config.schema import ModelConfig
-from zerojax.optim.groups import Treatment
+from zerojax.optim.treatment import Treatment
 
 # The makers' figures for dense 16-bit products on one JAX device, in TFLOP/s. The first match counts.
 _PEAKS = {

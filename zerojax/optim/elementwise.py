@@ -1,73 +1,91 @@
-"""The groups other than Muon's: Optax's rules, run on each leaf with a state of its own.
+"""The groups other than Muon's, whose rules take each leaf alone.
 
-Optax keeps one step count for a whole group. A count for each leaf, and for each layer of a stack,
-lets a part that is unfrozen later start its own bias correction.
+Adam's step count is the run's clock less the leaf's `since`. So a leaf, or a layer of a stack, that is unfrozen
+later has its own bias correction, and the state needs no array for it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from zerojax.config.schema import OptimizerConfig
-from zerojax.optim.groups import Treatment
+from zerojax.optim.treatment import Treatment
 from zerojax.trees import Arrays
+
+Commit = Callable[[jax.Array, jax.Array], jax.Array]
+"""`(new, old)` to the one that is kept."""
+
+Rule = Callable[[OptimizerConfig, jax.Array, Arrays, jax.Array, Commit], tuple[jax.Array, Arrays]]
+"""`(config, gradient, moments, count, commit)` to the direction and the moments to keep."""
 
 
 def scale_each_leaf(
     group: str, config: OptimizerConfig, treatments: Mapping[str, Treatment]
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     """The direction of `adamw`, `lamb`, `lion` or `sgd`, with its decay. The state is `{path: {name: array}}`."""
-    rule = _rule(group, config)
+    rule, slots = _RULES[group]
+    slots = () if group == "sgd" and not config.momentum else slots
 
     def init(params: Arrays) -> dict[str, Arrays]:
-        state = {path: rule.init(params[path].astype(jnp.float32))._asdict() for path in treatments}
-        for path, slots in state.items():
-            if "count" in slots:
-                slots["count"] = jnp.zeros(treatments[path].scales.shape[:1], jnp.int32)
-        return state
+        return {path: {slot: jnp.zeros_like(params[path], jnp.float32) for slot in slots} for path in treatments}
 
-    def update(grads: Arrays, state: dict[str, Arrays], params: Arrays) -> tuple[Arrays, dict[str, Arrays]]:
-        state_type = type(rule.init(jnp.zeros(())))
-        directions, new_state = dict(grads), {}
-        for path, treatment in treatments.items():
-            slots, grad = dict(state[path]), grads[path].astype(jnp.float32)
-            if "count" in slots:
-                count = slots["count"]
-                slots["count"] = count.reshape(-1, *[1] * (len(treatment.shape) - 1)) if count.ndim else count
-            if config.coupled_decay:
-                direction, stepped = rule.update(treatment.decayed(grad, params[path]), state_type(**slots))
-            else:
-                direction, stepped = rule.update(grad, state_type(**slots))
-                direction = treatment.decayed(direction, params[path])
-            if group == "lamb":
-                direction *= _trust_ratio(params[path], direction, treatment, config.trust_ratio)
-            if group in ("adamw", "lamb") and config.bias_correction == "step":
-                b1, b2 = config.betas
-                direction *= jnp.sqrt(1 - b2**stepped.count) / (1 - b1**stepped.count)
-            directions[path] = direction
-            new_state[path] = {
-                name: treatment.where_trained(new, slots[name]).reshape(state[path][name].shape)
-                for name, new in stepped._asdict().items()
-            }
-        return directions, new_state
+    def one(t: Treatment, grad: jax.Array, moments: Arrays, weight: jax.Array, count: jax.Array, commit: Commit) -> Any:
+        grad = t.decayed(grad, weight) if config.coupled_decay else grad
+        direction, moments = rule(config, grad, moments, count, lambda new, old: commit(t.where_trained(new, old), old))
+        direction = direction if config.coupled_decay else t.decayed(direction, weight)
+        if group == "lamb":
+            direction *= _trust_ratio(weight, direction, t, config.trust_ratio)
+        if rule is _adam and config.bias_correction == "step":
+            direction *= jnp.sqrt(1 - config.betas[1] ** count) / (1 - config.betas[0] ** count)
+        return direction, moments
 
-    return optax.GradientTransformation(init, update)
+    def update(
+        grads: Arrays, state: dict[str, Arrays], params: Arrays, *, clock: jax.Array, commit: Commit
+    ) -> tuple[Arrays, dict[str, Arrays]]:
+        directions, after = dict(grads), {}
+        for path, t in treatments.items():
+            directions[path], after[path] = one(t, grads[path], state[path], params[path], t.count(clock), commit)
+        return directions, after
+
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _rule(group: str, config: OptimizerConfig) -> optax.GradientTransformation:
-    if group == "sgd":
-        return optax.trace(config.momentum, config.nesterov) if config.momentum else optax.identity()
-    if group == "lion":
-        return optax.scale_by_lion(*config.betas)
-    adam = optax.scale_by_adam(*config.betas, config.eps)
+def _adam(
+    config: OptimizerConfig, grad: jax.Array, moments: Arrays, count: jax.Array, commit: Commit
+) -> tuple[jax.Array, Arrays]:
+    """The direction reads the moments that are kept. Were it to read the old ones, XLA would copy them first."""
+    b1, b2 = config.betas
+    mu = commit(optax.tree.update_moment(grad, moments["mu"], b1, 1), moments["mu"])
+    nu = commit(optax.tree.update_moment(grad, moments["nu"], b2, 2), moments["nu"])
+    first, second = (1 / (1 - beta**count) if config.bias_correction == "moments" else 1 for beta in config.betas)
+    return first * mu / (jnp.sqrt(second * nu) + config.eps), {"mu": mu, "nu": nu}
 
-    def uncorrected(grad: jax.Array, state: optax.OptState) -> tuple[jax.Array, optax.OptState]:
-        _, state = adam.update(grad, state)
-        return state.mu / (jnp.sqrt(state.nu) + config.eps), state
 
-    return adam if config.bias_correction == "moments" else optax.GradientTransformation(adam.init, uncorrected)
+def _lion(
+    config: OptimizerConfig, grad: jax.Array, moments: Arrays, count: jax.Array, commit: Commit
+) -> tuple[jax.Array, Arrays]:
+    ahead, mu = (optax.tree.update_moment(grad, moments["mu"], beta, 1) for beta in config.betas)
+    return jnp.sign(ahead), {"mu": commit(mu, moments["mu"])}
+
+
+def _sgd(
+    config: OptimizerConfig, grad: jax.Array, moments: Arrays, count: jax.Array, commit: Commit
+) -> tuple[jax.Array, Arrays]:
+    if not moments:
+        return grad, {}
+    trace = commit(grad + config.momentum * moments["trace"], moments["trace"])
+    return grad + config.momentum * trace if config.nesterov else trace, {"trace": trace}
+
+
+_RULES: dict[str, tuple[Rule, tuple[str, ...]]] = {
+    "adamw": (_adam, ("mu", "nu")),
+    "lamb": (_adam, ("mu", "nu")),
+    "lion": (_lion, ("mu",)),
+    "sgd": (_sgd, ("trace",)),
+}
 
 
 def _trust_ratio(

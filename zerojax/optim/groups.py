@@ -1,23 +1,17 @@
 """Applies `optimizer.rules`: each parameter's group, rate, decay and matrix."""
 
-import dataclasses
 import fnmatch
 import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from zerojax.config.schema import OptimizerConfig, Rule
 from zerojax.errors import ConfigError, nearest, some
 from zerojax.optim.parameters import Matrix, Parameter
-
-FROZEN = "frozen"
-EMPTY = "empty"  # a leaf with no elements
-CUSTOM = "custom"  # the user's own transformation
+from zerojax.optim.treatment import CUSTOM, EMPTY, FROZEN, Treatment
 
 _NOT_A_MATRIX = re.compile(
     r"embed|lm_head"
@@ -25,41 +19,6 @@ _NOT_A_MATRIX = re.compile(
     r"|(norm|(^|/)ln)(_?[0-9f]+)?(/(weight|offset|w|g|b))?$",
     re.IGNORECASE,
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Treatment:
-    """How one parameter is trained."""
-
-    shape: tuple[int, ...]
-    group: str
-    lr: float = 0.0  # the group's peak rate; 1 in the custom group, which has its own
-    lr_scale: float | tuple[float, ...] = 1.0  # a tuple has one for each layer along the first dim
-    weight_decay: float = 0.0
-    matrix: Matrix | None = None
-
-    @property
-    def trainable(self) -> bool:
-        return self.group not in (FROZEN, EMPTY)
-
-    @property
-    def scales(self) -> np.ndarray:
-        """`lr_scale`, shaped to broadcast against the leaf."""
-        scales = np.asarray(self.lr_scale, np.float32)
-        return scales.reshape(-1, *[1] * (len(self.shape) - 1)) if scales.ndim else scales
-
-    @property
-    def trained_layers(self) -> slice:
-        """The shortest run along the first dim that holds every layer that is trained."""
-        live = np.flatnonzero(self.scales)
-        return slice(int(live[0]), int(live[-1]) + 1) if self.scales.ndim else slice(0, None)
-
-    def decayed(self, direction: jax.Array, weight: jax.Array) -> jax.Array:
-        return direction + self.weight_decay * weight if self.weight_decay else direction
-
-    def where_trained(self, trained: jax.Array, frozen: jax.Array | float) -> jax.Array:
-        """`trained`, but `frozen` in the frozen layers of a stack."""
-        return trained if self.scales.all() else jnp.where(self.scales != 0, trained, frozen)
 
 
 def assign(

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from zerojax.config.schema import MuonConfig
+from zerojax.optim.elementwise import Commit
 from zerojax.optim.exchange import orthogonalize_sharded
-from zerojax.optim.groups import Treatment
 from zerojax.optim.newton_schulz import orthogonalize
+from zerojax.optim.treatment import Treatment
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.placement import Placement
 from zerojax.trees import Arrays
@@ -24,7 +26,7 @@ def scale_by_muon(
     treatments: Mapping[str, Treatment],
     placements: Mapping[str, Placement] | None,
     group_axes: tuple[str, ...],
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     """m ← βm + (1-β)g, and the direction is scale · orthogonalize(βm + (1-β)g), for each matrix.
 
     The scale is 0.2·√max(in, out), which gives the update AdamW's usual size, or √max(1, out/in).
@@ -51,11 +53,14 @@ def scale_by_muon(
     def init(params: Arrays) -> dict[str, Arrays]:
         return {path: {"momentum": jnp.zeros_like(params[path], jnp.float32)} for path in matrices}
 
-    def update(grads: Arrays, state: dict[str, Arrays], params: Arrays) -> tuple[Arrays, dict[str, Arrays]]:
+    def update(
+        grads: Arrays, state: dict[str, Arrays], params: Arrays, *, commit: Commit, **_: Any
+    ) -> tuple[Arrays, dict[str, Arrays]]:
         def blend(old: Arrays) -> Arrays:
             return {path: beta * old[path] + (1 - beta) * grads[path] for path in matrices}
 
-        momenta = blend({path: state[path]["momentum"] for path in matrices})
+        before = {path: state[path]["momentum"] for path in matrices}
+        momenta = jax.tree.map(commit, blend(before), before)
         inputs = {path: x[live[path]] for path, x in (blend(momenta) if config.nesterov else momenta).items()}
         directions = orthogonalize_sharded(
             inputs,
@@ -71,4 +76,4 @@ def scale_by_muon(
         }
         return {**grads, **updates}, {path: {"momentum": momentum} for path, momentum in momenta.items()}
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)

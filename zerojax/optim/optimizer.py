@@ -1,7 +1,6 @@
 """Joins the groups into one Optax transformation over the trainable leaves, by path."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from zerojax.config.schema import Config, OptimizerConfig
-from zerojax.optim.elementwise import scale_each_leaf
-from zerojax.optim.groups import Treatment
+from zerojax.config.schema import OptimizerConfig
+from zerojax.optim.elementwise import Commit, scale_each_leaf
 from zerojax.optim.muon import scale_by_muon
-from zerojax.optim.schedules import make_schedule
+from zerojax.optim.treatment import Treatment
 from zerojax.sharding.placement import Placement
 from zerojax.trees import Arrays, PyTree
 
@@ -24,7 +22,10 @@ class OptimizerState(NamedTuple):
 
 
 class Optimizer(NamedTuple):
-    """An Optax transformation on clipped gradients by path, and the rate that its next update will use."""
+    """An Optax transformation on clipped gradients by path, and the rate that its next update will use.
+
+    `update` takes the loss as `value`, and a `commit` that chooses between each new array of its state and the old.
+    """
 
     init: Callable[[Arrays], OptimizerState]
     update: Callable[..., tuple[Arrays, OptimizerState]]
@@ -33,26 +34,21 @@ class Optimizer(NamedTuple):
     """The same rules for other leaves. None if leaves cannot be updated apart."""
 
 
+def _always(new: jax.Array, old: jax.Array) -> jax.Array:
+    return new
+
+
 def from_config(
-    config: Config,
-    treatments: Mapping[str, Treatment],
-    placements: Mapping[str, Placement] | None,
-    group_axes: tuple[str, ...],
-) -> Optimizer:
-    """update = -lr · schedule · lr_scale · (the group's direction + weight_decay · weight).
-
-    `placements` say where the gradients lie, and devices along `group_axes` share Muon's work.
-    """
-    return _grouped(config.optimizer, _schedule(config), group_axes, treatments, placements)
-
-
-def _grouped(
     config: OptimizerConfig,
     schedule: optax.Schedule,
     group_axes: tuple[str, ...],
     treatments: Mapping[str, Treatment],
     placements: Mapping[str, Placement] | None,
 ) -> Optimizer:
+    """update = -lr · schedule · lr_scale · (the group's direction + weight_decay · weight).
+
+    `placements` say where the gradients lie, and devices along `group_axes` share Muon's work.
+    """
     trained = {path: treatment for path, treatment in treatments.items() if treatment.trainable}
     labels = {path: treatment.group for path, treatment in trained.items()}
 
@@ -68,16 +64,19 @@ def _grouped(
     def init(params: Arrays) -> OptimizerState:
         return OptimizerState(jnp.zeros((), jnp.int32), groups.init(params))
 
-    def update(grads: Arrays, state: OptimizerState, params: Arrays, **_: Any) -> tuple[Arrays, OptimizerState]:
-        directions, groups_state = groups.update(grads, state.groups, params)
+    def update(
+        grads: Arrays, state: OptimizerState, params: Arrays, *, commit: Commit = _always, **_: Any
+    ) -> tuple[Arrays, OptimizerState]:
+        clock = optax.safe_increment(state.applied)
+        directions, groups_state = groups.update(grads, state.groups, params, clock=clock, commit=commit)
         factor = schedule(state.applied)
         updates = {path: -factor * (t.lr * t.scales * directions[path]) for path, t in trained.items()}
-        return updates, OptimizerState(optax.safe_increment(state.applied), groups_state)
+        return updates, OptimizerState(commit(clock, state.applied), groups_state)
 
     def rate(state: OptimizerState) -> jax.Array:
         return jnp.float32(config.lr * schedule(state.applied))
 
-    return Optimizer(init, update, rate, functools.partial(_grouped, config, schedule, group_axes))
+    return Optimizer(init, update, rate, functools.partial(from_config, config, schedule, group_axes))
 
 
 def from_optax(
@@ -95,11 +94,13 @@ def from_optax(
     def init(params: Arrays) -> OptimizerState:
         return OptimizerState(jnp.zeros((), jnp.int32), transformation.init(as_tree(params)))
 
-    def update(grads: Arrays, state: OptimizerState, params: Arrays, **extra: Any) -> tuple[Arrays, OptimizerState]:
+    def update(
+        grads: Arrays, state: OptimizerState, params: Arrays, *, commit: Commit = _always, **extra: Any
+    ) -> tuple[Arrays, OptimizerState]:
         updates, inner = transformation.update(as_tree(grads), state.groups, as_tree(params), **extra)
         paths = jax.tree.leaves(as_tree({path: path for path in grads}))  # type: ignore[misc]
         scaled = {p: treatments[p].scales * u for p, u in zip(paths, jax.tree.leaves(updates), strict=True)}
-        return scaled, OptimizerState(optax.safe_increment(state.applied), inner)
+        return scaled, jax.tree.map(commit, OptimizerState(optax.safe_increment(state.applied), inner), state)
 
     def rate(state: OptimizerState) -> jax.Array:
         # A transformation hides its rate, unless `optax.inject_hyperparams` put it in the state.
@@ -108,15 +109,3 @@ def from_optax(
         return jnp.float32(rates[0] if rates else jnp.nan)
 
     return Optimizer(init, update, rate)
-
-
-def _schedule(config: Config) -> optax.Schedule:
-    if config.schedule.name != "constant" and not (
-        config.schedule.total_steps or "steps" in config.run.model_fields_set
-    ):
-        warnings.warn(
-            f"the {config.schedule.name} schedule will end after {config.run.steps} steps, the default of "
-            "run.steps; set schedule.total_steps to the length of your run",
-            stacklevel=4,
-        )
-    return make_schedule(config.schedule, config.run.steps)

@@ -1,12 +1,24 @@
 """Learning-rate schedules, as a factor on every group's peak rate."""
 
 import math
+import warnings
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from zerojax.config.schema import ScheduleConfig
+from zerojax.config.schema import RunConfig, ScheduleConfig
+
+
+def run_schedule(config: ScheduleConfig, run: RunConfig) -> optax.Schedule:
+    """`make_schedule`, with a warning if the decay would end at a step that nobody chose."""
+    if config.name != "constant" and not (config.total_steps or "steps" in run.model_fields_set):
+        warnings.warn(
+            f"the {config.name} schedule will end after {run.steps} steps, the default of "
+            "run.steps; set schedule.total_steps to the length of your run",
+            stacklevel=4,
+        )
+    return make_schedule(config, run.steps)
 
 
 def make_schedule(config: ScheduleConfig, run_steps: int) -> optax.Schedule:

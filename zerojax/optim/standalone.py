@@ -14,6 +14,7 @@ from zerojax.kernels.norm_backends import choose_kernel
 from zerojax.optim import groups, optimizer, parameters
 from zerojax.optim.clipping import clip
 from zerojax.optim.optimizer import OptimizerState
+from zerojax.optim.schedules import run_schedule
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.placement import Placement, placement_of, replicated
 from zerojax.trees import Arrays, PyTree, by_path, is_linen
@@ -40,7 +41,8 @@ def make_optimizer(params: PyTree, config: ConfigSource = None) -> optax.Gradien
     trained = {path: treatment for path, treatment in treatments.items() if treatment.trainable}
     placements = _placements({path: floats[path] for path in trained})
     mesh = next(iter(placements.values())).sharding.mesh if placements else jax.sharding.get_abstract_mesh()
-    inner = optimizer.from_config(settings, treatments, placements, mesh.axis_names)
+    schedule = run_schedule(settings.schedule, settings.run)
+    inner = optimizer.from_config(settings.optimizer, schedule, mesh.axis_names, treatments, placements)
     kernel = choose_kernel(settings.optimizer.norm_backend, platform_of(mesh))
 
     def select(tree: PyTree) -> Arrays:

@@ -13,6 +13,7 @@ from zerojax.engine.loss import LossFn
 from zerojax.engine.program import Program
 from zerojax.engine.summary import summarize
 from zerojax.errors import ConfigError
+from zerojax.kernels.gpus import half_dtype
 from zerojax.models import language_model_loss
 from zerojax.plan.hlo import traffic
 from zerojax.plan.report import Plan, advise
@@ -44,7 +45,7 @@ def plan(
     else:
         mesh = abstract_mesh(settings.mesh, hardware.devices, settings.pipeline.stages)
         if settings.precision.compute == "auto":
-            settings = load_config(settings, f"precision.compute={'float16' if hardware.kind == 't4' else 'bfloat16'}")
+            settings = load_config(settings, f"precision.compute={half_dtype(hardware.capability)}")
     program, _ = prepare(model, loss_fn, settings, optimizer=optimizer, mesh=mesh)
     settings, summary, rows = program.plan.config, summarize(program), batches.count_rows(batch)
     batches.check_rows(rows, settings.batch, mesh)

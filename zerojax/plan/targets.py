@@ -15,7 +15,9 @@ from zerojax.errors import ConfigError
 _GIB = 2**30
 # What the compiler may use of a chip's memory, and how many of the number in a slice's name make a chip.
 _TPUS = {"v4": (30.75, 2), "v5e": (15.75, 1), "v5p": (95.74, 2), "v6e": (31.25, 1)}
-_GPUS = {"t4": 15, "l4": 22.4, "a100-40gb": 40, "a100": 80, "h100": 79.6, "h200": 140.4, "b200": 179}
+# A card's GiB, and its compute capability.
+_GPUS = {"t4": (15, 7.5), "l4": (22.4, 8.9), "a100-40gb": (40, 8), "a100": (80, 8), "h100": (79.6, 9)}
+_GPUS |= {"h200": (140.4, 9), "b200": (179, 10)}
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 _CUBIC = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8", 512: "8x8x8"}
 _CUBIC |= {1024: "8x8x16", 2048: "8x16x16", 4096: "16x16x16"}
@@ -27,6 +29,7 @@ class Target(NamedTuple):
     devices: int
     capacity: int  # bytes on each
     topology: str | None  # None for GPUs
+    capability: float = 0.0  # of a GPU
 
     def tpu_devices(self) -> list[Any]:
         """Devices that only the compiler knows."""
@@ -43,7 +46,7 @@ def parse_target(name: str) -> Target:
     plain = name.lower().replace("v5litepod", "v5e")
     kind, count = found.groups() if (found := re.fullmatch(r"(.+?)[-x]([1-9]\d{0,5})", plain)) else (plain, "1")
     if kind in _GPUS:
-        return Target(name, kind, int(count), int(_GPUS[kind] * _GIB), None)
+        return Target(name, kind, int(count), int(_GPUS[kind][0] * _GIB), None, _GPUS[kind][1])
     if kind not in _TPUS:
         raise ConfigError(
             f"unknown target '{name}'; give a kind and a size, as in v6e-16 or h100-8, of {', '.join([*_TPUS, *_GPUS])}"

@@ -130,7 +130,8 @@ def _run_steps(engine: Engine, data: Dataset, folder: RunDirectory, stop: StopRe
     stream = batches(
         data.training, rows=rows, seed=config.seed, first_row=engine.rows_seen, local_rows=engine.local_rows(rows)
     )
-    reporter, profiler = Reporter(folder if logs else None, engine, step + 1), Profiler(folder.path, config, step + 1)
+    reporter = Reporter(folder if logs else None, engine, step + 1)
+    profiler = Profiler(folder.path, config.report.profile_steps, step + 1, last)
 
     def evaluate() -> None:
         if data.held_out.size and (step % config.eval.every == 0 or step == last):

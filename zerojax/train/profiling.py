@@ -7,18 +7,17 @@ from pathlib import Path
 
 import jax
 
-from zerojax.config import Config
 from zerojax.engine import Engine
 
 _log = logging.getLogger("zerojax")
 
 
 class Profiler:
-    def __init__(self, run_dir: Path, config: Config, first_step: int) -> None:
+    def __init__(self, run_dir: Path, steps: tuple[int, int] | None, first_step: int, last_step: int) -> None:
         self._folder, self._is_on = run_dir / "profile", False
-        self._first, self._last = config.report.profile_steps or (0, 0)
-        if self._first and (self._last < first_step or self._first > config.run.steps):
-            _log.warning("report.profile_steps are outside steps %d to %d: no profile", first_step, config.run.steps)
+        self._first, self._last = steps or (0, 0)
+        if self._first and (self._last < first_step or self._first > last_step):
+            _log.warning("report.profile_steps are outside steps %d to %d: no profile", first_step, last_step)
 
     @contextlib.contextmanager
     def step(self, step: int, engine: Engine) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """What the config's sections and values have in common."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import (
@@ -15,6 +16,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic.fields import FieldInfo
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -84,3 +86,14 @@ class Section(BaseModel):
         if isinstance(value, list | tuple):
             return [item.lower() if isinstance(item, str) else item for item in value]
         return value.strip().lower() if isinstance(value, str) else value
+
+
+def all_keys(annotation: Any) -> Iterator[tuple[tuple[str, ...], FieldInfo]]:
+    """Every key below a section, or below the sections in an optional or a list, with its field."""
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        for name, field in annotation.model_fields.items():
+            key = field.alias or name
+            yield (key,), field
+            yield from (((key, *keys), inner) for keys, inner in all_keys(field.annotation))
+    for argument in get_args(annotation):
+        yield from all_keys(argument)
