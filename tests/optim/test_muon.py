@@ -28,9 +28,10 @@ def test_both_forms_of_the_iteration_apply_the_polynomials_to_the_singular_value
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.02), ("bfloat16", 0.1)])
-def test_half_dtypes_stay_near_float64_at_any_scale(dtype, tolerance):
-    grads = normal(0, square=(64, 64), wide=(32, 128))
-    grads = {"square": grads["square"] * 1e6, "wide": grads["wide"] * 1e-9}
+def test_half_dtypes_stay_near_float64_at_any_scale(monkeypatch, dtype, tolerance):
+    monkeypatch.setattr("zerojax.optim.newton_schulz._THINNEST_BAND", {"cpu": 24})
+    grads = normal(0, square=(64, 64), wide=(32, 128), banded=(48, 100))
+    grads |= {"square": grads["square"] * 1e6, "wide": grads["wide"] * 1e-9}
     for name, update in first_update(grads, f"optimizer.muon.dtype={dtype}").items():
         expected = reference.muon_direction(grads[name])
         assert np.linalg.norm(update - expected) < tolerance * np.linalg.norm(expected)
@@ -70,7 +71,7 @@ def test_a_momentum_that_decays_to_nothing_never_blows_up():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_any_sharding_of_any_stack_gives_the_whole_matrices_update(monkeypatch, seed):
-    monkeypatch.setattr(exchange, "_ROUND_ELEMENTS", 300)  # several rounds
+    monkeypatch.setattr(exchange, "_ROUND_ELEMENTS_ON_CPU", 300)  # several rounds
     random = np.random.default_rng(seed)
     axis_types = [(AxisType.Auto,) * 2, (AxisType.Explicit,) * 2, (AxisType.Auto, AxisType.Explicit)][seed % 3]
     mesh = Mesh(np.array(jax.devices()[:6]).reshape(2, 3), ("a", "b"), axis_types=axis_types)
@@ -85,7 +86,7 @@ def test_any_sharding_of_any_stack_gives_the_whole_matrices_update(monkeypatch, 
 
 @pytest.mark.parametrize("stage", [0, 3])
 def test_each_matrix_is_orthogonalised_once_in_its_group_with_one_exchange(stage):
-    grads = normal(0, **{f"up{i}": (64, 256) for i in range(4)}, **{f"down{i}": (256, 64) for i in range(4)})
+    grads = normal(0, **{f"up{i}": (32, 256) for i in range(4)}, **{f"down{i}": (256, 32) for i in range(4)})
     engine = make(grads, with_gradients(grads), f"zero.stage={stage}", "mesh.replicas=2", devices=8)
     lowered = engine.lower(ONES)
     # Eight matrices among the four devices of a group: every product is of a device's two.

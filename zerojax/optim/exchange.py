@@ -23,6 +23,7 @@ from jax.typing import DTypeLike
 from zerojax.errors import divisors
 from zerojax.optim.newton_schulz import ALONE, Team
 from zerojax.optim.parameters import Matrix
+from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.placement import Placement
 from zerojax.trees import Arrays
 
@@ -30,6 +31,7 @@ Iteration = Callable[[jax.Array, float, Team], jax.Array]
 """`(matrices [count, short, long], aspect, team) -> matrices`."""
 
 _ROUND_ELEMENTS = 2**24  # of whole matrices on a device at once; the iteration needs a few times that
+_ROUND_ELEMENTS_ON_CPU = 2**18  # where small products lose nothing, and large buffers are paged in anew each step
 _SMALLEST_SHARED = 256  # rows of a matrix that is worth a team's all-reduces
 
 
@@ -123,7 +125,8 @@ def _in_rounds(stack: jax.Array, kind: _Kind, iteration: Iteration) -> jax.Array
     if size > 1 and short >= _SMALLEST_SHARED:
         return _in_teams(stack, kind, workers, lambda x: iteration(x, long / short, _team(axes, workers, size)), size)
     each = -(-len(stack) // workers)
-    most = max(1, _ROUND_ELEMENTS // (short * long))
+    is_cpu = platform_of(jax.sharding.get_abstract_mesh()) == "cpu"
+    most = max(1, (_ROUND_ELEMENTS_ON_CPU if is_cpu else _ROUND_ELEMENTS) // (short * long))
     at_once = max(count for count in divisors(each) if count <= most)
     padded = jnp.pad(stack, [(0, each * workers - len(stack)), (0, 0), (0, 0)])
     rounds = padded.reshape(-1, at_once * workers, *kind.piece)

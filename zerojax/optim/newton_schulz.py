@@ -1,11 +1,11 @@
 """Orthogonalises whole matrices on one device, by Newton-Schulz iteration."""
 
-import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from zerojax.sharding.mesh import platform_of
 
@@ -21,7 +21,9 @@ _POLAR_EXPRESS: Coefficients = (  # arXiv 2505.16932
 )
 _GRAM_ASPECT = 1.5  # for n x αn, five steps cost (10α + 5)n³ plainly and (4α + 14)n³ in the Gram form
 _RESTART_AFTER = 2  # rounding makes small negative eigenvalues in R, and each step multiplies them
-_MOST_BANDS, _THINNEST_BAND = 4, 256  # four bands take 5/8 of a product's work; thinner ones multiply too slowly
+_MOST_BANDS = 4  # which take 5/8 of a product's work
+# Thinner ones multiply too slowly. TPUs have none: their compiler takes seconds over each large product.
+_THINNEST_BAND = {"cpu": 128, "gpu": 1024}
 
 
 class Team(NamedTuple):
@@ -73,49 +75,64 @@ def _run(x: jax.Array, steps: Coefficients, team: Team) -> jax.Array:
     All these are polynomials in the first R, so they are symmetric, and so are their products.
     """
     r = team.add_up(_gram(x)).astype(x.dtype)
-    q, times_p = _polynomial(r, *steps[0])
+    p = _Polynomial.of(r, *steps[0])
     if len(steps) == 1:
-        return times_p(x, _product)
+        return p.applied(lambda p: _product(p, x), x)
+    q = p.whole()  # transposed, since it is multiplied from the right
     for step in steps[1:]:
-        r = times_p(times_p(r, _symmetric_product).mT, _symmetric_product)
-        _, times_p = _polynomial(r, *step)
-        q = times_p(q, _symmetric_product)
-    return _product(q, x).astype(x.dtype)
+        r = p.after(p.after(r).mT)
+        p = _Polynomial.of(r, *step)
+        q = p.after(q)
+    return _product(q.mT, x).astype(x.dtype)
 
 
-def _polynomial(r: jax.Array, a: float, b: float, c: float) -> tuple[jax.Array, Callable[..., jax.Array]]:
-    """P, and the function that multiplies by it from the left."""
-    z = b * r.astype(jnp.float32) + c * _symmetric_product(r, r)
-    p = (z + a * jnp.eye(r.shape[-1], dtype=jnp.float32)).astype(r.dtype)
-    if r.dtype == jnp.float32:
-        return p, lambda y, product: product(p, y)
-    # Rounding aI + Z to a half dtype would lose Z's low bits, so aY is added after the product.
-    return p, lambda y, product: (product(z.astype(r.dtype), y) + a * y.astype(jnp.float32)).astype(r.dtype)
+class _Polynomial(NamedTuple):
+    """P = aI + Z."""
+
+    a: float
+    z: jax.Array  # in float32
+    dtype: DTypeLike
+
+    @classmethod
+    def of(cls, r: jax.Array, a: float, b: float, c: float) -> Self:
+        return cls(a, b * r.astype(jnp.float32) + c * _symmetric_product(r, r), r.dtype)
+
+    def whole(self) -> jax.Array:
+        return (self.z + self.a * jnp.eye(self.z.shape[-1], dtype=jnp.float32)).astype(self.dtype)
+
+    def applied(self, multiply: Callable[[jax.Array], jax.Array], y: jax.Array) -> jax.Array:
+        """`multiply(P)`, which is a product of P and `y`."""
+        if self.dtype == jnp.float32:
+            return multiply(self.whole())
+        # Rounding aI + Z to a half dtype would lose Z's low bits, so aY is added after the product.
+        return (multiply(self.z.astype(self.dtype)) + self.a * y.astype(jnp.float32)).astype(self.dtype)
+
+    def after(self, y: jax.Array) -> jax.Array:
+        """YP, for a Y that commutes with P."""
+        return self.applied(lambda p: _symmetric_product(y, p), y)
 
 
 def _gram(x: jax.Array) -> jax.Array:
-    return _symmetric_product(x, x.mT)
+    return _symmetric_product(x, x)
 
 
 def _symmetric_product(left: jax.Array, right: jax.Array) -> jax.Array:
-    """A product that is known to be symmetric: its bands of rows from the diagonal on, and their mirror images."""
+    """left · rightᵀ, which is known to be symmetric: its blocks from the diagonal on, and their mirror images.
+
+    Both factors are cut into bands of rows, which needs no transposed copy of either.
+    """
     size = left.shape[-2]
-    bands = min(_MOST_BANDS, size // _THINNEST_BAND)
-    # A TPU's compiler takes seconds over each large product, and bands would make that many minutes.
-    if bands < 2 or platform_of(jax.sharding.get_abstract_mesh()) == "tpu":
-        return _product(left, right)
-    starts = [size * band // bands for band in range(bands + 1)]
-    upper = [_product(left[..., start:stop, :], right[..., start:]) for start, stop in itertools.pairwise(starts)]
-    rows = [
-        jnp.concatenate(
-            [*(upper[i][..., start - starts[i] : stop - starts[i]].mT for i in range(band)), upper[band]], -1
-        )
-        for band, (start, stop) in enumerate(itertools.pairwise(starts))
-    ]
-    return jnp.concatenate(rows, -2)
+    bands = min(_MOST_BANDS, size // _THINNEST_BAND.get(platform_of(jax.sharding.get_abstract_mesh()), size))
+    if bands < 2:
+        return _product(left, right, transposed=True)
+    cuts = [size * band // bands for band in range(1, bands)]
+    lefts, rights = (jnp.split(factor, cuts, -2) for factor in (left, right))
+    upper = {(i, j): _product(lefts[i], rights[j], transposed=True) for i in range(bands) for j in range(i, bands)}
+    return jnp.block([[upper[i, j] if i <= j else upper[j, i].mT for j in range(bands)] for i in range(bands)])
 
 
-def _product(left: jax.Array, right: jax.Array) -> jax.Array:
+def _product(left: jax.Array, right: jax.Array, *, transposed: bool = False) -> jax.Array:
     # Left alone, TPUs and GPUs multiply float32 in fewer bits.
     precision = jax.lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
-    return jnp.matmul(left, right, precision=precision, preferred_element_type=jnp.float32)
+    formula = "...ik,...jk->...ij" if transposed else "...ik,...kj->...ij"
+    return jnp.einsum(formula, left, right, precision=precision, preferred_element_type=jnp.float32)
