@@ -35,7 +35,7 @@ def test_the_plain_step():
     gathers = matching(program, rf"= \S*\[(1,)?{WIDTH},{3 * WIDTH}\]\S* all-gather\(")
     assert {(gather.runs, "= bf16" in gather.text) for gather in gathers} == {(LAYERS, True)}
     assert not matching(program, rf"\[{LAYERS},{WIDTH},{3 * WIDTH}\]")
-    assert not matching(program, rf"= bf16\[{LAYERS},{WIDTH},{3 * WIDTH // 4}\]\S* convert\(")
+    assert not matching(program, rf"= bf16\[{LAYERS},{WIDTH // 4},{3 * WIDTH}\]\S* convert\(")
     # No activation is resharded.
     assert not matching(program, rf"\b{LENGTH}\b\S* (all-\w+|all-to-all|reduce-scatter|collective-permute)(-start)?\(")
     assert "all-to-all" not in result.collectives

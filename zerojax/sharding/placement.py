@@ -20,6 +20,7 @@ from zerojax.config.schema import ZeroConfig
 from zerojax.sharding.mesh import DATA, PIPELINE, axes_by_dim
 
 _TOLERABLE_PADDING = 1.05
+_FAR_LONGER = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,7 +151,10 @@ def replicated(shape: tuple[int, ...], mesh: Mesh | AbstractMesh) -> Placement:
 def sharded(
     shape: tuple[int, ...], mesh: Mesh | AbstractMesh, axes: Sequence[str], *, by_rows: bool = False
 ) -> Placement:
-    """One dim of `shape` over `axes`: the longest of those that need the least padding.
+    """One dim of `shape` over `axes`: the first of those that need the least padding.
+
+    Its shards are the longest runs of memory, which collectives move without transposing them. A far longer dim,
+    such as a vocabulary, comes before it.
 
     `by_rows` says that the leaf will be taken a few indices of its first dim at a time.
     """
@@ -158,11 +162,11 @@ def sharded(
     if shards == 1 or math.prod(shape) <= 1:
         return replicated(shape, mesh)
 
-    def cost(dim: int) -> tuple[float, bool, float, int]:
+    def cost(dim: int) -> tuple[float, bool, float, bool]:
         growth = _round_up(shape[dim], shards) / shape[dim]
         # Above rank 2 the first dim may be a stack of layers, and a scan wants a part of each on every device.
         may_be_stack = dim == 0 and (len(shape) > 2 or by_rows)
-        return max(growth, _TOLERABLE_PADDING), may_be_stack, growth, -shape[dim]
+        return max(growth, _TOLERABLE_PADDING), may_be_stack, growth, _FAR_LONGER * shape[dim] <= max(shape)
 
     dim = min(range(len(shape)), key=cost)
     return Placement(shape, NamedSharding(mesh, PartitionSpec(*[None] * dim, tuple(axes))))
