@@ -112,7 +112,7 @@ def test_muon_on_the_last_mlps_alone_is_the_reference_and_goes_back_no_further(d
         expected[path][2] -= 0.1 * muon_direction(grads[path][2])
     engine.step(BATCH)
     assert_close(engine.params, expected, 1e-4)
-    assert engine._program._losses[0].frozen_layers == 2
+    assert engine._program._arguments[1].frozen_layers == 2
 
 
 @pytest.mark.parametrize(("tied", "replicas"), [(False, 1), (True, 2)])

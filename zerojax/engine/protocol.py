@@ -10,17 +10,11 @@ import jax.numpy as jnp
 
 from zerojax.engine.adapters import split
 from zerojax.engine.parts import Parts, is_under
+from zerojax.engine.remat import POLICIES
 from zerojax.errors import ConfigError
 from zerojax.optim.treatment import Treatment
 from zerojax.sharding import gather, shard_rows
 from zerojax.trees import Arrays, PyTree
-
-_REMAT_POLICIES = {
-    # Gathered weights are never kept: stacked by the scan, they would be the whole model on each device.
-    "none": lambda primitive, *_, **__: primitive.name != "sharding_constraint",
-    "dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-    "full": jax.checkpoint_policies.nothing_saveable,
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +53,7 @@ class Pipeline:
         keeps: `(layer, x) ->` a pytree shaped like what `block` keeps of a chunk for the later ones.
             Giving it declares that the parts are exact on chunks of the sequence.
         remat: what a layer keeps for its backward pass when there are no stages or chunks: `none`
-            (everything), `dots` or `full` (its input); or a function of the model that says so.
+            (all but elementwise results), `dots` or `full` (its input); or a function of the model that says so.
         frozen_layers: how many of the first layers get no gradient. The engine sets it from the rules,
             and if what comes before is frozen too, the backward pass stops short of them.
         fetch: `(stand-ins, index) ->` a layer's weights. The engine sets it, to cast or fetch them one by one.
@@ -83,7 +77,7 @@ class Pipeline:
         outer, stacked = parts.divide(arrays.params)
         bound, unit = BoundPipeline(self, parts, arrays.state), Unit(batch, batch, key)
 
-        @functools.partial(jax.checkpoint, policy=_REMAT_POLICIES[remat], prevent_cse=False)
+        @functools.partial(jax.checkpoint, policy=POLICIES[remat], prevent_cse=False)
         def layer(x: PyTree, inputs: tuple[Arrays, jax.Array]) -> tuple[PyTree, None]:
             weights, index = inputs
             weights = fetch(weights, index) if fetch else weights
@@ -98,8 +92,8 @@ class Pipeline:
 
     def remat_of(self, model: Any) -> str:
         remat = self.remat(model) if callable(self.remat) else self.remat
-        if remat not in _REMAT_POLICIES:
-            raise ConfigError(f"Pipeline's remat should be one of {', '.join(_REMAT_POLICIES)}; got {remat!r}")
+        if remat not in POLICIES:
+            raise ConfigError(f"Pipeline's remat should be one of {', '.join(POLICIES)}; got {remat!r}")
         return remat
 
     def for_training(self, trained: Mapping[str, Treatment]) -> "Pipeline":

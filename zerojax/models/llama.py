@@ -86,15 +86,6 @@ class Attention(nnx.Module):
         return zeros, zeros
 
 
-@jax.custom_vjp
-def _gated(gate: jax.Array, up: jax.Array) -> jax.Array:
-    """Its backward pass keeps only the two inputs, where autodiff would keep five arrays of their size."""
-    return jax.nn.silu(gate) * up
-
-
-_gated.defvjp(lambda *inputs: (_gated.fun(*inputs), inputs), lambda inputs, grad: jax.vjp(_gated.fun, *inputs)[1](grad))
-
-
 class SwiGLU(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         mlp_width = config.spelled_out().mlp_width
@@ -104,7 +95,7 @@ class SwiGLU(nnx.Module):
         self.down = Projection("down", mlp_width, config.width, config, rngs, bias=config.mlp_bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down(shard_rows(_gated(self.gate(x), self.up(x))))
+        return self.down(shard_rows(jax.nn.silu(self.gate(x)) * self.up(x)))
 
 
 class Block(nnx.Module):

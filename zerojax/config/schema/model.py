@@ -88,8 +88,8 @@ class ModelConfig(Section):
     tie_embeddings: bool = False
     """Whether the head is the embedding."""
     remat: Literal["none", "dots", "full"] = "none"
-    """What a layer keeps for its backward pass: every activation (`none`), matrix products (`dots`) or only its input
-    (`full`). With stages or chunks it is always `full`."""
+    """What a layer keeps for its backward pass: all but elementwise results (`none`), only its projections (`dots`)
+    or only its input (`full`). With stages or chunks it is always `full`."""
     pretrained: NameOrFolder | None = None
     """A [Hugging Face model's](fine-tuning.md#models) name or folder."""
     lora: LoraConfig | None = None
