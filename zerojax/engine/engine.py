@@ -12,9 +12,10 @@ from jax.sharding import Mesh
 from zerojax.checkpoint.directory import PathLike
 from zerojax.checkpoint.reader import Reader
 from zerojax.config import Config
-from zerojax.engine import batches, restoring, saving
+from zerojax.engine import batches
 from zerojax.engine.copies import Params, copy_model
 from zerojax.engine.interrupts import uninterrupted
+from zerojax.engine.persistence import restoring, saving
 from zerojax.engine.program import Program
 from zerojax.engine.skips import SkipWatch
 from zerojax.engine.state import State

@@ -10,8 +10,8 @@ from zerojax.checkpoint import writer
 from zerojax.checkpoint.directory import PathLike
 from zerojax.checkpoint.manifest import STATE, WEIGHTS, ArrayRecord, Manifest
 from zerojax.checkpoint.pieces import Pieces
-from zerojax.engine.counts import count_names, to_count
-from zerojax.engine.naming import names, training
+from zerojax.engine.persistence.counts import count_names, to_count
+from zerojax.engine.persistence.naming import names, training
 from zerojax.engine.program import Program
 from zerojax.engine.state import State
 from zerojax.errors import CheckpointError

@@ -10,9 +10,9 @@ import numpy as np
 from zerojax.checkpoint.manifest import STATE, WEIGHTS, ArrayRecord
 from zerojax.checkpoint.reader import Reader
 from zerojax.engine.adapters import ModelArrays
-from zerojax.engine.counts import count_names, from_count
-from zerojax.engine.matching import match_arrays
-from zerojax.engine.naming import APPLIED, Name, names
+from zerojax.engine.persistence.counts import count_names, from_count
+from zerojax.engine.persistence.matching import match_arrays
+from zerojax.engine.persistence.naming import APPLIED, Name, names
 from zerojax.engine.program import Program
 from zerojax.engine.state import State
 from zerojax.sharding.placement import Placement, replicated

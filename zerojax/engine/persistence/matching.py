@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from zerojax.checkpoint.manifest import STATE, WEIGHTS, ArrayRecord, Training, differences
 from zerojax.checkpoint.reader import Reader
-from zerojax.engine.counts import count_names
-from zerojax.engine.naming import Name, training
+from zerojax.engine.persistence.counts import count_names
+from zerojax.engine.persistence.naming import Name, training
 from zerojax.engine.state import Blueprint
 from zerojax.errors import CheckpointError, some
 from zerojax.optim.treatment import CUSTOM, FROZEN, Treatment

@@ -1,0 +1,1 @@
+"""Between an engine's state and the named arrays of a checkpoint."""
