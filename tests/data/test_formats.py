@@ -29,7 +29,7 @@ CHAT = [
 def test_files_give_the_same_tokens_however_they_were_saved(tmp_path, saved):
     suffix = ".gz" * (saved == "gzip")
     (tmp_path / f"a é.txt{suffix}").write_bytes(SAVED_AS[saved]("one\n\ntwo é 🙂\n"))
-    (tmp_path / f"b.JSONL{suffix}").write_bytes(SAVED_AS[saved]('\n{"text": "three"}\n  \n\n{"text": "four é"}'))
+    (tmp_path / f"b.JSONL{suffix}").write_bytes(SAVED_AS[saved]('\n{"text": "three"}\n  \n# more\n{"text": "four é"}'))
     assert bytes(tokens_of(tmp_path)).decode() == "one\n\ntwo é 🙂\nthreefour é"
 
 

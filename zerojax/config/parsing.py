@@ -17,6 +17,12 @@ _TAG = "tag:yaml.org,2002:"
 _MOST_BYTES = 2**20
 _MOST_VALUES = 100_000  # with aliases spelled out
 _DEEPEST = 32
+# What pasting leaves in a file, and a parser's own message does not point to.
+_STRAYS = {
+    r"(?m)^ *\t": "indent with spaces, not tabs",
+    "\u00a0": "replace the no-break space",
+    r"(?m)^```": "remove the Markdown fence",
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -125,14 +131,16 @@ def _parse_hjson(text: str, origin: str, problems: list[str]) -> Any:
         for name, count in collections.Counter(name for name, _ in pairs).items():
             if count > 1:
                 uses = re.finditer(rf"(?<!\w){re.escape(name)}[\"']?\s*:", text)
-                lines = some(str(text.count("\n", 0, use.start()) + 1) for use in uses)
+                lines = some(str(_line(text, use.start())) for use in uses)
                 problems.append(f"{origin}: duplicate key '{name}', which is on lines {lines}; keep one")
         return dict(pairs)
 
     try:
         return hjson.loads(text, object_pairs_hook=section)
     except hjson.HjsonDecodeError as error:
-        raise ConfigError(f"{origin}, line {error.lineno}: not valid JSON: {error.msg}") from None
+        raise ConfigError(
+            f"{origin}, line {error.lineno}: not valid JSON: {error.msg}{_strays(text.expandtabs())}"
+        ) from None
     except (IndexError, ValueError, OverflowError):
         raise ConfigError(f"{origin}: not valid JSON: it ends inside a comment, or a number is too large") from None
     except RecursionError:
@@ -148,6 +156,15 @@ def parse_setting(setting: str, problems: list[str]) -> dict[str, Any]:
         return {key: None if text == "None" else _parse(text, f"'{setting}'", problems)}
     # The schema knows whether this is a number or a name, and `run.dir=1e-3` must keep its spelling.
     return {key: text}
+
+
+def _strays(text: str) -> str:
+    found = ((fix, re.search(pattern, text)) for pattern, fix in _STRAYS.items())
+    return "".join(f"; {fix} on line {_line(text, at.start())}" for fix, at in found if at)
+
+
+def _line(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
 
 
 def _is_json(text: str) -> bool:
@@ -166,6 +183,6 @@ def _parse(text: str, origin: str, problems: list[str]) -> Any:
         hint = '; put a value that starts with * in quotes: "*/mlp/*"' if "alias" in str(error) else ""
         hint += "; put text that starts with [ or { in quotes" if origin.startswith("'") else ""
         cause = ", ".join(filter(None, [error.context, error.problem]))
-        raise ConfigError(f"{origin}{line}: not valid YAML or JSON: {cause}{hint}") from None
+        raise ConfigError(f"{origin}{line}: not valid YAML or JSON: {cause}{hint}{_strays(text)}") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{origin}: not valid YAML or JSON: {error}") from None

@@ -59,7 +59,8 @@ class Reader:
             return
         for number, line in enumerate(files.read_lines(path, advance), start=1):
             try:
-                if line := line.lstrip("\ufeff").strip():  # joining files leaves their marks inside
+                line = line.lstrip("\ufeff").strip()  # joining files leaves their marks inside
+                if line and not line.startswith(("#", "//")):
                     yield from self._record(_parse(line))
             except ConfigError as error:
                 raise ConfigError(f"{path}, line {number}: {error}") from None

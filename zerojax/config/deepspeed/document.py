@@ -75,7 +75,7 @@ class Document:
         """What `options` gives for the name at `key`, in any letter case."""
         if (name := self.get(key)) is None:
             return default
-        if found := [option for option in options if option.lower() == str(name).lower()]:
+        if found := [option for option in options if option.lower() == str(name).strip().lower()]:
             return options[found[0]]
         raise self.error(key, f"zerojax does not have {name!r}; use one of {', '.join(options)}")
 
