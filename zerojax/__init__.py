@@ -43,7 +43,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """`zerojax.models` loads on first use, since people with a model of their own need nothing in it."""
-    if name == "models":
-        return importlib.import_module("zerojax.models")
+    """These load on first use, since people with a model and a loop of their own need nothing in them."""
+    if name in ("data", "export", "models", "plan", "train"):
+        return importlib.import_module(f"zerojax.{name}")
     raise AttributeError(f"module 'zerojax' has no attribute {name!r}")

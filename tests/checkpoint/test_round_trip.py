@@ -52,7 +52,7 @@ def saved(tmp_path_factory):
     folder, engine = tmp_path_factory.mktemp("saved"), net(devices=8)
     run(engine, 0, 2)
     state = logical(engine)
-    engine.save(folder, extra={"epoch": 7, "best": np.inf})
+    engine.save(folder, extra={"epoch": jnp.int32(7), "best": np.inf})
     losses = run(engine, 2, 4)  # while it is written
     engine.wait()
     return folder, state, losses, dict(engine.params)

@@ -241,3 +241,8 @@ def test_the_trainer_runs_and_resumes_on_a_deepspeed_config(train, tmp_path):
     status, output = train("ds.json", "run.steps=2")
     assert (status, "2 steps of 8 rows" in output, "float16" in output) == (0, True, True), output
     assert "already finished" in train("ds.json", "run.steps=2")[1]
+
+
+def test_deepspeeds_pipeline_block_says_how_to_get_a_pipeline():
+    with pytest.warns(UserWarning, match="add 'pipeline.stages=2'"):
+        assert load_config({"train_batch_size": 8, "pipeline": {"stages": 2}}).pipeline.stages == 1

@@ -33,6 +33,12 @@ def test_files_give_the_same_tokens_however_they_were_saved(tmp_path, saved):
     assert bytes(tokens_of(tmp_path)).decode() == "one\n\ntwo é 🙂\nthreefour é"
 
 
+def test_json_lines_under_a_text_files_name_are_pointed_out(tmp_path):
+    (tmp_path / "a.jsonl.txt").write_text('{"text": "one"}')
+    with pytest.warns(UserWarning, match="end its name in .jsonl"):
+        assert bytes(tokens_of(tmp_path)) == b'{"text": "one"}'
+
+
 def test_utf_16_without_a_mark_is_known_also_in_another_alphabet(tmp_path):
     (tmp_path / "a.txt").write_text("один два три", "utf-16-le")
     assert bytes(tokens_of(tmp_path)).decode() == "один два три"

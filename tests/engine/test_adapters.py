@@ -71,6 +71,21 @@ def test_linen_variables_train_and_carry_their_collections():
     assert engine.evaluate(batch)["out"] == pytest.approx(float(eval_fn(variables, batch, None)[1]["out"]), abs=1e-5)
 
 
+def test_linen_statistics_that_are_dropped_or_evaluated_in_training_mode_are_pointed_out():
+    def loss_fn(variables, batch, key):
+        out, state = LinenNet().apply(variables, batch["x"], train=True, mutable=["batch_stats"])
+        return Loss(total=out.sum(), state=state)
+
+    def build():
+        return LinenNet().init(jax.random.key(0), jnp.ones((1, 6)), train=False)
+
+    engine = make(build, lambda *arguments: loss_fn(*arguments).total, SGD, eval_fn=loss_fn)
+    with pytest.warns(UserWarning, match="batch_stats will never change"):
+        engine.lower(shifted_batch(0))
+    with pytest.warns(UserWarning, match="seems to run in training mode"):
+        engine.evaluate(shifted_batch(0))
+
+
 class Tied(nnx.Module):
     def __init__(self, rngs):
         self.a = nnx.Linear(6, 6, use_bias=False, rngs=rngs)

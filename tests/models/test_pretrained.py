@@ -106,7 +106,9 @@ def test_each_architecture_comes_back_from_its_export_and_generates_what_its_log
     assert_close(by_path(nnx.state(loaded)), weights, 0)
     tokens = [3, 1, 4, *generate(loaded, [3, 1, 4], 6)]
     assert jax.jit(lambda model: model(np.array([tokens])))(model)[0, 2:-1].argmax(-1).tolist() == tokens[3:]
-    assert generate(loaded, [3, 1, 4], 6, stop=[tokens[-1]]) == tokens[3 : tokens.index(tokens[-1], 3)]
+    assert generate(loaded, [3, 1, 4], 6, stop=tokens[-1]) == tokens[3 : tokens.index(tokens[-1], 3)]
+    with pytest.raises(ConfigError, match=r"integers \[rows, length\]"):
+        loaded(tokens)
 
 
 @pytest.mark.parametrize(
@@ -138,6 +140,12 @@ def test_damaged_and_missing_files_are_named(tmp_path):
         load_pretrained(tmp_path)
     weights.rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(ConfigError, match="does not open pickled weights"):
+        load_pretrained(tmp_path)
+
+
+def test_a_runs_folder_is_not_taken_for_a_model(tmp_path):
+    (tmp_path / "config.json").write_text(resolve({}).model_dump_json())
+    with pytest.raises(ConfigError, match=r"python -m zerojax\.export"):
         load_pretrained(tmp_path)
 
 

@@ -102,6 +102,19 @@ def test_schedules_have_their_shapes(settings, expected):
     np.testing.assert_allclose(schedule(np.arange(8)), expected, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("settings", "optimizer", "message"),
+    [
+        (["schedule.total_steps=200", "schedule.warmup_steps=1000"], None, "still be warming up"),
+        (["optimizer.lr=1", "optimizer.clip_norm=2"], optax.sgd(1.0), "the place of the config's optimizer.lr$"),
+    ],
+)
+def test_settings_that_cannot_take_effect_are_pointed_out(settings, optimizer, message):
+    with pytest.warns(UserWarning, match=message):
+        engine = make(normal(0, w=3), with_gradients([1.0]), *settings, optimizer=optimizer)
+    assert f"clipped to norm {2 if optimizer else 1}" in engine.summary()
+
+
 def test_a_decay_with_no_stated_length_warns():
     with pytest.warns(UserWarning, match="set schedule.total_steps"):
         make_optimizer(PARAMS, "schedule.name=cosine")

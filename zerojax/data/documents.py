@@ -1,8 +1,10 @@
 """Turns text and JSON Lines into runs of tokens, in bounded memory."""
 
 import functools
+import itertools
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,7 +57,12 @@ class Reader:
 
     def _file(self, path: Path, advance: Callable[[int], None]) -> Iterator[Run]:
         if files.suffix(path) not in _JSON_LINES:
-            yield from self._document(_in_pieces(files.read_blocks(path, advance)))
+            blocks = files.read_blocks(path, advance)
+            if (first := next(blocks, "")).startswith('{"'):
+                warnings.warn(
+                    f"{path} is read as plain text; if it is JSON Lines, end its name in .jsonl", stacklevel=1
+                )
+            yield from self._document(_in_pieces(itertools.chain([first], blocks)))
             return
         for number, line in enumerate(files.read_lines(path, advance), start=1):
             try:

@@ -1,6 +1,7 @@
 """A batch's loss and gradients, added up over its microbatches: in a plain loop, or by the pipeline."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ from zerojax.engine.protocol import Pipeline
 from zerojax.engine.state import Blueprint, State
 from zerojax.pipeline.schedules import make_schedule
 from zerojax.sharding.mesh import row_shards
-from zerojax.trees import Arrays, PyTree
+from zerojax.trees import Arrays, PyTree, by_path
 
 Sums = tuple[Tally, Arrays]  # with the gradient of the total, for the leaves that are trained
 
@@ -71,7 +72,13 @@ def measure(plan: Blueprint, eval_fn: Any, state: State, batch: PyTree, reserved
 
     def loss(model_state: Arrays, microbatch: PyTree, key: jax.Array) -> tuple[Arrays, Sums]:
         model = plan.adapter.for_loss(ModelArrays(weights, model_state), evaluating=True)
-        return model_state, (tally(eval_fn(model, microbatch, key), count_rows(microbatch), reserved)[0], {})
+        sums, returned = tally(eval_fn(model, microbatch, key), count_rows(microbatch), reserved)
+        if by_path(returned):
+            warnings.warn(
+                "evaluate's loss returns state, so it seems to run in training mode; give initialize an eval_fn",
+                stacklevel=1,
+            )
+        return model_state, (sums, {})
 
     _, (sums, _) = _accumulate(loss, plan, state.model, batch, keys)
     return sums

@@ -82,6 +82,12 @@ class Adapter:
 
     def state_after(self, model: Any, before: Arrays, returned: PyTree) -> Arrays:
         """The state once the loss has run: what it changed in an NNX module, and what it `returned`."""
+        if returned is None and self.graph is None and any(path.startswith("batch_stats/") for path in before):
+            warnings.warn(
+                "the loss returns no state, so batch_stats will never change; return zerojax.Loss(total=, count=, "
+                "state=updated), or state={} to keep them as they are",
+                stacklevel=1,
+            )
         changed = {}
         if self.graph is not None:  # variables that the loss added, as `sow` does, are not kept
             changed = {path: leaf for path, leaf in by_path(nnx.state(model)).items() if path in before}

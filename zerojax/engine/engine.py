@@ -83,7 +83,7 @@ class Engine:
         Args:
             directory: a local path or a `gs://` one, which holds a folder for each step.
             keep: how many of the newest steps to keep; by default `checkpoint.keep` if the config sets it, else all.
-            extra: anything that JSON can hold, for `zerojax.read_manifest(directory).extra`.
+            extra: anything that JSON can hold, scalar arrays too, for `zerojax.read_manifest(directory).extra`.
             overwrite: allows a directory with another model's checkpoints, or with another run's of this step.
         """
         self._finish_save()

@@ -1,5 +1,6 @@
 """`initialize`: checks the model against the config, decides the layout and builds the first state."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from zerojax.engine.program import Program
 from zerojax.engine.protocol import Pipeline
 from zerojax.engine.settling import compute_dtype, settle_batch
 from zerojax.engine.state import Blueprint
-from zerojax.errors import ConfigError
+from zerojax.errors import ConfigError, some
 from zerojax.optim import groups
 from zerojax.optim.optimizer import from_config, from_optax
 from zerojax.optim.schedules import run_schedule
@@ -54,7 +55,7 @@ def initialize(
         config: whatever `load_config` takes, or a list of such sources.
         eval_fn: the loss for `Engine.evaluate`; by default `loss_fn`.
         optimizer: an Optax transformation in place of the config's rule, rate, decay and schedule.
-            Clipping, freezing and `lr_scale` still apply.
+            Clipping, which is on by default, freezing and `lr_scale` still apply.
         devices: by default all of them.
 
     Raises:
@@ -112,6 +113,7 @@ def _plan(
         rates, placements = run_schedule(config.schedule, config.run), {p: x.optimizer for p, x in layouts.items()}
         optimizer = from_config(config.optimizer, rates, (PIPELINE, DATA), treatments, placements)
     else:
+        _warn_of_replaced_keys(config)
         optimizer = from_optax(custom, treatments, adapter.param_tree)
     pipeline, schedule = config.pipeline, None
     if parts:
@@ -119,6 +121,12 @@ def _plan(
             pipeline.schedule, pipeline.stages, config.batch.microbatches, pipeline.sequence_chunks
         )
     return Blueprint(config, mesh, jnp.dtype(compute), dtypes, adapter, treatments, layouts, optimizer, parts, schedule)
+
+
+def _warn_of_replaced_keys(config: Config) -> None:
+    given = config.optimizer.model_fields_set - {"clip_norm", "rules", "norm_backend", "max_skipped_steps"}
+    if keys := [f"optimizer.{key}" for key in sorted(given)] + ["schedule"] * bool(config.schedule.model_fields_set):
+        warnings.warn(f"your own optimizer takes the place of the config's {some(keys, 12)}", stacklevel=5)
 
 
 def _parts(config: Config, source: Source, loss_fn: Any, eval_fn: Any) -> Parts | None:

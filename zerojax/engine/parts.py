@@ -39,7 +39,8 @@ class Parts:
         if is_list or len({shape[:1] for shape in shapes.values()}) > 1 or () in shapes.values():
             raise ConfigError(
                 f"Pipeline's layers '{path}' should be one layer whose arrays have a first dim of layers, as nnx.vmap "
-                f"or linen.scan makes, but has {some(f'{name} {shape}' for name, shape in shapes.items())}"
+                f"or linen.scan makes, but has {some(f'{name} {shape}' for name, shape in shapes.items())}; "
+                "stack a list of like layers with jax.tree.map(lambda *arrays: jnp.stack(arrays), *layers)"
             )
         return cls(adapter, path, shapes[stacked[0]][0], frozenset(stacked))
 

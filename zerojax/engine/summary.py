@@ -67,8 +67,9 @@ def summarize(program: Program) -> Summary:
     by_group = ", ".join(f"{group} {size:,}" for group, size in groups.items())
     by_kind = ", ".join(f"{kind.replace('_', ' ')} {format_bytes(size)}" for kind, size in sizes.items() if size)
     above = [f"mesh: {axes} ({platform}), ZeRO stage {stage}, {plan.compute_dtype.name} compute", *_pipeline(plan)]
+    clipping = f"; gradients clipped to norm {limit:g}" if (limit := plan.config.optimizer.clip_norm) else ""
     below = [
-        f"groups: {by_group}; {sum(groups.values()):,} parameters in all",
+        f"groups: {by_group}; {sum(groups.values()):,} parameters in all{clipping}",
         f"bytes per device: {by_kind}" + (f"; {format_bytes(offloaded)} for each on the host" if offloaded else ""),
     ]
     summary = Summary("\n".join([*above, *_align(rows), *below]))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -83,6 +84,8 @@ def write_assets(run: Path, config: Config, reader: TextReader) -> None:
         if config.model.pretrained:
             source = hub.fetch(config.model.pretrained, hub.CONFIGS)
             settings = hub.read_json(source / "config.json")
+            if config.data.sequence_length > (settings.get("max_position_embeddings") or math.inf):
+                settings["max_position_embeddings"] = config.data.sequence_length
             if (source / "generation_config.json").exists() and not config.data.tokenizer:
                 shutil.copyfile(source / "generation_config.json", draft / "generation_config.json")
         if config.data.tokenizer or not config.model.pretrained:

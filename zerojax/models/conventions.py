@@ -82,6 +82,8 @@ def is_transposed(path: str) -> bool:
 
 def from_hugging_face(given: Mapping[str, Any], origin: object) -> dict[str, Any]:
     """The `model` keys that a `config.json` decides. Raises if it needs what the Llama does not implement."""
+    if "model_type" not in given and "run" in given:
+        raise ConfigError(f"{origin} is a run's; make a model's folder of it with python -m zerojax.export RUN_DIR OUT")
     architecture = str(given.get("model_type"))
     if architecture not in _CLASSES:
         raise ConfigError(f"{origin}: model_type '{architecture}' is not implemented; use one of {', '.join(_CLASSES)}")

@@ -8,6 +8,7 @@ from flax import nnx
 
 from zerojax.config.schema import ModelConfig
 from zerojax.engine import Loss, Pipeline, Unit
+from zerojax.errors import ConfigError
 from zerojax.kernels.attention import Sight, causal_attention
 from zerojax.kernels.cross_entropy import cross_entropy
 from zerojax.models.lora import Adapter
@@ -132,6 +133,11 @@ class Llama(nnx.Module):
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Logits [rows, length, vocab] for `tokens` [rows, length], without dropout."""
+        tokens = jnp.asarray(tokens)
+        if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
+            raise ConfigError(
+                f"tokens should be integers [rows, length], as in [ids]; got {tokens.dtype}{list(tokens.shape)}"
+            )
         model = nnx.clone(self)
         model.eval()
         return dataclasses.replace(language_model_loss, after=_logits)(model, {"tokens": tokens}, jax.random.key(0))

@@ -21,14 +21,14 @@ def generate(
     *,
     temperature: float = 0.0,
     seed: int = 0,
-    stop: Collection[int | None] = (),
+    stop: Collection[int | None] | int | None = (),
 ) -> list[int]:
     """Up to `new_tokens` ids that follow `prompt`, ending before one in `stop`. Temperature 0 takes the likeliest.
 
     It is for looking at a model, not for serving one. With several processes, all must call it.
     """
     check_prompt(prompt, model.config.vocab_size)
-    stop = [token for token in stop if token is not None]  # a tokenizer may have no end token
+    stop = [token for token in (stop if isinstance(stop, Collection) else [stop]) if token is not None]
     model = nnx.clone(model)
     model.eval()
     tokens = np.pad(np.asarray(prompt, np.int32), (0, new_tokens))

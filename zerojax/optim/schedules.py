@@ -11,11 +11,17 @@ from zerojax.config.schema import RunConfig, ScheduleConfig
 
 
 def run_schedule(config: ScheduleConfig, run: RunConfig) -> optax.Schedule:
-    """`make_schedule`, with a warning if the decay would end at a step that nobody chose."""
+    """`make_schedule`, with a warning if the decay would end at a step that nobody chose, or never begin."""
     if config.name != "constant" and not (config.total_steps or "steps" in run.model_fields_set):
         warnings.warn(
             f"the {config.name} schedule will end after {run.steps} steps, the default of "
             "run.steps; set schedule.total_steps to the length of your run",
+            stacklevel=4,
+        )
+    elif config.total_steps and config.warmup_steps > config.total_steps:
+        warnings.warn(
+            f"the rate will still be warming up at schedule.total_steps {config.total_steps}; set "
+            f"schedule.warmup_steps, which is {config.warmup_steps}, to fewer",
             stacklevel=4,
         )
     return make_schedule(config, run.steps)

@@ -46,6 +46,8 @@ class Plan:
     def __str__(self) -> str:
         spare = format_bytes(abs(self.capacity - self.bytes_per_device))
         verdict = f"fits, with {spare} to spare" if self.fits else f"does not fit, by {spare}"
+        if self.fits and not self.compiled:
+            verdict = f"the state fits, and leaves {spare} for activations"
         sizes = self.bytes_by_kind | {"total": self.bytes_per_device}
         mesh = " x ".join(f"{axis} {size}" for axis, size in self.mesh.items())
         lines = [

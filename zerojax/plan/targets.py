@@ -43,7 +43,7 @@ class Target(NamedTuple):
 
 def parse_target(name: str) -> Target:
     """A TPU slice by its Cloud name, such as `v6e-16`, or a GPU and their number, such as `h100-8`."""
-    plain = name.lower().replace("v5litepod", "v5e")
+    plain = name.lower().replace("v5litepod", "v5e").replace("100-80gb", "100")
     kind, count = found.groups() if (found := re.fullmatch(r"(.+?)[-x]([1-9]\d{0,5})", plain)) else (plain, "1")
     if kind in _GPUS:
         return Target(name, kind, int(count), int(_GPUS[kind][0] * _GIB), None, _GPUS[kind][1])

@@ -1,5 +1,6 @@
 """The config of a trainer's run."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -50,5 +51,10 @@ def _or_shipped(source: ConfigSource) -> ConfigSource:
     """Away from a checkout, `configs/tiny.yaml`, `tiny.yaml` and `tiny` name the config that came with zerojax."""
     if isinstance(source, str) and not Path(source).is_file():
         names = {name: file for file in _SHIPPED.iterdir() for name in (file.stem, file.name, f"configs/{file.name}")}
+        if re.fullmatch(r"[\w-]+", source) and source not in names:
+            known = ", ".join(sorted(file.stem for file in _SHIPPED.iterdir()))
+            raise ConfigError(
+                f"config file {source} does not exist; give a file, a key=value setting, or one of {known}"
+            )
         return names.get(source, source)
     return source

@@ -89,6 +89,12 @@ def refuse_what_is_lacking(document: Document) -> None:
 
 
 def account_for_the_rest(document: Document) -> None:
+    if "pipeline.stages" in document and _above_one(stages := document.get("pipeline.stages")):
+        warnings.warn(
+            f"{document.origin('pipeline.stages')}: DeepSpeed's pipeline block makes no pipeline; for one, add "
+            f"'pipeline.stages={stages}' as a source of its own",
+            stacklevel=4,
+        )
     idle: dict[str, None] = {}
     for name in (*NO_EFFECT, *_LACKING):
         for key in document.unread(name):

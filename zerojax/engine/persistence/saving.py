@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 import jax
+import numpy as np
 
 from zerojax.checkpoint import writer
 from zerojax.checkpoint.directory import PathLike
@@ -37,7 +38,7 @@ def save(
     if keep is not None and (not isinstance(keep, int) or keep < 1):
         raise CheckpointError(f"keep should be 1 or more, or None to keep every checkpoint; got {keep!r}")
     try:
-        extra = json.loads(json.dumps(extra))
+        extra = json.loads(json.dumps(extra, default=_as_number))
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"extra should be made of dicts, lists, strings and numbers: {error}") from None
 
@@ -66,3 +67,9 @@ def save(
     )
     seconds = plan.config.checkpoint.timeout_seconds
     return writer.save(directory, manifest, items, Hosts.of(plan.mesh), keep=keep, overwrite=overwrite, seconds=seconds)
+
+
+def _as_number(value: Any) -> Any:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic) or value.ndim:
+        raise TypeError(f"it has a {type(value).__name__}")
+    return value.item()
