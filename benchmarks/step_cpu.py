@@ -1,6 +1,6 @@
 """A whole step on two CPU cores, against DeepSpeed on two Gloo ranks.
 
-    pip install torch deepspeed && python benchmarks/step_cpu.py [--steps 4] [--turns 3] [--alone]
+    pip install torch deepspeed && python benchmarks/step_cpu.py [--steps 2] [--turns 8] [--alone]
 
 A Llama of width 256, 4 layers and MLP 1024, on 8 rows of 256 in float32. Both sides take the same DeepSpeed config,
 weights and batch, and their losses must agree. They run in turn, and each figure is the median step.
@@ -94,8 +94,8 @@ def race(optimizer, stage, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--turns", type=int, default=8)
     parser.add_argument("--alone", action="store_true", help="without DeepSpeed")
     options = parser.parse_args()
     os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
