@@ -1,6 +1,6 @@
 """Muon's step against `optax.contrib.muon`, on the sharded matrices of a transformer.
 
-    python benchmarks/muon.py [--width 1024] [--layers 4] [--devices 4] [--target 2.5] [--rounds 3] [--layout longer]
+    python benchmarks/muon.py [--width 1024] [--layers 4] [--devices 4] [--target 2.5] [--rounds 3] [--layout first]
 
 Both sides get the same weights, gradients and shardings, and must give the same update. On CPUs the
 measure is processor time, since the virtual devices share the cores; on accelerators it is wall time.
