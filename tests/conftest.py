@@ -1,6 +1,7 @@
 import importlib.metadata
 import importlib.util
 import os
+import signal
 from pathlib import Path
 
 # Before JAX is imported. libtpu would otherwise ask a cloud metadata server where it is.
@@ -24,6 +25,7 @@ from tests.train.runs import SMALL
 from zerojax.train.cli import main
 
 jax.config.update("jax_num_cpu_devices", 8)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # which a shell's background jobs start without
 
 
 def pytest_runtest_setup(item):
