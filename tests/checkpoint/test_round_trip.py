@@ -95,6 +95,7 @@ engine.save("second")  # and the program ends without waiting
 """
 
 
+@pytest.mark.slow
 def test_a_bfloat16_run_goes_on_to_the_bit_in_a_new_process(tmp_path, monkeypatch, compilations):
     monkeypatch.chdir(tmp_path)
     engine = net("precision.compute=bfloat16", "zero.stage=2", "batch.microbatches=2", devices=2)

@@ -234,6 +234,7 @@ def test_the_command_takes_a_file_with_comments_lists_idle_keys_once_and_prints_
         load_config(file)
 
 
+@pytest.mark.slow
 def test_the_trainer_runs_and_resumes_on_a_deepspeed_config(train, tmp_path):
     zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
     keys = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2, "zero_optimization": zero}

@@ -56,7 +56,11 @@ def check_against_the_reference(*config, devices):
 
 
 @pytest.mark.parametrize(
-    ("stage", "devices", "microbatches"), list(itertools.product(range(4), (1, 2, 3, 5, 8), (1, 4)))
+    ("stage", "devices", "microbatches"),
+    [  # the quick half still has every pair of settings
+        pytest.param(*layout, marks=[pytest.mark.slow] * (sum(layout) % 2))
+        for layout in itertools.product(range(4), (1, 2, 3, 5, 8), (1, 4))
+    ],
 )
 def test_muon_and_adamw_give_the_one_device_result(stage, devices, microbatches):
     check_against_the_reference(f"zero.stage={stage}", f"batch.microbatches={microbatches}", devices=devices)

@@ -90,6 +90,7 @@ def test_the_llama_trains_alike(stages):
 
 
 @pytest.mark.tpu_compiler
+@pytest.mark.slow
 def test_on_tpus_the_peak_falls_by_what_is_offloaded(tpus, monkeypatch):
     monkeypatch.undo()
 

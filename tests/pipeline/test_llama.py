@@ -95,6 +95,7 @@ def test_a_packed_document_does_not_see_the_one_before():
     np.testing.assert_allclose(packed, single, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_muon_frozen_layers_dropout_and_checkpoints_carry_over(tmp_path):
     rules = [{"match": "layers/*", "lr_scale": [0, 1, 1, 0.5, 1]}, {"match": "*/gate/*", "lr_scale": 0}]
     config, batch = (
@@ -117,6 +118,7 @@ def test_muon_frozen_layers_dropout_and_checkpoints_carry_over(tmp_path):
     assert_same_bits(dict(plain.params), dict(piped.params))
 
 
+@pytest.mark.slow
 def test_bfloat16_chunks_stay_near_float32():
     loss, grads = unpipelined(2, True, 48, 8)
     engine = make(

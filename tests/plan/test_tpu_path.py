@@ -45,6 +45,7 @@ def test_the_plain_step():
     assert not [name for name in operands if re.match(r"(copy|pad|concatenate|convert|transpose)[._\d]", name)]
 
 
+@pytest.mark.slow
 def test_chunks_of_packed_documents_go_through_splash_and_a_pipelines_loops_are_counted():
     result, program = compiled("pipeline.stages=2", "pipeline.sequence_chunks=2", "batch.microbatches=2")
     assert not matching(program, rf"\[[\d,]*{LENGTH // 2},{LENGTH}\]")

@@ -48,6 +48,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_finished_run_says_so_is_never_taken_over_and_can_be_extended(train, tmp_path):
     assert train("run.steps=3")[0] == 0
     before = contents(tmp_path)

@@ -31,6 +31,7 @@ def scalars(folder):
     return found
 
 
+@pytest.mark.slow
 def test_a_run_on_chats_reports_resumes_and_exports(train, tmp_path, monkeypatch, capsys, compilations):
     tokenizer, words = make_tokenizer(tmp_path / "t"), TEXT.split()
     chats = [[{"role": "user", "content": a}, {"role": "assistant", "content": a.upper()}] for a in words[:200]]
