@@ -2,6 +2,7 @@ import importlib.metadata
 import importlib.util
 import os
 import signal
+from collections import Counter
 from pathlib import Path
 
 # Before JAX is imported. libtpu would otherwise ask a cloud metadata server where it is.
@@ -26,6 +27,22 @@ from zerojax.train.cli import main
 
 jax.config.update("jax_num_cpu_devices", 8)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # which a shell's background jobs start without
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thin", action="store_true", help="of each default test's cases, run every third from the first")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("thin"):
+        return
+    cases, kept, dropped = Counter(), [], []
+    for item in items:
+        default = not (item.get_closest_marker("slow") or item.get_closest_marker("hub"))
+        (dropped if default and cases[item.function] % 3 else kept).append(item)
+        cases[item.function] += default
+    items[:] = kept
+    config.hook.pytest_deselected(items=dropped)
 
 
 def pytest_runtest_setup(item):

@@ -26,7 +26,6 @@ def outputs(name, folder, monkeypatch, again=lambda source: False, more=""):
     import nbformat
 
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.delenv("XLA_FLAGS")
     notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4)
     repeated = [cell.source for cell in notebook.cells if cell.cell_type == "code" and again(cell.source)]
     notebook.cells += map(nbformat.v4.new_code_cell, [*repeated, more])
@@ -43,6 +42,7 @@ def test_the_first_trains_plots_and_survives_a_second_run_and_an_interrupt(tmp_p
 
 
 def test_the_second_fine_tunes_resumes_exports_and_samples(tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")  # a real model needs optimised code
     text, _ = outputs("2-fine-tuning", tmp_path, monkeypatch, lambda code: "run.steps" in code)
     assert "resuming from step 4" in text
     assert "already finished" in text
