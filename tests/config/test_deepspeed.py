@@ -247,3 +247,18 @@ def test_the_trainer_runs_and_resumes_on_a_deepspeed_config(train, tmp_path):
 def test_deepspeeds_pipeline_block_says_how_to_get_a_pipeline():
     with pytest.warns(UserWarning, match="add 'pipeline.stages=2'"):
         assert load_config({"train_batch_size": 8, "pipeline": {"stages": 2}}).pipeline.stages == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("kind", "params", "decay"),
+    [
+        ("Adam", {"torch_adam": True}, 0.01),
+        ("AdamW", {"torch_adam": True, "adam_w_mode": False}, 0.01),
+        ("Adam", {"torch_adam": True, "adam_w_mode": False}, 0),
+        ("AdamW", {"torch_adam": True, "weight_decay": 0}, 0),
+        ("AdamW", {"torch_adam": False}, 0),
+    ],
+)
+def test_torch_adam_brings_pytorchs_default_decay(kind, params, decay):
+    assert load_config({"optimizer": {"type": kind, "params": params}}).optimizer.weight_decay == decay

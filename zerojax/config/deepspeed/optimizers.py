@@ -38,6 +38,9 @@ def translate_optimizer(document: Document) -> None:
         is_adamw = str(document.get("optimizer.type")).lower() == "adamw"  # which decouples whatever the mode says
         key = _O + "adam_w_mode"
         document.set(key, "optimizer.coupled_decay", not (document.flag(key) or is_adamw))
+        # torch_adam selects PyTorch's own optimizers, and its AdamW, unlike DeepSpeed's, decays by default.
+        if name == "adamw" and document.flag(_O + "torch_adam") and (is_adamw or document.flag(key) is not False):
+            document.defaults({"optimizer.weight_decay": 0.01})
     if name == "lamb":
         bounds = document.number(_O + "min_coeff", 0.01), document.number(_O + "max_coeff", 10.0)
         document.set(document.first(_O + "min_coeff", _O + "max_coeff"), "optimizer.trust_ratio", bounds)
