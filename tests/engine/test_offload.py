@@ -1,3 +1,5 @@
+import threading
+
 import jax
 import numpy as np
 import optax
@@ -8,6 +10,7 @@ from tests.checkpoint.test_round_trip import logical
 from tests.common import ONES, Net, assert_close, assert_same_bits, make, net_batch, net_loss, normal, with_gradients
 from tests.pipeline.test_llama import batch_of, layout, model_of
 from zerojax import load_config
+from zerojax.checkpoint import writer
 from zerojax.engine import offload
 from zerojax.engine.initialize import prepare
 from zerojax.models import Llama, language_model_loss
@@ -65,6 +68,32 @@ def test_results_are_unchanged_and_checkpoints_move_both_ways(tmp_path, compilat
     moments = [leaf for leaf in jax.tree.leaves(streamed.state.optimizer) if leaf.dtype == np.float32]
     assert set(on_host(moments)) == {OPTIMIZER in settings}
     assert set(on_host(streamed.state.params)) == {PARAMS in settings or name == "adamw"}
+
+
+@pytest.mark.parametrize("where", ["anywhere", pytest.param("on a GPU", marks=pytest.mark.gpu)])
+def test_a_save_keeps_no_view_of_the_offloaded_buffers_that_the_next_step_donates(tmp_path, monkeypatch, where):
+    """While such a view lives, a CPU donates a copy instead, and a GPU raises."""
+    may_write, write, save, pieces = threading.Event(), writer._write, writer.save, []
+
+    def save_and_note(path, manifest, items, *arguments, **options):
+        pieces.extend(piece for item in items.values() for array in item.values() for piece in array.values.values())
+        return save(path, manifest, items, *arguments, **options)
+
+    monkeypatch.setattr(writer, "save", save_and_note)
+    monkeypatch.setattr(writer, "_write", lambda *arguments: may_write.wait(60) and write(*arguments))
+    engine = make(normal(0, w=(8, 6)), with_gradients(normal(1, w=(8, 6))), OPTIMIZER, PARAMS, "optimizer.name=adamw")
+    engine.step(ONES)
+    saved = logical(engine)
+    buffers = {leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(engine.state) if leaf.shape == (8, 6)}
+    engine.save(tmp_path)
+    try:
+        assert len(buffers) == 3
+        assert not buffers & {piece.ctypes.data for piece in pieces}
+        jax.block_until_ready(engine.step(ONES))
+    finally:
+        may_write.set()
+    engine.load(tmp_path)
+    assert_same_bits(logical(engine), saved)
 
 
 def test_a_builder_makes_the_same_weights_in_host_memory_and_a_users_transformation_works(monkeypatch):

@@ -61,7 +61,8 @@ def from_regions(values: Callable[[Region], np.ndarray], placement: Placement) -
 def to_regions(arrays: list[jax.Array], placements: list[Placement]) -> list[dict[Region, np.ndarray]]:
     """Of each stored array, the regions that this process is the first to hold, on the host.
 
-    On a CPU they are views, and JAX does not donate a buffer while a view of it lives.
+    NumPy views a buffer that is in host memory already. The next step donates that buffer, and while a view of it
+    lives, a CPU makes a copy to donate but an accelerator raises. So what is offloaded is copied here.
     """
     shards = [
         {_region(shard.index, placement): shard.data for shard in array.addressable_shards if shard.replica_id == 0}
@@ -70,10 +71,14 @@ def to_regions(arrays: list[jax.Array], placements: list[Placement]) -> list[dic
     for shard in jax.tree.leaves(shards):
         shard.copy_to_host_async()
 
-    def unpadded(shard: jax.Array, region: Region) -> np.ndarray:
-        return np.asarray(np.asarray(shard)[tuple(slice(stop - start) for start, stop in region)])
+    def unpadded(shard: jax.Array, region: Region, is_offloaded: bool) -> np.ndarray:
+        values = np.asarray(shard)[tuple(slice(stop - start) for start, stop in region)]
+        return np.array(values, copy=is_offloaded or None)
 
-    return [{region: unpadded(shard, region) for region, shard in own.items()} for own in shards]
+    return [
+        {region: unpadded(shard, region, placement.host) for region, shard in own.items()}
+        for own, placement in zip(shards, placements, strict=True)
+    ]
 
 
 def to_devices(logical: Any, placement: Placement, dtype: DTypeLike) -> jax.Array:
