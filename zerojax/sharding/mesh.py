@@ -1,5 +1,8 @@
 """The device mesh: `replica` copies of a `pipeline` of stages, each a ZeRO group along `data`."""
 
+import contextlib
+import math
+import warnings
 from collections.abc import Sequence
 
 import jax
@@ -23,7 +26,7 @@ def make_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None, s
         raise ConfigError(f"devices should be a list of devices, such as jax.devices()[:2]; got {devices}")
     if len(set(devices)) < len(devices):
         raise ConfigError(f"devices lists a device twice: {devices}")
-    named = abstract_mesh(config, len(devices), stages)
+    named = abstract_mesh(_within_slices(config, _count_slices(devices), stages), len(devices), stages)
     return Mesh(_arrange(devices, named.axis_sizes), named.axis_names)
 
 
@@ -58,12 +61,34 @@ def row_shards(mesh: Mesh | AbstractMesh) -> int:
     return mesh.shape[REPLICA] * mesh.shape[DATA]
 
 
+def _count_slices(devices: list[jax.Device]) -> int:
+    """TPU slices are joined only by the data centre's network, which is far slower than the links inside one."""
+    return len({getattr(device, "slice_index", 0) for device in devices}) if devices[0].platform == "tpu" else 1
+
+
+def _within_slices(config: MeshConfig, slices: int, stages: int) -> MeshConfig:
+    """Unless the config sets the mesh: the fewest replicas that keep each ZeRO group inside a slice."""
+    is_set = config.shards or "replicas" in config.model_fields_set
+    return config if is_set else MeshConfig(replicas=slices // math.gcd(slices, stages))
+
+
 def _arrange(devices: list[jax.Device], shape: tuple[int, ...]) -> np.ndarray:
+    across: list[int] = []  # how many slices each axis spans; the outer axes, which communicate least, go first
+    for size in shape:
+        across.append(math.gcd(size, _count_slices(devices) // math.prod(across)))
+    if across[-1] > 1:
+        warnings.warn(
+            f"each ZeRO group spans {across[-1]} TPU slices, so every layer's weights cross the network between them; "
+            f"unless the model needs that memory, set mesh.replicas to {shape[0] * across[-1]}",
+            stacklevel=2,
+        )
     if devices[0].platform == "tpu":
-        try:
+        within = [size // span for size, span in zip(shape, across, strict=True)]
+        # They raise if a slice is not one whole torus, which leaves no ring to follow.
+        with contextlib.suppress(AssertionError, NotImplementedError, ValueError):
+            if math.prod(across) > 1:
+                return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
             return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-        except (AssertionError, NotImplementedError, ValueError):
-            pass  # not one whole torus, so there is no ring to follow
     # Neighbours share a ZeRO group, which communicates most.
     ordered = sorted(devices, key=lambda device: (getattr(device, "slice_index", 0), device.process_index))
     return np.array(ordered).reshape(shape)
