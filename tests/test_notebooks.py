@@ -1,13 +1,14 @@
 """The notebooks, in a real kernel."""
 
+import importlib.metadata
+import importlib.util
 import json
 import re
+import types
 
 import pytest
 
 from tests.common import ROOT
-
-pytestmark = pytest.mark.hub
 
 INTERRUPTED = """
 import signal, threading
@@ -34,6 +35,7 @@ def outputs(name, folder, monkeypatch, again=lambda source: False, more=""):
     return "".join(output.get("text", "") for output in found), [output.data for output in found if "data" in output]
 
 
+@pytest.mark.hub
 def test_the_first_trains_plots_and_survives_a_second_run_and_an_interrupt(tmp_path, monkeypatch):
     text, shown = outputs("1-your-own-model", tmp_path, monkeypatch, lambda code: "engine.s" in code, INTERRUPTED)
     assert "whole: True" in text
@@ -41,6 +43,7 @@ def test_the_first_trains_plots_and_survives_a_second_run_and_an_interrupt(tmp_p
     assert sum("image/png" in data for data in shown) == 3
 
 
+@pytest.mark.hub
 def test_the_second_fine_tunes_resumes_exports_and_samples(tmp_path, monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")  # a real model needs optimised code
     text, _ = outputs("2-fine-tuning", tmp_path, monkeypatch, lambda code: "run.steps" in code)
@@ -50,8 +53,19 @@ def test_the_second_fine_tunes_resumes_exports_and_samples(tmp_path, monkeypatch
     assert (tmp_path / "exported/model.safetensors").exists()
 
 
+@pytest.mark.hub
 def test_the_third_draws_both_schedules_and_gets_the_losses_of_one_device(tmp_path, monkeypatch):
     text, shown = outputs("3-pipelines", tmp_path, monkeypatch)
     rows, rows_alone, chunks, chunks_alone = map(json.loads, re.findall(r"\[[\d., ]+\]", text))
     assert rows + chunks == pytest.approx(rows_alone + chunks_alone, abs=1e-4)
     assert sum("image/png" in data for data in shown) == 2
+
+
+@pytest.mark.parametrize(("package", "extra"), [("jax_cuda12_plugin", "cuda12"), ("libtpu", "tpu"), ("numpy", "cpu")])
+def test_the_install_cell_upgrades_the_accelerators_packages_with_jax(monkeypatch, package, extra):
+    (cell,) = {"".join(json.loads(file.read_text())["cells"][1]["source"]) for file in ROOT.glob("notebooks/*.ipynb")}
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(importlib.metadata, "distributions", lambda: [types.SimpleNamespace(name=package)])
+    commands = []
+    exec(re.sub(r"%pip (.*)", r"pip(f'\1')", cell), {"pip": commands.append})
+    assert commands == [f'install --quiet ".." "jax[{extra}]"']
