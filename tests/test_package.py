@@ -5,7 +5,7 @@ from tests.common import ROOT, finish, start_python
 
 LAYERS = [  # each imports only from itself and those after it
     "plan", "train", "export", "models", "data", "engine", "checkpoint", "pipeline", "optim", "kernels", "sharding",
-    "config", "commands", "hub", "hosts", "loops", "compat", "trees", "errors",
+    "compiler", "config", "commands", "hub", "hosts", "loops", "compat", "trees", "errors", "__version__",
 ]  # fmt: skip
 
 

@@ -1,13 +1,19 @@
 """What zerojax needs from Python and its libraries that has no public name, and their faults that it avoids."""
 
+import contextlib
+import importlib
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import jax
-from jax._src import clusters, distributed
+from jax._src import clusters, distributed, xla_bridge
+from jax._src import mesh as mesh_context
+from jax._src.cudnn import fused_attention_stablehlo
 from jax.experimental.compilation_cache import compilation_cache
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 
 def coordination_client() -> Any:
@@ -15,21 +21,79 @@ def coordination_client() -> Any:
     return distributed.global_state.client
 
 
-def detected_cluster() -> Any:
-    """JAX's reader for the Slurm, Open MPI or TPU job that this process is part of, or None.
+def cluster_readers() -> dict[str, Any]:
+    """JAX's readers for each kind of job, by name. Those for TPUs ask a metadata server only on a TPU's host."""
+    return {kind.name or "k8s": kind for kind in clusters.ClusterEnv._cluster_types}
 
-    JAX asks a cloud metadata server only on a machine that has TPU chips.
+
+def mesh_in_context() -> Mesh:
+    """The mesh that `jax.set_mesh` has set, or an empty one. Unlike `jax.sharding.get_mesh`, it works under `jit`."""
+    return mesh_context.get_concrete_mesh()
+
+
+def backend_has_started() -> bool:
+    return xla_bridge.backends_are_initialized()
+
+
+def effort_level(name: str) -> Any:
+    """The value of the compiler option `optimization_level` for a name such as "O1"."""
+    if jax.__version_info__ < (0, 11):
+        return importlib.import_module("jax._src.config").EffortLevel(name).value
+    return jax.CompilerEffortLevel(name)
+
+
+def load_cuda_plugin() -> None:
+    """Registers the plugin's compiler, which JAX drops with a logged traceback if it looks for a GPU and finds none.
+
+    The backends start first, so that JAX never tries to run on a plugin that was registered without its checks.
     """
-    kinds = (kind for kind in clusters.ClusterEnv._cluster_types if not kind.opt_in_only_method)
-    return next((kind for kind in kinds if kind.is_env_present()), None)
+    with mock.patch.object(xla_bridge.logger, "disabled", True):
+        jax.devices()
+    if "cuda" not in xla_bridge._topology_factories:
+        with mock.patch.dict(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"):
+            importlib.import_module("jax_plugins.xla_cuda13").initialize()
+        for callback in xla_bridge._plugin_callbacks:  # such as the partitioning of JAX's own cuDNN attention
+            callback(c_api=xla_bridge._backend_factories["cuda"].c_api)
+
+
+@contextlib.contextmanager
+def as_if_local(device: Any) -> Iterator[None]:
+    """JAX's cuDNN attention and Mosaic GPU ask the local backend what a GPU can do. This answers for `device`."""
+    if device.platform != "gpu":
+        yield
+        return
+    capability = float(device.compute_capability)
+    with (
+        mock.patch("jax.extend.backend.get_default_device", lambda: device),
+        mock.patch.multiple(
+            fused_attention_stablehlo,
+            check_compute_capability=lambda least: capability >= float(least),
+            is_cuda_compute_capability_equal=lambda other: capability == float(other),
+        ),
+    ):
+        yield
+
+
+def in_pinned_memory(sharding: NamedSharding) -> NamedSharding:
+    """GPUs that only the compiler knows have no memories, and drop the kind. An abstract mesh keeps it."""
+    pinned = sharding.with_memory_kind("pinned_host")
+    return (
+        pinned
+        if pinned.memory_kind
+        else NamedSharding(sharding.mesh.abstract_mesh, sharding.spec, memory_kind="pinned_host")
+    )
 
 
 def avoid_cached_programs_over_gloo(mesh: Mesh) -> None:
     """On CPUs only process 0 finds its programs in JAX's persistent cache, and on JAX 0.12 they then deadlock."""
     is_cached = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
     if is_cached and mesh.is_multi_process and mesh.devices.flat[0].platform == "cpu":
-        jax.config.update("jax_enable_compilation_cache", False)
-        compilation_cache.reset_cache()
+        turn_off_compilation_cache()
+
+
+def turn_off_compilation_cache() -> None:
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
 
 
 def forget_listings(path: Any) -> None:

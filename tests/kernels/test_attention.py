@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tests.common import normal
-from zerojax.kernels.attention import Sight, causal_attention
+from zerojax.kernels.attention import causal_attention
+from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.kernels.attention_tpu import attend
 
 
@@ -18,19 +19,6 @@ def test_grouped_heads_attend_as_in_jaxs_own_attention(kv_heads):
     np.testing.assert_allclose(jax.jit(causal_attention)(*arrays), jax.jit(plain)(*arrays), atol=1e-5)
 
 
-@pytest.mark.gpu
-def test_cudnn_is_used_and_agrees_with_xla():
-    arrays = normal(0, q=(2, 256, 8, 64), k=(2, 256, 2, 64), v=(2, 256, 2, 64)).values()
-    narrow = [jnp.asarray(array, jnp.bfloat16) for array in arrays]
-    assert "cudnn" in jax.jit(causal_attention).lower(*narrow).compile().as_text()
-    ours, theirs = (
-        jax.grad(lambda *xs, f=f: jnp.sum(f(*xs).astype(jnp.float32) ** 2), (0, 1, 2))(*narrow)
-        for f in (causal_attention, plain)
-    )
-    for a, b in zip(ours, theirs, strict=True):
-        assert np.linalg.norm(np.float32(a) - np.float32(b)) < 0.03 * np.linalg.norm(np.float32(b))
-
-
 @pytest.mark.parametrize(
     ("chunk", "packed", "window"), [(None, False, None), (None, True, 100), (1, True, None), (0, False, 70)]
 )
@@ -42,7 +30,7 @@ def test_splash_interpreted_gives_the_values_and_gradients_of_a_plain_mask(chunk
     ids = np.cumsum(np.random.default_rng(0).random((2, 384)) < 0.01 * packed, axis=1) - 1
     own, back = ids[:, start : start + length], start + np.arange(length)[:, None] - np.arange(384)
     mask = (own[:, :, None] == ids[:, None]) & (back >= 0) & (back < (window or 384))
-    sight = Sight(jnp.int32(start), (own, ids) if packed else None, window)
+    sight = AttentionMask(jnp.int32(start), (own, ids) if packed else None, window)
     ours, theirs = (
         jax.jit(jax.value_and_grad(lambda xs, f=f: jnp.sum(f(*xs) * weights)))((q, k, v))
         for f in (

@@ -121,11 +121,13 @@ def test_bad_options_are_refused(options, message):
 
 
 def test_auto_leaves_out_a_gpu_kernel_that_fails(monkeypatch):
-    monkeypatch.setattr(norm_backends, "compute_capability", lambda: 9.0)
+    monkeypatch.setattr(norm_backends, "own_compute_capability", lambda: 9.0)
+    monkeypatch.setattr(norm_backends, "_mosaic_capability", [])
+    monkeypatch.setattr(norm_backends, "_load_for", norm_backends._load_for.__wrapped__)
     monkeypatch.setattr(norm_gpu, "total", lambda x, p: jnp.float32(1))
     monkeypatch.setitem(sys.modules, "zerojax.kernels.norm_triton", None)
     with pytest.warns(UserWarning, match="norm_gpu kernel does not work"):
-        assert norm_backends._proven_gpu_kernel.__wrapped__() is powers.total
+        assert norm_backends._proven_gpu_kernel.__wrapped__(9.0) is powers.total
 
 
 @pytest.mark.parametrize("p", [1, 2, math.inf])

@@ -10,6 +10,7 @@ import optax
 from jax.sharding import Mesh
 
 from zerojax.compat import avoid_cached_programs_over_gloo
+from zerojax.compiler import check_options
 from zerojax.config import Config, ConfigSource, load_config
 from zerojax.engine.adapters import Adapter
 from zerojax.engine.construction import Source, cannot_take, open_model
@@ -20,13 +21,15 @@ from zerojax.engine.program import Program
 from zerojax.engine.protocol import Pipeline
 from zerojax.engine.settling import compute_dtype, settle_batch
 from zerojax.engine.state import Blueprint
+from zerojax.engine.summary import summarize
 from zerojax.errors import ConfigError, some
 from zerojax.optim import groups
 from zerojax.optim.optimizer import from_config, from_optax
 from zerojax.optim.schedules import run_schedule
 from zerojax.optim.treatment import FROZEN
 from zerojax.pipeline.schedules import make_schedule
-from zerojax.sharding.mesh import DATA, PIPELINE, make_mesh
+from zerojax.sharding.memory import check_pinned_limit, lift_pinned_limit
+from zerojax.sharding.mesh import DATA, PIPELINE, make_mesh, platform_of
 from zerojax.sharding.placement import lay_out
 
 
@@ -61,7 +64,11 @@ def initialize(
     Raises:
         ConfigError: before anything is compiled.
     """
-    program, materialize = prepare(model, loss_fn, config, eval_fn=eval_fn, optimizer=optimizer, devices=devices)
+    settings = load_config(config)
+    lift_pinned_limit(settings.zero)
+    program, materialize = prepare(model, loss_fn, settings, eval_fn=eval_fn, optimizer=optimizer, devices=devices)
+    if program.plan.offloads and platform_of(program.plan.mesh) == "gpu":
+        check_pinned_limit(summarize(program).offloaded_bytes)
     with jax.set_mesh(program.plan.mesh):
         return Engine(program, program.first_state(materialize(program.model_placements, program.plan.master_dtypes)))
 
@@ -88,6 +95,8 @@ def prepare(
         avoid_cached_programs_over_gloo(mesh)
     settings = settle_batch(settings, mesh)
     with jax.set_mesh(mesh if isinstance(mesh, Mesh) else None):
+        if isinstance(mesh, Mesh):
+            check_options(settings.compiler, mesh)
         source = open_model(model)
         parts = _parts(settings, source, loss_fn, eval_fn or loss_fn)
         plan = _plan(settings, mesh, source.adapter, parts, optimizer)

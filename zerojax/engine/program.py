@@ -1,11 +1,13 @@
 """The engine's jitted functions, which take and return the state as it is stored."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from zerojax.compiler import compiler_options, tracing_for
 from zerojax.engine.adapters import ModelArrays
 from zerojax.engine.loss import LossFn
 from zerojax.engine.state import Blueprint, State
@@ -30,7 +32,8 @@ class Program:
         """`logical` has the state's logical shapes and dtypes."""
         placements = plan.placements(logical)
         model_placements = ModelArrays(placements.params, placements.model)
-        norm_kernel = choose_kernel(plan.config.optimizer.norm_backend, platform_of(plan.mesh))
+        norm_kernel = choose_kernel(plan.config.optimizer.norm_backend, plan.mesh)
+        options = compiler_options(plan.config.compiler, platform_of(plan.mesh))
         everywhere = NamedSharding(plan.mesh, PartitionSpec())
 
         def first_state(arrays: ModelArrays) -> State:
@@ -43,11 +46,13 @@ class Program:
             return state._replace(optimizer=unpack(placements.optimizer, stored.optimizer))  # it cannot be streamed
 
         def step(state: State, batch: PyTree) -> tuple[State, dict[str, Any], Health]:
-            state, metrics, health = train_step(plan, loss_fn, norm_kernel, opened(state), batch)
+            with tracing_for(options):
+                state, metrics, health = train_step(plan, loss_fn, norm_kernel, opened(state), batch)
             return pack(placements, state), metrics, health
 
         def evaluate(state: State, batch: PyTree) -> dict[str, Any]:
-            return evaluation_step(plan, eval_fn, opened(state), batch)
+            with tracing_for(options):
+                return evaluation_step(plan, eval_fn, opened(state), batch)
 
         self._arguments = logical, loss_fn, eval_fn
         self._first_state = first_state
@@ -59,8 +64,9 @@ class Program:
             logical,
             placements,
         )
-        self.step = jax.jit(step, out_shardings=(shardings(placements), everywhere, everywhere), donate_argnums=0)
-        self.evaluate = jax.jit(evaluate, out_shardings=everywhere)
+        jit = functools.partial(jax.jit, compiler_options=options or None)
+        self.step = jit(step, out_shardings=(shardings(placements), everywhere, everywhere), donate_argnums=0)
+        self.evaluate = jit(evaluate, out_shardings=everywhere)
 
     def following(self, plan: Blueprint) -> "Program":
         """The program for the same state and losses under another `plan`."""

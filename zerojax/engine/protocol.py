@@ -83,7 +83,10 @@ class Pipeline:
             weights = fetch(weights, index) if fetch else weights
             return shard_rows(bound.block(gather(weights), index, x, unit)[0]), None
 
-        x, layers = shard_rows(bound.before(outer, unit)), (stacked, jnp.arange(parts.layers))
+        # On GPUs, XLA peels the first layer's backward pass off the loop. Fused into an embedding's gradient, it would
+        # keep all the layers' inputs alive beside that gradient.
+        x = jax.lax.optimization_barrier(shard_rows(bound.before(outer, unit)))
+        layers = stacked, jnp.arange(parts.layers)
         if frozen := self.frozen_layers:
             x, _ = jax.lax.scan(layer, x, jax.lax.stop_gradient(jax.tree.map(lambda leaf: leaf[:frozen], layers)))
             layers = jax.tree.map(lambda leaf: leaf[frozen:], layers)

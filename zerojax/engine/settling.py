@@ -32,4 +32,4 @@ def settle_batch(config: Config, mesh: Mesh | AbstractMesh) -> Config:
 def compute_dtype(config: PrecisionConfig, mesh: Mesh) -> str:
     if config.compute != "auto":
         return config.compute
-    return {"cpu": "float32", "gpu": half_dtype(compute_capability())}.get(platform_of(mesh), "bfloat16")
+    return {"cpu": "float32", "gpu": half_dtype(compute_capability(mesh))}.get(platform_of(mesh), "bfloat16")

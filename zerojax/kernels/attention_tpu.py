@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-from zerojax.kernels.attention import Sight
+from zerojax.kernels.attention_mask import AttentionMask
 
 _BLOCKS = (1024, 512, 256, 128)
 
 
 def attend(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, sight: Sight, *, interpret: bool = False
+    queries: jax.Array, keys: jax.Array, values: jax.Array, sight: AttentionMask, *, interpret: bool = False
 ) -> jax.Array:
     """As `causal_attention`, on one device, for lengths that are multiples of 128."""
     rows, length, heads, head_width = queries.shape

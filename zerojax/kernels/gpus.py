@@ -1,16 +1,35 @@
-"""What this process's GPUs can do."""
+"""What the GPUs that a program is compiled for can do. They need not be GPUs that this process has."""
 
 import jax
+from jax.sharding import AbstractMesh, Mesh
+
+from zerojax.compat import mesh_in_context
 
 
-def compute_capability() -> float:
-    """The CUDA compute capability, such as 9.0 for an H100; 0 without an NVIDIA GPU."""
-    device = jax.local_devices()[0]
-    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
-        return 0.0
-    return float(device.compute_capability)
+def compute_capability(mesh: Mesh | AbstractMesh | None = None) -> float:
+    """The CUDA compute capability of a mesh's devices, such as 9.0 for H100s, or 0 if they are not NVIDIA's.
+
+    The default is the mesh that is set. A computation outside any mesh runs on the default backend.
+    """
+    mesh = jax.sharding.get_abstract_mesh() if mesh is None else mesh
+    if (kind := mesh.abstract_mesh.abstract_device) is None:
+        return own_compute_capability()
+    # An abstract mesh knows only the name of its devices, so it takes a real device of that name to say more.
+    real = mesh if isinstance(mesh, Mesh) else mesh_in_context()
+    device = jax.local_devices()[0] if real.empty else real.devices.flat[0]
+    return _of_device(device) if device.device_kind == kind.device_kind else 0.0
+
+
+def own_compute_capability() -> float:
+    """The same, of this process's default backend."""
+    return _of_device(jax.local_devices()[0])
 
 
 def half_dtype(capability: float) -> str:
     """The 16-bit dtype to compute in: NVIDIA's GPUs before Ampere have no fast bfloat16."""
     return "float16" if 0 < capability < 8 else "bfloat16"
+
+
+def _of_device(device: jax.Device) -> float:
+    capability = str(getattr(device, "compute_capability", ""))  # AMD's are names, such as gfx942
+    return float(capability) if device.platform == "gpu" and capability[:1].isdigit() else 0.0

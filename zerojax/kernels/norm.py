@@ -13,7 +13,6 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from zerojax.errors import ConfigError
 from zerojax.kernels import powers
 from zerojax.kernels.norm_backends import Kernel, choose_kernel
-from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.placement import Placement, placement_of, replicated, sharded
 from zerojax.trees import PyTree
 
@@ -35,7 +34,7 @@ def global_norm(tree: PyTree, *, ord: float = 2, backend: str = "auto") -> jax.A
     leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree)]
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in leaves)
     mesh = next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
-    kernel, placements = choose_kernel(backend, platform_of(mesh)), None
+    kernel, placements = choose_kernel(backend, mesh), None
     if mesh.manual_axes:
         kernel = powers.total  # inside the caller's own shard_map, whose local norm this is
     elif mesh.size > 1 and backend != "xla":

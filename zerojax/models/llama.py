@@ -9,7 +9,8 @@ from flax import nnx
 from zerojax.config.schema import ModelConfig
 from zerojax.engine import Loss, Pipeline, Unit
 from zerojax.errors import ConfigError
-from zerojax.kernels.attention import Sight, causal_attention
+from zerojax.kernels.attention import causal_attention
+from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.kernels.cross_entropy import cross_entropy
 from zerojax.models.lora import Adapter
 from zerojax.models.rotary import rotate
@@ -78,7 +79,8 @@ class Attention(nnx.Module):
             (keys, values) if unit.past is None else jax.tree.map(with_past, (keys, values), unit.past)
         )
         segments = (unit.batch["segments"], unit.whole["segments"]) if "segments" in unit.batch else None
-        mixed = causal_attention(queries, all_keys, all_values, Sight(unit.start, segments, self.config.sliding_window))
+        mask = AttentionMask(unit.start, segments, self.config.sliding_window)
+        mixed = causal_attention(queries, all_keys, all_values, mask)
         return self.out(mixed.reshape(*x.shape[:2], -1)), (keys, values)
 
     def kept(self, x: jax.Array) -> KeysAndValues:

@@ -15,7 +15,6 @@ from zerojax.optim import groups, optimizer, parameters
 from zerojax.optim.clipping import clip
 from zerojax.optim.optimizer import OptimizerState
 from zerojax.optim.schedules import run_schedule
-from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.placement import Placement, placement_of, replicated
 from zerojax.trees import Arrays, PyTree, by_path, is_linen
 
@@ -43,7 +42,7 @@ def make_optimizer(params: PyTree, config: ConfigSource = None) -> optax.Gradien
     mesh = next(iter(placements.values())).sharding.mesh if placements else jax.sharding.get_abstract_mesh()
     schedule = run_schedule(settings.schedule, settings.run)
     inner = optimizer.from_config(settings.optimizer, schedule, mesh.axis_names, treatments, placements)
-    kernel = choose_kernel(settings.optimizer.norm_backend, platform_of(mesh))
+    kernel = choose_kernel(settings.optimizer.norm_backend, mesh)
 
     def select(tree: PyTree) -> Arrays:
         leaves = _by_path(tree)

@@ -16,6 +16,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from zerojax.compat import in_pinned_memory
 from zerojax.config.schema import ZeroConfig
 from zerojax.sharding.mesh import DATA, PIPELINE, axes_by_dim
 
@@ -36,7 +37,7 @@ class Placement:
 
     @property
     def stored_sharding(self) -> NamedSharding:
-        return self.sharding.with_memory_kind("pinned_host") if self.host else self.sharding
+        return in_pinned_memory(self.sharding) if self.host else self.sharding
 
     def on_device(self) -> "Placement":
         return dataclasses.replace(self, host=False)

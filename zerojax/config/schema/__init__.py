@@ -6,6 +6,7 @@ from pydantic import Field
 
 from zerojax.config.schema.engine import (
     BatchConfig,
+    CompilerConfig,
     LossScaleConfig,
     MeshConfig,
     PipelineConfig,
@@ -21,6 +22,7 @@ from zerojax.config.schema.trainer import CheckpointConfig, DataConfig, EvalConf
 __all__ = [
     "BatchConfig",
     "CheckpointConfig",
+    "CompilerConfig",
     "Config",
     "DataConfig",
     "EvalConfig",
@@ -53,6 +55,7 @@ class Config(Section):
     batch: BatchConfig = BatchConfig()
     precision: PrecisionConfig = PrecisionConfig()
     pipeline: PipelineConfig = PipelineConfig()
+    compiler: CompilerConfig = CompilerConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     report: ReportConfig = ReportConfig()

@@ -1,8 +1,8 @@
 """The sections that say how a step is laid out, and what it reports."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from zerojax.config.schema.fields import (
     NUMBER,
@@ -75,6 +75,31 @@ class PipelineConfig(Section):
     """The [order](pipelines.md#schedules) of forward and backward passes."""
     sequence_chunks: Count = 1
     """Parts that each microbatch is cut into along the sequence."""
+
+
+class _Options(dict[str, Any]):
+    """A dict that leaves the config hashable, as a static argument of `jax.jit` has to be."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+
+class CompilerConfig(Section):
+    deterministic: bool = False
+    """Whether a run on GPUs gives [the same bits each time](gpus.md#deterministic-runs). This costs speed and memory.
+    CPUs and TPUs always do."""
+    options: dict[str, bool | int | float | str | None] = _Options()
+    """XLA's options for the step, by name. They override [the engine's own](gpus.md#compiler-options), and null
+    leaves one of those out."""
+
+    @field_validator("options")
+    @classmethod
+    def _name_no_files(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """Such options can make XLA run a program or load a kernel from a path, and a config is not code."""
+        for name in options:
+            if {"file", "files", "filename", "dir", "directory", "path"} & set(name.split("_")):
+                raise ValueError(f"compiler.options.{name} names a file or folder; give it in XLA_FLAGS instead")
+        return _Options(options)
 
 
 class ReportConfig(Section):
