@@ -22,11 +22,10 @@ def slurm(rank, port):
     return {f"SLURM_{name}": str(value) for name, value in variables.items()} | loopback
 
 
-def open_mpi(rank, port):
+def open_mpi(version, rank, port):
     variables = {"COMM_WORLD_SIZE": 2, "COMM_WORLD_RANK": rank, "COMM_WORLD_LOCAL_RANK": rank}
-    variables["MCA_orte_hnp_uri"] = "1.0;tcp://127.0.0.1:1"
-    loopback = {"JAX_COORDINATOR_PORT": str(port), "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
-    return {f"OMPI_{name}": str(value) for name, value in variables.items()} | loopback
+    variables |= {"MCA_orte_hnp_uri": "1.0;tcp://127.0.0.1:1"} if version == 4 else {"COMM_WORLD_LOCAL_SIZE": 2}
+    return {f"OMPI_{name}": str(value) for name, value in variables.items()} | {"JAX_COORDINATOR_PORT": str(port)}
 
 
 @pytest.mark.slow
@@ -62,9 +61,12 @@ def test_two_processes_stop_together_survive_a_death_and_give_the_losses_of_one(
     assert losses(run) == pytest.approx(losses(tmp_path / "one"), rel=1e-4)
 
 
-def test_processes_with_different_configs_all_say_so(tmp_path):
+@pytest.mark.parametrize("version", [5, 4])
+def test_processes_with_different_configs_all_say_so(tmp_path, version):
     port = free_port()
-    pair = [start(tmp_path, f"optimizer.lr=0.{rank + 1}", environment=open_mpi(rank, port)) for rank in range(2)]
+    pair = [
+        start(tmp_path, f"optimizer.lr=0.{rank + 1}", environment=open_mpi(version, rank, port)) for rank in range(2)
+    ]
     for status, output in map(finish, pair):
         assert status == 1
         assert "processes 0 and 1 have different configs or data: optimizer.lr 0.1 -> 0.2" in output
@@ -86,6 +88,7 @@ def test_the_engine_works_across_processes(tmp_path):
     ("arguments", "message"),
     [
         (["--num-processes=2"], "add --coordinator and --process-id"),
+        (["--coordinator=localhost:1"], "add --num-processes and --process-id"),
         (["--coordinator=localhost", "--num-processes=2", "--process-id=0"], "should be HOST:PORT"),
         (["--coordinator=localhost:1", "--num-processes=2", "--process-id=2"], "from 0 to 1"),
     ],

@@ -101,3 +101,16 @@ def test_rewinding_drops_later_lines_and_one_cut_short(tmp_path):
     log.rewind(2)
     log.append({"step": 3, "loss": float("nan")})
     assert logged(tmp_path) == [{"step": 1}, {"step": 2}, {"step": 3, "loss": None}]
+
+
+def test_a_finished_run_exports_from_a_host_that_has_only_its_checkpoints(train, tmp_path):
+    settings = ["run.steps=2", "checkpoint.dir=shared"]
+    assert train(*settings, "run.export=first")[0] == 0
+    status, output = train(*settings, "run.dir=on-another-host", "run.export=second")
+    assert (status, "already finished" in output) == (0, True), output
+    first, second = (
+        {file.name: file.read_bytes() for file in (tmp_path / name).iterdir() if file.name != "zerojax.json"}
+        for name in ("first", "second")
+    )
+    assert first == second
+    assert "model.safetensors" in first

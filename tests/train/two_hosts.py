@@ -13,11 +13,20 @@ from tests.common import SGD, assert_close, assert_same_bits, normal
 from tests.pipeline.test_llama import gradient, layout
 from tests.pipeline.test_protocol import FILTERS, filters, plain_filters, signals
 from zerojax.checkpoint import orbax_io
+from zerojax.hosts import Hosts
+from zerojax.train.compilation_cache import drop_unless_shared
 from zerojax.trees import by_path
 
 address, rank = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2])
 jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address)
 traces = []
+
+# The compilation cache stays on only in a folder that both processes see.
+for folder, stays_on in (("compiled", True), (f"compiled-{rank}", False)):
+    jax.config.update("jax_compilation_cache_dir", folder)
+    drop_unless_shared(Hosts.of(), 60)
+    assert jax.config.jax_enable_compilation_cache == stays_on
+assert rank or not list(Path("compiled").iterdir())
 
 
 def loss_fn(model, batch, key):

@@ -42,7 +42,7 @@ def export(
     run, out = Path(run_dir).expanduser(), Path(out_dir).expanduser()
     if dtype not in DTYPES:
         raise ConfigError(f"an export's dtype should be one of {', '.join(DTYPES)}; got {dtype!r}")
-    if not (run / _ASSETS).is_dir():
+    if not has_assets(run):
         raise ConfigError(f"{run} is not a run of python -m zerojax.train; give the folder that was its run.dir")
     check_target(run, out, overwrite)
     checkpoints = hub.read_json(run / "config.json")["checkpoint"]["dir"] or run / "checkpoints"
@@ -70,6 +70,10 @@ def check_target(run: Path, out: Path, overwrite: bool = False) -> None:
 def _identity(run: Path) -> str:
     """An export is often published, so it does not spell out a path."""
     return hashlib.sha256(os.fsencode(run.resolve())).hexdigest()[:16]
+
+
+def has_assets(run: Path) -> bool:
+    return (run / _ASSETS).is_dir()
 
 
 def write_assets(run: Path, config: Config, reader: TextReader) -> None:

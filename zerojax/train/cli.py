@@ -1,7 +1,6 @@
 """The trainer's command line."""
 
 import argparse
-import contextlib
 import re
 import traceback
 from collections.abc import Sequence
@@ -9,10 +8,13 @@ from collections.abc import Sequence
 import jax
 
 from zerojax.commands import run_command
-from zerojax.data.cache import cache_home
 from zerojax.errors import ConfigError, ZerojaxError
+from zerojax.sharding.memory import lift_pinned_limit
 from zerojax.train import cluster
+from zerojax.train.compilation_cache import keep_compiled_programs
 from zerojax.train.settings import as_yaml, trainer_config, with_model
+
+__all__ = ["keep_compiled_programs", "main"]
 
 _EXAMPLES = """\
 examples:
@@ -29,15 +31,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     return run_command(lambda: _train(arguments))
 
 
-def keep_compiled_programs() -> None:
-    """Turns on JAX's persistent cache, unless the environment already says where it is or that it is off."""
-    folder = cache_home() / "compiled"
-    with contextlib.suppress(OSError):  # a read-only home only means compiling again
-        if jax.config.jax_compilation_cache_dir is None:
-            folder.mkdir(parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-
-
 def _train(arguments: argparse.Namespace) -> None:
     config = trainer_config(arguments.sources)
     if arguments.print_config:
@@ -45,6 +38,7 @@ def _train(arguments: argparse.Namespace) -> None:
         return
     if not 0 < arguments.timeout < 1e6:
         raise ConfigError(f"--timeout should be a positive number of seconds; got {arguments.timeout:g}")
+    lift_pinned_limit(config.zero)
     try:
         cluster.join(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.timeout)
         from zerojax.train.loop import run  # Grain takes seconds to import, and a typo should not wait for it
@@ -84,7 +78,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--print-config", action="store_true", help="show the native config that results, and stop")
     hosts = parser.add_argument_group("several hosts", "Found without these flags on TPU pods, Slurm and Open MPI.")
-    hosts.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    hosts.add_argument(
+        "--coordinator", metavar="HOST:PORT", help="where process 0 listens; in a job it may stand alone"
+    )
     hosts.add_argument("--num-processes", type=int, metavar="N")
     hosts.add_argument("--process-id", type=int, metavar="I", help="from 0 to N-1")
     hosts.add_argument(

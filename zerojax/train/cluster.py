@@ -6,13 +6,13 @@ import re
 import sys
 import threading
 import time
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 
-from zerojax.compat import detected_cluster
 from zerojax.errors import ConfigError, PeerError
 from zerojax.hosts import Hosts
+from zerojax.train.jobs import Job, find_job
 
 _HEARTBEAT_SECONDS = 30  # a process that is silent for this long is dead, and JAX ends the others
 _FAREWELL_SECONDS = 5.0
@@ -22,29 +22,35 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None,
     """Starts `jax.distributed` from the three flags, or else from a job of several processes, if there is one."""
     flags = {"--coordinator": coordinator, "--num-processes": processes, "--process-id": process_id}
     missing = [flag for flag, value in flags.items() if value is None]
-    options: dict = {}
     if not missing:
-        assert coordinator is not None and processes is not None and process_id is not None
-        options = _from_flags(coordinator, processes, process_id)
-    elif len(missing) < len(flags):
-        raise ConfigError(f"{', '.join(flags)} go together; add {' and '.join(missing)}")
-    elif cluster := detected_cluster():
-        try:
-            processes = cluster.get_process_count()
-        except RuntimeError as error:
-            raise ConfigError(f"cannot read this {cluster.name} job: {error} Or pass {', '.join(flags)}") from None
-    if not processes or processes == 1:
+        job: Job | None = _from_flags(processes, process_id)
+    else:
+        job = find_job() if processes is None and process_id is None else None
+        if not job and len(missing) < len(flags):
+            raise ConfigError(f"{', '.join(flags)} go together; add {' and '.join(missing)}")
+    if coordinator is not None:
+        _check_address(coordinator)
+    if not job or job.processes == 1:
         return
 
     jax.config.update("jax_enable_preemption_service", False)  # SIGTERM is the trainer's to handle
     # JAX aborts the process when its own time runs out, so give up a little before it does.
-    late = f"the {processes} processes did not all join within {seconds:g} s; check that each was started, "
+    late = f"the {job.processes} processes did not all join within {seconds:g} s; check that each was started, "
     timer = threading.Timer(seconds, _exit, [late + "with its own --process-id, and can reach the coordinator"])
     timer.daemon = True
     timer.start()
     try:
+        address = coordinator or job.coordinator(int(seconds))
+        is_loopback = re.match(r"(localhost|\[::1\]|127\.[\d.]+):", address)
         jax.distributed.initialize(
-            **options, initialization_timeout=int(seconds) + 30, heartbeat_timeout_seconds=_HEARTBEAT_SECONDS
+            address,
+            job.processes,
+            job.process_id,
+            job.gpus(),
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address if is_loopback else None,  # else every interface
+            initialization_timeout=int(seconds) + 30,
+            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
         )
         jax.devices()
     finally:
@@ -62,22 +68,18 @@ def fail(message: str) -> NoReturn:
     os._exit(1)
 
 
-def _from_flags(coordinator: str, processes: int, process_id: int) -> dict:
-    address = re.fullmatch(r"([^\s/]+):(\d+)", coordinator)
-    if not address or not 0 < int(address[2]) < 65536:
-        raise ConfigError(f"--coordinator should be HOST:PORT of process 0, such as node1:7777; got '{coordinator}'")
+def _from_flags(processes: Any, process_id: Any) -> Job:
     if not 0 <= process_id < processes:
         raise ConfigError(
             f"--process-id should be from 0 to {processes - 1} with --num-processes {processes}; got {process_id}"
         )
-    is_loopback = address[1] in ("localhost", "[::1]") or address[1].startswith("127.")
-    return {
-        "coordinator_address": coordinator,
-        "num_processes": processes,
-        "process_id": process_id,
-        "cluster_detection_method": "deactivate",
-        "coordinator_bind_address": coordinator if is_loopback else None,  # else every interface
-    }
+    return Job(processes, process_id)
+
+
+def _check_address(coordinator: str) -> None:
+    address = re.fullmatch(r"[^\s/]+:(\d+)", coordinator)
+    if not address or not 0 < int(address[1]) < 65536:
+        raise ConfigError(f"--coordinator should be HOST:PORT of process 0, such as node1:7777; got '{coordinator}'")
 
 
 def _exit(message: str) -> NoReturn:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import socket
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,18 @@ from zerojax.config import Config
 from zerojax.config.comparing import changed_keys
 from zerojax.data import Dataset, Tokenizer, open_dataset
 from zerojax.data.batches import batches
+from zerojax.data.documents import Reader
 from zerojax.engine import Engine, initialize
 from zerojax.engine.batches import check_length
 from zerojax.engine.settling import settle_batch
 from zerojax.errors import ConfigError, some
-from zerojax.export.run import check_target, export, write_assets
+from zerojax.export.run import check_target, export, has_assets, write_assets
 from zerojax.hosts import Hosts
 from zerojax.models import Llama, language_model_loss, load_pretrained
 from zerojax.models.sampling import check_prompt
+from zerojax.sharding.memory import lift_pinned_limit
 from zerojax.sharding.mesh import make_mesh
+from zerojax.train.compilation_cache import drop_unless_shared
 from zerojax.train.evaluation import held_out_loss, sample, sample_prompt
 from zerojax.train.profiling import Profiler
 from zerojax.train.reporter import Reporter
@@ -36,9 +40,11 @@ _PATIENCE = 86400  # seconds that a host may take to download, tokenise or expor
 def run(config: Config, seconds: float, *, may_exit: bool = False) -> Engine | None:
     """Runs or resumes `config` on every process, each waiting at most `seconds` for the others."""
     check_length(config.data.sequence_length, config.pipeline.sequence_chunks)
+    lift_pinned_limit(config.zero)
     hosts = Hosts.of()
     given = config.model_dump(mode="json", exclude={"data": {"path", "cache_dir"}, "eval": {"path"}})
     _check_hosts_agree(hosts, given, seconds)  # the same text may lie elsewhere on each host
+    drop_unless_shared(hosts, seconds)
     config, tokenizer = hosts.all_succeed("fetch the model", lambda: with_model(config), _PATIENCE)
     config = settle_batch(config, make_mesh(config.mesh, None, config.pipeline.stages))
     folder, engine = RunDirectory(config), None
@@ -49,6 +55,8 @@ def run(config: Config, seconds: float, *, may_exit: bool = False) -> Engine | N
             hosts.from_leader("check run.export", lambda: check_target(folder.path, Path(out).expanduser()), seconds)
         if step >= config.run.steps:
             _say(f"{folder.path} is already finished, at step {step}; raise run.steps to extend it")
+            if out:
+                hosts.from_leader("keep the tokenizer", lambda: _prepare_export(folder, tokenizer), _PATIENCE)
         else:
             data = _open_data(config, tokenizer, hosts, seconds)
             engine = _start(folder, data, step, hosts, seconds)
@@ -65,7 +73,7 @@ def run(config: Config, seconds: float, *, may_exit: bool = False) -> Engine | N
             if (text := sample(engine, data)) and hosts.is_leader:
                 _say(f"sample:\n{text}")
                 (folder.path / "sample.txt").write_text(text, "utf-8")
-            _say(f"done: {folder.metrics.path}")
+            _say(f"done: {folder.metrics.path}" + f" on {socket.gethostname()}" * (len(hosts.processes) > 1))
         if out:
             _say(f"exported step {hosts.from_leader('export', lambda: export(folder.path, out), _PATIENCE)} to {out}")
     return engine
@@ -74,6 +82,13 @@ def run(config: Config, seconds: float, *, may_exit: bool = False) -> Engine | N
 def _say(text: str) -> None:
     if jax.process_index() == 0:
         print(text, flush=True)
+
+
+def _prepare_export(folder: RunDirectory, tokenizer: Tokenizer) -> None:
+    """After a restart, process 0 may be on a host that has the checkpoints, but not the rest of the run's folder."""
+    if not has_assets(folder.path):
+        folder.write_config()
+        write_assets(folder.path, folder.config, Reader(folder.config.data, tokenizer))
 
 
 def _open_data(config: Config, tokenizer: Tokenizer, hosts: Hosts, seconds: float) -> Dataset:

@@ -23,6 +23,7 @@ _FREE = (
     "mesh.",
     "zero.",
     "pipeline.",
+    "compiler.",
     "run.",
     "checkpoint.",
     "report.",
@@ -104,14 +105,20 @@ class RunDirectory:
             "zero_stage": engine.config.zero.stage,
             "bytes_per_device": engine.summary().bytes_per_device,
         }
-        config = self.config.model_dump(mode="json")
-        config["checkpoint"]["dir"] = self._own_folder()
-        for name, contents in {"config.json": config, "layout.json": layout}.items():
-            draft = self.path / f".{name}"
-            draft.write_text(json.dumps(contents, indent=2) + "\n")
-            draft.replace(self.path / name)
+        self.write_config()
+        self._write_json("layout.json", layout)
         self.metrics.rewind(step)
         self.evaluations.rewind(step or -1)  # a new start evaluates step 0 again
+
+    def write_config(self) -> None:
+        config = self.config.model_dump(mode="json")
+        config["checkpoint"]["dir"] = self._own_folder()
+        self._write_json("config.json", config)
+
+    def _write_json(self, name: str, contents: Any) -> None:
+        draft = self.path / f".{name}"
+        draft.write_text(json.dumps(contents, indent=2) + "\n")
+        draft.replace(self.path / name)
 
     def _own_folder(self) -> str | None:
         """`checkpoint.dir`, as an export can find it from any working directory."""
