@@ -23,6 +23,7 @@ import pytest
 from jax.experimental import topologies
 
 from tests.train.runs import SMALL
+from zerojax.plan import gpu_compiler
 from zerojax.train.cli import main
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -48,6 +49,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("no GPU; with one, run benchmarks/gpu.sh")
+    if item.get_closest_marker("gpu_compiler") and (missing := gpu_compiler.missing_pieces()):
+        pytest.fail(f"needs {'; '.join(missing)}", pytrace=False)  # these tests run only when they are asked for
     for marker, module, extra in (("tpu_compiler", "libtpu", "tpu"), ("triton", "jax_triton", "triton")):
         if item.get_closest_marker(marker) and not importlib.util.find_spec(module):
             pytest.skip(f"needs the {extra} extra")
@@ -73,6 +76,13 @@ def train(tmp_path, monkeypatch, capsys):
 def tpus():
     """Four v5e chips that only the compiler knows."""
     return topologies.get_topology_desc("v5e:2x2", "tpu").devices
+
+
+@pytest.fixture(scope="session", autouse=True)
+def driver_library(request):
+    """Loads libcuda for the GPU compiler's tests, while the cache folder that may hold it is still the user's."""
+    if any(item.get_closest_marker("gpu_compiler") for item in request.session.items):
+        gpu_compiler.missing_for_cudnn()
 
 
 @pytest.fixture

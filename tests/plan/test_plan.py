@@ -2,33 +2,43 @@ import json
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
-from zerojax.plan import plan
+from zerojax.plan import gpu_compiler, plan
 from zerojax.plan.__main__ import main
-from zerojax.plan.hlo import Traffic, traffic
 
 
-def test_collectives_are_counted_with_their_loops_and_groups():
-    def on_each_device(x):
-        return jax.lax.fori_loop(0, 5, lambda _, x: jax.lax.psum(x, "a") + jax.lax.all_gather(x, "b").max(0), x)
-
-    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 4)), ("a", "b"))
-    program = jax.jit(jax.shard_map(on_each_device, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False))
-    hlo = program.lower(jnp.ones(100)).compile().as_text()
-    assert traffic(hlo, 8) == {"all-gather": Traffic(5, 5 * 3 * 400), "all-reduce": Traffic(5, 5 * 400)}
+@pytest.fixture
+def no_gpu_compiler(monkeypatch):
+    monkeypatch.setattr(gpu_compiler, "_version", lambda package: "")
 
 
-def test_a_gpu_target_gets_the_states_arithmetic_and_says_so(capsys, compilations):
+def test_without_the_gpu_compiler_a_plan_is_the_states_arithmetic_and_says_so(no_gpu_compiler, capsys, compilations):
     assert main(["llama3-8b", "--target=H100-8", "zero.stage=1", "--json"]) == 0
     result, weights = json.loads(capsys.readouterr().out), 8_030_261_248
     assert (result["parameters"], result["compiled"], result["fits"]) == (weights, False, True)
     assert result["bytes_per_device"] == pytest.approx((2 + 12 / 8 + 4) * weights, rel=1e-4)
     assert main(["llama3-70b", "--target=h100-8", "zero.stage=2"]) == 0
     said = capsys.readouterr().out
-    assert all(part in said for part in ("only the state's arithmetic", "does not fit, by 183.", "zero.stage=3"))
+    assert all(part in said for part in ("only the state's arithmetic", "does not fit, by 203.", "zero.stage=3"))
+    assert 'run pip install "jax[cuda13]==0.12.' in said
     assert not compilations
+
+
+def test_a_gpus_capacity_is_the_share_that_jax_takes(no_gpu_compiler, monkeypatch, capsys):
+    state = 16 * 30_000**2  # 13.4 GiB of a T4's 14.7
+    result = own_model("t4-1", 30_000, 3)
+    assert (result.bytes_per_device, result.fits) == (pytest.approx(state), False)
+    assert "with XLA_CLIENT_MEM_FRACTION=0.92 it would reserve enough" in str(result)
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.92")
+    assert own_model("t4-1", 30_000, 3).fits
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "most")
+    assert (main(["--target=t4"]), "should be a number" in capsys.readouterr().err) == (1, True)
+
+
+def test_offload_beyond_jaxs_limit_on_pinned_memory_is_pointed_out(no_gpu_compiler, capsys):
+    assert main(["llama3-8b", "--target=h100", "zero.offload_optimizer=true", "zero.offload_params=true"]) == 0
+    assert "pins 89.75 GiB, and JAX stops at 64 GiB" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("target", "message"), [("v6e-12", "the sizes of v6e are 1, 4, 8"), ("v9", "unknown target")])

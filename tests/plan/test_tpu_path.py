@@ -4,30 +4,13 @@ import re
 
 import pytest
 
-from zerojax.plan.__main__ import plan_training
-from zerojax.plan.hlo import instructions
-from zerojax.train.settings import trainer_config
+from tests.plan.programs import CHUNKS, LAYERS, LENGTH, WIDTH, compiled, matching
 
 pytestmark = pytest.mark.tpu_compiler
 
-LAYERS, WIDTH, LENGTH = 6, 512, 1280  # no other dim has that length
-MODEL = {"model": {"layers": LAYERS, "width": WIDTH, "heads": 4, "remat": "full"}, "optimizer": {"name": "adamw"}}
-
-
-def compiled(*settings):
-    config = trainer_config(
-        [MODEL, "data.path=packed.jsonl", f"data.sequence_length={LENGTH}", "batch.size=4", *settings]
-    )
-    result = plan_training(config, "v5e-4")
-    return result, list(instructions(result.hlo))
-
-
-def matching(program, pattern):
-    return [instruction for instruction in program if re.search(pattern, instruction.text)]
-
 
 def test_the_plain_step():
-    result, program = compiled()
+    result, program = compiled("v5e-4")
     # Packed documents go through splash, and no scores are held.
     assert matching(program, "splash_mha_dkv_segmented")
     assert not matching(program, rf"\[[\d,]*{LENGTH},{LENGTH}\]")
@@ -47,7 +30,7 @@ def test_the_plain_step():
 
 @pytest.mark.slow
 def test_chunks_of_packed_documents_go_through_splash_and_a_pipelines_loops_are_counted():
-    result, program = compiled("pipeline.stages=2", "pipeline.sequence_chunks=2", "batch.microbatches=2")
+    result, program = compiled("v5e-4", *CHUNKS)
     assert not matching(program, rf"\[[\d,]*{LENGTH // 2},{LENGTH}\]")
     (backward,) = matching(program, r"%splash_mha_dkv_segmented\S* = .* custom-call")
     assert backward.runs == pytest.approx(4 * LAYERS / 2)

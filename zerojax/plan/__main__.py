@@ -33,11 +33,11 @@ def plan_training(config: Config, target: str) -> Plan:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m zerojax.plan",
-        description="Compiles the trainer's step for a TPU slice that is not there, and says what it needs.",
+        description="Compiles the trainer's step for GPUs or a TPU slice that are not there, and says what it needs.",
         epilog="example: python -m zerojax.plan configs/llama3-8b.yaml --target v6e-16 optimizer.name=muon",
     )
     parser.add_argument("sources", nargs="*", metavar="CONFIG | key=value", help="as for python -m zerojax.train")
-    parser.add_argument("--target", required=True, help="such as v4-64, v5e-256, v5p-128, v6e-16 or h100-8")
+    parser.add_argument("--target", required=True, help="such as h100-8, t4-1, b200-64, v5p-128 or v6e-16")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_intermixed_args(argv)
 
@@ -49,5 +49,5 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_platforms", "cpu")  # with libtpu installed, JAX would look for a real TPU
+    jax.config.update("jax_platforms", "cpu")  # or JAX would look for a real TPU or GPU
     sys.exit(main())

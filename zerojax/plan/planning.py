@@ -1,12 +1,16 @@
 """Compiles the engine's own step for a target, allocating nothing."""
 
+import dataclasses
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
+from jax.sharding import AbstractDevice, AbstractMesh, Mesh
 
-from zerojax.config import ConfigSource, load_config
+from zerojax import __version__
+from zerojax.compat import as_if_local
+from zerojax.config import Config, ConfigSource, load_config
 from zerojax.engine import batches
 from zerojax.engine.initialize import prepare
 from zerojax.engine.loss import LossFn
@@ -15,13 +19,20 @@ from zerojax.engine.summary import summarize
 from zerojax.errors import ConfigError
 from zerojax.kernels.gpus import half_dtype
 from zerojax.models import language_model_loss
-from zerojax.plan.hlo import traffic
-from zerojax.plan.report import Plan, advise
-from zerojax.plan.targets import parse_target
+from zerojax.plan import gpu_compiler
+from zerojax.plan.hlo import overlap, traffic
+from zerojax.plan.report import Plan, advise, gpu_notes
+from zerojax.plan.targets import Target, parse_target
 from zerojax.sharding.mesh import DATA, abstract_mesh, make_mesh, row_shards
 from zerojax.trees import PyTree
 
 _UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+class _Compiled(NamedTuple):
+    total: int  # bytes per device
+    temporaries: int  # among them
+    text: str  # empty if the step is too large for the compiler to give a program
 
 
 def plan(
@@ -35,35 +46,40 @@ def plan(
 ) -> Plan:
     """What `initialize` and `step` would need on `target`: a TPU slice such as `v6e-16`, or GPUs such as `h100-8`.
 
+    If a piece of the GPU compiler is not installed, the plan counts the training state alone, and names that piece.
+
     Args:
         model: as for `initialize`. With a builder, no weight is ever made.
         batch: a global batch, or `jax.ShapeDtypeStruct`s like one.
     """
     hardware, settings = parse_target(target), load_config(config)
-    if hardware.topology:
-        mesh: Any = make_mesh(settings.mesh, hardware.tpu_devices(), settings.pipeline.stages)
-    else:
-        mesh = abstract_mesh(settings.mesh, hardware.devices, settings.pipeline.stages)
-        if settings.precision.compute == "auto":
-            settings = load_config(settings, f"precision.compute={half_dtype(hardware.capability)}")
+    missing = gpu_compiler.missing_pieces() if hardware.card else []
+    mesh = _mesh(hardware, settings, has_compiler=not missing)
+    if missing and settings.precision.compute == "auto":  # an abstract mesh cannot say what its GPUs can do
+        settings = load_config(settings, f"precision.compute={half_dtype(hardware.capability)}")
     program, _ = prepare(model, loss_fn, settings, optimizer=optimizer, mesh=mesh)
     settings, summary, rows = program.plan.config, summarize(program), batches.count_rows(batch)
     batches.check_rows(rows, settings.batch, mesh)
 
+    options: dict[str, Any] = {}
+    if not missing:
+        lowered, calls_cudnn = _lower(program, batch)
+        if calls_cudnn:
+            missing, options = gpu_compiler.missing_for_cudnn(), gpu_compiler.CUDNN_WITHOUT_A_GPU
     sizes, hlo = {kind: summary.bytes_per_device[kind] for kind in ("weights", "optimizer")}, ""
-    if hardware.topology:
-        total, temporaries, hlo = _compile(program, batch, sum(sizes.values()))
-        sizes |= {"temporaries": temporaries, "other": max(0, total - temporaries - sum(sizes.values()))}
-    else:
+    if missing:
         sizes |= {"gradients": summary.bytes_per_device["gradients"], "other": summary.bytes_per_device["model_state"]}
         total = sum(sizes.values())
+    else:
+        total, temporaries, hlo = _compile(lowered, options, sum(sizes.values()), hardware)
+        sizes |= {"temporaries": temporaries, "other": max(0, total - temporaries - sum(sizes.values()))}
     rows_each = rows // row_shards(mesh) // settings.batch.microbatches
     remat = settings.model.remat if loss_fn is language_model_loss else None
-    return Plan(
+    result = Plan(
         target=target,
         mesh=dict(mesh.shape),
         parameters=sum(summary.groups.values()),
-        compiled=bool(hardware.topology),
+        compiled=not missing,
         bytes_per_device=total,
         capacity=hardware.capacity,
         bytes_by_kind=sizes,
@@ -72,32 +88,51 @@ def plan(
         bubble=float(program.plan.schedule.bubble) if program.plan.schedule else 0.0,
         advice=advise(settings, sizes, rows_each, mesh.shape[DATA], remat) if total > hardware.capacity else [],
         hlo=hlo,
+        overlap=overlap(hlo, mesh.size) if hlo and hardware.card else {},
+        missing=missing,
+        versions={"zerojax": __version__, "jax": jax.__version__},
     )
+    return dataclasses.replace(result, notes=gpu_notes(result, hardware)) if hardware.card else result
 
 
-def _compile(program: Program, batch: PyTree, state_bytes: int) -> tuple[int, int, str]:
-    """The step's bytes per device, the temporaries among them, and its text if it fits."""
-    rows = batches.row_sharding(batches.count_rows(batch), program.plan.mesh)
+def _mesh(hardware: Target, config: Config, *, has_compiler: bool) -> Mesh | AbstractMesh:
+    card, stages = hardware.card, config.pipeline.stages
+    axes = abstract_mesh(config.mesh, hardware.devices, stages)
+    if card and not has_compiler:
+        return AbstractMesh(axes.axis_sizes, axes.axis_names, abstract_device=AbstractDevice(card.name, None, "gpu"))
+    return make_mesh(config.mesh, gpu_compiler.devices(card, axes.size) if card else hardware.tpu_devices(), stages)
+
+
+def _lower(program: Program, batch: PyTree) -> tuple[jax.stages.Lowered, bool]:
+    """The step, and whether it calls cuDNN's attention."""
+    mesh = program.plan.mesh
+    rows = batches.row_sharding(batches.count_rows(batch), mesh)
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype), sharding=rows), batch
     )
-    with jax.set_mesh(program.plan.mesh):
-        lowered = program.step.lower(program.abstract_state, shapes)
+    with jax.set_mesh(mesh), as_if_local(mesh.devices.flat[0]):
+        traced = program.step.trace(program.abstract_state, shapes)
+        return traced.lower(), "dot_product_attention_fwd" in str(traced.jaxpr)
+
+
+def _compile(lowered: jax.stages.Lowered, options: dict[str, Any], state_bytes: int, hardware: Target) -> _Compiled:
     try:
-        compiled = lowered.compile()
+        compiled = lowered.compile(options)
     except jax.errors.JaxRuntimeError as error:
-        return *_read_refusal(str(error), state_bytes), ""
+        return _read_refusal(str(error), state_bytes, hardware)
     m: Any = compiled.memory_analysis()
     total = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes + m.temp_size_in_bytes
-    return total, m.temp_size_in_bytes, compiled.as_text() or ""
+    return _Compiled(total, m.temp_size_in_bytes, compiled.as_text() or "")
 
 
-def _read_refusal(message: str, state_bytes: int) -> tuple[int, int]:
-    """The compiler gives no program that does not fit, but says what its temporaries, or all of it, would need."""
+def _read_refusal(message: str, state_bytes: int, hardware: Target) -> _Compiled:
+    """A TPU's compiler gives no program that does not fit, but says what its temporaries, or all of it, would need."""
     found = re.search(
         r"(temporaries \(|Used )([\d.]+)([BKMGT])(?:\)| of \S+ hbm)|Allocation \(size=(\d+)\).*hbm", message
     )
     if not found:
-        raise ConfigError(f"the TPU compiler refuses this step: {' '.join(message.split())[:600]}")
+        raise ConfigError(f"the compiler for {hardware.name} refuses this step: {' '.join(message.split())[:600]}")
     size = int(found[4] or float(found[2]) * _UNITS[found[3]])
-    return (size, max(0, size - state_bytes)) if found[1] == "Used " else (size + state_bytes, size)
+    if found[1] == "Used ":
+        return _Compiled(size, max(0, size - state_bytes), "")
+    return _Compiled(size + state_bytes, size, "")

@@ -1,11 +1,15 @@
 """A plan's figures, and what to change if they do not fit."""
 
 import dataclasses
+import math
 from typing import Any
 
 from zerojax.config import Config
 from zerojax.engine.summary import format_bytes
+from zerojax.plan.gpu_compiler import gpus_in_a_host
 from zerojax.plan.hlo import Traffic
+from zerojax.plan.targets import Target
+from zerojax.sharding.memory import GPU_SHARE, gpu_share, pinned_advice, pinned_limit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,11 +19,17 @@ class Plan:
     Attributes:
         compiled: whether the figures are the compiler's. If not, they are the state's arithmetic alone.
         bytes_per_device: XLA's arguments + outputs - aliases + temporaries.
-        bytes_by_kind: that sum's parts.
+        capacity: the bytes that JAX can use on a device.
+        bytes_by_kind: the parts of `bytes_per_device`.
         offloaded_bytes: what each device keeps in host memory besides.
         collectives: by kind, the calls in a step and the bytes that each device sends.
         advice: keys to change, if it does not fit.
         hlo: the compiled program's text.
+        overlap: on GPUs, for each kind of collective, the share of its bytes that have a matrix product scheduled
+            between the collective's start and its end.
+        missing: the pieces of the GPU compiler that are not installed, each with the command that gets it.
+        notes: what else a run on the target should know.
+        versions: of the packages that gave the figures.
     """
 
     target: str
@@ -34,6 +44,10 @@ class Plan:
     bubble: float
     advice: list[str]
     hlo: str = dataclasses.field(repr=False)
+    overlap: dict[str, float] = dataclasses.field(default_factory=dict)
+    missing: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def fits(self) -> bool:
@@ -58,13 +72,37 @@ class Plan:
         ]
         if self.offloaded_bytes:
             lines.append(f"in host memory: {format_bytes(self.offloaded_bytes)} for each device")
-        if not self.compiled:
-            lines.append("This is only the state's arithmetic: nothing was compiled, and activations are not counted.")
         if self.collectives:
             lines.append("collectives in a step, and what each device sends:")
-            lines += [f"  {k:19} {t.calls:>6,} calls {format_bytes(t.bytes):>10}" for k, t in self.collectives.items()]
-        lines.append(f"pipeline bubble: {self.bubble:.1%}")
-        return "\n".join([*lines, *["to make it fit:"] * bool(self.advice), *(f"  {line}" for line in self.advice)])
+        for kind, (calls, size) in self.collectives.items():
+            overlapped = f"  {self.overlap[kind]:6.1%} overlapped with products" if kind in self.overlap else ""
+            lines.append(f"  {kind:19} {calls:>6,} calls {format_bytes(size):>10}{overlapped}")
+        lines += [f"pipeline bubble: {self.bubble:.1%}", *self.notes]
+        if self.compiled:
+            lines.append(f"compiled, not run, with {', '.join(map(' '.join, self.versions.items()))}")
+        else:
+            lines.append("This is only the state's arithmetic: nothing was compiled, and activations are not counted.")
+        for heading, items in {
+            "to compile it, this machine needs:": self.missing,
+            "to make it fit:": self.advice,
+        }.items():
+            lines += [heading, *(f"  {item}" for item in items)] if items else []
+        return "\n".join(lines)
+
+
+def gpu_notes(plan: Plan, target: Target) -> list[str]:
+    """How JAX's limits on memory bear on the plan, and the variables that move them."""
+    assert target.card
+    share = f"JAX reserves {gpu_share():.0%} of the card's {format_bytes(target.card.memory)}"
+    # The rest of the card is for CUDA's context, NCCL's buffers and the kernels.
+    needed = math.ceil(100 * plan.bytes_per_device / target.card.memory + 1) / 100
+    notes = [share if plan.fits or needed > 0.95 else f"{share}; with {GPU_SHARE}={needed} it would reserve enough"]
+    if (pinned := plan.offloaded_bytes * gpus_in_a_host(target.devices)) > pinned_limit():
+        notes.append(
+            f"a host pins {format_bytes(pinned)}, and JAX stops at {format_bytes(pinned_limit())}; the trainer lifts "
+            f"that limit, and your own program should set {pinned_advice(pinned)} before JAX starts"
+        )
+    return notes
 
 
 def advise(config: Config, sizes: dict[str, int], rows_per_device: int, shards: int, remat: str | None) -> list[str]:

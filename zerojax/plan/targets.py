@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 from jax.experimental import topologies
 
 from zerojax.errors import ConfigError
+from zerojax.plan.cards import CARDS, Card
+from zerojax.sharding.memory import gpu_share
 
 _GIB = 2**30
 # What the compiler may use of a chip's memory, and how many of the number in a slice's name make a chip.
 _TPUS = {"v4": (30.75, 2), "v5e": (15.75, 1), "v5p": (95.74, 2), "v6e": (31.25, 1)}
-# A card's GiB, and its compute capability.
-_GPUS = {"t4": (15, 7.5), "l4": (22.4, 8.9), "a100-40gb": (40, 8), "a100": (80, 8), "h100": (79.6, 9)}
-_GPUS |= {"h200": (140.4, 9), "b200": (179, 10)}
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 _CUBIC = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8", 512: "8x8x8"}
 _CUBIC |= {1024: "8x8x16", 2048: "8x16x16", 4096: "16x16x16"}
@@ -27,9 +26,13 @@ class Target(NamedTuple):
     name: str
     kind: str
     devices: int
-    capacity: int  # bytes on each
+    capacity: int  # bytes that JAX can use on each
     topology: str | None  # None for GPUs
     capability: float = 0.0  # of a GPU
+
+    @property
+    def card(self) -> Card | None:
+        return CARDS.get(self.kind)
 
     def tpu_devices(self) -> list[Any]:
         """Devices that only the compiler knows."""
@@ -45,11 +48,11 @@ def parse_target(name: str) -> Target:
     """A TPU slice by its Cloud name, such as `v6e-16`, or a GPU and their number, such as `h100-8`."""
     plain = name.lower().replace("v5litepod", "v5e").replace("100-80gb", "100")
     kind, count = found.groups() if (found := re.fullmatch(r"(.+?)[-x]([1-9]\d{0,5})", plain)) else (plain, "1")
-    if kind in _GPUS:
-        return Target(name, kind, int(count), int(_GPUS[kind][0] * _GIB), None, _GPUS[kind][1])
+    if card := CARDS.get(kind):
+        return Target(name, kind, int(count), int(card.memory * gpu_share()), None, card.capability)
     if kind not in _TPUS:
         raise ConfigError(
-            f"unknown target '{name}'; give a kind and a size, as in v6e-16 or h100-8, of {', '.join([*_TPUS, *_GPUS])}"
+            f"unknown target '{name}'; give a kind and a size, as in v6e-16 or h100-8, of {', '.join([*_TPUS, *CARDS])}"
         )
     capacity, cores = _TPUS[kind]
     slices = {chips * cores: shape for chips, shape in (_FLAT if cores == 1 else _CUBIC).items()}
