@@ -17,7 +17,7 @@ import jax
 import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from timing import compare
+from timing import compare, record
 
 import zerojax
 
@@ -95,6 +95,10 @@ def main():
             calls["torch"] = with_pytorch(grads, theirs)
         times = compare(calls, processor_time=on_cpu, rounds=options.rounds)
         speedup = min(seconds for name, seconds in times.items() if name != "zerojax") / times["zerojax"]
+        peers = ", ".join(f"{name} {seconds * 1e3:.1f} ms" for name, seconds in times.items() if name != "zerojax")
+        record(
+            f"Muon's step, width {options.width}", f"{times['zerojax'] * 1e3:.1f} ms", peers, speedup, options.target
+        )
         print(
             f"{layout:26} {'   '.join(f'{name} {seconds * 1e3:7.1f} ms' for name, seconds in times.items())}   "
             f"{speedup:.2f}x, {'above' if speedup >= options.target else 'BELOW'} the target   "

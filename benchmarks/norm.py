@@ -16,7 +16,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch share
 import jax
 import numpy as np
 import optax
-from timing import compare
+from timing import compare, record
 
 import zerojax
 
@@ -46,7 +46,9 @@ def main():
         try:
             np.testing.assert_allclose(call(), calls["optax"](), rtol=1e-4)
             calls[backend] = call
-        except zerojax.ConfigError as error:
+        except Exception as error:  # a kernel that this GPU cannot run should not cost the others' figures
+            if backend == "auto":
+                raise
             print(f"{backend:7} left out: {error}")
     if importlib.util.find_spec("torch"):
         calls["torch"] = with_pytorch(grads)
@@ -56,6 +58,8 @@ def main():
     for name, seconds in times.items():
         rate = size / seconds
         print(f"{name:7} {seconds * 1e3:8.3f} ms  {rate / 1e9:7.1f} GB/s, {rate / bandwidth:.0%} of a copy's")
+        theirs = f"a copy, {bandwidth / 1e9:,.0f} GB/s"
+        record(f"the norm, `{name}`", f"{rate / 1e9:,.0f} GB/s", theirs, rate / bandwidth, 0.9 * (name == "auto"))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.48")  # JAX keeps its
 import jax
 import numpy as np
 from flax import nnx
-from timing import compare
+from timing import compare, record
 
 import zerojax
 from zerojax.models import Llama, language_model_loss
@@ -68,11 +68,16 @@ def main():
     scale = text[:, 1:].size, peak and peak / flops_per_token(config.model, engine.treatments, length)
     print(f"JAX {jax.__version__}, {device.device_kind}, {sum(engine.summary().groups.values()):,} parameters")
     ours, our_losses = measure("zerojax", lambda: float(engine.step(batch)["loss"]), *scale)
+    if scale[1]:
+        record(
+            "MFU of a 1B Llama", f"{ours:,.0f} tokens/s", f"the peak, {scale[1]:,.0f} tokens/s", ours / scale[1], 0.5
+        )
     for array in jax.tree.leaves(engine.state):
         array.delete()
     theirs, their_losses = measure("pytorch", with_pytorch(config, weights, text), *scale)
     np.testing.assert_allclose(our_losses, their_losses, rtol=1e-2)
     print(f"{ours / theirs:.2f}x")
+    record("a step of a 1B Llama", f"{ours:,.0f} tokens/s", f"PyTorch, {theirs:,.0f} tokens/s", ours / theirs, 1.1)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """Times peers in turn, so that a busy moment on the machine falls on all of them."""
 
+import json
+import os
 import statistics
 import time
+from pathlib import Path
 
 import jax
 
@@ -16,3 +19,11 @@ def compare(calls, *, processor_time=False, rounds=40):
             jax.block_until_ready(call())
             samples[name].append(clock() - start)
     return {name: statistics.median(seconds[1:]) for name, seconds in samples.items()}
+
+
+def record(name, ours, theirs, ratio, target=None):
+    """Adds a row to the table of benchmarks/gpu.sh, if that started this process."""
+    if path := os.environ.get("ZEROJAX_RESULTS"):
+        row = {"name": name, "ours": ours, "theirs": theirs, "ratio": ratio} | ({"target": target} if target else {})
+        with Path(path).open("a") as file:
+            file.write(json.dumps(row) + "\n")
