@@ -1,4 +1,5 @@
-# The shape of Llama 3.1 8B, from scratch. It fits a v6e-16:
+# The shape of Llama 3.1 8B, from scratch. It fits eight H100s or a v6e-16:
+#   python -m zerojax.plan configs/llama3-8b.yaml --target h100-8 batch.size=8
 #   python -m zerojax.plan configs/llama3-8b.yaml --target v6e-16
 # To train it, add data.path and data.tokenizer; to fine-tune, data.path and model.pretrained.
 model:

@@ -14,7 +14,7 @@ from zerojax.sharding import gather, shard_rows
 if TYPE_CHECKING:
     from zerojax import models
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CheckpointError",

@@ -15,7 +15,8 @@ from zerojax.config.schema.fields import (
 
 class MeshConfig(Section):
     replicas: Count = 1
-    """Copies of the pipeline and its [ZeRO groups](zero.md), which take the devices left over."""
+    """Copies of the pipeline and its [ZeRO groups](zero.md), which take the devices left over. On
+    [several TPU slices](multi-host.md#tpu-pods), the default keeps each group inside a slice."""
     shards: Count | None = None
     """Devices in a ZeRO group, if the replicas are to take those left over instead."""
 
