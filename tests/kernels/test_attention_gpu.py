@@ -104,6 +104,19 @@ def test_only_the_visible_pairs_are_scored_and_no_mask_is_passed(work, case):
     assert work["calls with a bias"] == 0
 
 
+def test_it_works_under_vmap(work):
+    arrays, mask, visible = problem(Case("many", 9), 16, 8)
+
+    def by_row(q, k, v, mask):
+        def one(q, k, v, ids):
+            return attention_gpu.attend(q, k, v, mask._replace(segments=(ids, ids)), by_offsets=True)
+
+        return jax.vmap(one)(*(x[:, None] for x in (q, k, v, mask.segments[0])))[:, 0]
+
+    for actual, expected in zip(results(by_row, arrays, mask), plain(arrays, mask, visible), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=2e-5, equal_nan=False)
+
+
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="JAX's own offsets are wrong for grouped heads")
 def test_the_offsets_and_lengths_are_those_that_jax_would_pass():
     queries, keys = jnp.zeros((2, 8, 4, 8)), jnp.zeros((2, 8, 2, 8))

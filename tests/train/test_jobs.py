@@ -38,7 +38,8 @@ def open_mpi_5(local_size):
         (slurm("1,8", 0, 0), None),
         (slurm("1,8", 1, 2), [2]),
         (slurm("1,8", 1, 2) | {"CUDA_VISIBLE_DEVICES": 2}, None),
-        (slurm("2(x4),1", 1, 1) | {"SLURM_GPUS_PER_TASK": 4}, None),
+        (slurm("2(x4),1", 1, 1) | {"SLURM_GPUS_PER_TASK": "h100:8"}, None),
+        (slurm("1,8", 1, 2) | {"SLURM_GPUS_PER_TASK": 1}, [2]),
         (slurm("1,8", 1, 2) | {"JAX_LOCAL_DEVICE_IDS": 5}, None),
     ],
 )

@@ -6,12 +6,14 @@ the compilation cache, and it cannot run the backward pass for a part of the key
 packed keys that have fewer heads than the queries, and computes a gradient for a boolean mask.
 """
 
+import functools
 import inspect
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as fused
+from jax.custom_batching import sequential_vmap
 
 NOTHING_SEEN = -1e30
 """The log-sum-exp of a query that a call leaves out. It is finite so that two of them can be added up."""
@@ -46,7 +48,7 @@ def forward(by_query: Group, by_key: Group, pattern: Pattern) -> tuple[Group, Gr
     """
     (queries,), (has_query, _) = by_query, _taking_part(by_query, by_key, pattern)
     operands, parameters = _arguments(queries, by_key, pattern)
-    outputs, log_sums = fused._dot_product_attention_fwd_p.bind(*operands, **parameters, is_training=True)
+    outputs, log_sums = _bind(fused._dot_product_attention_fwd_p, operands, parameters | {"is_training": True})
     if pattern.documents:  # cuDNN gives each slot a row of its own
         bounds, slot = pattern.documents
         slot = jnp.clip(slot, 0, len(log_sums) - 1)
@@ -68,10 +70,14 @@ def backward(by_query: Group, by_key: Group, pattern: Pattern) -> tuple[Group, G
         positions = pattern.documents.bounds[:-1, None] + jnp.arange(queries.shape[1])
         log_sums = log_sums.reshape(-1, log_sums.shape[2]).at[positions].get(mode="clip")
     operands, parameters = _arguments(queries, by_key, pattern)
-    d_queries, d_keys, d_values = fused._dot_product_attention_bwd_p.bind(
-        *operands, log_sums.swapaxes(1, 2), outputs, d_outputs, **parameters
-    )
+    operands += [log_sums.swapaxes(1, 2), outputs, d_outputs]
+    d_queries, d_keys, d_values = _bind(fused._dot_product_attention_bwd_p, operands, parameters)
     return (_only(has_query, d_queries, 0),), (_only(has_key, d_keys, 0), _only(has_key, d_values, 0))
+
+
+def _bind(primitive: Any, operands: list[jax.Array], parameters: dict[str, Any]) -> Any:
+    """The primitives have no rule for `vmap`, so under it they run once for each index."""
+    return sequential_vmap(functools.partial(primitive.bind, **parameters))(*operands)
 
 
 def _arguments(queries: jax.Array, by_key: Group, pattern: Pattern) -> tuple[list[jax.Array], dict[str, Any]]:

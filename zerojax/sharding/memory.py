@@ -1,6 +1,7 @@
 """The limits that JAX puts on a GPU's memory and on pinned host memory. It reads both from the environment."""
 
 import os
+import sys
 
 from zerojax.compat import backend_has_started
 from zerojax.config.schema import ZeroConfig
@@ -27,7 +28,7 @@ def lift_pinned_limit(config: ZeroConfig) -> None:
 
     JAX pins only what is used.
     """
-    if (config.offload_optimizer or config.offload_params) and not backend_has_started():
+    if (config.offload_optimizer or config.offload_params) and sys.platform == "linux" and not backend_has_started():
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         os.environ.setdefault(PINNED_LIMIT, str(max(64, memory // _GIB)))
 

@@ -34,7 +34,8 @@ class Job(NamedTuple):
     def gpus(self) -> list[int] | None:
         """Which of the GPUs that this process sees it should take. None stands for all, or for the user's choice."""
         visible = _visible_gpus()
-        is_bound = "SLURM_GPUS_PER_TASK" in os.environ or visible == 1  # the launcher has shared them out already
+        # The launcher may have shared them out already. Slurm's count is written as 4 or as h100:4.
+        is_bound = str(visible) in ("1", os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2])
         if self.local_id is None or self.local_processes == 1 or is_bound or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
             return None
         if self.local_processes and 0 < visible < self.local_processes:
