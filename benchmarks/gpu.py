@@ -3,7 +3,8 @@
     benchmarks/gpu.sh [--seconds 570] [tests] [step] [norm] [muon]
 
 It goes on after a failure, and stops a part that runs out of time, so the table always comes. The exit status is 1
-if a part failed or, on an H100, if a figure missed its target.
+if a part failed or, on an H100, if a figure missed its target: the step at 1.1x PyTorch's speed and 50% MFU, the
+norm at 90% of a copy's bandwidth, and Muon at 2x the faster of Optax and PyTorch.
 """
 
 import argparse
@@ -94,7 +95,9 @@ def find_device(is_toy):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        "benchmarks/gpu.sh", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("parts", nargs="*", help=f"of tests, {', '.join(TIMED)}; by default all")
     parser.add_argument("--seconds", type=float, default=570, help="for all the parts together")
     parser.add_argument("--toy", action="store_true", help="tiny sizes on a CPU, which only shows that this runs")

@@ -73,7 +73,7 @@ def test_muon_gives_the_float32_update_and_inputs_can_be_cast():
 @pytest.mark.parametrize(("capability", "dtype"), [(7.5, "float16"), (8.0, "bfloat16"), (0, "bfloat16")])
 def test_auto_picks_float16_on_a_gpu_without_bfloat16(monkeypatch, capability, dtype):
     monkeypatch.setattr(settling, "platform_of", lambda _: "gpu")
-    monkeypatch.setattr(settling, "compute_capability", lambda: capability)
+    monkeypatch.setattr(settling, "compute_capability", lambda mesh: capability)
     assert settling.compute_dtype(load_config().precision, jax.sharding.get_abstract_mesh()) == dtype
 
 

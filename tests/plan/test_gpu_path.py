@@ -90,6 +90,7 @@ def test_a_t4_computes_in_float16_with_a_loss_scale_and_without_cudnn():
     assert matching(program, r'= \(f16\[.*custom_call_target="__cublas')
     assert matching(program, r"loss_scale.*scale")
     assert not re.search(r"bf16\[|__cudnn|mosaic_gpu", result.hlo)
+    assert "attention holds whole score matrices" in str(result)
 
 
 def test_a_deterministic_step_asks_cudnn_for_that_and_keeps_its_workspace_small():

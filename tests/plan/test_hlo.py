@@ -34,6 +34,7 @@ ON_A_GPU = """
 }
 
 ENTRY %main (a: bf16[8,8]) -> f32[] {
+  %nowhere = f32[10] collective-permute(%s), source_target_pairs={}
   %first = ((bf16[600]), bf16[2400]) all-gather-start(%z), replica_groups=[1,4]<=[4]
   %first_done = bf16[2400] all-gather-done(%first)
   %sum = ((f32[10]), f32[10]) all-reduce-start(%s), replica_groups=[1,4]<=[4]

@@ -32,8 +32,9 @@ def test_a_gpus_capacity_is_the_share_that_jax_takes(no_gpu_compiler, monkeypatc
     assert "with XLA_CLIENT_MEM_FRACTION=0.92 it would reserve enough" in str(result)
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.92")
     assert own_model("t4-1", 30_000, 3).fits
-    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "most")
-    assert (main(["--target=t4"]), "should be a number" in capsys.readouterr().err) == (1, True)
+    for share in ("most", "95"):
+        monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", share)
+        assert (main(["--target=t4"]), "should be a number" in capsys.readouterr().err) == (1, True)
 
 
 def test_offload_beyond_jaxs_limit_on_pinned_memory_is_pointed_out(no_gpu_compiler, capsys):

@@ -30,7 +30,10 @@ def missing_pieces() -> list[str]:
         return ["Linux, since XLA's GPU compiler runs nowhere else"]
     if _version("jax-cuda13-plugin") == jaxlib.__version__ and _version("nvidia-cuda-nvcc"):
         return []
-    return [f"XLA's GPU compiler, which is zerojax's gpu-compiler extra: {_install_command()}", *_missing_driver()]
+    return [
+        f"XLA's GPU compiler, about 5 GB: install zerojax's gpu-compiler extra, or {_install_command()}",
+        *_missing_driver(),
+    ]
 
 
 def missing_for_cudnn() -> list[str]:

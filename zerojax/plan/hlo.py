@@ -78,7 +78,8 @@ def _collectives(hlo: str, devices: int) -> dict[str, list[tuple[Instruction, fl
     """By kind, each collective with the bytes that a device sends for it in a step."""
     by_kind, chains = collections.defaultdict(list), set()
     for instruction in instructions(hlo):
-        if not (found := _COLLECTIVE.search(instruction.text)):
+        # A pipeline of one stage permutes between no pairs of devices.
+        if not (found := _COLLECTIVE.search(instruction.text)) or "source_target_pairs={}" in instruction.text:
             continue
         result, kind, is_started = found.groups()
         # A TPU spreads one collective over a chain of fusions, each of which repeats the instruction.

@@ -92,7 +92,11 @@ def plan(
         missing=missing,
         versions={"zerojax": __version__, "jax": jax.__version__},
     )
-    return dataclasses.replace(result, notes=gpu_notes(result, hardware)) if hardware.card else result
+    return (
+        dataclasses.replace(result, notes=gpu_notes(result, hardware, is_llama=remat is not None))
+        if hardware.card
+        else result
+    )
 
 
 def _mesh(hardware: Target, config: Config, *, has_compiler: bool) -> Mesh | AbstractMesh:

@@ -83,15 +83,15 @@ class Plan:
         else:
             lines.append("This is only the state's arithmetic: nothing was compiled, and activations are not counted.")
         for heading, items in {
-            "to compile it, this machine needs:": self.missing,
             "to make it fit:": self.advice,
+            "to compile it, this machine needs:": self.missing,
         }.items():
             lines += [heading, *(f"  {item}" for item in items)] if items else []
         return "\n".join(lines)
 
 
-def gpu_notes(plan: Plan, target: Target) -> list[str]:
-    """How JAX's limits on memory bear on the plan, and the variables that move them."""
+def gpu_notes(plan: Plan, target: Target, *, is_llama: bool) -> list[str]:
+    """How JAX's limits on memory bear on the plan, and whether the built-in model has to do without cuDNN."""
     assert target.card
     share = f"JAX reserves {gpu_share():.0%} of the card's {format_bytes(target.card.memory)}"
     # The rest of the card is for CUDA's context, NCCL's buffers and the kernels.
@@ -101,6 +101,10 @@ def gpu_notes(plan: Plan, target: Target) -> list[str]:
         notes.append(
             f"a host pins {format_bytes(pinned)}, and JAX stops at {format_bytes(pinned_limit())}; the trainer lifts "
             f"that limit, and your own program should set {pinned_advice(pinned)} before JAX starts"
+        )
+    if is_llama and plan.hlo and "__cudnn$fmha" not in plan.hlo:
+        notes.append(
+            "attention holds whole score matrices, since cuDNN does not take this GPU, dtype or shape; see docs/gpus.md"
         )
     return notes
 

@@ -15,7 +15,10 @@ _GIB = 2**30
 
 def gpu_share() -> float:
     """The share of a GPU's memory that JAX reserves."""
-    return _number(GPU_SHARE, _number("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75))
+    variable = GPU_SHARE if os.environ.get(GPU_SHARE) else "XLA_PYTHON_CLIENT_MEM_FRACTION"  # its older name
+    if not 0 < (share := _number(variable, 0.75)) <= 1:
+        raise ConfigError(f"{variable} should be a number between 0 and 1, such as 0.9; got {share:g}")
+    return share
 
 
 def pinned_limit() -> int:
