@@ -33,7 +33,7 @@ def divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
-def some(items: Iterable[str], limit: int = 5) -> str:
+def format_list(items: Iterable[str], limit: int = 5) -> str:
     """The first few of `items` for a message, and how many were left out."""
     listed = list(items)
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""

@@ -6,7 +6,7 @@ from typing import Any
 
 import pydantic
 
-from zerojax.errors import CheckpointError, some
+from zerojax.errors import CheckpointError, format_list
 
 FORMAT_VERSION = 1
 WEIGHTS = "weights"
@@ -81,4 +81,4 @@ def differences(saved: Mapping[str, ArrayRecord], wanted: Mapping[str, ArrayReco
             and (saved[name].shape != record.shape or (item == STATE and saved[name].dtype != record.dtype))
         ],
     }
-    return [f"{kind}: {some(names, 12)}" for kind, names in kinds.items() if names]
+    return [f"{kind}: {format_list(names, 12)}" for kind, names in kinds.items() if names]

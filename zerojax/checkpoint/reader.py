@@ -12,7 +12,7 @@ from zerojax.checkpoint import background, directory
 from zerojax.checkpoint.manifest import Manifest
 from zerojax.checkpoint.pieces import add_up, checksum
 from zerojax.checkpoint.writer import TRANSFER_SECONDS
-from zerojax.errors import CheckpointError, some
+from zerojax.errors import CheckpointError, format_list
 from zerojax.hosts import Hosts
 from zerojax.sharding.transfer import Region
 
@@ -25,17 +25,17 @@ _TOPIC = "load a checkpoint"
 
 
 @dataclasses.dataclass(frozen=True)
-class Reader:
+class CheckpointReader:
     folder: epath.Path
     manifest: Manifest
     hosts: Hosts
 
     @classmethod
-    def open(cls, path: directory.PathLike, step: int | None, hosts: Hosts, seconds: float) -> "Reader":
+    def open(cls, path: directory.PathLike, step: int | None, hosts: Hosts, seconds: float) -> "CheckpointReader":
         """The leader picks the step, so that all processes open the same one."""
         root = directory.resolve(path)
 
-        def open_together() -> Reader:
+        def open_together() -> CheckpointReader:
             with directory.as_checkpoint_error(f"could not load from {root}"):
                 folder = root / hosts.from_leader(_TOPIC, lambda: directory.find(root, step).name, seconds)
                 return cls(
@@ -80,6 +80,6 @@ class Reader:
         for item, names in own.items():
             if bad := [name for name in names if add_up(sums, item, name) != self.manifest.arrays[item][name].checksum]:
                 raise CheckpointError(
-                    f"{self.folder / item} is damaged: the checksum of {some(bad)} is wrong; "
+                    f"{self.folder / item} is damaged: the checksum of {format_list(bad)} is wrong; "
                     "restore it from a copy, or load an earlier step"
                 )

@@ -10,7 +10,7 @@ from etils import epath
 from zerojax.checkpoint import background, directory
 from zerojax.checkpoint.manifest import WEIGHTS, Manifest, differences
 from zerojax.checkpoint.pieces import Pieces, add_up, checksum
-from zerojax.errors import CheckpointError, some
+from zerojax.errors import CheckpointError, format_list
 from zerojax.hosts import Hosts
 
 TRANSFER_SECONDS = 3600.0
@@ -79,7 +79,7 @@ def _check_target(root: epath.Path, manifest: Manifest, overwrite: bool) -> None
             raise CheckpointError(f"{root} holds checkpoints of another model ({'; '.join(changes)}); {fix}")
         changed = [section for section in _SAME_RUN if other.config.get(section) != manifest.config.get(section)]
         if step == manifest.step and changed:
-            raise CheckpointError(f"{root} holds step {step} of a run that differs in {some(changed)}; {fix}")
+            raise CheckpointError(f"{root} holds step {step} of a run that differs in {format_list(changed)}; {fix}")
     if max(folders) > manifest.step:
         _log.warning("saving step %d in %s, but load will choose its step %d", manifest.step, root, max(folders))
 

@@ -11,7 +11,7 @@ from typing import Any
 import hjson
 import yaml
 
-from zerojax.errors import ConfigError, some
+from zerojax.errors import ConfigError, format_list
 
 _TAG = "tag:yaml.org,2002:"
 _MOST_BYTES = 2**20
@@ -131,7 +131,7 @@ def _parse_hjson(text: str, origin: str, problems: list[str]) -> Any:
         for name, count in collections.Counter(name for name, _ in pairs).items():
             if count > 1:
                 uses = re.finditer(rf"(?<!\w){re.escape(name)}[\"']?\s*:", text)
-                lines = some(str(_line(text, use.start())) for use in uses)
+                lines = format_list(str(_line(text, use.start())) for use in uses)
                 problems.append(f"{origin}: duplicate key '{name}', which is on lines {lines}; keep one")
         return dict(pairs)
 

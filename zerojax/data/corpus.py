@@ -15,7 +15,7 @@ from rich import console, progress
 from zerojax.config.schema import DataConfig
 from zerojax.data import files
 from zerojax.data.cache import cached
-from zerojax.data.documents import Reader
+from zerojax.data.documents import DocumentReader
 from zerojax.data.parts import TOKEN_SUFFIXES, Part, TokenFile, Tokenized, write_runs
 from zerojax.errors import ConfigError
 
@@ -44,7 +44,7 @@ def read_corpus(
     paths: str | Sequence[str] | None,
     key: str,
     config: DataConfig,
-    reader: Reader,
+    reader: DocumentReader,
     vocab_size: int,
     without: Sequence[Path] = (),
 ) -> Corpus:
@@ -83,7 +83,7 @@ def read_corpus(
     return Corpus(name, parts, has_boundaries, facts["uncounted"] > 0, facts["chats"] > 0)
 
 
-def _build(folder: Path, texts: list[Path], ready: list[TokenFile], reader: Reader, dtype: np.dtype) -> None:
+def _build(folder: Path, texts: list[Path], ready: list[TokenFile], reader: DocumentReader, dtype: np.dtype) -> None:
     with _progress(sum(path.stat().st_size for path in [*texts, *(file.path for file in ready)])) as advance:
         with (folder / "tokens").open("wb") as tokens, (folder / "flags").open("wb") as flags:
             facts: dict[str, Any] = write_runs(reader.read_files(texts, advance), dtype, tokens, flags)
@@ -137,7 +137,7 @@ def _progress(size: int) -> Iterator[Callable[[int], None]]:
         yield advance
 
 
-def _python_documentation(reader: Reader, dtype: np.dtype) -> Tokenized:
+def _python_documentation(reader: DocumentReader, dtype: np.dtype) -> Tokenized:
     try:
         from pydoc_data.topics import topics
     except ImportError:

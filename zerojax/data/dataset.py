@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from zerojax.config.schema import DataConfig, EvalConfig
 from zerojax.data.corpus import read_corpus
-from zerojax.data.documents import Reader
+from zerojax.data.documents import DocumentReader
 from zerojax.data.files import find_files
 from zerojax.data.rows import Rows, Subset, hold_out
 from zerojax.data.tokenizer import Tokenizer
@@ -14,7 +14,7 @@ from zerojax.errors import ConfigError
 class Dataset(NamedTuple):
     training: Subset
     held_out: Subset  # with no rows if there is no evaluation
-    reader: Reader
+    reader: DocumentReader
 
     @property
     def fingerprint(self) -> str:
@@ -22,7 +22,7 @@ class Dataset(NamedTuple):
 
 
 def open_dataset(config: DataConfig, evaluation: EvalConfig, tokenizer: Tokenizer, vocab_size: int) -> Dataset:
-    reader, length = Reader(config, tokenizer), config.sequence_length
+    reader, length = DocumentReader(config, tokenizer), config.sequence_length
     held_files = find_files(evaluation.path, "eval.path") if evaluation.path else []
     corpus = read_corpus(config.path, "data.path", config, reader, vocab_size, without=held_files)
     rows = Rows(corpus, length)

@@ -15,7 +15,7 @@ from zerojax.config.schema import DataConfig
 from zerojax.data import files
 from zerojax.data.chat import ChatTemplate
 from zerojax.data.tokenizer import Tokenizer
-from zerojax.errors import ConfigError, some
+from zerojax.errors import ConfigError, format_list
 
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _CHARACTERS_AT_ONCE = 2**20
@@ -33,7 +33,7 @@ class Run(NamedTuple):
     context: str = ""  # the text just before, which keeps a tokenizer from taking this for a beginning
 
 
-class Reader:
+class DocumentReader:
     def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
         self.tokenizer, self._text_field = tokenizer, config.text_field
         self.template = tokenizer.chat_template
@@ -87,7 +87,7 @@ class Reader:
         else:
             raise ConfigError(
                 f"a record needs '{self._text_field}', 'prompt' and 'completion', or 'messages', and this has "
-                f"{some(map(repr, record)) or 'nothing'}; set data.text_field to the one with the text"
+                f"{format_list(map(repr, record)) or 'nothing'}; set data.text_field to the one with the text"
             )
 
     def _document(self, runs: Iterable[Run], counts_start: bool = True) -> Iterator[Run]:

@@ -17,7 +17,7 @@ import optax
 from flax import nnx
 from flax.core import meta
 
-from zerojax.errors import ConfigError, nearest, some
+from zerojax.errors import ConfigError, format_list, nearest
 from zerojax.optim.parameters import Parameter, describe
 from zerojax.sharding.transfer import Streamed
 from zerojax.trees import Arrays, PyTree, by_path, is_linen, leaf_paths
@@ -40,7 +40,7 @@ class _Slot(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Adapter:
+class ModelAdapter:
     """Everything about a model but its arrays."""
 
     parameters: dict[str, Parameter]
@@ -121,7 +121,7 @@ class Adapter:
         return tree["params"] if is_linen(tree) else tree
 
 
-def split(model: Any) -> tuple[Adapter, ModelArrays]:
+def split(model: Any) -> tuple[ModelAdapter, ModelArrays]:
     """Takes `model` apart without copying an array."""
     graph, tree = nnx.split(model) if isinstance(model, nnx.Module) else (None, model)
     leaves, structure = jax.tree.flatten(tree)
@@ -147,10 +147,10 @@ def split(model: Any) -> tuple[Adapter, ModelArrays]:
             slots.append(_Slot(path, "state", static=jax.random.key_impl(leaf) if _is_key(leaf) else None))  # type: ignore[arg-type]
             arrays.state[path] = _bits(leaf)
     if clashes := [path for (path, _), count in collections.Counter(slot[:2] for slot in slots).items() if count > 1]:
-        raise ConfigError(f"two leaves of the model have the path {some(clashes)}; rename one")
+        raise ConfigError(f"two leaves of the model have the path {format_list(clashes)}; rename one")
     _check_roles(slots, arrays, graph is None and is_linen(tree))
     parameters = describe(model, {path: tuple(leaf.shape) for path, leaf in arrays.params.items()})
-    return Adapter(parameters, tuple(slots), structure, graph), arrays
+    return ModelAdapter(parameters, tuple(slots), structure, graph), arrays
 
 
 def _declared_parameters(tree: PyTree, graph: nnx.GraphDef | None) -> list[bool]:

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from zerojax.config.schema import BatchConfig
-from zerojax.errors import ConfigError, divisors, some
+from zerojax.errors import ConfigError, divisors, format_list
 from zerojax.sharding.mesh import ROWS, row_shards
 from zerojax.trees import PyTree, by_path
 
@@ -32,7 +32,7 @@ def count_rows(batch: PyTree) -> int:
             )
     if len(counts) <= 1:
         raise ConfigError("the batch has no rows; pass a pytree of arrays with at least one row")
-    shapes = some(f"'{path}' has {leaf.shape[0]}" for path, leaf in leaves.items())
+    shapes = format_list(f"'{path}' has {leaf.shape[0]}" for path, leaf in leaves.items())
     raise ConfigError(f"the arrays of a batch must have the same number of rows, in their first dim, but {shapes}")
 
 
@@ -57,7 +57,7 @@ def sequence_length(batch: PyTree, chunks: int) -> int:
     """The length of the second dim, which the arrays that have one must share, once it is seen to divide."""
     lengths = {path: leaf.shape[1] for path, leaf in by_path(batch).items() if leaf.ndim > 1}
     if len(set(lengths.values())) != 1:
-        found = some(f"'{path}' has {length}" for path, length in lengths.items()) or "none has one"
+        found = format_list(f"'{path}' has {length}" for path, length in lengths.items()) or "none has one"
         raise ConfigError(
             f"pipeline.sequence_chunks cuts the second dim of the batch's arrays, which must agree, but {found}"
         )

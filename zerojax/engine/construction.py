@@ -13,7 +13,7 @@ from flax import linen, nnx
 from jax.typing import DTypeLike
 
 from zerojax.config.schema import MeshConfig, ZeroConfig
-from zerojax.engine.adapters import Adapter, ModelArrays, split
+from zerojax.engine.adapters import ModelAdapter, ModelArrays, split
 from zerojax.errors import ConfigError
 from zerojax.sharding.mesh import make_mesh
 from zerojax.sharding.placement import lay_out
@@ -29,7 +29,7 @@ _building = contextvars.ContextVar("building", default=False)
 class Source(NamedTuple):
     """A model whose arrays are known by shape and not yet placed."""
 
-    adapter: Adapter
+    adapter: ModelAdapter
     shapes: ModelArrays  # with parameters in float32
     materialize: Callable[[ModelArrays, Dtypes], ModelArrays]  # from placements to stored arrays
 
@@ -62,7 +62,7 @@ def _from_builder(builder: Callable[[], Any]) -> Source:
         raise ConfigError(
             f"a model's builder is called with no arguments ({mismatch}); wrap it, as in lambda: Net(nnx.Rngs(0))"
         )
-    adapters: list[Adapter] = []
+    adapters: list[ModelAdapter] = []
     streamed: dict[str, Any] = {}
 
     @jax.jit

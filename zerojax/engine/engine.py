@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from zerojax.checkpoint.directory import PathLike
-from zerojax.checkpoint.reader import Reader
+from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config import Config
 from zerojax.engine import batches
 from zerojax.engine.copies import Params, copy_model
@@ -110,7 +110,7 @@ class Engine:
             CheckpointError: leaving the engine as it was.
         """
         self._finish_save()
-        reader = Reader.open(directory, step, Hosts.of(self.mesh), self.config.checkpoint.timeout_seconds)
+        reader = CheckpointReader.open(directory, step, Hosts.of(self.mesh), self.config.checkpoint.timeout_seconds)
         with jax.set_mesh(self.mesh), uninterrupted():
             self._detach_params()
             state = jax.block_until_ready(self._state)

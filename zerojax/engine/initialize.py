@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from zerojax.compat import avoid_cached_programs_over_gloo
 from zerojax.compiler import check_options
 from zerojax.config import Config, ConfigSource, load_config
-from zerojax.engine.adapters import Adapter
+from zerojax.engine.adapters import ModelAdapter
 from zerojax.engine.construction import Source, cannot_take, open_model
 from zerojax.engine.engine import Engine
 from zerojax.engine.loss import LossFn
@@ -22,7 +22,7 @@ from zerojax.engine.protocol import Pipeline
 from zerojax.engine.settling import compute_dtype, settle_batch
 from zerojax.engine.state import Blueprint
 from zerojax.engine.summary import summarize
-from zerojax.errors import ConfigError, some
+from zerojax.errors import ConfigError, format_list
 from zerojax.optim import groups
 from zerojax.optim.optimizer import from_config, from_optax
 from zerojax.optim.schedules import run_schedule
@@ -106,7 +106,7 @@ def prepare(
 
 
 def _plan(
-    config: Config, mesh: Mesh, adapter: Adapter, parts: Parts | None, custom: optax.GradientTransformation | None
+    config: Config, mesh: Mesh, adapter: ModelAdapter, parts: Parts | None, custom: optax.GradientTransformation | None
 ) -> Blueprint:
     compute = compute_dtype(config.precision, mesh)
     treatments = groups.assign(adapter.parameters, config.optimizer, custom=custom is not None)
@@ -135,7 +135,7 @@ def _plan(
 def _warn_of_replaced_keys(config: Config) -> None:
     given = config.optimizer.model_fields_set - {"clip_norm", "rules", "norm_backend", "max_skipped_steps"}
     if keys := [f"optimizer.{key}" for key in sorted(given)] + ["schedule"] * bool(config.schedule.model_fields_set):
-        warnings.warn(f"your own optimizer takes the place of the config's {some(keys, 12)}", stacklevel=5)
+        warnings.warn(f"your own optimizer takes the place of the config's {format_list(keys, 12)}", stacklevel=5)
 
 
 def _parts(config: Config, source: Source, loss_fn: Any, eval_fn: Any) -> Parts | None:

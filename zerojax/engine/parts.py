@@ -9,20 +9,20 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from zerojax.engine.adapters import Adapter, ModelArrays
-from zerojax.errors import ConfigError, nearest, some
+from zerojax.engine.adapters import ModelAdapter, ModelArrays
+from zerojax.errors import ConfigError, format_list, nearest
 from zerojax.trees import Arrays, by_path, is_linen
 
 
 @dataclasses.dataclass(frozen=True)
 class Parts:
-    adapter: Adapter
+    adapter: ModelAdapter
     path: str
     layers: int
     stacked: frozenset[str]  # the paths of the stack's parameters
 
     @classmethod
-    def of(cls, path: str, adapter: Adapter, arrays: ModelArrays) -> Self:
+    def of(cls, path: str, adapter: ModelAdapter, arrays: ModelArrays) -> Self:
         inside = {name: [is_under(p, path) for p in parameter.paths] for name, parameter in adapter.parameters.items()}
         stacked = [name for name, answers in inside.items() if any(answers)]
         if not stacked:
@@ -32,14 +32,14 @@ class Parts:
             )
         if shared := [name for name in stacked if not all(inside[name])]:
             raise ConfigError(
-                f"{some(shared)} is shared between the stack '{path}' and the rest of the model; untie it"
+                f"{format_list(shared)} is shared between the stack '{path}' and the rest of the model; untie it"
             )
         shapes = {name: tuple(arrays.params[name].shape) for name in stacked}
         is_list = all(name.removeprefix(f"{path}/").split("/")[0].isdigit() for name in stacked)
         if is_list or len({shape[:1] for shape in shapes.values()}) > 1 or () in shapes.values():
             raise ConfigError(
                 f"Pipeline's layers '{path}' should be one layer whose arrays have a first dim of layers, as nnx.vmap "
-                f"or linen.scan makes, but has {some(f'{name} {shape}' for name, shape in shapes.items())}; "
+                f"or linen.scan makes, but has {format_list(f'{name} {shape}' for name, shape in shapes.items())}; "
                 "stack a list of like layers with jax.tree.map(lambda *arrays: jnp.stack(arrays), *layers)"
             )
         return cls(adapter, path, shapes[stacked[0]][0], frozenset(stacked))
@@ -72,7 +72,7 @@ class Parts:
         yield model if layer is None else self._stack_of(model)
         if changed := [path for path, leaf in _mutable_state(model).items() if leaf is not before.get(path, leaf)]:
             raise ConfigError(
-                f"a Pipeline cannot update the model's state, but a part changes {some(changed)}; "
+                f"a Pipeline cannot update the model's state, but a part changes {format_list(changed)}; "
                 "use layers without running statistics, such as LayerNorm or GroupNorm"
             )
 

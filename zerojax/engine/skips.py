@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from zerojax.engine.step import Health
-from zerojax.errors import DivergedError, some
+from zerojax.errors import DivergedError, format_list
 
 _log = logging.getLogger("zerojax")
 
@@ -53,6 +53,6 @@ def _explain(health: Health, trained_paths: Sequence[str]) -> tuple[str, str]:
     squares = np.asarray(health.squares)
     bad = [path for path, square in zip(trained_paths, squares, strict=True) if not np.isfinite(square)]
     return (
-        f"the gradient of {some(bad or [trained_paths[int(squares.argmax())]])} is not finite",
+        f"the gradient of {format_list(bad or [trained_paths[int(squares.argmax())]])} is not finite",
         "lower optimizer.lr, or look for NaNs in the data and for log(0) or 0/0 in the loss",
     )

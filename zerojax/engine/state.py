@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from zerojax.config.schema import Config
-from zerojax.engine.adapters import Adapter, ModelArrays
+from zerojax.engine.adapters import ModelAdapter, ModelArrays
 from zerojax.engine.loss_scale import first_scale
 from zerojax.engine.parts import Parts
 from zerojax.optim.optimizer import Optimizer, OptimizerState
@@ -41,7 +41,7 @@ class Blueprint:
     mesh: Mesh
     compute_dtype: Any
     master_dtypes: Mapping[str, str]
-    adapter: Adapter
+    adapter: ModelAdapter
     treatments: Mapping[str, Treatment]
     layouts: Mapping[str, LeafLayout]
     optimizer: Optimizer

@@ -13,10 +13,10 @@ import numpy as np
 
 from zerojax import hub
 from zerojax.checkpoint.manifest import WEIGHTS
-from zerojax.checkpoint.reader import Reader
+from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config import Config
 from zerojax.config.schema import ModelConfig
-from zerojax.data.documents import Reader as TextReader
+from zerojax.data.documents import DocumentReader
 from zerojax.errors import ConfigError
 from zerojax.hosts import Hosts
 from zerojax.models import conventions
@@ -46,7 +46,7 @@ def export(
         raise ConfigError(f"{run} is not a run of python -m zerojax.train; give the folder that was its run.dir")
     check_target(run, out, overwrite)
     checkpoints = hub.read_json(run / "config.json")["checkpoint"]["dir"] or run / "checkpoints"
-    reader = Reader.open(checkpoints, step, Hosts((jax.process_index(),)), seconds=1)
+    reader = CheckpointReader.open(checkpoints, step, Hosts((jax.process_index(),)), seconds=1)
     records = reader.manifest.arrays[WEIGHTS]
 
     def read(path: str) -> np.ndarray:
@@ -76,7 +76,7 @@ def has_assets(run: Path) -> bool:
     return (run / _ASSETS).is_dir()
 
 
-def write_assets(run: Path, config: Config, reader: TextReader) -> None:
+def write_assets(run: Path, config: Config, reader: DocumentReader) -> None:
     """Keeps the model's `config.json` and tokenizer with the run, so that an export needs nothing else."""
     tokenizer = reader.tokenizer
     with tempfile.TemporaryDirectory(prefix=".assets-", dir=run) as scratch:

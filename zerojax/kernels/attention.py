@@ -12,7 +12,7 @@ from zerojax.compiler import is_deterministic
 from zerojax.kernels import attention_gpu
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.kernels.gpus import compute_capability
-from zerojax.sharding.hints import knows_its_devices, map_rows
+from zerojax.sharding.hints import can_run_per_shard, map_rows
 from zerojax.sharding.mesh import platform_of
 
 _MOST_BANDS, _THINNEST_BAND = 2, 128
@@ -74,7 +74,7 @@ def _kernel_for(queries: jax.Array, keys: jax.Array) -> Callable[..., jax.Array]
     platform = platform_of(jax.sharding.get_abstract_mesh())
     if (
         platform == "tpu"
-        and knows_its_devices(queries)
+        and can_run_per_shard(queries)
         and queries.dtype in (jnp.bfloat16, jnp.float32)
         and length % 128 == key_length % 128 == 0
     ):

@@ -12,7 +12,7 @@ from zerojax.errors import ConfigError
 from zerojax.kernels.attention import causal_attention
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.kernels.cross_entropy import cross_entropy
-from zerojax.models.lora import Adapter
+from zerojax.models.lora import LoraAdapter
 from zerojax.models.rotary import rotate
 from zerojax.sharding import gather, shard_rows
 
@@ -30,7 +30,7 @@ class Projection(nnx.Linear):
         key = rngs.params()  # one for each projection, so that adapters do not change the other weights
         super().__init__(fan_in, fan_out, use_bias=bias, kernel_init=_INIT, rngs=nnx.Rngs(key))
         lora = config.lora if config.lora and name in config.lora.targets else None
-        self.lora = nnx.data(Adapter(fan_in, fan_out, lora, jax.random.fold_in(key, 2)) if lora else None)
+        self.lora = nnx.data(LoraAdapter(fan_in, fan_out, lora, jax.random.fold_in(key, 2)) if lora else None)
 
     def __call__(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
         # As one matrix: with two dims to sum over, XLA on a CPU transposes the activations for the kernel's gradient.

@@ -10,7 +10,7 @@ from flax import nnx
 from zerojax.config.schema import LoraConfig, Rule
 
 
-class Adapter(nnx.Module):
+class LoraAdapter(nnx.Module):
     """It starts at zero, so the model starts as it was."""
 
     def __init__(self, fan_in: int, fan_out: int, config: LoraConfig, key: jax.Array) -> None:

@@ -18,7 +18,7 @@ from zerojax import hub
 from zerojax.config import Config, ConfigSource, load_config
 from zerojax.config.schema import ModelConfig
 from zerojax.engine.construction import in_builder, sharded_model
-from zerojax.errors import ConfigError, some
+from zerojax.errors import ConfigError, format_list
 from zerojax.models import conventions, lora
 from zerojax.models.llama import Llama
 from zerojax.sharding.transfer import Region, Streamed, slices
@@ -75,7 +75,7 @@ def resolve(config: ConfigSource) -> Config:
         file = hub.fetch(name, hub.CONFIGS) / "config.json"
         decided, given = conventions.from_hugging_face(hub.read_json(file), file), config.model.model_dump()
         if ignored := [f"model.{k}" for k in decided if k in config.model.model_fields_set and given[k] != decided[k]]:
-            warnings.warn(f"{name} decides the architecture, in place of {some(ignored, 12)}", stacklevel=2)
+            warnings.warn(f"{name} decides the architecture, in place of {format_list(ignored, 12)}", stacklevel=2)
         config = config.model_copy(update={"model": ModelConfig.model_validate(given | decided)})
     if config.model.lora and (rule := lora.freeze_base(config.model.lora)) not in config.optimizer.rules:
         config = load_config(config, {"optimizer": {"rules": [*config.optimizer.rules, rule]}})
@@ -93,7 +93,7 @@ def _list_tensors(name: str) -> dict[str, _Tensor]:
             )
         files = sorted(set(map(str, hub.read_json(folder / INDEX).get("weight_map", {}).values())))
         if outside := [file for file in files if Path(file).name != file]:
-            raise ConfigError(f"{folder / INDEX} names {some(outside)}, outside its folder; fetch it again")
+            raise ConfigError(f"{folder / INDEX} names {format_list(outside)}, outside its folder; fetch it again")
         folder = hub.fetch(name, files)
     tensors = {}
     for file in files:
@@ -131,7 +131,7 @@ def _check(wanted: Mapping[str, tuple[int, ...]], tensors: Mapping[str, _Tensor]
             if name in tensors and (tensors[name].shape != shape or tensors[name].dtype not in _FLOATS)
         ],
     }
-    if found := [f"{fault} {some(names)}" for fault, names in faults.items() if names]:
+    if found := [f"{fault} {format_list(names)}" for fault, names in faults.items() if names]:
         raise ConfigError(
             f"the weights of {config.pretrained} do not fit its config.json: they {'; they '.join(found)}; "
             "fetch the model again"

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from zerojax.config.schema import OptimizerConfig, Rule
-from zerojax.errors import ConfigError, nearest, some
+from zerojax.errors import ConfigError, format_list, nearest
 from zerojax.optim.parameters import Matrix, Parameter
 from zerojax.optim.treatment import CUSTOM, EMPTY, FROZEN, Treatment
 
@@ -41,13 +41,15 @@ def assign(
         for path, p in parameters.items()
     }
     if custom and (idle := [r.match for r in config.rules if r.use or r.matrix or r.weight_decay is not None]):
-        warnings.warn(f"with your own optimizer, only lr_scale has an effect in the rules {some(idle)}", stacklevel=4)
+        warnings.warn(
+            f"with your own optimizer, only lr_scale has an effect in the rules {format_list(idle)}", stacklevel=4
+        )
     unread: list[str] = []
     treatments = {path: _treat(parameters[path], rules, config, custom, unread) for path, rules in matching.items()}
     if not any(treatment.trainable for treatment in treatments.values()):
         freezing = [f"'{rule.match}'" for rule in config.rules if not np.all(rule.lr_scale)]
         raise ConfigError(
-            f"every parameter is frozen, by lr_scale 0 on {some(freezing)}; narrow those optimizer.rules "
+            f"every parameter is frozen, by lr_scale 0 on {format_list(freezing)}; narrow those optimizer.rules "
             "(scales multiply, so a later rule cannot undo a 0)"
         )
     if unread:
@@ -152,7 +154,7 @@ def _read_matrix(rule: Rule, parameter: Parameter) -> Matrix:
 def _warn_of_unread(paths: list[str], parameters: Mapping[str, Parameter]) -> None:
     last = len(parameters[paths[0]].shape) - 1
     warnings.warn(
-        f"AdamW will train {some(f'{path} {parameters[path].shape}' for path in paths)}, since above rank 2 a "
+        f"AdamW will train {format_list(f'{path} {parameters[path].shape}' for path in paths)}, since above rank 2 a "
         "shape does not say which dims form Muon's matrix. To use Muon, name them in optimizer.rules, as in "
         f'{{match: "{paths[0]}", matrix: {{in: [{last - 1}], out: [{last}]}}}}; other dims are a stack. '
         "A rule with 'use: adamw' keeps AdamW without this warning.",

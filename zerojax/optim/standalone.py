@@ -8,7 +8,7 @@ import optax
 from flax import nnx
 
 from zerojax.config import ConfigSource, load_config
-from zerojax.errors import ConfigError, some
+from zerojax.errors import ConfigError, format_list
 from zerojax.kernels.norm import power_sums
 from zerojax.kernels.norm_backends import choose_kernel
 from zerojax.optim import groups, optimizer, parameters
@@ -48,8 +48,9 @@ def make_optimizer(params: PyTree, config: ConfigSource = None) -> optax.Gradien
         leaves = _by_path(tree)
         if odd := sorted(shapes.keys() - leaves.keys()) + sorted(leaves.keys() - given.keys()):
             raise ConfigError(
-                f"this optimizer was made for another tree, and they differ in {some(odd)}; give make_optimizer the "
-                "tree that is trained, such as nnx.state(model, wrt), or freeze the rest with optimizer.rules"
+                f"this optimizer was made for another tree, and they differ in {format_list(odd)}; give "
+                "make_optimizer the tree that is trained, such as nnx.state(model, wrt), or freeze the rest with "
+                "optimizer.rules"
             )
         if not placements and any(any(jax.typeof(leaves[path]).sharding.spec) for path in trained):
             raise ConfigError("this optimizer was made before the parameters were sharded; call make_optimizer after")

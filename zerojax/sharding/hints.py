@@ -42,7 +42,7 @@ def map_rows(function: Callable[..., T], weights: jax.Array, *activations: jax.A
     return jax.shard_map(function, in_specs=in_specs, out_specs=rows, check_vma=False)(weights, *activations)
 
 
-def knows_its_devices(activations: jax.Array) -> bool:
+def can_run_per_shard(activations: jax.Array) -> bool:
     """Whether `map_rows` runs its function on one device's part, as a kernel needs: XLA cannot partition those."""
     mesh = jax.sharding.get_abstract_mesh()
     if _in_step():

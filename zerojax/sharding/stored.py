@@ -44,12 +44,12 @@ def make_stored(function: Callable[..., PyTree], placements: PyTree, *arguments:
             groups.append([])
         groups[-1].append(index)
 
-    def some(group: tuple[int, ...], *arguments: Any) -> list[jax.Array]:
+    def pick(group: tuple[int, ...], *arguments: Any) -> list[jax.Array]:
         leaves = jax.tree.leaves(function(*arguments))
         return [leaves[index] for index in group]
 
     made: dict[int, jax.Array] = {}
     for group in groups:
-        program = jax.jit(some, static_argnums=0, out_shardings=shardings([places[index] for index in group]))
+        program = jax.jit(pick, static_argnums=0, out_shardings=shardings([places[index] for index in group]))
         made |= zip(group, jax.block_until_ready(program(tuple(group), *arguments)), strict=True)
     return jax.tree.unflatten(structure, (made[index] for index in range(len(places))))

@@ -14,11 +14,11 @@ from zerojax.config import Config
 from zerojax.config.comparing import changed_keys
 from zerojax.data import Dataset, Tokenizer, open_dataset
 from zerojax.data.batches import batches
-from zerojax.data.documents import Reader
+from zerojax.data.documents import DocumentReader
 from zerojax.engine import Engine, initialize
 from zerojax.engine.batches import check_length
 from zerojax.engine.settling import settle_batch
-from zerojax.errors import ConfigError, some
+from zerojax.errors import ConfigError, format_list
 from zerojax.export.run import check_target, export, has_assets, write_assets
 from zerojax.hosts import Hosts
 from zerojax.models import Llama, language_model_loss, load_pretrained
@@ -88,7 +88,7 @@ def _prepare_export(folder: RunDirectory, tokenizer: Tokenizer) -> None:
     """After a restart, process 0 may be on a host that has the checkpoints, but not the rest of the run's folder."""
     if not has_assets(folder.path):
         folder.write_config()
-        write_assets(folder.path, folder.config, Reader(folder.config.data, tokenizer))
+        write_assets(folder.path, folder.config, DocumentReader(folder.config.data, tokenizer))
 
 
 def _open_data(config: Config, tokenizer: Tokenizer, hosts: Hosts, seconds: float) -> Dataset:
@@ -180,6 +180,6 @@ def _check_hosts_agree(hosts: Hosts, own: dict[str, Any], seconds: float) -> Non
     for process, theirs in others:
         if changes := changed_keys(expected, theirs):
             raise ConfigError(
-                f"processes {first} and {process} have different configs or data: {some(changes, 12)}; "
+                f"processes {first} and {process} have different configs or data: {format_list(changes, 12)}; "
                 "start all of them with the same files and settings"
             )

@@ -15,7 +15,7 @@ from zerojax.checkpoint.directory import is_remote, resolve
 from zerojax.config import Config
 from zerojax.config.comparing import changed_keys
 from zerojax.engine import Engine
-from zerojax.errors import ConfigError, some
+from zerojax.errors import ConfigError, format_list
 from zerojax.train.metrics_log import MetricsLog
 
 # Keys that decide speed, memory or what is written, and never the result.
@@ -75,7 +75,7 @@ class RunDirectory:
                     if c.startswith(("seed ", "model.", "data.tokenizer ")) and "dropout" not in c
                 )
             if changes := self._changes_since(manifest.config):
-                _log.warning("settings that differ from those of the checkpoint: %s", some(changes, 12))
+                _log.warning("settings that differ from those of the checkpoint: %s", format_list(changes, 12))
         elif earlier:  # its steps must be run again, which replaces their lines: only the same run may
             self._refuse(self._changes_since(earlier))
             self._refuse(changed_keys(earlier["checkpoint"], {"dir": self._own_folder()}, "checkpoint."))
@@ -93,7 +93,9 @@ class RunDirectory:
         except (OSError, ValueError, KeyError, TypeError):
             is_a_run = False
         if not is_a_run and (taken := [name for name in _OWN_FILES if (self.path / name).exists()]):
-            raise ConfigError(f"run.dir {self.path} holds {some(taken)} of unknown origin; choose another folder")
+            raise ConfigError(
+                f"run.dir {self.path} holds {format_list(taken)} of unknown origin; choose another folder"
+            )
         return config if is_a_run and self.metrics.path.exists() and self.metrics.path.stat().st_size else None
 
     def start(self, engine: Engine, step: int) -> None:
@@ -132,7 +134,7 @@ class RunDirectory:
         ]
 
     def _refuse(self, changes: Iterable[str]) -> None:
-        if listed := some(changes, 12):
+        if listed := format_list(changes, 12):
             raise ConfigError(
                 f"run.dir {self.path} holds another model's run, or another run of this one ({listed}); "
                 "choose another run.dir, or use that run's settings to resume it"

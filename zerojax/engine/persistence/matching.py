@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from zerojax.checkpoint.manifest import STATE, WEIGHTS, ArrayRecord, Training, differences
-from zerojax.checkpoint.reader import Reader
+from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.engine.persistence.counts import count_names
 from zerojax.engine.persistence.naming import Name, training
 from zerojax.engine.state import Blueprint
-from zerojax.errors import CheckpointError, some
+from zerojax.errors import CheckpointError, format_list
 from zerojax.optim.treatment import CUSTOM, FROZEN, Treatment
 
 
@@ -20,7 +20,9 @@ class Match(NamedTuple):
     notes: list[str]
 
 
-def match_arrays(reader: Reader, records: Mapping[Name, ArrayRecord], plan: Blueprint, weights_only: bool) -> Match:
+def match_arrays(
+    reader: CheckpointReader, records: Mapping[Name, ArrayRecord], plan: Blueprint, weights_only: bool
+) -> Match:
     """`records` are of the engine's arrays. Raises unless the checkpoint is of this model."""
     manifest, notes = reader.manifest, _check_model(reader, records, weights_only)
     same_group = {
@@ -42,11 +44,11 @@ def match_arrays(reader: Reader, records: Mapping[Name, ArrayRecord], plan: Blue
         notes += _changes_of_training(manifest.training, plan.treatments) or _changes_of_form(fresh, unused)
     weights = manifest.arrays[WEIGHTS]
     if rounded := [path for path, dtype in plan.master_dtypes.items() if weights[path].dtype == "float32" != dtype]:
-        notes.append(f"rounded to precision.frozen {plan.config.precision.frozen}: {some(rounded, 12)}")
+        notes.append(f"rounded to precision.frozen {plan.config.precision.frozen}: {format_list(rounded, 12)}")
     return Match(loaded, fresh, counts, notes)
 
 
-def _check_model(reader: Reader, records: Mapping[Name, ArrayRecord], weights_only: bool) -> list[str]:
+def _check_model(reader: CheckpointReader, records: Mapping[Name, ArrayRecord], weights_only: bool) -> list[str]:
     """Returns what a load of weights alone passes over."""
     saved_state = {name: record for name, record in reader.manifest.arrays[STATE].items() if Name(STATE, name).is_model}
     in_weights, in_state = (
@@ -74,7 +76,7 @@ def _changes_of_training(saved: Mapping[str, Training], treatments: Mapping[str,
         for change, one, other in ((dropped, now, before), (fresh, before, now)):
             if layers := sorted(set(one.frozen_layers) - set(other.frozen_layers)):
                 changes[change if now.group != CUSTOM else change.split(",")[0]].append(f"{path} layers {layers}")
-    return [f"{change}: {some(paths, 12)}" for change, paths in changes.items()]
+    return [f"{change}: {format_list(paths, 12)}" for change, paths in changes.items()]
 
 
 def _changes_of_form(fresh: list[Name], unused: set[str]) -> list[str]:
@@ -83,4 +85,4 @@ def _changes_of_form(fresh: list[Name], unused: set[str]) -> list[str]:
         "is not in the checkpoint and starts afresh": [name.name for name in fresh if name.item],
         "is not used and is dropped": sorted(unused),
     }
-    return [f"optimizer state that {kind}: {some(arrays)}" for kind, arrays in kinds.items() if arrays]
+    return [f"optimizer state that {kind}: {format_list(arrays)}" for kind, arrays in kinds.items() if arrays]

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from zerojax.checkpoint.manifest import STATE, WEIGHTS, ArrayRecord
-from zerojax.checkpoint.reader import Reader
+from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.engine.adapters import ModelArrays
 from zerojax.engine.persistence.counts import count_names, from_count
 from zerojax.engine.persistence.matching import match_arrays
@@ -21,7 +21,7 @@ from zerojax.sharding.transfer import Region, from_regions, local_regions
 _log = logging.getLogger("zerojax")
 
 
-def restore(program: Program, state: State, reader: Reader, *, weights_only: bool) -> tuple[Program, State]:
+def restore(program: Program, state: State, reader: CheckpointReader, *, weights_only: bool) -> tuple[Program, State]:
     """The state in `reader`'s checkpoint, and the program for it. `state` is deleted, unless this raises."""
     manifest, structure = reader.manifest, jax.tree.structure(state)
     leaves = dict(zip(names(program), jax.tree.leaves(state), strict=True))
