@@ -42,16 +42,16 @@ def compiled_figures(devices):
             program, _ = prepare(
                 *arguments(model, {"pipeline": pipeline}, f"batch.microbatches={microbatches}"), devices=devices
             )
-            rows = jax.NamedSharding(program.plan.mesh, jax.P("data"))
+            rows = jax.NamedSharding(program.spec.mesh, jax.P("data"))
             tokens = jax.ShapeDtypeStruct((microbatches * SHARDS, 1024), np.int32, sharding=rows)
             start = time.perf_counter()
-            with jax.set_mesh(program.plan.mesh):
-                step = program.step.lower(program.abstract_state, {"tokens": tokens, "targets": tokens}).compile()
+            with jax.set_mesh(program.spec.mesh):
+                step = program.jit_step().lower(program.abstract_state, {"tokens": tokens, "targets": tokens}).compile()
             seconds, m = time.perf_counter() - start, step.memory_analysis()
             held.append(
                 m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes + m.temp_size_in_bytes
             )
-            bubble = program.plan.schedule.bubble
+            bubble = program.spec.schedule.bubble
             assert bubble * (microbatches * chunks + STAGES - 1) == STAGES - 1
             print(
                 f"{schedule:5} C={chunks} M={microbatches:2}  {held[-1] / 2**20:6.1f} MiB  "

@@ -18,7 +18,8 @@ from timing import compare, record
 
 import zerojax
 from zerojax.models import Llama, language_model_loss
-from zerojax.models.flops import flops_per_token, peak_flops
+from zerojax.models.flops import flops_per_token
+from zerojax.train.peaks import peak_flops
 
 BILLION = {"layers": 16, "width": 2048, "heads": 16, "kv_heads": 4, "mlp_width": 8192, "vocab_size": 32768}
 
@@ -65,7 +66,7 @@ def main():
         {"tokens": text[:, :-1], "targets": text[:, 1:]},
         peak_flops(device.device_kind),
     )
-    scale = text[:, 1:].size, peak and peak / flops_per_token(config.model, engine.treatments, length)
+    scale = text[:, 1:].size, peak and peak / flops_per_token(config.model, engine.update_specs, length)
     print(f"JAX {jax.__version__}, {device.device_kind}, {sum(engine.summary().groups.values()):,} parameters")
     ours, our_losses = measure("zerojax", lambda: float(engine.step(batch)["loss"]), *scale)
     if scale[1]:

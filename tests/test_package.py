@@ -4,8 +4,9 @@ import json
 from tests.common import ROOT, finish, start_python
 
 LAYERS = [  # each imports only from itself and those after it
-    "plan", "train", "export", "models", "data", "engine", "checkpoint", "pipeline", "optim", "kernels", "sharding",
-    "compiler", "config", "commands", "hub", "hosts", "loops", "compat", "trees", "errors", "__version__",
+    "plan", "train", "export", "tasks", "models", "data", "engine", "checkpoint", "pipeline", "offload", "optim",
+    "params", "loss", "kernels", "sharding", "compiler", "config", "families", "commands", "hub", "hosts", "hlo",
+    "loops", "interrupts", "compat", "trees", "errors", "__version__",
 ]  # fmt: skip
 
 

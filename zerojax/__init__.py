@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from zerojax.checkpoint import Manifest, checkpoint_steps, read_manifest
 from zerojax.config import Config, load_config
-from zerojax.engine import Engine, Loss, Pipeline, Summary, Unit, initialize
+from zerojax.engine import BlockSums, Engine, Loss, Pipeline, Summary, Unit, initialize
 from zerojax.errors import CheckpointError, ConfigError, DivergedError, PeerError, ZerojaxError
 from zerojax.kernels.norm import global_norm
 from zerojax.optim import clip_by_global_norm, make_optimizer
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "BlockSums",
     "CheckpointError",
     "Config",
     "ConfigError",

@@ -2,20 +2,37 @@
 
 import re
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 T = TypeVar("T")
 
 
-def loop(turns: jax.Array, usual: float, body: Callable[[jax.Array, T], T], first: T) -> T:
-    """`fori_loop` from 0 to `turns`, which is `usual` on average on the busiest device."""
-    with jax.named_scope(f"turns_{usual:.6f}"):
-        return jax.lax.fori_loop(0, turns, body, first)
+def loop(trips: jax.Array, expected_trips: float, body: Callable[[jax.Array, T], T], carry: T) -> T:
+    """`fori_loop` from 0 to `trips`. `expected_trips` is its mean length on the busiest device."""
+    with jax.named_scope(f"trips_{expected_trips:.6f}"):
+        return jax.lax.fori_loop(0, trips, body, carry)
 
 
-def usual_turns(instruction: str) -> float | None:
-    """Of a compiled `while` instruction, if `loop` made it."""
-    found = re.search(r'turns_([\d.]+)/while"', instruction)
+def run_if(
+    condition: jax.Array, function: Callable[[Any, T], T], inputs: Any, carry: T, *, probability: float = 1.0
+) -> T:
+    """`function(inputs, carry)` if `condition` holds, and otherwise `carry`.
+
+    It is a loop of one trip or none, since XLA updates a loop's arrays in place but copies those that pass through a
+    `cond`. XLA also hoists whatever does not change out of a loop, where it would run unconditionally, so the
+    `inputs` are tied to the counter.
+    """
+
+    def body(counter: jax.Array, carry: T) -> T:
+        return function(jax.lax.optimization_barrier((counter, inputs))[1], carry)
+
+    return loop(condition.astype(jnp.int32), probability, body, carry)
+
+
+def expected_trips(instruction: str) -> float | None:
+    """The mean length of a compiled `while` instruction, if `loop` made it."""
+    found = re.search(r'trips_([\d.]+)\)*/while"', instruction)
     return float(found[1]) if found else None

@@ -50,7 +50,7 @@ def test_a_newly_trainable_leaf_takes_a_first_step_and_a_newly_frozen_one_has_no
 
 @pytest.mark.parametrize(("now", "offload"), [(1, False), ([1, 1, 1], False), (1, True)])
 def test_newly_trainable_layers_of_a_stack_have_their_own_bias_correction(tmp_path, caplog, monkeypatch, now, offload):
-    monkeypatch.setattr("zerojax.engine.offload._PIECE_ELEMENTS", 2)
+    monkeypatch.setattr("zerojax.offload.update._PIECE_ELEMENTS", 2)
     saved(tmp_path / "a", engine_with({"match": "scale", "lr_scale": [0, 1, 1]}))
     engine = engine_with({"match": "scale", "lr_scale": now}, devices=5, offload=offload)
     engine.load(tmp_path / "a")

@@ -28,7 +28,7 @@ from tests.common import (
 )
 from tests.fixtures import version_1
 from zerojax import checkpoint_steps, read_manifest
-from zerojax.engine.persistence import restoring
+from zerojax.checkpoint import restoring
 from zerojax.sharding.transfer import to_host
 
 CONFIG = {"optimizer": {"lr": 0.02, "weight_decay": 0.1}, "schedule": {"warmup_steps": 4}}

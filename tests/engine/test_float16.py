@@ -6,7 +6,7 @@ import pytest
 from tests.common import ONES, SGD, assert_close, assert_same_bits, make, normal, snapshot, with_gradients
 from tests.pipeline.test_llama import batch_of, layout, model_of, unpipelined
 from zerojax import DivergedError, load_config
-from zerojax.engine import settling
+from zerojax.engine import precision
 from zerojax.models import language_model_loss
 
 HALF = "precision.compute=float16"
@@ -72,9 +72,9 @@ def test_muon_gives_the_float32_update_and_inputs_can_be_cast():
 
 @pytest.mark.parametrize(("capability", "dtype"), [(7.5, "float16"), (8.0, "bfloat16"), (0, "bfloat16")])
 def test_auto_picks_float16_on_a_gpu_without_bfloat16(monkeypatch, capability, dtype):
-    monkeypatch.setattr(settling, "platform_of", lambda _: "gpu")
-    monkeypatch.setattr(settling, "compute_capability", lambda mesh: capability)
-    assert settling.compute_dtype(load_config().precision, jax.sharding.get_abstract_mesh()) == dtype
+    monkeypatch.setattr(precision, "platform_of", lambda _: "gpu")
+    monkeypatch.setattr(precision, "compute_capability", lambda mesh: capability)
+    assert precision.compute_dtype(load_config().precision, jax.sharding.get_abstract_mesh()) == dtype
 
 
 def test_gradients_can_be_added_up_in_bfloat16():

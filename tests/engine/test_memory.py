@@ -74,9 +74,9 @@ def test_no_device_holds_the_whole_model_while_it_is_built(monkeypatch, width):
 
         return run
 
-    program, materialize = prepare(lambda: Deep(nnx.Rngs(0), width), deep_loss)
+    _, materialize = prepare(lambda: Deep(nnx.Rngs(0), width), deep_loss)
     monkeypatch.setattr(jax, "jit", measuring_jit)
-    arrays = materialize(program.model_placements, program.plan.master_dtypes)
+    arrays = materialize()
     whole = 4 * width * width * 4
     assert bytes_on_fullest_device(arrays) < 1.01 * whole / 8
     assert 0 < peaks[0] < 0.7 * whole
@@ -91,9 +91,9 @@ def test_the_step_reuses_the_states_buffers():
 
 def compile_for_tpus(tpus, *config, rows):
     program, _ = prepare(lambda: Deep(nnx.Rngs(0), 512), deep_loss, list(config), devices=tpus)
-    x = jax.ShapeDtypeStruct((rows, 512), jnp.bfloat16, sharding=jax.NamedSharding(program.plan.mesh, jax.P("data")))
-    with jax.set_mesh(program.plan.mesh):
-        return program.step.lower(program.abstract_state, x).compile().as_text()
+    x = jax.ShapeDtypeStruct((rows, 512), jnp.bfloat16, sharding=jax.NamedSharding(program.spec.mesh, jax.P("data")))
+    with jax.set_mesh(program.spec.mesh):
+        return program.jit_step().lower(program.abstract_state, x).compile().as_text()
 
 
 @pytest.mark.tpu_compiler

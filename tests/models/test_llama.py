@@ -85,9 +85,9 @@ def test_dropout_acts_in_training_only():
 def test_stage_3_holds_one_whole_layer_at_a_time_and_never_moves_activations(remat):
     config = load_config({"model": {"layers": 32, "width": 256, "remat": remat}}, SGD)
     program, _ = prepare(lambda: Llama(config.model, nnx.Rngs(0)), language_model_loss, config)
-    tokens = jax.ShapeDtypeStruct((8, 4), jnp.int32, sharding=jax.NamedSharding(program.plan.mesh, jax.P("data")))
-    with jax.set_mesh(program.plan.mesh):
-        compiled = program.step.lower(program.abstract_state, {"tokens": tokens, "targets": tokens}).compile()
+    tokens = jax.ShapeDtypeStruct((8, 4), jnp.int32, sharding=jax.NamedSharding(program.spec.mesh, jax.P("data")))
+    with jax.set_mesh(program.spec.mesh):
+        compiled = program.jit_step().lower(program.abstract_state, {"tokens": tokens, "targets": tokens}).compile()
     whole = 4 * sum(leaf.size for leaf in program.abstract_state.params.values())
     assert compiled.memory_analysis().temp_size_in_bytes < 0.5 * whole
     assert {kind for kind, _ in collectives(compiled.as_text())} <= {
@@ -112,7 +112,9 @@ def test_muon_on_the_last_mlps_alone_is_the_reference_and_goes_back_no_further(d
         expected[path][2] -= 0.1 * muon_direction(grads[path][2])
     engine.step(BATCH)
     assert_close(engine.params, expected, 1e-4)
-    assert engine._program._arguments[1].frozen_layers == 2
+    # The two frozen layers run in a loop of their own, which has no backward pass.
+    hlo = engine.lower(BATCH).compile().as_text()
+    assert hlo.count('"known_trip_count":{"n":"2"}') == 1
 
 
 @pytest.mark.parametrize(("tied", "replicas"), [(False, 1), (True, 2)])

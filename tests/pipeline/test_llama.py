@@ -13,8 +13,8 @@ from tests.common import SGD, assert_close, assert_same_bits, make
 from tests.models.test_llama import build
 from zerojax import ConfigError, load_config
 from zerojax.engine.initialize import prepare
+from zerojax.hlo import instructions
 from zerojax.models import Llama, language_model_loss
-from zerojax.plan.hlo import instructions
 from zerojax.trees import by_path
 
 
@@ -133,7 +133,9 @@ def test_the_compiler_leaves_the_head_where_only_the_last_stage_runs_it():
     engine = make(model_of(2, False), language_model_loss, SGD, layout(2, 2), devices=2)
     hlo = engine.lower(batch_of(2, 64)).compile().as_text()
     # Inside the ticks, the last stage's own turn, and the loss's chunks of positions.
-    assert {each.loops for each in instructions(hlo) if re.search(r"= f32\[\d+,31\]\S* dot\(", each.text)} == {3}
+    assert {
+        len(each.enclosing_loops) for each in instructions(hlo) if re.search(r"= f32\[\d+,31\]\S* dot\(", each.text)
+    } == {3}
 
 
 @pytest.mark.parametrize("zero", range(4))

@@ -2,8 +2,8 @@
 
 import re
 
+from zerojax.hlo import instructions
 from zerojax.plan.__main__ import plan_training
-from zerojax.plan.hlo import instructions
 from zerojax.train.settings import trainer_config
 
 LAYERS, WIDTH, LENGTH = 6, 512, 1280  # no other dim has that length

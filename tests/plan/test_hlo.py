@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from zerojax.plan.hlo import Traffic, overlap, traffic
+from zerojax.plan.traffic import Traffic, overlap, traffic
 
 # As the GPU compiler prints a schedule, less the layouts and metadata.
 ON_A_GPU = """

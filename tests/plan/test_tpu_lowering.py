@@ -15,7 +15,7 @@ from zerojax.kernels import norm_tpu
 from zerojax.kernels.attention import causal_attention
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.models import Llama, language_model_loss
-from zerojax.sharding.mesh import DATA, PIPELINE, REPLICA, ROWS
+from zerojax.sharding.axes import DATA, PIPELINE, REPLICA, ROW_AXES
 
 
 def tpus(stages=1, shards=1):
@@ -53,7 +53,7 @@ def test_a_whole_step(settings):
     config = config_of(*settings)
     mesh = tpus(config.pipeline.stages, 2)
     program, _ = prepare(lambda: Llama(config.model, nnx.Rngs(0)), language_model_loss, config, mesh=mesh)
-    rows = jax.ShapeDtypeStruct((4, LENGTH), jnp.int32, sharding=NamedSharding(mesh, PartitionSpec(ROWS)))
+    rows = jax.ShapeDtypeStruct((4, LENGTH), jnp.int32, sharding=NamedSharding(mesh, PartitionSpec(ROW_AXES)))
     batch = dict.fromkeys(("tokens", "targets", "segments"), rows)
     text = lowered(mesh, program.step, program.abstract_state, batch)
     assert {"power_sum", "splash_mha_dkv_segmented_no_residuals"} <= kernels(text)

@@ -7,8 +7,8 @@ import pytest
 from tests.common import collectives
 from zerojax import ConfigError, load_config
 from zerojax.sharding.mesh import make_mesh
-from zerojax.sharding.placement import sharded
 from zerojax.sharding.transfer import to_devices, to_host
+from zerojax.sharding.zero import sharded
 
 
 def mesh_of(devices):

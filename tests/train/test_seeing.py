@@ -18,6 +18,7 @@ from zerojax import load_config
 from zerojax.engine.initialize import prepare
 from zerojax.export.__main__ import main as export
 from zerojax.models import Llama, flops, language_model_loss, load_pretrained
+from zerojax.train.peaks import peak_flops
 
 
 def scalars(folder):
@@ -89,7 +90,9 @@ def test_the_flops_are_those_of_the_textbook_count():
     def per_token(*rules):
         config = load_config({"model": {"layers": 4, "width": 8, "heads": 2}, "optimizer": {"rules": rules}})
         program, _ = prepare(lambda: Llama(config.model, nnx.Rngs(0)), language_model_loss, config)
-        return flops.flops_per_token(config.model, program.plan.treatments, 99)
+        return flops.flops_per_token(
+            config.model, {path: param.update for path, param in program.spec.params.items()}, 99
+        )
 
     layer, head, attention = (4 + 9) * 8 * 8, 8 * 256, 2 * 8 * 50
     assert per_token() == 6 * (4 * (layer + attention) + head)
@@ -98,4 +101,4 @@ def test_the_flops_are_those_of_the_textbook_count():
         {"match": "layers/*", "layers": ":3", "lr_scale": 0},
     )
     assert per_token(*last_alone) == 2 * 3 * (layer + attention) + 6 * (layer + attention) + 4 * head
-    assert (flops.peak_flops("TPU v5 lite"), flops.peak_flops("NVIDIA H100 80GB HBM3")) == (197e12, 989e12)
+    assert (peak_flops("TPU v5 lite"), peak_flops("NVIDIA H100 80GB HBM3")) == (197e12, 989e12)

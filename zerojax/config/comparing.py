@@ -1,15 +1,28 @@
 """Says how two configs differ."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 
-def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "") -> list[str]:
-    """`"a.b 1 -> 2"` for each key that both have with different values. A key that a later version added is none."""
+class Change(NamedTuple):
+    key: str  # dotted, such as `optimizer.lr`
+    before: Any
+    after: Any
+
+    def is_in(self, *sections: str) -> bool:
+        """Whether the key is one of `sections`, or lies within one."""
+        return any(f"{self.key}.".startswith(f"{section}.") for section in sections)
+
+    def __str__(self) -> str:
+        return f"{self.key} {self.before} -> {self.after}"
+
+
+def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "") -> list[Change]:
+    """The keys that both have with different values. A key that a later version added is not a change."""
     changes = []
     for key in after:
         if key in before and isinstance(before[key], Mapping) and isinstance(after[key], Mapping):
             changes += changed_keys(before[key], after[key], f"{prefix}{key}.")
         elif key in before and before[key] != after[key]:
-            changes.append(f"{prefix}{key} {before[key]} -> {after[key]}")
+            changes.append(Change(prefix + key, before[key], after[key]))
     return changes

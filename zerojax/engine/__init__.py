@@ -2,8 +2,9 @@
 
 from zerojax.engine.engine import Engine
 from zerojax.engine.initialize import initialize
-from zerojax.engine.loss import Loss
-from zerojax.engine.protocol import Pipeline, Unit
 from zerojax.engine.summary import Summary
+from zerojax.loss import Loss
+from zerojax.pipeline.parts import BlockSums, Unit
+from zerojax.pipeline.protocol import Pipeline
 
-__all__ = ["Engine", "Loss", "Pipeline", "Summary", "Unit", "initialize"]
+__all__ = ["BlockSums", "Engine", "Loss", "Pipeline", "Summary", "Unit", "initialize"]

@@ -8,8 +8,9 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from zerojax.config.schema import BatchConfig
-from zerojax.errors import ConfigError, divisors, format_list
-from zerojax.sharding.mesh import ROWS, row_shards
+from zerojax.errors import ConfigError, format_list
+from zerojax.sharding.axes import ROW_AXES, Dim, partition_spec
+from zerojax.sharding.mesh import row_shards
 from zerojax.trees import PyTree, by_path
 
 
@@ -53,27 +54,22 @@ def check_rows(rows: int, config: BatchConfig, mesh: Mesh | AbstractMesh) -> Non
         )
 
 
-def sequence_length(batch: PyTree, chunks: int) -> int:
-    """The length of the second dim, which the arrays that have one must share, once it is seen to divide."""
-    lengths = {path: leaf.shape[1] for path, leaf in by_path(batch).items() if leaf.ndim > 1}
-    if len(set(lengths.values())) != 1:
-        found = format_list(f"'{path}' has {length}" for path, length in lengths.items()) or "none has one"
-        raise ConfigError(
-            f"pipeline.sequence_chunks cuts the second dim of the batch's arrays, which must agree, but {found}"
-        )
-    check_length(length := next(iter(lengths.values())), chunks)
-    return length
-
-
-def check_length(length: int, chunks: int) -> None:
-    if length % chunks:
-        below = length // chunks * chunks
-        nearby = f"{below} or {below + chunks}" if below else chunks
-        fewer = max(count for count in divisors(length) if count < chunks)
-        raise ConfigError(
-            f"a sequence of length {length} does not divide into pipeline.sequence_chunks {chunks}; "
-            f"try a length of {nearby}, or {fewer} chunks"
-        )
+def resolve_batch(config: BatchConfig, mesh: Mesh | AbstractMesh) -> BatchConfig:
+    """`config` with `rows_per_device` turned into a size and a number of microbatches. Raises unless those divide."""
+    shards = row_shards(mesh)
+    if rows := config.rows_per_device:
+        is_derived = config.size and "microbatches" not in config.model_fields_set
+        microbatches = max(1, (config.size or 0) // (rows * shards)) if is_derived else config.microbatches
+        size = rows * microbatches * shards
+        if config.size not in (None, size):
+            raise ConfigError(
+                f"batch.size {config.size} is not batch.rows_per_device {rows} x {microbatches} microbatches x "
+                f"{shards} data shards = {size}; change one of them, or set batch.rows_per_device to null"
+            )
+        config = BatchConfig(size=size, microbatches=microbatches)
+    if config.size is not None:
+        check_rows(config.size, config, mesh)
+    return config
 
 
 def global_rows(batch: PyTree, config: BatchConfig, mesh: Mesh) -> int:
@@ -98,7 +94,7 @@ def local_rows(rows: int, mesh: Mesh) -> np.ndarray:
 
 def row_sharding(rows: int, mesh: Mesh) -> NamedSharding:
     # Processes bring different rows, though the stages of a pipeline share theirs: the step gathers those.
-    axes = mesh.axis_names if mesh.is_multi_process else ROWS
+    axes = mesh.axis_names if mesh.is_multi_process else ROW_AXES
     divides = rows % math.prod(mesh.shape[axis] for axis in axes) == 0
     return NamedSharding(mesh, PartitionSpec(axes) if divides else PartitionSpec())
 
@@ -123,7 +119,7 @@ def place(batch: PyTree, config: BatchConfig, mesh: Mesh) -> PyTree:
     return jax.tree.map(put, batch)
 
 
-def cut(batch: PyTree, microbatches: int) -> PyTree:
+def split_microbatches(batch: PyTree, microbatches: int) -> PyTree:
     """[rows, ...] to [microbatches, rows / microbatches, ...].
 
     Microbatch m has rows m, m + microbatches, ... Then no row leaves its device, and a microbatch has
@@ -132,7 +128,7 @@ def cut(batch: PyTree, microbatches: int) -> PyTree:
 
     def one(leaf: jax.Array) -> jax.Array:
         stacked = leaf.reshape(len(leaf) // microbatches, microbatches, *leaf.shape[1:]).swapaxes(0, 1)
-        return jax.lax.with_sharding_constraint(stacked, PartitionSpec(None, ROWS))
+        return jax.lax.with_sharding_constraint(stacked, partition_spec(None, Dim.ROWS))
 
     return jax.tree.map(one, batch)
 

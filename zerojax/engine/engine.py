@@ -9,19 +9,20 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from zerojax.checkpoint import restoring, saving
 from zerojax.checkpoint.directory import PathLike
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config import Config
 from zerojax.engine import batches
-from zerojax.engine.copies import Params, copy_model
-from zerojax.engine.interrupts import uninterrupted
-from zerojax.engine.persistence import restoring, saving
 from zerojax.engine.program import Program
 from zerojax.engine.skips import SkipWatch
 from zerojax.engine.state import State
 from zerojax.engine.summary import Summary, summarize
 from zerojax.hosts import Hosts
-from zerojax.optim.treatment import Treatment
+from zerojax.interrupts import uninterrupted
+from zerojax.params.adapters import ModelArrays
+from zerojax.params.copies import Params, copy_model
+from zerojax.params.spec import UpdateSpec
 from zerojax.pipeline.schedules import Schedule
 from zerojax.trees import PyTree
 
@@ -29,7 +30,8 @@ from zerojax.trees import PyTree
 class Engine:
     """A model in training. Make one with `zerojax.initialize`."""
 
-    def __init__(self, program: Program, state: State) -> None:
+    def __init__(self, program: Program, state: State, config: Config) -> None:
+        self._config = config
         self._program = program
         self._state = state
         self._rows_seen = 0
@@ -87,8 +89,19 @@ class Engine:
             overwrite: allows a directory with another model's checkpoints, or with another run's of this step.
         """
         self._finish_save()
+        settings = self.config.checkpoint
         self._saving = saving.save(
-            self._program, self._state, self._rows_seen, directory, keep=keep, extra=extra, overwrite=overwrite
+            directory,
+            self._program.by_record(self._state),
+            self._program.spec.params,
+            self.mesh,
+            step=int(self._state.step),
+            rows_seen=self._rows_seen,
+            config=self.config.model_dump(mode="json"),
+            extra=extra,
+            keep=settings.keep if keep is None and "keep" in settings.model_fields_set else keep,
+            overwrite=overwrite,
+            seconds=settings.timeout_seconds,
         )
 
     def wait(self) -> None:
@@ -113,8 +126,15 @@ class Engine:
         reader = CheckpointReader.open(directory, step, Hosts.of(self.mesh), self.config.checkpoint.timeout_seconds)
         with jax.set_mesh(self.mesh), uninterrupted():
             self._detach_params()
-            state = jax.block_until_ready(self._state)
-            self._program, self._state = restoring.restore(self._program, state, reader, weights_only=weights_only)
+            program, spec = self._program, self._program.spec
+            arrays = program.by_record(jax.block_until_ready(self._state))
+            arrays, since = restoring.restore(
+                reader, arrays, spec.params, program.first_values, weights_only=weights_only
+            )
+            self._state = program.from_records(arrays)
+            # When each parameter's moments began is a constant of the step, which compiles again if that has changed.
+            if any(spec.params[path].update.since != value for path, value in since.items()):
+                self._program = program.with_spec(spec.trained_since(since))
             if not weights_only:
                 self._rows_seen, self._skips = reader.manifest.rows_seen, self._new_watch()
         return reader.manifest.step
@@ -145,7 +165,11 @@ class Engine:
     def model(self) -> Any:
         """A copy of the model in the form it came in."""
         with jax.set_mesh(self.mesh):
-            return copy_model(self._program, self._state)
+            return copy_model(
+                self._program.spec.adapter,
+                self._program.model_placements,
+                ModelArrays(self._state.params, self._state.model),
+            )
 
     @property
     def state(self) -> State:
@@ -153,22 +177,24 @@ class Engine:
         return self._state
 
     @property
-    def treatments(self) -> Mapping[str, Treatment]:
+    def update_specs(self) -> Mapping[str, UpdateSpec]:
         """Each parameter's `shape`, `group`, `lr`, `lr_scale` and `weight_decay`, by path."""
-        return self._program.plan.treatments
+        return {path: param.update for path, param in self._program.spec.params.items()}
+
+    treatments = update_specs  # the name that released programs use
 
     @property
     def config(self) -> Config:
-        return self._program.plan.config
+        return self._config
 
     @property
     def schedule(self) -> Schedule | None:
         """The pipeline's table, with its `ticks`, `bubble` and `draw()`; None without stages or chunks."""
-        return self._program.plan.schedule
+        return self._program.spec.schedule
 
     @property
     def mesh(self) -> Mesh:
-        return self._program.plan.mesh
+        return self._program.spec.mesh
 
     def _place_for_training(self, batch: PyTree) -> PyTree:
         batches.check_rows(batches.global_rows(batch, self.config.batch, self.mesh), self.config.batch, self.mesh)
@@ -186,4 +212,4 @@ class Engine:
             finished.result()
 
     def _new_watch(self) -> SkipWatch:
-        return SkipWatch(list(self._program.plan.trained), self.config.optimizer.max_skipped_steps)
+        return SkipWatch(list(self._program.spec.trained), self.config.optimizer.max_skipped_steps)

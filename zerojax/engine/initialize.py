@@ -1,36 +1,37 @@
 """`initialize`: checks the model against the config, decides the layout and builds the first state."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
 from zerojax.compat import avoid_cached_programs_over_gloo
 from zerojax.compiler import check_options
-from zerojax.config import Config, ConfigSource, load_config
-from zerojax.engine.adapters import ModelAdapter
-from zerojax.engine.construction import Source, cannot_take, open_model
+from zerojax.config import ConfigSource, load_config
+from zerojax.config.schema import OptimizerConfig, PipelineConfig, ScheduleConfig
+from zerojax.engine.batches import resolve_batch
 from zerojax.engine.engine import Engine
-from zerojax.engine.loss import LossFn
-from zerojax.engine.parts import Parts
+from zerojax.engine.precision import compute_dtype
 from zerojax.engine.program import Program
-from zerojax.engine.protocol import Pipeline
-from zerojax.engine.settling import compute_dtype, settle_batch
-from zerojax.engine.state import Blueprint
+from zerojax.engine.spec import StepSpec, param_spec
 from zerojax.engine.summary import summarize
 from zerojax.errors import ConfigError, format_list
+from zerojax.loss import LossFn
+from zerojax.offload.limits import check_pinned_limit, lift_pinned_limit
 from zerojax.optim import groups
 from zerojax.optim.optimizer import from_config, from_optax
 from zerojax.optim.schedules import run_schedule
-from zerojax.optim.treatment import FROZEN
+from zerojax.params.adapters import ModelArrays
+from zerojax.params.construction import ModelSource, open_model, signature_mismatch
+from zerojax.params.spec import trained
+from zerojax.pipeline.protocol import Pipeline
 from zerojax.pipeline.schedules import make_schedule
-from zerojax.sharding.memory import check_pinned_limit, lift_pinned_limit
-from zerojax.sharding.mesh import DATA, PIPELINE, make_mesh, platform_of
-from zerojax.sharding.placement import lay_out
+from zerojax.pipeline.stack import LayerStack
+from zerojax.sharding.axes import DATA, PIPELINE
+from zerojax.sharding.mesh import make_mesh, platform_of
 
 
 def initialize(
@@ -67,10 +68,11 @@ def initialize(
     settings = load_config(config)
     lift_pinned_limit(settings.zero)
     program, materialize = prepare(model, loss_fn, settings, eval_fn=eval_fn, optimizer=optimizer, devices=devices)
-    if program.plan.offloads and platform_of(program.plan.mesh) == "gpu":
+    if program.spec.offloads and platform_of(program.spec.mesh) == "gpu":
         check_pinned_limit(summarize(program).offloaded_bytes)
-    with jax.set_mesh(program.plan.mesh):
-        return Engine(program, program.first_state(materialize(program.model_placements, program.plan.master_dtypes)))
+    with jax.set_mesh(program.spec.mesh):
+        state = program.first_state(materialize())
+    return Engine(program, state, settings.model_copy(update={"batch": program.spec.batch}))
 
 
 def prepare(
@@ -82,67 +84,80 @@ def prepare(
     optimizer: optax.GradientTransformation | None = None,
     devices: Sequence[jax.Device] | None = None,
     mesh: Any = None,
-) -> tuple[Program, Any]:
+) -> tuple[Program, Callable[[], ModelArrays]]:
     """All of `initialize` that allocates nothing, so `devices` may be ones that only a compiler knows.
 
     A `mesh` takes their place, and may be an abstract one if nothing is to be compiled.
     Returns the program, and the function that puts the model's arrays into their placements.
     """
-    settings = load_config(config)
+    settings, eval_fn = load_config(config), loss_fn if eval_fn is None else eval_fn
     _check_functions(loss_fn, eval_fn, optimizer)
     if mesh is None:
         mesh = make_mesh(settings.mesh, devices, settings.pipeline.stages)
         avoid_cached_programs_over_gloo(mesh)
-    settings = settle_batch(settings, mesh)
+    batch, dtype = resolve_batch(settings.batch, mesh), compute_dtype(settings.precision, mesh)
     with jax.set_mesh(mesh if isinstance(mesh, Mesh) else None):
         if isinstance(mesh, Mesh):
             check_options(settings.compiler, mesh)
-        source = open_model(model)
-        parts = _parts(settings, source, loss_fn, eval_fn or loss_fn)
-        plan = _plan(settings, mesh, source.adapter, parts, optimizer)
-        training_loss = loss_fn.for_training(plan.trained) if isinstance(loss_fn, Pipeline) else loss_fn
-        logical = jax.eval_shape(plan.first_state, source.shapes)
-        return Program(plan, logical, training_loss, eval_fn or loss_fn), source.materialize
+        source, pipeline, schedule = open_model(model), settings.pipeline, None
+        stack = _layer_stack(pipeline, source, loss_fn, eval_fn)
+        if pipeline.stages > 1 or pipeline.sequence_chunks > 1:
+            schedule = make_schedule(pipeline.schedule, pipeline.stages, batch.microbatches, pipeline.sequence_chunks)
 
+        infos = source.adapter.parameters
+        params = {
+            path: param_spec(
+                infos[path],
+                update,
+                mesh,
+                settings.zero,
+                is_stacked=stack is not None and path in stack.stacked,
+                frozen_dtype=settings.precision.frozen,
+                compute_dtype=dtype,
+            )
+            for path, update in groups.assign(infos, settings.optimizer, custom=optimizer is not None).items()
+        }
+        if optimizer is None:
+            rates = run_schedule(settings.schedule, settings.run)
+            joined = from_config(settings.optimizer, rates, (PIPELINE, DATA), trained(params))
+        else:
+            _warn_of_replaced_keys(settings.optimizer, settings.schedule)
+            joined = from_optax(optimizer, trained(params), source.adapter.param_tree)
 
-def _plan(
-    config: Config, mesh: Mesh, adapter: ModelAdapter, parts: Parts | None, custom: optax.GradientTransformation | None
-) -> Blueprint:
-    compute = compute_dtype(config.precision, mesh)
-    treatments = groups.assign(adapter.parameters, config.optimizer, custom=custom is not None)
-    staged = parts.stacked if parts else ()
-    dtypes = {path: config.precision.frozen if t.group == FROZEN else "float32" for path, t in treatments.items()}
-    layouts = {
-        path: lay_out(
-            t.shape, mesh, config.zero, mixed_precision=dtypes[path] == "float32" != compute, stacked=path in staged
+        spec = StepSpec(
+            mesh=mesh,
+            adapter=source.adapter,
+            params=params,
+            optimizer=joined,
+            stack=stack,
+            schedule=schedule,
+            compute_dtype=dtype,
+            seed=settings.seed,
+            clip_norm=settings.optimizer.clip_norm,
+            norm_backend=settings.optimizer.norm_backend,
+            batch=batch,
+            zero=settings.zero,
+            precision=settings.precision,
+            compiler=settings.compiler,
+            report=settings.report,
         )
-        for path, t in treatments.items()
-    }
-    if custom is None:
-        rates, placements = run_schedule(config.schedule, config.run), {p: x.optimizer for p, x in layouts.items()}
-        optimizer = from_config(config.optimizer, rates, (PIPELINE, DATA), treatments, placements)
-    else:
-        _warn_of_replaced_keys(config)
-        optimizer = from_optax(custom, treatments, adapter.param_tree)
-    pipeline, schedule = config.pipeline, None
-    if parts:
-        schedule = make_schedule(
-            pipeline.schedule, pipeline.stages, config.batch.microbatches, pipeline.sequence_chunks
-        )
-    return Blueprint(config, mesh, jnp.dtype(compute), dtypes, adapter, treatments, layouts, optimizer, parts, schedule)
+        program = Program(spec, source.shapes, loss_fn, eval_fn)
+    dtypes = {path: param.dtype for path, param in params.items()}
+    return program, lambda: source.materialize(program.model_placements, dtypes)
 
 
-def _warn_of_replaced_keys(config: Config) -> None:
-    given = config.optimizer.model_fields_set - {"clip_norm", "rules", "norm_backend", "max_skipped_steps"}
-    if keys := [f"optimizer.{key}" for key in sorted(given)] + ["schedule"] * bool(config.schedule.model_fields_set):
-        warnings.warn(f"your own optimizer takes the place of the config's {format_list(keys, 12)}", stacklevel=5)
+def _warn_of_replaced_keys(optimizer: OptimizerConfig, schedule: ScheduleConfig) -> None:
+    given = optimizer.model_fields_set - {"clip_norm", "rules", "norm_backend", "max_skipped_steps"}
+    if keys := [f"optimizer.{key}" for key in sorted(given)] + (["schedule"] if schedule.model_fields_set else []):
+        warnings.warn(f"your own optimizer takes the place of the config's {format_list(keys, 12)}", stacklevel=4)
 
 
-def _parts(config: Config, source: Source, loss_fn: Any, eval_fn: Any) -> Parts | None:
-    """The model's division for a pipeline, if the config asks for one and it can work."""
-    stages, chunks = config.pipeline.stages, config.pipeline.sequence_chunks
+def _layer_stack(config: PipelineConfig, source: ModelSource, loss_fn: Any, eval_fn: Any) -> LayerStack | None:
+    """The stack that a `Pipeline` names. Raises if the config asks for stages or chunks that cannot work."""
+    stages, chunks = config.stages, config.sequence_chunks
     if stages == chunks == 1:
-        return None
+        is_pipeline = isinstance(loss_fn, Pipeline) and not loss_fn.overrides_call
+        return LayerStack.of(loss_fn.layers, source.adapter, source.shapes.params) if is_pipeline else None
     asked = f"pipeline.stages {stages}" if stages > 1 else f"pipeline.sequence_chunks {chunks}"
     for name, function in (("loss_fn", loss_fn), ("eval_fn", eval_fn)):
         if not isinstance(function, Pipeline):
@@ -157,19 +172,19 @@ def _parts(config: Config, source: Source, loss_fn: Any, eval_fn: Any) -> Parts 
             )
     if eval_fn.layers != loss_fn.layers:
         raise ConfigError(f"eval_fn's layers '{eval_fn.layers}' should be loss_fn's, '{loss_fn.layers}'")
-    parts = Parts.of(loss_fn.layers, source.adapter, source.shapes)
-    if stages > parts.layers:
+    stack = LayerStack.of(loss_fn.layers, source.adapter, source.shapes.params)
+    if stages > stack.layers:
         raise ConfigError(
-            f"pipeline.stages {stages} is more than the model's {parts.layers} layers; use at most {parts.layers}"
+            f"pipeline.stages {stages} is more than the model's {stack.layers} layers; use at most {stack.layers}"
         )
-    return parts
+    return stack
 
 
 def _check_functions(loss_fn: Any, eval_fn: Any, optimizer: Any) -> None:
-    for name, function in (("loss_fn", loss_fn), ("eval_fn", loss_fn if eval_fn is None else eval_fn)):
+    for name, function in (("loss_fn", loss_fn), ("eval_fn", eval_fn)):
         if not callable(function):
             raise ConfigError(f"{name} should be a function of (model, batch, key); got a {type(function).__name__}")
-        if mismatch := cannot_take(function, 3):
+        if mismatch := signature_mismatch(function, 3):
             raise ConfigError(f"{name} is called as {name}(model, batch, key), and must take those three ({mismatch})")
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise ConfigError(

@@ -1,18 +1,20 @@
 """The engine's jitted functions, which take and return the state as it is stored."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from zerojax.checkpoint.arrays import StateArray
 from zerojax.compiler import compiler_options, tracing_for
-from zerojax.engine.adapters import ModelArrays
-from zerojax.engine.loss import LossFn
-from zerojax.engine.state import Blueprint, State
-from zerojax.engine.step import Health, evaluation_step, train_step
+from zerojax.engine.spec import StepSpec
+from zerojax.engine.state import State, describe_state, first_state
+from zerojax.engine.step import Health, make_evaluation_step, make_train_step
 from zerojax.kernels.norm_backends import choose_kernel
+from zerojax.loss import LossFn
+from zerojax.params.adapters import ModelArrays
+from zerojax.pipeline.lockstep import GuardedJit, can_deadlock
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.stored import make_stored, pack, shardings, unpack, unpack_resident
 from zerojax.trees import PyTree
@@ -21,62 +23,79 @@ T = TypeVar("T")
 
 
 class Program:
-    """Holds no arrays.
+    """The step and the evaluation for one `StepSpec`. It holds no arrays.
 
     Attributes:
-        placements: a `Placement` for each array of the state.
+        arrays: a `StateArray` for each array of the state.
+        placements: the `Placement` of each.
         abstract_state: a `jax.ShapeDtypeStruct` for each, as it is stored.
     """
 
-    def __init__(self, plan: Blueprint, logical: State, loss_fn: LossFn, eval_fn: LossFn) -> None:
-        """`logical` has the state's logical shapes and dtypes."""
-        placements = plan.placements(logical)
-        model_placements = ModelArrays(placements.params, placements.model)
-        norm_kernel = choose_kernel(plan.config.optimizer.norm_backend, plan.mesh)
-        options = compiler_options(plan.config.compiler, platform_of(plan.mesh))
-        everywhere = NamedSharding(plan.mesh, PartitionSpec())
+    def __init__(self, spec: StepSpec, model_shapes: ModelArrays, loss_fn: LossFn, eval_fn: LossFn) -> None:
+        self.spec, self.model_shapes, self._loss_fn, self._eval_fn = spec, model_shapes, loss_fn, eval_fn
+        self.arrays = describe_state(spec, jax.eval_shape(lambda model: first_state(spec, model), model_shapes))
+        self.placements: State = jax.tree.map(lambda array: array.placement, self.arrays)
+        self.model_placements = ModelArrays(self.placements.params, self.placements.model)
+        self.abstract_state: State = jax.tree.map(StateArray.abstract, self.arrays)
+        self._norm_kernel = choose_kernel(spec.norm_backend, spec.mesh)
+        self._options = compiler_options(spec.compiler, platform_of(spec.mesh))
+        self._everywhere = NamedSharding(spec.mesh, PartitionSpec())
+        self.step, self.evaluate = (
+            GuardedJit(jit, spec.mesh) if can_deadlock(spec.mesh) else jit(False)
+            for jit in (self.jit_step, self._jit_evaluation)
+        )
 
-        def first_state(arrays: ModelArrays) -> State:
-            return pack(placements, plan.first_state(unpack(model_placements, arrays)))
+    def with_spec(self, spec: StepSpec) -> "Program":
+        return Program(spec, self.model_shapes, self._loss_fn, self._eval_fn)
 
-        def opened(stored: State) -> State:
-            state = unpack_resident(placements, stored)
-            if plan.optimizer.for_leaves:
-                return state
-            return state._replace(optimizer=unpack(placements.optimizer, stored.optimizer))  # it cannot be streamed
+    def jit_step(self, lockstep: bool = False) -> jax.stages.Wrapped:
+        """A bare jitted step, to trace or lower. To run one, use `step`, which knows when it needs `lockstep`."""
+        train_step = make_train_step(self.spec, self._loss_fn, self._norm_kernel, lockstep)
 
         def step(state: State, batch: PyTree) -> tuple[State, dict[str, Any], Health]:
-            with tracing_for(options):
-                state, metrics, health = train_step(plan, loss_fn, norm_kernel, opened(state), batch)
-            return pack(placements, state), metrics, health
+            with tracing_for(self._options):
+                state, metrics, health = train_step(self._unpack(state), batch)
+            return pack(self.placements, state), metrics, health
+
+        outputs = shardings(self.placements), self._everywhere, self._everywhere
+        return jax.jit(step, out_shardings=outputs, donate_argnums=0, compiler_options=self._options or None)
+
+    def _jit_evaluation(self, lockstep: bool) -> jax.stages.Wrapped:
+        evaluation_step = make_evaluation_step(self.spec, self._eval_fn, lockstep)
 
         def evaluate(state: State, batch: PyTree) -> dict[str, Any]:
-            with tracing_for(options):
-                return evaluation_step(plan, eval_fn, opened(state), batch)
+            with tracing_for(self._options):
+                return evaluation_step(self._unpack(state), batch)
 
-        self._arguments = logical, loss_fn, eval_fn
-        self._first_state = first_state
-        self.plan = plan
-        self.placements = placements
-        self.model_placements = model_placements
-        self.abstract_state: State = jax.tree.map(
-            lambda leaf, place: jax.ShapeDtypeStruct(place.stored_shape, leaf.dtype, sharding=place.stored_sharding),
-            logical,
-            placements,
-        )
-        jit = functools.partial(jax.jit, compiler_options=options or None)
-        self.step = jit(step, out_shardings=(shardings(placements), everywhere, everywhere), donate_argnums=0)
-        self.evaluate = jit(evaluate, out_shardings=everywhere)
+        return jax.jit(evaluate, out_shardings=self._everywhere, compiler_options=self._options or None)
 
-    def following(self, plan: Blueprint) -> "Program":
-        """The program for the same state and losses under another `plan`."""
-        return Program(plan, *self._arguments)
+    def _unpack(self, stored: State) -> State:
+        state = unpack_resident(self.placements, stored)
+        if self.spec.optimizer.for_params:
+            return state
+        # The user's own optimizer cannot be updated in pieces, so all its state comes to the devices.
+        return state._replace(optimizer=unpack(self.placements.optimizer, stored.optimizer))
+
+    def by_record(self, state: State) -> dict[StateArray, jax.Array]:
+        return dict(zip(jax.tree.leaves(self.arrays), jax.tree.leaves(state), strict=True))
+
+    def from_records(self, arrays: dict[StateArray, jax.Array]) -> State:
+        return jax.tree.map(arrays.__getitem__, self.arrays)
 
     def first_state(self, model: ModelArrays) -> State:
         """The state before any step, around the stored arrays of `model`."""
-        rest = self.first_arrays(model, lambda state: state._replace(params={}, model={}))
+        rest = self._first(model, lambda state: state._replace(params={}, model={}))
         return rest._replace(params=dict(sorted(model.params.items())), model=model.state)
 
-    def first_arrays(self, model: ModelArrays, pick: Callable[[State], T]) -> T:
+    def first_values(self, arrays: dict[StateArray, jax.Array], wanted: Iterable[StateArray]) -> list[jax.Array]:
+        """The values that the `wanted` arrays would start with, for the weights and model state among `arrays`."""
+        state = self.from_records(arrays)
+        return self._first(ModelArrays(state.params, state.model), lambda x: list(map(self.by_record(x).get, wanted)))  # type: ignore[arg-type]
+
+    def _first(self, model: ModelArrays, pick: Callable[[State], T]) -> T:
         """What `pick` takes of the state that `model` would start with, without making the rest."""
-        return make_stored(lambda model: pick(self._first_state(model)), pick(self.placements), model)
+
+        def picked(model: ModelArrays) -> T:
+            return pick(pack(self.placements, first_state(self.spec, unpack(self.model_placements, model))))
+
+        return make_stored(picked, pick(self.placements), model)

@@ -1,21 +1,18 @@
-"""Every array that the engine keeps, and where each lives."""
+"""Every array that the engine keeps: its first value, its placement, and its name in a checkpoint."""
 
-import dataclasses
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
 
-from zerojax.config.schema import Config
-from zerojax.engine.adapters import ModelAdapter, ModelArrays
-from zerojax.engine.loss_scale import first_scale
-from zerojax.engine.parts import Parts
-from zerojax.optim.optimizer import Optimizer, OptimizerState
-from zerojax.optim.treatment import Treatment
-from zerojax.pipeline.schedules import Schedule
-from zerojax.sharding.placement import LeafLayout, Placement, lay_out, replicated
+from zerojax.checkpoint.arrays import APPLIED, MODEL_STATE, StateArray
+from zerojax.checkpoint.manifest import STATE, WEIGHTS
+from zerojax.engine.precision import first_scale
+from zerojax.engine.spec import StepSpec
+from zerojax.optim.optimizer import OptimizerState, Slot
+from zerojax.params.adapters import ModelArrays
+from zerojax.sharding.placement import Placement, replicated
+from zerojax.sharding.zero import zero_placements
 from zerojax.trees import Arrays
 
 # Keeps the loss's keys apart from those of an `nnx.Rngs` with the same seed, which folds in 0, 1, 2, ...
@@ -23,100 +20,76 @@ _STREAM = 0x7A65726F
 
 
 class State(NamedTuple):
-    params: Arrays  # master weights: float32, or if frozen `precision.frozen`
+    params: Arrays  # the master weights, in float32, or in `precision.frozen` if they are frozen
     working: Arrays  # whole copies in the compute dtype, at stages 1 and 2 under mixed precision
     optimizer: OptimizerState
     model: Arrays  # the model's own state: batch statistics, random streams, integer leaves
     key: jax.Array  # the bits of the key that each step's keys are folded from
-    step: jax.Array  # calls so far, skipped ones too
-    skipped_in_a_row: jax.Array  # not counting overflows while the loss scale can still fall
-    loss_scale: Arrays  # if float16 has a dynamic one
+    step: jax.Array  # the number of steps so far, skipped ones too
+    skipped_in_a_row: jax.Array  # overflows do not count while the loss scale can still fall
+    loss_scale: Arrays  # empty unless float16 has a dynamic scale
 
 
-@dataclasses.dataclass(frozen=True)
-class Blueprint:
-    """All that is decided before an array exists. The step is a function of this and a `State`."""
+def first_state(spec: StepSpec, arrays: ModelArrays) -> State:
+    """Under `jit`: the state before any step, in logical shapes."""
+    params = {path: leaf.astype(spec.params[path].dtype) for path, leaf in arrays.params.items()}
+    optimizer = spec.optimizer.init({path: params[path] for path in spec.trained})
+    return State(
+        params=params,
+        working=working_copies(spec, params),
+        # Without weak types, which the first update would change, compiling the step twice.
+        optimizer=jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), optimizer),
+        model=arrays.state,
+        key=jax.random.key_data(jax.random.fold_in(jax.random.key(jnp.uint32(spec.seed)), _STREAM)),
+        step=jnp.zeros((), jnp.int32),
+        skipped_in_a_row=jnp.zeros((), jnp.int32),
+        loss_scale=first_scale(spec.precision.loss_scale) if spec.scales_loss else {},
+    )
 
-    config: Config
-    mesh: Mesh
-    compute_dtype: Any
-    master_dtypes: Mapping[str, str]
-    adapter: ModelAdapter
-    treatments: Mapping[str, Treatment]
-    layouts: Mapping[str, LeafLayout]
-    optimizer: Optimizer
-    parts: Parts | None  # with stages or chunks
-    schedule: Schedule | None
 
-    @property
-    def trained(self) -> dict[str, Treatment]:
-        return {path: treatment for path, treatment in self.treatments.items() if treatment.trainable}
+def working_copies(spec: StepSpec, masters: Arrays) -> Arrays:
+    return {
+        path: spec.params[path].cast(master, spec.compute_dtype)
+        for path, master in masters.items()
+        if spec.params[path].placements.working
+    }
 
-    @property
-    def scales_loss(self) -> bool:
-        return self.compute_dtype == jnp.float16
 
-    @property
-    def offloads(self) -> bool:
-        return self.config.zero.offload_optimizer or self.config.zero.offload_params
+def describe_state(spec: StepSpec, logical: State) -> State:
+    """A `StateArray` in place of each array of `logical`, which gives their logical shapes and dtypes."""
 
-    def trained_since(self, since: Mapping[str, int | tuple[int, ...]]) -> "Blueprint":
-        """The same, with moments that started from zero after so many updates."""
-        assert self.optimizer.for_leaves
-        treatments = {path: dataclasses.replace(t, since=since.get(path, 0)) for path, t in self.treatments.items()}
-        optimizer = self.optimizer.for_leaves(treatments, {path: x.optimizer for path, x in self.layouts.items()})
-        return dataclasses.replace(self, treatments=treatments, optimizer=optimizer)
+    def of_param(item: str | None, path: str, leaf: Any, placement: Placement | None) -> Any:
+        assert placement
+        return StateArray(item, path, leaf.dtype, placement, owner=path)
 
-    def first_state(self, arrays: ModelArrays) -> State:
-        """Under `jit`: the state before any step, in logical shapes."""
-        params = {path: leaf.astype(self.master_dtypes[path]) for path, leaf in arrays.params.items()}
-        optimizer = self.optimizer.init({path: params[path] for path in self.trained})
-        return State(
-            params=params,
-            working=self.working_copies(params),
-            # Without weak types, which the first update would change, compiling the step twice.
-            optimizer=jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), optimizer),
-            model=arrays.state,
-            key=jax.random.key_data(jax.random.fold_in(jax.random.key(jnp.uint32(self.config.seed)), _STREAM)),
-            step=jnp.zeros((), jnp.int32),
-            skipped_in_a_row=jnp.zeros((), jnp.int32),
-            loss_scale=first_scale(self.config.precision.loss_scale) if self.scales_loss else {},
+    def of_optimizer(slot: Slot, leaf: Any) -> StateArray:
+        owner = spec.params.get(slot.owner or "")
+        is_like_owner = owner is not None and owner.shape == leaf.shape
+        placement = (
+            owner.placements.moments
+            if owner and is_like_owner
+            else zero_placements(leaf.shape, spec.mesh, spec.zero).update
         )
+        return StateArray(STATE, slot.name, leaf.dtype, placement, slot.owner)
 
-    def cast(self, path: str, master: jax.Array) -> jax.Array:
-        """`master` in the compute dtype, cast on its shards so that what is gathered is the narrow copy."""
-        placement = self.layouts[path].master
-        return placement.constrain(placement.fetch(master).astype(self.compute_dtype))
+    def of_model(path: str, leaf: Any) -> Any:
+        """The model's state is placed like frozen weights, but is never offloaded."""
+        placement = zero_placements(leaf.shape, spec.mesh, spec.zero).master.on_device()
+        return StateArray(STATE, MODEL_STATE + path, leaf.dtype, placement)
 
-    def working_copies(self, params: Arrays) -> Arrays:
-        return {path: self.cast(path, master) for path, master in params.items() if self.layouts[path].working}
+    def everywhere(name: str, leaf: Any) -> Any:
+        return StateArray(STATE, name, leaf.dtype, replicated(leaf.shape, spec.mesh))
 
-    def model_placements(self, arrays: ModelArrays) -> ModelArrays:
-        """A `Placement` in place of each of the model's arrays. Its state is placed like frozen weights."""
-        params = {path: self.layouts[path].master for path in arrays.params}
-        return ModelArrays(params, jax.tree.map(lambda leaf: self._layout(leaf).master.on_device(), arrays.state))  # type: ignore[arg-type]
-
-    def placements(self, state: State) -> State:
-        """A `Placement` in place of each array of `state`, which is in logical shapes."""
-        params, model = self.model_placements(ModelArrays(state.params, state.model))
-        return jax.tree.map(lambda leaf: replicated(leaf.shape, self.mesh), state)._replace(
-            params=params,
-            working={path: self.layouts[path].working for path in state.working},
-            optimizer=jax.tree.map_with_path(self._moment_placement, state.optimizer),
-            model=model,
-        )
-
-    def owner(self, keys: tuple[Any, ...]) -> str | None:
-        """The parameter that the optimizer's array at `keys` belongs to: the one that its path ends in."""
-        names = [str(getattr(key, "key", getattr(key, "idx", getattr(key, "name", "")))) for key in keys]
-        runs = ("/".join(names[start:stop]) for stop in (len(names) - 1, len(names)) for start in range(stop))
-        return next((run for run in runs if run in self.treatments), None)
-
-    def _moment_placement(self, keys: tuple[Any, ...], leaf: jax.Array) -> Placement:
-        owner = self.owner(keys)
-        if owner is not None and self.treatments[owner].shape == leaf.shape:
-            return self.layouts[owner].moments
-        return self._layout(leaf).optimizer
-
-    def _layout(self, leaf: jax.Array) -> LeafLayout:
-        return lay_out(tuple(leaf.shape), self.mesh, self.config.zero, mixed_precision=False)
+    leaves, structure = jax.tree.flatten(logical.optimizer.groups)
+    groups = jax.tree.unflatten(structure, map(of_optimizer, spec.optimizer.slots(logical.optimizer.groups), leaves))
+    placements = {path: param.placements for path, param in spec.params.items()}
+    return State(
+        params={path: of_param(WEIGHTS, path, x, placements[path].master) for path, x in logical.params.items()},
+        working={path: of_param(None, path, x, placements[path].working) for path, x in logical.working.items()},
+        optimizer=OptimizerState(everywhere(APPLIED, logical.optimizer.applied), groups),
+        model={path: of_model(path, leaf) for path, leaf in logical.model.items()},
+        key=everywhere("key", logical.key),
+        step=everywhere("step", logical.step),
+        skipped_in_a_row=everywhere("skipped_in_a_row", logical.skipped_in_a_row),
+        loss_scale={name: everywhere(f"loss_scale/{name}", leaf) for name, leaf in logical.loss_scale.items()},
+    )

@@ -1,21 +1,23 @@
 """The training step and the evaluation step, as pure functions of arrays in logical shapes."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from zerojax.engine.accumulation import gradients, measure
-from zerojax.engine.loss import LossFn
-from zerojax.engine.loss_scale import next_scale
-from zerojax.engine.offload import update_in_pieces
-from zerojax.engine.state import Blueprint, State
+from zerojax.engine.gradients import accumulate_fn, batch_count
+from zerojax.engine.precision import next_scale
+from zerojax.engine.spec import StepSpec
+from zerojax.engine.state import State, working_copies
+from zerojax.errors import ConfigError
 from zerojax.kernels.norm import power_sums
 from zerojax.kernels.norm_backends import Kernel
+from zerojax.loss import LossFn, LossSums
+from zerojax.offload.update import update_in_pieces
 from zerojax.optim.clipping import clip
-from zerojax.optim.elementwise import Commit
-from zerojax.optim.optimizer import OptimizerState
-from zerojax.trees import Arrays, PyTree
+from zerojax.optim.optimizer import update_all
+from zerojax.trees import PyTree
 
 _STEP_METRICS = ("loss", "grad_norm", "lr", "skipped", "step", "loss_scale")
 _EVALUATION_METRICS = ("loss", "count")
@@ -28,68 +30,83 @@ class Health(NamedTuple):
     skipped_in_a_row: jax.Array
     step: jax.Array
     counted: jax.Array
-    squares: jax.Array  # of each trained leaf's gradient norm
-    next_scale: jax.Array | None  # a dynamic loss scale
+    squares: jax.Array  # the squared gradient norm of each trained parameter
+    next_scale: jax.Array | None  # if the loss scale is dynamic
 
 
-def train_step(
-    plan: Blueprint, loss_fn: LossFn, norm_kernel: Kernel, state: State, batch: PyTree
-) -> tuple[State, dict[str, Any], Health]:
-    """Accumulate, norm, update, commit or skip."""
-    trained, config, scaling = plan.trained, plan.config, plan.config.precision.loss_scale
-    scale = state.loss_scale.get("scale", jnp.float32(scaling.initial)) if plan.scales_loss else None
-    model_state, (sums, grads), divisor = gradients(plan, loss_fn, state, batch, _STEP_METRICS, scale)
-
-    placements = {path: plan.layouts[path].optimizer for path in trained}
-    grads = {path: placements[path].constrain(trained[path].where_trained(grads[path], 0.0)) for path in trained}
-    # The kernel reads the sums as they lie. Their divisor, like the clip factor, is fused into the update.
-    squares = power_sums(list(grads.values()), list(placements.values()), 2, norm_kernel)
-    norm, leaf_norms = (jnp.where(sums.count == 0, 0.0, jnp.sqrt(x) / divisor) for x in (squares.sum(), squares))
-    applied = jnp.isfinite(norm) & (sums.count > 0)
-
-    def finish(grad: jax.Array) -> jax.Array:
-        return clip(grad.astype(jnp.float32) / divisor, norm, config.optimizer.clip_norm)
-
-    def commit(new: jax.Array, old: jax.Array) -> jax.Array:
-        return jnp.where(applied, new, old).astype(old.dtype)
-
-    if plan.offloads and plan.optimizer.for_leaves:
-        params, optimizer = update_in_pieces(plan, state, grads, finish, applied)
-    else:
-        params, optimizer = _update(plan, state, jax.tree.map(finish, grads), commit, sums.means()["loss"])
-
-    loss_scale, is_mendable = next_scale(scaling, state.loss_scale, ~jnp.isfinite(norm), applied)
-    after = state._replace(
-        params=state.params | params,
-        working=state.working | plan.working_copies(params),
-        optimizer=optimizer,
-        model=jax.tree.map(commit, model_state, state.model),
-        step=state.step + 1,
-        skipped_in_a_row=jnp.where(applied | is_mendable, 0, state.skipped_in_a_row + 1),
-        loss_scale=loss_scale,
+def make_train_step(
+    spec: StepSpec, loss_fn: LossFn, norm_kernel: Kernel, lockstep: bool
+) -> Callable[[State, PyTree], tuple[State, dict[str, Any], Health]]:
+    accumulate, trained, scaling = (
+        accumulate_fn(spec, loss_fn, lockstep=lockstep),
+        spec.trained,
+        spec.precision.loss_scale,
     )
-    metrics = {"grad_norm": norm, "lr": plan.optimizer.rate(state.optimizer), "skipped": ~applied, "step": after.step}
-    if scale is not None:
-        metrics["loss_scale"] = scale
-    if config.report.leaf_grad_norms:
-        metrics |= {f"grad_norm/{path}": leaf_norms[index] for index, path in enumerate(trained)}
-    health = Health(~applied, after.skipped_in_a_row, after.step, sums.count, squares, loss_scale.get("scale"))
-    return after, sums.means() | metrics, health
+    update = update_in_pieces if spec.offloads and spec.optimizer.for_params else update_all
+
+    def train_step(state: State, batch: PyTree) -> tuple[State, dict[str, Any], Health]:
+        # Accumulate. With a loss scale, the backward pass sees the mean loss times that scale.
+        factor: Any = 1.0
+        if spec.scales_loss:
+            scale = state.loss_scale.get("scale", jnp.float32(scaling.initial))
+            count = batch_count(spec, loss_fn, state, batch)
+            factor = scale / jnp.where(count > 0, count, 1)
+        sums, grads, model_state = accumulate(state, batch, factor)
+        means, divisor = _means(sums, _STEP_METRICS), factor * sums.count
+
+        # Take the norm. The kernel reads the sums as they lie; their divisor is fused into the update.
+        grads = {
+            path: p.placements.update.constrain(p.update.where_trained(grads[path], 0.0)) for path, p in trained.items()
+        }
+        squares = power_sums(list(grads.values()), [p.placements.update for p in trained.values()], 2, norm_kernel)
+        norm, param_norms = (jnp.where(sums.count == 0, 0.0, jnp.sqrt(x) / divisor) for x in (squares.sum(), squares))
+        applied = jnp.isfinite(norm) & (sums.count > 0)
+
+        def rescale(grad: jax.Array) -> jax.Array:
+            return clip(grad.astype(jnp.float32) / divisor, norm, spec.clip_norm)
+
+        # Update, or skip.
+        params, optimizer = update(
+            spec.optimizer, state.params, state.optimizer, grads, rescale, applied, means["loss"]
+        )
+        loss_scale, scale_may_help = next_scale(scaling, state.loss_scale, ~jnp.isfinite(norm), applied)
+        after = state._replace(
+            params=state.params | params,
+            working=state.working | working_copies(spec, params),
+            optimizer=optimizer,
+            model=jax.tree.map(lambda new, old: jnp.where(applied, new, old), model_state, state.model),
+            step=state.step + 1,
+            skipped_in_a_row=jnp.where(applied | scale_may_help, 0, state.skipped_in_a_row + 1),
+            loss_scale=loss_scale,
+        )
+
+        metrics = {
+            "grad_norm": norm,
+            "lr": spec.optimizer.rate(state.optimizer),
+            "skipped": ~applied,
+            "step": after.step,
+        }
+        if spec.scales_loss:
+            metrics["loss_scale"] = scale
+        if spec.report.leaf_grad_norms:
+            metrics |= {f"grad_norm/{path}": param_norms[index] for index, path in enumerate(trained)}
+        health = Health(~applied, after.skipped_in_a_row, after.step, sums.count, squares, loss_scale.get("scale"))
+        return after, means | metrics, health
+
+    return train_step
 
 
-def _update(
-    plan: Blueprint, state: State, grads: Arrays, commit: Commit, loss: jax.Array
-) -> tuple[Arrays, OptimizerState]:
-    """All leaves at once."""
-    layouts, trained = plan.layouts, plan.trained
-    masters = {
-        path: layouts[path].optimizer.constrain(layouts[path].master.fetch(state.params[path])) for path in trained
-    }
-    updates, optimizer = plan.optimizer.update(grads, state.optimizer, masters, commit=commit, value=loss)
-    params = {path: trained[path].where_trained(master + updates[path], master) for path, master in masters.items()}
-    return jax.tree.map(commit, params, masters), optimizer
+def make_evaluation_step(spec: StepSpec, eval_fn: LossFn, lockstep: bool) -> Callable[[State, PyTree], dict[str, Any]]:
+    accumulate = accumulate_fn(spec, eval_fn, evaluating=True, lockstep=lockstep)
+
+    def evaluation_step(state: State, batch: PyTree) -> dict[str, Any]:
+        sums = accumulate(state, batch, 1.0).sums
+        return _means(sums, _EVALUATION_METRICS) | {"count": sums.count}
+
+    return evaluation_step
 
 
-def evaluation_step(plan: Blueprint, eval_fn: LossFn, state: State, batch: PyTree) -> dict[str, Any]:
-    sums = measure(plan, eval_fn, state, batch, _EVALUATION_METRICS)
-    return sums.means() | {"count": sums.count}
+def _means(sums: LossSums, reserved: tuple[str, ...]) -> dict[str, Any]:
+    if taken := [name for name in sums.metrics if name in reserved]:
+        raise ConfigError(f"the loss has a metric named '{taken[0]}', which the engine reports itself; rename it")
+    return sums.means()

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import jax
 
 from zerojax.engine.program import Program
-from zerojax.engine.state import Blueprint
-from zerojax.optim.treatment import CUSTOM, Treatment
-from zerojax.pipeline.executor import layers_per_stage
+from zerojax.engine.spec import StepSpec
+from zerojax.params.spec import CUSTOM, UpdateSpec
+from zerojax.pipeline.schedules import layers_per_stage
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.placement import Placement
 from zerojax.trees import PyTree
@@ -39,35 +39,36 @@ class Summary(str):
 
 
 def summarize(program: Program) -> Summary:
-    plan, state = program.plan, program.abstract_state
-    moments = _moment_bytes(program)
+    spec, arrays = program.spec, program.arrays
+    held: dict[str | None, int] = collections.Counter()
+    for array in jax.tree.leaves(arrays):
+        held[array.owner] += _bytes(array)
     groups: dict[str, int] = collections.Counter()
     rows = [("parameter", "shape", "group", "rate", "placement", "bytes/device")]
-    for path, treatment in plan.treatments.items():
-        layout = plan.layouts[path]
-        groups[treatment.group] += math.prod(treatment.shape)
-        placement = _placement(layout.master)
-        if treatment.trainable and layout.moments != layout.master:
-            placement += f"; moments {_placement(layout.moments)}"
-        held = _bytes((state.params[path], state.working.get(path))) + moments[path]
-        name = " = ".join(plan.adapter.parameters[path].paths)
-        rows.append((name, str(treatment.shape), treatment.group, _rate(treatment), placement, format_bytes(held)))
+    for path, param in spec.params.items():
+        update, master, moments = param.update, param.placements.master, param.placements.moments
+        groups[update.group] += math.prod(param.shape)
+        placement = _placement(master)
+        if update.trainable and moments != master:
+            placement += f"; moments {_placement(moments)}"
+        name = " = ".join(param.paths)
+        rows.append((name, str(param.shape), update.group, _rate(update), placement, format_bytes(held[path])))
     sizes = {
-        "weights": _bytes((state.params, state.working)),
-        "optimizer": _bytes(state.optimizer),
-        "model_state": _bytes(state.model),
+        "weights": _bytes((arrays.params, arrays.working)),
+        "optimizer": _bytes(arrays.optimizer),
+        "model_state": _bytes(arrays.model),
         "gradients": sum(
-            plan.layouts[path].accumulator.bytes_per_device(plan.config.precision.accumulate) for path in plan.trained
+            param.placements.accumulator.bytes_per_device(spec.precision.accumulate) for param in spec.trained.values()
         ),
     }
     groups = {group: size for group, size in sorted(groups.items()) if size}
-    offloaded = _bytes(state, host=True)
-    axes = " x ".join(f"{axis} {size}" for axis, size in plan.mesh.shape.items())
-    platform, stage = platform_of(plan.mesh), plan.config.zero.stage
+    offloaded = _bytes(arrays, host=True)
+    axes = " x ".join(f"{axis} {size}" for axis, size in spec.mesh.shape.items())
+    platform, stage = platform_of(spec.mesh), spec.zero.stage
     by_group = ", ".join(f"{group} {size:,}" for group, size in groups.items())
     by_kind = ", ".join(f"{kind.replace('_', ' ')} {format_bytes(size)}" for kind, size in sizes.items() if size)
-    above = [f"mesh: {axes} ({platform}), ZeRO stage {stage}, {plan.compute_dtype.name} compute", *_pipeline(plan)]
-    clipping = f"; gradients clipped to norm {limit:g}" if (limit := plan.config.optimizer.clip_norm) else ""
+    above = [f"mesh: {axes} ({platform}), ZeRO stage {stage}, {spec.compute_dtype.name} compute", *_pipeline(spec)]
+    clipping = f"; gradients clipped to norm {limit:g}" if (limit := spec.clip_norm) else ""
     below = [
         f"groups: {by_group}; {sum(groups.values()):,} parameters in all{clipping}",
         f"bytes per device: {by_kind}" + (f"; {format_bytes(offloaded)} for each on the host" if offloaded else ""),
@@ -86,34 +87,28 @@ def format_bytes(size: float) -> str:
     return f"{size:.4g} GiB"
 
 
-def _bytes(tree: PyTree, *, host: bool = False) -> int:
-    leaves = [leaf for leaf in jax.tree.leaves(tree) if (leaf.sharding.memory_kind == "pinned_host") == host]
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+def _bytes(arrays: PyTree, *, host: bool = False) -> int:
+    """What a device holds of a tree of `StateArray`s, or with `host`, what is kept for it in host memory."""
+    held = (array for array in jax.tree.leaves(arrays) if array.placement.host == host)
+    return sum(array.placement.bytes_per_device(array.dtype) for array in held)
 
 
-def _moment_bytes(program: Program) -> dict[str | None, int]:
-    sizes: dict[str | None, int] = collections.Counter()
-    for keys, leaf in jax.tree.leaves_with_path(program.abstract_state.optimizer):
-        sizes[program.plan.owner(keys)] += _bytes(leaf)
-    return sizes
-
-
-def _pipeline(plan: Blueprint) -> list[str]:
-    if not (plan.schedule and plan.parts):
+def _pipeline(spec: StepSpec) -> list[str]:
+    if not (spec.schedule and spec.stack):
         return []
-    schedule, layers = plan.schedule, layers_per_stage(plan.parts.layers, plan.schedule.stages)
+    schedule, layers = spec.schedule, layers_per_stage(spec.stack.layers, spec.schedule.stages)
     line = (
         f"pipeline: {schedule.name}, layers {'+'.join(map(str, layers))}, {schedule.microbatches} microbatches x "
         f"{schedule.chunks} chunks, {schedule.ticks} ticks, bubble {float(schedule.bubble):.1%}"
     )
-    return [line, schedule.draw()] if plan.config.report.draw_schedule else [line]
+    return [line, schedule.draw()] if spec.report.draw_schedule else [line]
 
 
-def _rate(treatment: Treatment) -> str:
-    if not treatment.trainable:
+def _rate(update: UpdateSpec) -> str:
+    if not update.trainable:
         return "0"
-    rates = " ".join(f"{treatment.lr * scale:.3g}" for scale in treatment.scales.flat)
-    return f"x {rates}" if treatment.group == CUSTOM else rates
+    rates = " ".join(f"{update.lr * scale:.3g}" for scale in update.scales.flat)
+    return f"x {rates}" if update.group == CUSTOM else rates
 
 
 def _placement(placement: Placement) -> str:

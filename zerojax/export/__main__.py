@@ -2,8 +2,7 @@ import argparse
 import sys
 
 from zerojax.commands import run_command
-from zerojax.export import export
-from zerojax.models.exporting import DTYPES
+from zerojax.export.run import DTYPES, export
 
 
 def main(argv: list[str] | None = None) -> int:

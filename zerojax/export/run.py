@@ -2,9 +2,7 @@
 
 import hashlib
 import json
-import math
 import os
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -14,13 +12,11 @@ import numpy as np
 from zerojax import hub
 from zerojax.checkpoint.manifest import WEIGHTS
 from zerojax.checkpoint.reader import CheckpointReader
-from zerojax.config import Config
-from zerojax.config.schema import ModelConfig
-from zerojax.data.documents import DocumentReader
 from zerojax.errors import ConfigError
 from zerojax.hosts import Hosts
-from zerojax.models import conventions
-from zerojax.models.exporting import DTYPES, write_model
+from zerojax.tasks import Task, saved_task
+
+DTYPES = ("float32", "bfloat16", "float16")
 
 _ASSETS = ".for-export"
 _ORIGIN = "zerojax.json"
@@ -55,7 +51,7 @@ def export(
 
     out.mkdir(parents=True, exist_ok=True)
     (out / _ORIGIN).write_text(json.dumps({"run": _identity(run), "step": reader.manifest.step}) + "\n")
-    write_model(ModelConfig.model_validate(reader.manifest.config["model"]), records, read, run / _ASSETS, out, dtype)
+    saved_task(reader.manifest.config).export(records, read, run / _ASSETS, out, dtype)
     return reader.manifest.step
 
 
@@ -76,27 +72,13 @@ def has_assets(run: Path) -> bool:
     return (run / _ASSETS).is_dir()
 
 
-def write_assets(run: Path, config: Config, reader: DocumentReader) -> None:
-    """Keeps the model's `config.json` and tokenizer with the run, so that an export needs nothing else."""
-    tokenizer = reader.tokenizer
+def write_assets(run: Path, task: Task) -> None:
+    """Keeps the task's files, such as a tokenizer, with the run, so that an export needs nothing else."""
     with tempfile.TemporaryDirectory(prefix=".assets-", dir=run) as scratch:
-        draft = Path(scratch)
-        tokenizer.save(draft)
-        if config.data.chat_template and reader.template:
-            (draft / "chat_template.jinja").write_text(reader.template, "utf-8")
-        settings = conventions.to_hugging_face(config.model, config.data.sequence_length)
-        if config.model.pretrained:
-            source = hub.fetch(config.model.pretrained, hub.CONFIGS)
-            settings = hub.read_json(source / "config.json")
-            if config.data.sequence_length > (settings.get("max_position_embeddings") or math.inf):
-                settings["max_position_embeddings"] = config.data.sequence_length
-            if (source / "generation_config.json").exists() and not config.data.tokenizer:
-                shutil.copyfile(source / "generation_config.json", draft / "generation_config.json")
-        if config.data.tokenizer or not config.model.pretrained:
-            settings |= {"bos_token_id": next(iter(tokenizer.first), None), "eos_token_id": tokenizer.eos}
-        (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
-        (run / _ASSETS).mkdir(exist_ok=True)
-        for name in {*hub.CONFIGS, *hub.TOKENIZER} - {file.name for file in draft.iterdir()}:
-            (run / _ASSETS / name).unlink(missing_ok=True)
+        draft, assets = Path(scratch), run / _ASSETS
+        task.write_assets(draft)
+        assets.mkdir(exist_ok=True)
+        for stale in {*hub.CONFIGS, *hub.TOKENIZER} - {file.name for file in draft.iterdir()}:
+            (assets / stale).unlink(missing_ok=True)
         for file in draft.iterdir():
-            file.replace(run / _ASSETS / file.name)
+            file.replace(assets / file.name)

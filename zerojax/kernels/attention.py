@@ -15,6 +15,9 @@ from zerojax.kernels.gpus import compute_capability
 from zerojax.sharding.hints import can_run_per_shard, map_rows
 from zerojax.sharding.mesh import platform_of
 
+PLAIN_SCOPE = "plain_attention"
+"""The `jax.named_scope` by which a compiled program shows that it attends without a kernel."""
+
 _MOST_BANDS, _THINNEST_BAND = 2, 128
 
 Sight = AttentionMask  # the name that programs may import it by
@@ -50,6 +53,7 @@ def causal_attention(
     return jnp.concatenate(mixed, axis=1)
 
 
+@jax.named_scope(PLAIN_SCOPE)
 def _plain(queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> jax.Array:
     rows, length, heads, head_width = queries.shape
     # The heads of a group become more queries of one head, so keys and values are never repeated.

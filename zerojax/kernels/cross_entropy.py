@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
 from zerojax.kernels.cross_entropy_tiled import tiled_total
-from zerojax.sharding.hints import can_run_per_shard, map_rows, zero_shards
+from zerojax.sharding.hints import can_run_per_shard, map_rows, zero_group_size
 
 _FEWEST_CHUNKS = 8
 _LONGEST_CHUNK = 1024  # positions
@@ -19,7 +20,8 @@ def cross_entropy(hidden: jax.Array, head: jax.Array, targets: jax.Array, weight
     `hidden` is [rows, length, width], `head` [width, vocab], `targets` and `weights` [rows, length].
     It is differentiable in `hidden` and `head`.
     """
-    shards = zero_shards()
+    chex.assert_shape(hidden, (*targets.shape, len(head)))
+    shards = zero_group_size()
     if head.size >= _LARGEST_WHOLE_HEAD and shards > 1 and head.shape[1] % shards == 0 and can_run_per_shard(hidden):
         flat = (x.reshape(-1, *x.shape[2:]) for x in (hidden, targets, weights.astype(jnp.float32)))
         return tiled_total(head.astype(hidden.dtype), *flat)

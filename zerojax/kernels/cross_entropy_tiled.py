@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from zerojax.sharding.mesh import DATA, REPLICA, ROWS
+from zerojax.sharding.axes import DATA, REPLICA, Dim, partition_spec
+from zerojax.sharding.hints import per_shard
 
 _LOGITS_AT_ONCE = 2**26
-_ROWS, _HEAD = PartitionSpec(ROWS), PartitionSpec(None, DATA)
+_ROWS, _HEAD = partition_spec(Dim.ROWS), PartitionSpec(None, DATA)
 
 
 @jax.custom_vjp
@@ -31,7 +32,7 @@ def _forward(head: jax.Array, hidden: jax.Array, targets: jax.Array, weights: ja
 
         return _over_tiles(add, (jnp.full(len(hidden), -jnp.inf), jnp.zeros(len(hidden))), shard, hidden, targets)
 
-    mapped = jax.shard_map(on_each_device, in_specs=(_HEAD, _ROWS, _ROWS), out_specs=_ROWS, check_vma=False)
+    mapped = per_shard(on_each_device, in_specs=(_HEAD, _ROWS, _ROWS), out_specs=_ROWS)
     log_sums, chosen = mapped(head, hidden, targets)
     return jnp.sum(weights * (log_sums - chosen)), (head, hidden, targets, weights, log_sums)
 
@@ -51,7 +52,7 @@ def _backward(kept: Any, d_total: jax.Array) -> tuple[jax.Array | None, ...]:
         return jax.lax.psum(d_shard, REPLICA), d_hidden.astype(hidden.dtype)
 
     head, hidden, targets, weights, log_sums = kept
-    mapped = jax.shard_map(on_each_device, in_specs=(_HEAD, *[_ROWS] * 4), out_specs=(_HEAD, _ROWS), check_vma=False)
+    mapped = per_shard(on_each_device, in_specs=(_HEAD, *[_ROWS] * 4), out_specs=(_HEAD, _ROWS))
     return *mapped(head, hidden, targets, d_total * weights, log_sums), None, None
 
 

@@ -13,7 +13,8 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from zerojax.errors import ConfigError
 from zerojax.kernels import powers
 from zerojax.kernels.norm_backends import Kernel, choose_kernel
-from zerojax.sharding.placement import Placement, placement_of, replicated, sharded
+from zerojax.sharding.placement import Placement, placement_of, replicated
+from zerojax.sharding.zero import sharded
 from zerojax.trees import PyTree
 
 

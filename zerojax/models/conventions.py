@@ -1,4 +1,4 @@
-"""Hugging Face's names for the Llama family's settings and weights, in both directions."""
+"""Hugging Face's names for the built-in models' settings and weights, in both directions."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from zerojax.config import load_config
 from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError
+from zerojax.families import FAMILIES, Family
 
-_CLASSES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 _KEYS = {
     "layers": "num_hidden_layers",
     "width": "hidden_size",
@@ -29,19 +29,8 @@ _SCALING_KEYS = {
     "high_frequency_factor": "high_freq_factor",
     "original_length": "original_max_position_embeddings",
 }
-# What transformers takes for a key that is absent, and then the keys that an architecture does not read.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "mistral": {"sliding_window": 4096, "num_key_value_heads": 8},
-    "qwen2": {"num_key_value_heads": 32},
-    "qwen3": {"num_key_value_heads": 32, "head_dim": 128},
-}
-_UNREAD = {
-    "llama": {"sliding_window"},
-    "mistral": {"attention_bias", "mlp_bias"},
-    "qwen2": {"attention_bias", "mlp_bias", "sliding_window"},
-    "qwen3": {"mlp_bias", "sliding_window"},
-}
-_ONLY = {
+# The only values of these keys that the layers implement.
+_SUPPORTED_VALUES = {
     "hidden_act": ("silu", "swish"),
     "attention_dropout": (0,),
     "partial_rotary_factor": (1,),
@@ -85,17 +74,18 @@ def from_hugging_face(given: Mapping[str, Any], origin: object) -> dict[str, Any
     if "model_type" not in given and "run" in given:
         raise ConfigError(f"{origin} is a run's; make a model's folder of it with python -m zerojax.export RUN_DIR OUT")
     architecture = str(given.get("model_type"))
-    if architecture not in _CLASSES:
-        raise ConfigError(f"{origin}: model_type '{architecture}' is not implemented; use one of {', '.join(_CLASSES)}")
+    if architecture not in FAMILIES:
+        raise ConfigError(f"{origin}: model_type '{architecture}' is not implemented; use one of {', '.join(FAMILIES)}")
     if missing := [key for key in _REQUIRED if key not in given]:
         raise ConfigError(f"{origin} lacks {', '.join(missing)}; fetch it again")
+    family = FAMILIES[architecture]
     # transformers 5 keeps the base with the scaling, in `rope_parameters`.
     rope = given.get("rope_scaling") or given.get("rope_parameters") or {}
-    settings = {"rms_norm_eps": 1e-6, **_DEFAULTS.get(architecture, {}), **given, **rope}
+    settings = {"rms_norm_eps": 1e-6, **family.transformers_defaults, **given, **rope}
     scaling = settings.get("rope_type", settings.get("type", "default"))
-    if unsupported := _unsupported(settings, architecture, scaling):
+    if unsupported := _unsupported(settings, family, scaling):
         raise ConfigError(f"{origin}: zerojax does not implement {'; '.join(unsupported)}; use a model without it")
-    model = {key: settings[name] for key, name in _KEYS.items() if name in settings.keys() - _UNREAD[architecture]}
+    model = {key: settings[name] for key, name in _KEYS.items() if name in settings.keys() - family.missing_options}
     model |= {"architecture": architecture, "rope_theta": settings.get("rope_theta", 10000.0)}
     if scaling != "default":
         model["rope_scaling"] = {"name": scaling} | {k: settings[n] for k, n in _SCALING_KEYS.items() if n in settings}
@@ -106,12 +96,16 @@ def from_hugging_face(given: Mapping[str, Any], origin: object) -> dict[str, Any
     return read.model_dump(include={*_KEYS, "architecture", "rope_theta", "rope_scaling"})
 
 
-def _unsupported(settings: Mapping[str, Any], architecture: str, scaling: str) -> list[str]:
-    found = [f"{key} {settings[key]!r}" for key, values in _ONLY.items() if settings.get(key) not in (None, *values)]
+def _unsupported(settings: Mapping[str, Any], family: Family, scaling: str) -> list[str]:
+    found = [
+        f"{key} {settings[key]!r}"
+        for key, values in _SUPPORTED_VALUES.items()
+        if settings.get(key) not in (None, *values)
+    ]
     if scaling not in ("default", "llama3", "linear"):
         found.append(f"rope_scaling of rope_type '{scaling}'")
     classes = settings.get("architectures") or []
-    found += [f"architectures {name}" for name in classes if name != f"{_CLASSES[architecture]}ForCausalLM"]
+    found += [f"architectures {name}" for name in classes if name != family.transformers_class]
     kinds = set(settings.get("layer_types") or [])
     slides = (
         settings.get("use_sliding_window") and settings.get("max_window_layers", 28) < settings["num_hidden_layers"]
@@ -123,13 +117,13 @@ def _unsupported(settings: Mapping[str, Any], architecture: str, scaling: str) -
 
 def to_hugging_face(config: ModelConfig, length: int) -> dict[str, Any]:
     """The `config.json` of a model that was trained from scratch on rows of `length`, for transformers 4 and 5."""
-    config, unread = config.spelled_out(), _UNREAD[config.architecture]
+    config, unread = config.spelled_out(), config.family.missing_options
     scaling = None
     if rope := config.rope_scaling:
         keys = _SCALING_KEYS if rope.name == "llama3" else {"factor": "factor"}
         scaling = {"rope_type": rope.name} | {name: getattr(rope, key) for key, name in keys.items()}
     return {
-        "architectures": [f"{_CLASSES[config.architecture]}ForCausalLM"],
+        "architectures": [config.family.transformers_class],
         "model_type": config.architecture,
         **{name: getattr(config, key) for key, name in _KEYS.items() if name not in unread},
         "hidden_act": "silu",

@@ -18,7 +18,6 @@ from zerojax.models.pretrained import INDEX, ONE_FILE
 
 _FILE_BYTES = 2**31
 _SHARDS = "model-?????-of-?????.safetensors"
-DTYPES = ("float32", "bfloat16", "float16")
 
 
 def write_model(

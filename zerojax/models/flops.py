@@ -1,4 +1,4 @@
-"""The arithmetic that a training step of the Llama needs, and what accelerators can do."""
+"""The arithmetic that a training step of a built-in model needs."""
 
 import math
 from collections.abc import Mapping
@@ -6,30 +6,19 @@ from collections.abc import Mapping
 import numpy as np
 
 from zerojax.config.schema import ModelConfig
-from zerojax.optim.treatment import Treatment
-
-# The makers' figures for dense 16-bit products on one JAX device, in TFLOP/s. The first match counts.
-_PEAKS = {
-    **{"TPU v2": 22.5, "TPU v3": 61.5, "TPU v4": 275, "TPU v5 lite": 197, "TPU v5e": 197, "TPU v5": 459},
-    **{"TPU v6": 918, "B200": 2250, "H200 NVL": 835, "H200": 989, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989},
-    **{"A100": 312, "L40S": 362, "L40": 181, "NVIDIA L4": 121, "V100": 125, "Tesla T4": 65},
-}
+from zerojax.params.spec import UpdateSpec
 
 
-def peak_flops(device_kind: str) -> float | None:
-    return next((peak * 1e12 for name, peak in _PEAKS.items() if name in device_kind), None)
-
-
-def flops_per_token(config: ModelConfig, treatments: Mapping[str, Treatment], length: int) -> float:
-    """Of the matrix products that the result needs: none for remat, the masked half of attention or frozen weights."""
-    trained = {path: np.atleast_1d(t.scales).ravel() != 0 for path, t in treatments.items()}
+def flops_per_token(config: ModelConfig, updates: Mapping[str, UpdateSpec], length: int) -> float:
+    """Counts the matrix products that the result needs, which leaves out remat, masked scores and frozen weights."""
+    trained = {path: np.atleast_1d(t.scales).ravel() != 0 for path, t in updates.items()}
     first = min((live.argmax() for path, live in trained.items() if live.any() and "layers/" in path), default=None)
     above = 1 if trained["embed/embedding"].any() else 0 if first is None else 1 - first / config.layers
     head = "embed/embedding" if config.tie_embeddings else "lm_head/kernel"
     # A weight costs a product forward, one for its input's gradient and one for its own.
     products = sum(
-        math.prod(treatment.shape) * (1 + (1 if path == head else above) + trained[path].mean())
-        for path, treatment in treatments.items()
+        math.prod(update.shape) * (1 + (1 if path == head else above) + trained[path].mean())
+        for path, update in updates.items()
         if path.endswith("/kernel") or path == head
     )
     seen = min(length, config.sliding_window or length)

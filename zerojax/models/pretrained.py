@@ -3,7 +3,7 @@
 import functools
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +17,10 @@ from jax.typing import DTypeLike
 from zerojax import hub
 from zerojax.config import Config, ConfigSource, load_config
 from zerojax.config.schema import ModelConfig
-from zerojax.engine.construction import in_builder, sharded_model
 from zerojax.errors import ConfigError, format_list
 from zerojax.models import conventions, lora
 from zerojax.models.llama import Llama
+from zerojax.params.construction import in_builder, sharded_model
 from zerojax.sharding.transfer import Region, Streamed, slices
 
 INDEX = "model.safetensors.index.json"
@@ -57,12 +57,15 @@ def load_pretrained(
     settings = resolve(given)
     if settings.optimizer != given.optimizer:
         warnings.warn("to train the adapters alone, pass initialize zerojax.models.resolve(config)", stacklevel=2)
-    tensors = _list_tensors(name)
-
-    def build() -> Llama:
-        return _with_weights(Llama(settings.model, nnx.Rngs(settings.seed)), tensors, np.dtype(dtype))
-
+    build = pretrained_builder(settings.model, settings.seed, dtype)
     return build() if in_builder() else sharded_model(build, dtype, devices)
+
+
+def pretrained_builder(config: ModelConfig, seed: int, dtype: DTypeLike = jnp.float32) -> Callable[[], Llama]:
+    """The builder for `config.pretrained`, whose sizes `resolve` has filled in. `seed` is for LoRA's adapters."""
+    assert config.pretrained
+    tensors = _list_tensors(config.pretrained)
+    return lambda: _with_weights(Llama(config, nnx.Rngs(seed)), tensors, np.dtype(dtype))
 
 
 def resolve(config: ConfigSource) -> Config:

@@ -22,7 +22,7 @@ from jax.typing import DTypeLike
 
 from zerojax.errors import divisors
 from zerojax.optim.newton_schulz import ALONE, Team
-from zerojax.optim.parameters import Matrix
+from zerojax.params.spec import Matrix
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.placement import Placement
 from zerojax.trees import Arrays
@@ -35,7 +35,7 @@ _ROUND_ELEMENTS_ON_CPU = 2**18  # where small products lose nothing, and large b
 _SMALLEST_SHARED = 256  # rows of a matrix that is worth a team's all-reduces
 
 
-class _Kind(NamedTuple):
+class _StackKey(NamedTuple):
     """What matrices must share to be stacked."""
 
     sizes: tuple[int, int]  # short and long side of the whole matrix, without padding
@@ -47,17 +47,17 @@ class _Kind(NamedTuple):
 def orthogonalize_sharded(
     leaves: Arrays,
     matrices: Mapping[str, Matrix],
-    placements: Mapping[str, Placement] | None,
+    placements: Mapping[str, Placement],
     group_axes: tuple[str, ...],
     iteration: Iteration,
     dtype: DTypeLike,
 ) -> Arrays:
     """Each leaf with its matrices normalised and put through `iteration`, in `dtype`.
 
-    Devices along `group_axes` share the work. Without `placements` it is all done in one place.
+    Devices along `group_axes` share the work.
     """
-    mesh = next(iter(placements.values())).sharding.mesh if placements else None
-    if placements is None or mesh is None or mesh.size == 1:
+    mesh = next(iter(placements.values())).sharding.mesh
+    if mesh.empty or mesh.size == 1:
         axes: dict[str, list[tuple[str, ...]]] = {path: [()] * leaf.ndim for path, leaf in leaves.items()}
         shapes = {path: leaf.shape for path, leaf in leaves.items()}
         return _on_each_device(leaves, shapes, axes, matrices, (), iteration, dtype)
@@ -86,20 +86,20 @@ def _on_each_device(
     dtype: DTypeLike,
 ) -> Arrays:
     orders: dict[str, tuple[int, ...]] = {}
-    stacks: dict[_Kind, Arrays] = {}
+    stacks: dict[_StackKey, Arrays] = {}
     for path, shard in shards.items():
         in_size, out_size = matrices[path].sizes(shapes[path])
         sides = matrices[path] if in_size <= out_size else Matrix(*reversed(matrices[path]))
         short_axes, long_axes = (tuple(axis for dim in side for axis in axes[path][dim]) for side in sides)
         copy_axes = tuple(axis for axis in group_axes if not any(axis in used for used in axes[path]))
-        kind = _Kind(sides.sizes(shapes[path]), sides.sizes(shard.shape), (short_axes, long_axes), copy_axes)
+        key = _StackKey(sides.sizes(shapes[path]), sides.sizes(shard.shape), (short_axes, long_axes), copy_axes)
         within = sides.in_dims + sides.out_dims
         orders[path] = (*(dim for dim in range(shard.ndim) if dim not in within), *within)
-        stacks.setdefault(kind, {})[path] = shard.transpose(orders[path]).reshape(-1, *kind.piece)
+        stacks.setdefault(key, {})[path] = shard.transpose(orders[path]).reshape(-1, *key.piece)
 
     results = {}
-    for kind, pieces in stacks.items():
-        done = _in_rounds(_normalize(list(pieces.values()), kind, dtype), kind, iteration)
+    for key, pieces in stacks.items():
+        done = _in_rounds(_normalize(list(pieces.values()), key, dtype), key, iteration)
         parts = jnp.split(done, np.cumsum([len(piece) for piece in pieces.values()])[:-1])
         for path, part in zip(pieces, parts, strict=True):
             order = orders[path]
@@ -107,41 +107,41 @@ def _on_each_device(
     return results
 
 
-def _normalize(pieces: list[jax.Array], kind: _Kind, dtype: DTypeLike) -> jax.Array:
+def _normalize(pieces: list[jax.Array], key: _StackKey, dtype: DTypeLike) -> jax.Array:
     """One stack of pieces of matrices with norm 1: in float32, and only then in `dtype`, which may be narrow."""
     stack = jnp.concatenate([piece.astype(jnp.float32) for piece in pieces])
-    squares = jax.lax.psum(jnp.sum(stack * stack, axis=(1, 2), keepdims=True), sum(kind.split_axes, ()))
+    squares = jax.lax.psum(jnp.sum(stack * stack, axis=(1, 2), keepdims=True), sum(key.split_axes, ()))
     # Allow for squares that underflowed. A norm that comes out too small makes the iteration diverge,
     # and a larger epsilon would shrink the update of a matrix whose gradient is merely small.
-    underflow = math.prod(kind.sizes) * float(jnp.finfo(jnp.float32).tiny)
+    underflow = math.prod(key.sizes) * float(jnp.finfo(jnp.float32).tiny)
     return (stack * jax.lax.rsqrt(squares + underflow)).astype(dtype)
 
 
-def _in_rounds(stack: jax.Array, kind: _Kind, iteration: Iteration) -> jax.Array:
+def _in_rounds(stack: jax.Array, key: _StackKey, iteration: Iteration) -> jax.Array:
     """Goes through `stack` a few whole matrices a device at a time, which bounds the memory."""
-    axes = sum(kind.split_axes, kind.copy_axes)
-    workers, (short, long) = math.prod(map(jax.lax.axis_size, axes)), kind.sizes
+    axes = sum(key.split_axes, key.copy_axes)
+    workers, (short, long) = math.prod(map(jax.lax.axis_size, axes)), key.sizes
     size = max(count for count in divisors(workers) if count == 1 or count * len(stack) <= workers)
     if size > 1 and short >= _SMALLEST_SHARED:
-        return _in_teams(stack, kind, workers, lambda x: iteration(x, long / short, _team(axes, workers, size)), size)
+        return _in_teams(stack, key, workers, lambda x: iteration(x, long / short, _team(axes, workers, size)), size)
     each = -(-len(stack) // workers)
     is_cpu = platform_of(jax.sharding.get_abstract_mesh()) == "cpu"
     most = max(1, (_ROUND_ELEMENTS_ON_CPU if is_cpu else _ROUND_ELEMENTS) // (short * long))
     at_once = max(count for count in divisors(each) if count <= most)
     padded = jnp.pad(stack, [(0, each * workers - len(stack)), (0, 0), (0, 0)])
-    rounds = padded.reshape(-1, at_once * workers, *kind.piece)
-    done = jax.lax.map(lambda pieces: _one_round(pieces, kind, lambda x: iteration(x, long / short, ALONE)), rounds)
+    rounds = padded.reshape(-1, at_once * workers, *key.piece)
+    done = jax.lax.map(lambda pieces: _one_round(pieces, key, lambda x: iteration(x, long / short, ALONE)), rounds)
     return done.reshape(padded.shape)[: len(stack)]
 
 
 def _in_teams(
-    stack: jax.Array, kind: _Kind, workers: int, iterate: Callable[[jax.Array], jax.Array], size: int
+    stack: jax.Array, key: _StackKey, workers: int, iterate: Callable[[jax.Array], jax.Array], size: int
 ) -> jax.Array:
     """Cuts each matrix's columns into `size` parts, which the exchange then deals to neighbouring devices."""
-    teams, (rows, columns) = workers // size, kind.piece
+    teams, (rows, columns) = workers // size, key.piece
     padded = jnp.pad(stack, [(0, teams - len(stack)), (0, 0), (0, -columns % size)])
     parts = padded.reshape(teams, rows, size, -1).swapaxes(1, 2).reshape(workers, rows, -1)
-    done = _one_round(parts, kind, iterate).reshape(teams, size, rows, -1).swapaxes(1, 2)
+    done = _one_round(parts, key, iterate).reshape(teams, size, rows, -1).swapaxes(1, 2)
     return done.reshape(padded.shape)[: len(stack), :, :columns]
 
 
@@ -150,13 +150,13 @@ def _team(axes: tuple[str, ...], workers: int, size: int) -> Team:
     return Team(size, lambda part: jax.lax.psum(part, axes, axis_index_groups=members))
 
 
-def _one_round(x: jax.Array, kind: _Kind, iterate: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    splits = [(dim, axes) for dim, axes in enumerate(kind.split_axes, start=1) if axes]
-    if kind.copy_axes:
-        x = x.reshape(jax.lax.axis_size(kind.copy_axes), -1, *x.shape[1:])[jax.lax.axis_index(kind.copy_axes)]
+def _one_round(x: jax.Array, key: _StackKey, iterate: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    splits = [(dim, axes) for dim, axes in enumerate(key.split_axes, start=1) if axes]
+    if key.copy_axes:
+        x = x.reshape(jax.lax.axis_size(key.copy_axes), -1, *x.shape[1:])[jax.lax.axis_index(key.copy_axes)]
     for dim, axes in splits:
         x = jax.lax.all_to_all(x, axes, split_axis=0, concat_axis=dim, tiled=True)
     x = iterate(x)
     for dim, axes in reversed(splits):
         x = jax.lax.all_to_all(x, axes, split_axis=dim, concat_axis=0, tiled=True)
-    return jax.lax.all_gather(x, kind.copy_axes, tiled=True) if kind.copy_axes else x
+    return jax.lax.all_gather(x, key.copy_axes, tiled=True) if key.copy_axes else x

@@ -10,8 +10,7 @@ import numpy as np
 
 from zerojax.config.schema import OptimizerConfig, Rule
 from zerojax.errors import ConfigError, format_list, nearest
-from zerojax.optim.parameters import Matrix, Parameter
-from zerojax.optim.treatment import CUSTOM, EMPTY, FROZEN, Treatment
+from zerojax.params.spec import CUSTOM, EMPTY, FROZEN, Matrix, ParamInfo, UpdateSpec
 
 _NOT_A_MATRIX = re.compile(
     r"embed|lm_head"
@@ -22,9 +21,9 @@ _NOT_A_MATRIX = re.compile(
 
 
 def assign(
-    parameters: Mapping[str, Parameter], config: OptimizerConfig, *, custom: bool = False
-) -> dict[str, Treatment]:
-    """The treatment of each parameter. With `custom`, all that is not frozen is one group."""
+    parameters: Mapping[str, ParamInfo], config: OptimizerConfig, *, custom: bool = False
+) -> dict[str, UpdateSpec]:
+    """How each parameter is updated. With `custom`, all that are not frozen form one group."""
     if not any(math.prod(parameter.shape) for parameter in parameters.values()):
         raise ConfigError("the model has no floating-point parameters to train; in NNX, wrap arrays in nnx.Param")
     paths = [path for parameter in parameters.values() for path in parameter.paths]
@@ -40,52 +39,56 @@ def assign(
         path: [r for r in config.rules if _matches(p.paths, [r.match]) and not _matches(p.paths, r.exceptions)]
         for path, p in parameters.items()
     }
-    if custom and (idle := [r.match for r in config.rules if r.use or r.matrix or r.weight_decay is not None]):
+    if custom and (ignored := [r.match for r in config.rules if r.use or r.matrix or r.weight_decay is not None]):
         warnings.warn(
-            f"with your own optimizer, only lr_scale has an effect in the rules {format_list(idle)}", stacklevel=4
+            f"with your own optimizer, only lr_scale has an effect in the rules {format_list(ignored)}", stacklevel=4
         )
-    unread: list[str] = []
-    treatments = {path: _treat(parameters[path], rules, config, custom, unread) for path, rules in matching.items()}
-    if not any(treatment.trainable for treatment in treatments.values()):
+    ambiguous: list[str] = []
+    updates = {
+        path: _update_spec(parameters[path], rules, config, custom, ambiguous) for path, rules in matching.items()
+    }
+    if not any(update.trainable for update in updates.values()):
         freezing = [f"'{rule.match}'" for rule in config.rules if not np.all(rule.lr_scale)]
         raise ConfigError(
             f"every parameter is frozen, by lr_scale 0 on {format_list(freezing)}; narrow those optimizer.rules "
             "(scales multiply, so a later rule cannot undo a 0)"
         )
-    if unread:
-        _warn_of_unread(unread, parameters)
-    return treatments
+    if ambiguous:
+        _warn_of_ambiguous(ambiguous, parameters)
+    return updates
 
 
 def _matches(paths: Sequence[str], patterns: Sequence[str]) -> bool:
     return any(fnmatch.fnmatchcase(path, pattern) for path in paths for pattern in patterns)
 
 
-def _treat(
-    parameter: Parameter, rules: list[Rule], config: OptimizerConfig, custom: bool, unread: list[str]
-) -> Treatment:
+def _update_spec(
+    parameter: ParamInfo, rules: list[Rule], config: OptimizerConfig, custom: bool, ambiguous: list[str]
+) -> UpdateSpec:
     shape = parameter.shape
     if math.prod(shape) == 0:
-        return Treatment(shape, EMPTY)
+        return UpdateSpec(shape, EMPTY)
     lr_scale = _lr_scale(parameter, rules)
     if not np.any(lr_scale):
-        return Treatment(shape, FROZEN, lr_scale=0.0)
+        return UpdateSpec(shape, FROZEN, lr_scale=0.0)
     if custom:
-        return Treatment(shape, CUSTOM, 1.0, lr_scale)
+        return UpdateSpec(shape, CUSTOM, 1.0, lr_scale)
 
     weight_decay = next((r.weight_decay for r in reversed(rules) if r.weight_decay is not None), config.weight_decay)
     asked = next((rule.use for rule in reversed(rules) if rule.use), None)
     group: str = asked or config.name
     if group == "muon":
-        matrix = _matrix(parameter, rules, per_layer=isinstance(lr_scale, tuple), insist=bool(asked), unread=unread)
+        matrix = _matrix(
+            parameter, rules, per_layer=isinstance(lr_scale, tuple), is_required=bool(asked), ambiguous=ambiguous
+        )
         if matrix:
             lr = config.lr if config.muon.lr is None else config.muon.lr
-            return Treatment(shape, group, lr, lr_scale, weight_decay, matrix)
+            return UpdateSpec(shape, group, lr, lr_scale, weight_decay, matrix)
         group = "adamw"
-    return Treatment(shape, group, config.lr, lr_scale, weight_decay)
+    return UpdateSpec(shape, group, config.lr, lr_scale, weight_decay)
 
 
-def _lr_scale(parameter: Parameter, rules: list[Rule]) -> float | tuple[float, ...]:
+def _lr_scale(parameter: ParamInfo, rules: list[Rule]) -> float | tuple[float, ...]:
     product = np.ones(())
     for rule in rules:
         if isinstance(rule.lr_scale, tuple) and parameter.shape[:1] != (len(rule.lr_scale),):
@@ -97,7 +100,7 @@ def _lr_scale(parameter: Parameter, rules: list[Rule]) -> float | tuple[float, .
     return tuple(map(float, product)) if product.ndim else float(product)
 
 
-def _on_some_layers(rule: Rule, parameter: Parameter) -> np.ndarray:
+def _on_some_layers(rule: Rule, parameter: ParamInfo) -> np.ndarray:
     assert rule.layers
     scales = np.ones(parameter.shape[:1] or 0)
     chosen = scales[slice(*(int(bound) if bound else None for bound in rule.layers.split(":")))]
@@ -111,26 +114,26 @@ def _on_some_layers(rule: Rule, parameter: Parameter) -> np.ndarray:
 
 
 def _matrix(
-    parameter: Parameter, rules: list[Rule], *, per_layer: bool, insist: bool, unread: list[str]
+    parameter: ParamInfo, rules: list[Rule], *, per_layer: bool, is_required: bool, ambiguous: list[str]
 ) -> Matrix | None:
-    """The matrix for Muon, or None for AdamW. `insist` is a rule's `use: muon`."""
+    """The matrix for Muon, or None for AdamW. `is_required` says that a rule has `use: muon`."""
     path, shape = parameter.paths[0], parameter.shape
     is_vector = len(shape) - per_layer < 2
-    if not insist and (is_vector or any(map(_NOT_A_MATRIX.search, parameter.paths))):
+    if not is_required and (is_vector or any(map(_NOT_A_MATRIX.search, parameter.paths))):
         return None
     rule = next((rule for rule in reversed(rules) if rule.matrix), None)
     if rule and not is_vector:
         matrix = _read_matrix(rule, parameter)
     elif isinstance(parameter.form, Matrix) and not is_vector:
         matrix = parameter.form
-    elif len(shape) == 2 and not is_vector and (insist or parameter.form == "unknown"):
+    elif len(shape) == 2 and not is_vector and (is_required or parameter.form == "unknown"):
         matrix = Matrix((0,), (1,))
-    elif insist:
+    elif is_required:
         fix = "narrow the pattern" if is_vector else "add matrix: {in: [...], out: [...]} to the rule"
         raise ConfigError(f"a rule has 'use: muon' for {path}, whose shape {shape} is not a matrix; {fix}")
     else:
         if parameter.form == "unknown":
-            unread.append(path)
+            ambiguous.append(path)
         return None
     if per_layer and 0 in matrix.in_dims + matrix.out_dims:
         raise ConfigError(
@@ -140,7 +143,7 @@ def _matrix(
     return matrix
 
 
-def _read_matrix(rule: Rule, parameter: Parameter) -> Matrix:
+def _read_matrix(rule: Rule, parameter: ParamInfo) -> Matrix:
     assert rule.matrix
     ndim, dims = len(parameter.shape), rule.matrix.in_dims + rule.matrix.out_dims
     if any(not -ndim <= dim < ndim for dim in dims) or len({dim % ndim for dim in dims}) < len(dims):
@@ -151,7 +154,7 @@ def _read_matrix(rule: Rule, parameter: Parameter) -> Matrix:
     return Matrix(*(tuple(dim % ndim for dim in side) for side in (rule.matrix.in_dims, rule.matrix.out_dims)))
 
 
-def _warn_of_unread(paths: list[str], parameters: Mapping[str, Parameter]) -> None:
+def _warn_of_ambiguous(paths: list[str], parameters: Mapping[str, ParamInfo]) -> None:
     last = len(parameters[paths[0]].shape) - 1
     warnings.warn(
         f"AdamW will train {format_list(f'{path} {parameters[path].shape}' for path in paths)}, since above rank 2 a "

@@ -1,7 +1,6 @@
 """Muon: momentum, orthogonalised."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,10 +8,10 @@ import jax.numpy as jnp
 import optax
 
 from zerojax.config.schema import MuonConfig
-from zerojax.optim.elementwise import Commit
+from zerojax.optim.elementwise import Commit, unmasked
 from zerojax.optim.exchange import orthogonalize_sharded
 from zerojax.optim.newton_schulz import orthogonalize
-from zerojax.optim.treatment import Treatment
+from zerojax.params.spec import Matrix, ParamSpec, ParamSpecs
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.placement import Placement
 from zerojax.trees import Arrays
@@ -22,58 +21,56 @@ _AUTO_DTYPES = {"cpu": "float32", "gpu": "float16", "tpu": "bfloat16"}
 
 
 def scale_by_muon(
-    config: MuonConfig,
-    treatments: Mapping[str, Treatment],
-    placements: Mapping[str, Placement] | None,
-    group_axes: tuple[str, ...],
+    config: MuonConfig, params: ParamSpecs, group_axes: tuple[str, ...]
 ) -> optax.GradientTransformationExtraArgs:
-    """m ← βm + (1-β)g, and the direction is scale · orthogonalize(βm + (1-β)g), for each matrix.
+    """m ← βm + (1-β)g, and the direction is scale · orthogonalize(βm + (1-β)g), for each matrix it is given.
 
     The scale is 0.2·√max(in, out), which gives the update AdamW's usual size, or √max(1, out/in).
+    The devices along `group_axes` share the work.
     """
-    beta = config.momentum
-    matrices = {path: treatment.matrix for path, treatment in treatments.items() if treatment.matrix}
-    mesh = next(iter(placements.values())).sharding.mesh if placements else jax.sharding.get_abstract_mesh()
-    dtype = _AUTO_DTYPES.get(platform_of(mesh), "float32") if config.dtype == "auto" else config.dtype
+    mesh = next(iter(params.values())).placements.update.sharding.mesh
+    platform = platform_of(jax.sharding.get_abstract_mesh() if mesh.empty else mesh)
+    dtype = _AUTO_DTYPES.get(platform, "float32") if config.dtype == "auto" else config.dtype
 
-    # Frozen layers at the ends of a stack are left out, unless they lie on other devices than the rest.
-    live = {
-        path: slice(0, None) if placements and placements[path].axes[0] else treatments[path].trained_layers
-        for path in matrices
-    }
+    def direction(param: ParamSpec, orthogonal: jax.Array, weight: jax.Array) -> jax.Array:
+        fan_in, fan_out = _matrix(param).sizes(param.shape)
+        scale = 0.2 * math.sqrt(max(fan_in, fan_out)) if config.scale == "rms" else math.sqrt(max(1, fan_out / fan_in))
+        first = _layers_to_orthogonalize(param).start
+        padding = [(first, param.shape[0] - first - len(orthogonal))] + [(0, 0)] * (orthogonal.ndim - 1)
+        return param.update.decayed(scale * jnp.pad(orthogonal, padding).astype(jnp.float32), weight)
 
-    def whole(path: str, part: jax.Array) -> jax.Array:
-        after = treatments[path].shape[0] - live[path].start - len(part)
-        return jnp.pad(part, [(live[path].start, after)] + [(0, 0)] * (part.ndim - 1))
-
-    def scale(path: str) -> float:
-        fan_in, fan_out = matrices[path].sizes(treatments[path].shape)
-        return 0.2 * math.sqrt(max(fan_in, fan_out)) if config.scale == "rms" else math.sqrt(max(1, fan_out / fan_in))
-
-    def init(params: Arrays) -> dict[str, Arrays]:
-        return {path: {"momentum": jnp.zeros_like(params[path], jnp.float32)} for path in matrices}
+    def init(weights: Arrays) -> dict[str, Arrays]:
+        return jax.tree.map(lambda weight: {"momentum": jnp.zeros_like(weight, jnp.float32)}, weights)
 
     def update(
-        grads: Arrays, state: dict[str, Arrays], params: Arrays, *, commit: Commit, **_: Any
+        grads: Arrays, state: dict[str, Arrays], weights: Arrays, *, commit: Commit, **_: Any
     ) -> tuple[Arrays, dict[str, Arrays]]:
-        def blend(old: Arrays) -> Arrays:
-            return {path: beta * old[path] + (1 - beta) * grads[path] for path in matrices}
+        def with_gradients(momenta: Arrays) -> Arrays:
+            return optax.tree.update_moment(unmasked(grads), momenta, config.momentum, 1)
 
-        before = {path: state[path]["momentum"] for path in matrices}
-        momenta = jax.tree.map(commit, blend(before), before)
-        inputs = {path: x[live[path]] for path, x in (blend(momenta) if config.nesterov else momenta).items()}
-        directions = orthogonalize_sharded(
+        before = {path: state[path]["momentum"] for path in unmasked(grads)}
+        momenta = jax.tree.map(commit, with_gradients(before), before)
+        inputs = with_gradients(momenta) if config.nesterov else momenta
+        inputs = {path: x[_layers_to_orthogonalize(params[path])] for path, x in inputs.items()}
+        orthogonal = orthogonalize_sharded(
             inputs,
-            matrices,
-            placements and {path: Placement(x.shape, placements[path].sharding) for path, x in inputs.items()},
+            {path: _matrix(params[path]) for path in inputs},
+            {path: Placement(x.shape, params[path].placements.update.sharding) for path, x in inputs.items()},
             group_axes,
             lambda x, aspect, team: orthogonalize(x, config.coefficients, aspect, team),
             dtype,
         )
-        updates = {
-            path: treatments[path].decayed(scale(path) * whole(path, x).astype(jnp.float32), params[path])
-            for path, x in directions.items()
-        }
-        return {**grads, **updates}, {path: {"momentum": momentum} for path, momentum in momenta.items()}
+        directions = {path: direction(params[path], x, weights[path]) for path, x in orthogonal.items()}
+        return grads | directions, state | {path: {"momentum": momentum} for path, momentum in momenta.items()}
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _matrix(param: ParamSpec) -> Matrix:
+    assert param.update.matrix
+    return param.update.matrix
+
+
+def _layers_to_orthogonalize(param: ParamSpec) -> slice:
+    """Frozen layers at the ends of a stack are left out, unless they lie on other devices than the rest."""
+    return slice(0, None) if param.placements.update.axes[0] else param.update.trained_layers

@@ -1,7 +1,7 @@
-"""Joins the groups into one Optax transformation over the trainable leaves, by path."""
+"""Joins the groups into one Optax transformation over the trained parameters, and applies its updates."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,97 +9,104 @@ import jax.numpy as jnp
 import optax
 
 from zerojax.config.schema import OptimizerConfig
-from zerojax.optim.elementwise import Commit, scale_each_leaf
+from zerojax.optim.elementwise import Commit, scale_elementwise
 from zerojax.optim.muon import scale_by_muon
-from zerojax.optim.treatment import Treatment
-from zerojax.sharding.placement import Placement
-from zerojax.trees import Arrays, PyTree
+from zerojax.params.spec import ParamSpecs
+from zerojax.trees import Arrays, PyTree, leaf_paths
 
 
 class OptimizerState(NamedTuple):
-    applied: jax.Array  # updates so far: the schedule's clock
+    applied: jax.Array  # the number of updates so far, which is what the schedule counts
     groups: optax.OptState
 
 
-class Optimizer(NamedTuple):
-    """An Optax transformation on clipped gradients by path, and the rate that its next update will use.
+class Slot(NamedTuple):
+    """One array of `OptimizerState.groups`."""
 
-    `update` takes the loss as `value`, and a `commit` that chooses between each new array of its state and the old.
+    name: str  # in a checkpoint
+    owner: str | None  # the path of the parameter that it belongs to
+
+
+class Optimizer(NamedTuple):
+    """An Optax transformation on clipped gradients by path.
+
+    Attributes:
+        params: the parameters that it trains.
+        update: also takes the loss as `value`, and a `commit` that chooses between each new array and the old one.
+        rate: the learning rate that the next update will use.
+        slots: describes each leaf of `OptimizerState.groups`. Nothing else needs to know that tree's structure.
+        for_params: makes the same optimizer for other parameters. None if parameters cannot be updated apart.
     """
 
+    params: ParamSpecs
     init: Callable[[Arrays], OptimizerState]
     update: Callable[..., tuple[Arrays, OptimizerState]]
     rate: Callable[[OptimizerState], jax.Array]
-    for_leaves: Callable[[Mapping[str, Treatment], Mapping[str, Placement]], "Optimizer"] | None = None
-    """The same rules for other leaves. None if leaves cannot be updated apart."""
+    slots: Callable[[optax.OptState], list[Slot]]
+    for_params: Callable[[ParamSpecs], "Optimizer"] | None = None
 
 
-def _always(new: jax.Array, old: jax.Array) -> jax.Array:
+def _keep_new(new: jax.Array, old: jax.Array) -> jax.Array:
     return new
 
 
 def from_config(
-    config: OptimizerConfig,
-    schedule: optax.Schedule,
-    group_axes: tuple[str, ...],
-    treatments: Mapping[str, Treatment],
-    placements: Mapping[str, Placement] | None,
+    config: OptimizerConfig, schedule: optax.Schedule, group_axes: tuple[str, ...], params: ParamSpecs
 ) -> Optimizer:
     """update = -lr · schedule · lr_scale · (the group's direction + weight_decay · weight).
 
-    `placements` say where the gradients lie, and devices along `group_axes` share Muon's work.
+    `params` are those that are trained, and the devices along `group_axes` share Muon's work.
     """
-    trained = {path: treatment for path, treatment in treatments.items() if treatment.trainable}
-    labels = {path: treatment.group for path, treatment in trained.items()}
+    labels = {path: param.update.group for path, param in params.items()}
 
     def direction(group: str) -> optax.GradientTransformation:
-        members = {path: treatment for path, treatment in trained.items() if treatment.group == group}
         if group == "muon":
-            return scale_by_muon(config.muon, members, placements, group_axes)
-        return scale_each_leaf(group, config, members)
+            return scale_by_muon(config.muon, params, group_axes)
+        return scale_elementwise(group, config, params)
 
-    # Only groups that have members exist.
+    # A group without members does not exist, so it has no state and does no work.
     groups = optax.partition({group: direction(group) for group in sorted(set(labels.values()))}, labels)
 
-    def init(params: Arrays) -> OptimizerState:
-        return OptimizerState(jnp.zeros((), jnp.int32), groups.init(params))
+    def init(weights: Arrays) -> OptimizerState:
+        return OptimizerState(jnp.zeros((), jnp.int32), groups.init(weights))
 
     def update(
-        grads: Arrays, state: OptimizerState, params: Arrays, *, commit: Commit = _always, **_: Any
+        grads: Arrays, state: OptimizerState, weights: Arrays, *, commit: Commit = _keep_new, **_: Any
     ) -> tuple[Arrays, OptimizerState]:
-        clock = optax.safe_increment(state.applied)
-        directions, groups_state = groups.update(grads, state.groups, params, clock=clock, commit=commit)
+        directions, moments = groups.update(grads, state.groups, weights, applied=state.applied, commit=commit)
         factor = schedule(state.applied)
-        updates = {path: -factor * (t.lr * t.scales * directions[path]) for path, t in trained.items()}
-        return updates, OptimizerState(commit(clock, state.applied), groups_state)
+        updates = {path: -factor * (p.update.lr * p.update.scales * directions[path]) for path, p in params.items()}
+        return updates, OptimizerState(commit(optax.safe_increment(state.applied), state.applied), moments)
 
     def rate(state: OptimizerState) -> jax.Array:
         return jnp.float32(config.lr * schedule(state.applied))
 
-    return Optimizer(init, update, rate, functools.partial(from_config, config, schedule, group_axes))
+    def slots(state: optax.OptState) -> list[Slot]:
+        leaves = jax.tree.leaves_with_path(state)  # each group's state ends in {path: {name: moment}}
+        return [Slot(f"optimizer/{path.key}/{name.key}", path.key) for (*_, path, name), _ in leaves]
+
+    return Optimizer(params, init, update, rate, slots, functools.partial(from_config, config, schedule, group_axes))
 
 
 def from_optax(
-    transformation: optax.GradientTransformation,
-    treatments: Mapping[str, Treatment],
-    as_tree: Callable[[Arrays], PyTree],
+    transformation: optax.GradientTransformation, params: ParamSpecs, as_tree: Callable[[Arrays], PyTree]
 ) -> Optimizer:
     """The user's own transformation, with `lr_scale` on its updates.
 
     It sees the parameters in the model's own tree, which `as_tree` builds, so that its masks and
-    labels work as they do in the user's own loop. Frozen leaves are masked out of that tree.
+    labels work as they do in the user's own loop. Frozen parameters are masked out of that tree.
     """
     transformation = optax.with_extra_args_support(transformation)
 
-    def init(params: Arrays) -> OptimizerState:
-        return OptimizerState(jnp.zeros((), jnp.int32), transformation.init(as_tree(params)))
+    def init(weights: Arrays) -> OptimizerState:
+        return OptimizerState(jnp.zeros((), jnp.int32), transformation.init(as_tree(weights)))
 
     def update(
-        grads: Arrays, state: OptimizerState, params: Arrays, *, commit: Commit = _always, **extra: Any
+        grads: Arrays, state: OptimizerState, weights: Arrays, *, commit: Commit = _keep_new, **extra: Any
     ) -> tuple[Arrays, OptimizerState]:
-        updates, inner = transformation.update(as_tree(grads), state.groups, as_tree(params), **extra)
+        updates, inner = transformation.update(as_tree(grads), state.groups, as_tree(weights), **extra)
         paths = jax.tree.leaves(as_tree({path: path for path in grads}))  # type: ignore[misc]
-        scaled = {p: treatments[p].scales * u for p, u in zip(paths, jax.tree.leaves(updates), strict=True)}
+        scaled = {path: params[path].update.scales * u for path, u in zip(paths, jax.tree.leaves(updates), strict=True)}
         return scaled, jax.tree.map(commit, OptimizerState(optax.safe_increment(state.applied), inner), state)
 
     def rate(state: OptimizerState) -> jax.Array:
@@ -108,4 +115,40 @@ def from_optax(
         rates = [value for _, value in found if isinstance(value, jax.Array) and value.shape == ()]
         return jnp.float32(rates[0] if rates else jnp.nan)
 
-    return Optimizer(init, update, rate)
+    def slots(state: optax.OptState) -> list[Slot]:
+        return [Slot(f"transformation/{path}", _owner(path, params)) for path in leaf_paths(state)]
+
+    return Optimizer(params, init, update, rate, slots)
+
+
+def _owner(state_path: str, params: ParamSpecs) -> str | None:
+    """Optax keeps state in copies of the parameters' tree, so a state's path ends near its parameter's path."""
+    keys = state_path.split("/")
+    endings = ("/".join(keys[start:stop]) for stop in (len(keys), len(keys) - 1) for start in range(stop))
+    return next((ending for ending in endings if ending in params), None)
+
+
+def update_all(
+    optimizer: Optimizer,
+    masters: Arrays,
+    state: OptimizerState,
+    grads: Arrays,
+    rescale: Callable[[jax.Array], jax.Array],
+    applied: jax.Array,
+    loss: jax.Array,
+) -> tuple[Arrays, OptimizerState]:
+    """The trained master weights and the optimizer's state after a step, which are the old ones unless `applied`.
+
+    Args:
+        grads: sums over the batch.
+        rescale: takes such a sum, or a piece of one, to the clipped gradient of the mean loss.
+    """
+
+    def commit(new: jax.Array, old: jax.Array) -> jax.Array:
+        return jnp.where(applied, new, old).astype(old.dtype)
+
+    params = optimizer.params
+    old = {path: p.placements.update.constrain(p.placements.master.fetch(masters[path])) for path, p in params.items()}
+    updates, state = optimizer.update(jax.tree.map(rescale, grads), state, old, commit=commit, value=loss)
+    new = {path: params[path].update.where_trained(weight + updates[path], weight) for path, weight in old.items()}
+    return jax.tree.map(commit, new, old), state

@@ -6,16 +6,20 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from jax.sharding import AbstractMesh
 
 from zerojax.config import ConfigSource, load_config
 from zerojax.errors import ConfigError, format_list
 from zerojax.kernels.norm import power_sums
 from zerojax.kernels.norm_backends import choose_kernel
-from zerojax.optim import groups, optimizer, parameters
+from zerojax.optim import groups, optimizer
 from zerojax.optim.clipping import clip
 from zerojax.optim.optimizer import OptimizerState
 from zerojax.optim.schedules import run_schedule
+from zerojax.params.describing import describe
+from zerojax.params.spec import ParamSpec
 from zerojax.sharding.placement import Placement, placement_of, replicated
+from zerojax.sharding.zero import ZeroPlacements
 from zerojax.trees import Arrays, PyTree, by_path, is_linen
 
 
@@ -36,12 +40,22 @@ def make_optimizer(params: PyTree, config: ConfigSource = None) -> optax.Gradien
     given = _by_path(nnx.state(params, nnx.Param) if isinstance(params, nnx.Module) else params)
     floats = {path: leaf for path, leaf in given.items() if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)}
     shapes = {path: tuple(jnp.shape(leaf)) for path, leaf in floats.items()}
-    treatments = groups.assign(parameters.describe(params, shapes), settings.optimizer)
-    trained = {path: treatment for path, treatment in treatments.items() if treatment.trainable}
+    infos = describe(params, shapes)
+    trained = {path: spec for path, spec in groups.assign(infos, settings.optimizer).items() if spec.trainable}
     placements = _placements({path: floats[path] for path in trained})
-    mesh = next(iter(placements.values())).sharding.mesh if placements else jax.sharding.get_abstract_mesh()
+    is_on_a_mesh = not next(iter(placements.values())).sharding.mesh.empty
+    mesh = next(iter(placements.values())).sharding.mesh if is_on_a_mesh else jax.sharding.get_abstract_mesh()
+    specs = {
+        path: ParamSpec(
+            **vars(infos[path]),
+            dtype=jnp.result_type(floats[path]),
+            update=update,
+            placements=ZeroPlacements.all_like(placements[path]),
+        )
+        for path, update in trained.items()
+    }
     schedule = run_schedule(settings.schedule, settings.run)
-    inner = optimizer.from_config(settings.optimizer, schedule, mesh.axis_names, treatments, placements)
+    inner = optimizer.from_config(settings.optimizer, schedule, mesh.axis_names, specs)
     kernel = choose_kernel(settings.optimizer.norm_backend, mesh)
 
     def select(tree: PyTree) -> Arrays:
@@ -52,25 +66,25 @@ def make_optimizer(params: PyTree, config: ConfigSource = None) -> optax.Gradien
                 "make_optimizer the tree that is trained, such as nnx.state(model, wrt), or freeze the rest with "
                 "optimizer.rules"
             )
-        if not placements and any(any(jax.typeof(leaves[path]).sharding.spec) for path in trained):
+        if not is_on_a_mesh and any(any(jax.typeof(leaves[path]).sharding.spec) for path in trained):
             raise ConfigError("this optimizer was made before the parameters were sharded; call make_optimizer after")
         return {path: leaves[path] for path in trained}
 
     def placed(state: OptimizerState) -> OptimizerState:
-        def place(keys: tuple[Any, ...], leaf: jax.Array) -> jax.Array:
-            assert placements
-            like = placements.get(getattr(keys[-2], "key", "")) if len(keys) > 1 else None  # {path: {name: array}}
-            return (like if like and like.shape == leaf.shape else replicated(leaf.shape, mesh)).constrain(leaf)
-
-        return jax.tree.map_with_path(place, state) if placements else state
+        if not is_on_a_mesh:
+            return state
+        leaves, structure = jax.tree.flatten(state.groups)
+        owners = [str(slot.owner) for slot in inner.slots(state.groups)]
+        moments = (placements[owner].constrain(leaf) for owner, leaf in zip(owners, leaves, strict=True))
+        return OptimizerState(replicated((), mesh).constrain(state.applied), jax.tree.unflatten(structure, moments))
 
     @jax.jit
     def step(grads: Arrays, state: OptimizerState, weights: Arrays) -> tuple[Arrays, OptimizerState]:
         grads = {path: trained[path].where_trained(grad.astype(jnp.float32), 0.0) for path, grad in grads.items()}
-        if placements:
+        if is_on_a_mesh:
             grads = {path: placements[path].constrain(grad) for path, grad in grads.items()}
         if settings.optimizer.clip_norm:
-            layout = [placements[path] for path in grads] if placements else None
+            layout = [placements[path] for path in grads] if is_on_a_mesh else None
             norm = jnp.sqrt(power_sums(list(grads.values()), layout, 2, kernel).sum())
             grads = clip(grads, norm, settings.optimizer.clip_norm)
         updates, state = inner.update(grads, state, weights)
@@ -98,10 +112,8 @@ def _by_path(tree: PyTree) -> dict[str, Any]:
     return {path.removeprefix(prefix): leaf for path, leaf in by_path(tree).items()}
 
 
-def _placements(leaves: dict[str, Any]) -> dict[str, Placement] | None:
-    """None unless some leaves are on a mesh. The others are then taken as replicated on it."""
+def _placements(leaves: dict[str, Any]) -> dict[str, Placement]:
+    """Leaves without a mesh are taken as replicated on the mesh of the others, or else on an empty one."""
     known = {path: placement_of(leaf) for path, leaf in leaves.items()}
-    mesh = next((placement.sharding.mesh for placement in known.values() if placement), None)
-    if mesh is None:
-        return None
+    mesh = next((placement.sharding.mesh for placement in known.values() if placement), AbstractMesh((), ()))
     return {path: known[path] or replicated(tuple(jnp.shape(leaf)), mesh) for path, leaf in leaves.items()}

@@ -1,1 +1,1 @@
-"""Pipeline schedules as plain tables, and the one executor that runs them."""
+"""`Pipeline`, a loss in parts, and the two ways to run one: as a scan over its layers, or across pipeline stages."""

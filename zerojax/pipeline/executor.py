@@ -1,221 +1,248 @@
-"""Runs a schedule's table on one device, inside a `shard_map` in which every axis is manual.
+"""Runs one stage's column of a schedule.
 
 It is one `scan` over the ticks with explicit `vjp`s, so the program's size does not depend on the number
 of microbatches, and only the units in flight hold memory. A forward keeps each layer's input, and the
 backward runs each layer again from it.
 
-A stage that is idle, or has fewer layers, runs its layer loop fewer times, and only the first and last
-stage branch into what comes before and after the blocks. That is safe because those loops and branches
-communicate only among the devices of one stage, which all take the same path. The permutes between
-stages are outside them.
+A stage that is idle, or has fewer layers, makes fewer trips through its layer loop, and only the first and last
+stage enter the loops that hold what comes before and after the blocks. Activations pass between stages outside all of
+those loops, at the end of each tick.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 
-from zerojax.loops import loop
-from zerojax.pipeline.schedules import IDLE, Schedule
-from zerojax.sharding.mesh import PIPELINE
-from zerojax.trees import PyTree
+from zerojax.loops import loop, run_if
+from zerojax.loss import LossSums
+from zerojax.pipeline.schedules import IDLE, Schedule, layers_per_stage
+from zerojax.sharding.axes import Dim
+from zerojax.sharding.hints import constrain, shard_rows
+from zerojax.trees import Arrays, PyTree
 
 
 class Work(NamedTuple):
-    """A model in parts, as functions of a unit's number.
+    """A loss in parts, as functions of their weights and of a unit's number."""
 
-    Each takes a `tap`: zeros whose cotangent is the gradient of the weights that the part reads, in
-    the form in which it is to be added up.
-    """
+    before: Callable[..., PyTree]  # (weights, unit) -> x
+    block: Callable[..., tuple[PyTree, PyTree, LossSums | None]]  # (weights, x, past, layer, unit) -> (x, kept, sums)
+    after: Callable[..., LossSums]  # (weights, x, unit) -> sums
 
-    before: Callable[[PyTree, jax.Array], PyTree]  # (tap, unit) -> x
-    block: Callable[..., tuple[PyTree, PyTree]]  # (tap, layer of this stage, x, past, unit) -> (x, kept)
-    after: Callable[[PyTree, PyTree, jax.Array], tuple[jax.Array, PyTree]]  # (tap, x, unit) -> (total, sums)
-    outer_tap: PyTree
-    layer_tap: PyTree  # of one layer
-    x: PyTree  # the shapes of what passes between blocks
-    kept: PyTree  # and of what a block keeps of a chunk for the later ones; None without chunks
-    layers: int
+
+class ResultShapes(NamedTuple):
+    x: PyTree  # what passes between blocks
+    kept: PyTree  # what a block keeps of a chunk for the later ones; None without chunks
+    sums: LossSums
+    block_sums: LossSums | None
+
+
+class Accumulators(NamedTuple):
+    """How the gradient of each trained weight is sharded within a stage, and the dtype in which it is added up."""
+
+    outer: Mapping[str, PartitionSpec]
+    stacked: Mapping[str, PartitionSpec]
+    dtype: DTypeLike
 
 
 class _Carry(NamedTuple):
     x: PyTree  # from the stage before
     dx: PyTree  # from the stage after
-    inputs: PyTree  # [slots, layers, ...]: of each layer, for the units in flight
+    inputs: PyTree  # [slots, layers, ...]: each layer's input, for the units in flight
     d_outputs: PyTree  # [slots, ...]: on the last stage, the loss's gradient for the units in flight
     past: PyTree  # [slots, layers, chunks, ...]: what the chunks of the microbatches in flight kept
-    d_past: PyTree  # [layers, chunks, ...], float32: of the one microbatch that is going backward
-    sums: PyTree
-    d_outer: PyTree
-    d_layers: PyTree  # [layers, ...]
+    d_past: PyTree  # [layers, chunks, ...], float32: its gradient, for the one microbatch that is going backward
+    sums: LossSums
+    block_sums: LossSums | None
+    d_outer: Arrays
+    d_stacked: Arrays  # [layers, ...]
 
 
-def layers_per_stage(layers: int, stages: int) -> list[int]:
-    """Each stage holds an equal shard of the stack, so the padding leaves the last ones short."""
-    most = -(-layers // stages)
-    return [max(0, min(most, layers - stage * most)) for stage in range(stages)]
-
-
-def execute(schedule: Schedule, work: Work, factor: jax.Array) -> tuple[PyTree, PyTree, PyTree]:
-    """This device's part of the sums, of the outer weights' gradient, and of its layers' gradient.
-
-    The gradients are of `factor` times the total.
-    """
-    stage, counts = jax.lax.axis_index(PIPELINE), layers_per_stage(work.layers, schedule.stages)
-    trains = any(unit != IDLE for row in schedule.backward for unit in row)
-    unit_slots, *by_unit = schedule.slots(1)
-    past_slots, *by_microbatch = schedule.slots(schedule.chunks)
-    # [ticks, forward and backward, (unit, its slot, its microbatch's slot)]
-    table = jnp.array([(schedule.forward, schedule.backward), by_unit, by_microbatch])[..., stage].T
-    runner = _Stage(work, schedule, stage, jnp.array(counts)[stage], trains, factor)
-
-    def tick(carry: _Carry, row: jax.Array) -> tuple[_Carry, None]:
-        carry = runner.forward(carry, *row[0])
-        if trains:
-            carry = runner.backward(carry, *row[1])
-        down = [(source, source + 1) for source in range(schedule.stages - 1)]
-        x, dx = jax.lax.optimization_barrier((carry.x, carry.dx))
-        dx = jax.lax.ppermute(dx, PIPELINE, [pair[::-1] for pair in down]) if trains else dx
-        return carry._replace(x=jax.lax.ppermute(x, PIPELINE, down), dx=dx), None
-
-    stashed = work.x if trains else None
-    first = _Carry(
-        x=_zeros(work.x),
-        dx=_zeros(stashed),
-        inputs=_zeros(stashed, unit_slots, counts[0]),
-        d_outputs=_zeros(stashed, unit_slots),
-        past=_zeros(work.kept, past_slots, counts[0], schedule.chunks),
-        d_past=_zeros(work.kept if trains else None, counts[0], schedule.chunks, dtype=jnp.float32),
-        sums=_zeros(jax.eval_shape(work.after, work.outer_tap, work.x, jnp.int32(0))[1]),
-        d_outer=_zeros(work.outer_tap),
-        d_layers=_zeros(work.layer_tap, counts[0]),
-    )
-    last, _ = jax.lax.scan(tick, first, table)
-    return last.sums, last.d_outer, last.d_layers
-
-
-class _Stage(NamedTuple):
+class Stage(NamedTuple):
     work: Work
     schedule: Schedule
-    stage: jax.Array
-    layers: jax.Array  # that this stage has
-    trains: bool
-    factor: jax.Array
+    number: jax.Array
+    total_layers: int
+    outer: Arrays
+    stacked: Arrays  # this stage's layers
+    accumulators: Accumulators
+    factor: jax.Array  # the gradients are of this times the loss's total
 
-    def forward(self, carry: _Carry, unit: jax.Array, slot: jax.Array, past_slot: jax.Array) -> _Carry:
-        work, active, chunk = self.work, unit != IDLE, unit % self.schedule.chunks
-        x = jax.lax.cond(active & (self.stage == 0), lambda: work.before(_zeros(work.outer_tap), unit), lambda: carry.x)
+    def run(
+        self, shapes: ResultShapes, shift: Callable[[PyTree, int], PyTree]
+    ) -> tuple[LossSums, LossSums | None, Arrays, Arrays]:
+        """This stage's part of the loss's sums, the blocks' sums, the outer gradients and the layers' gradients.
+
+        `shift` passes arrays to the next stage, or with -1 to the one before.
+        """
+        schedule, layers, accumulators = self.schedule, self._layer_counts[0], self.accumulators
+        unit_slots, *by_unit = schedule.slots(1)
+        past_slots, *by_microbatch = schedule.slots(schedule.chunks)
+        # [ticks, forward and backward, (unit, its slot, its microbatch's slot)]
+        table = jnp.array([(schedule.forward, schedule.backward), by_unit, by_microbatch])[..., self.number].T
+
+        def tick(carry: _Carry, row: jax.Array) -> tuple[_Carry, None]:
+            carry = self._forward(carry, *row[0])
+            if schedule.has_backward:
+                carry = self._backward(carry, *row[1])
+            x, dx = jax.lax.optimization_barrier((carry.x, carry.dx))
+            return carry._replace(x=shard_rows(shift(x, 1)), dx=shard_rows(shift(dx, -1))), None
+
+        def zero_grads(weights: Arrays, specs: Mapping[str, PartitionSpec]) -> Arrays:
+            return _sharded(_zeros({path: weights[path] for path in specs}, dtype=accumulators.dtype), specs)
+
+        x, kept, sums, block_sums = shapes
+        dx, d_kept = (x, kept) if schedule.has_backward else (None, None)
+        first = _Carry(
+            x=_zero_activations(x),
+            dx=_zero_activations(dx),
+            inputs=_zero_activations(dx, unit_slots, layers),
+            d_outputs=_zero_activations(dx, unit_slots),
+            past=_zeros(kept, past_slots, layers, schedule.chunks),
+            d_past=_zeros(d_kept, layers, schedule.chunks, dtype=jnp.float32),
+            sums=_zeros(sums),
+            block_sums=_zeros(block_sums),
+            d_outer=zero_grads(self.outer, accumulators.outer),
+            d_stacked=zero_grads(self.stacked, accumulators.stacked),
+        )
+        last, _ = jax.lax.scan(tick, first, table)
+        return last.sums, last.block_sums, last.d_outer, last.d_stacked
+
+    def _forward(self, carry: _Carry, unit: jax.Array, slot: jax.Array, past_slot: jax.Array) -> _Carry:
+        work, chunk, has_backward = self.work, unit % self.schedule.chunks, self.schedule.has_backward
+        x = self._on_stage(0, unit, lambda inputs, _: work.before(*inputs), (self.outer, unit), carry.x)
 
         def layer(index: jax.Array, state: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
-            x, inputs, past = state
-            y, kept = work.block(_zeros(work.layer_tap), index, x, self._earlier(past, past_slot, index, chunk), unit)
-            return (
-                y,
-                _put(inputs, (slot, index), x if self.trains else None),
-                _put(past, (past_slot, index, chunk), kept),
-            )
+            x, inputs, past, block_sums = state
+            earlier = self._earlier_chunks(past, past_slot, index, chunk)
+            y, kept, sums = work.block(_get(self.stacked, index), x, earlier, self._first_layer + index, unit)
+            inputs = _put(inputs, x if has_backward else None, slot, index)
+            return y, inputs, _put(past, kept, past_slot, index, chunk), _add(block_sums, sums)
 
-        x, inputs, past = self._over_layers(active, layer, (x, carry.inputs, carry.past))
+        x, inputs, past, block_sums = self._over_layers(unit, layer, (x, carry.inputs, carry.past, carry.block_sums))
 
-        def finish(x: PyTree, unit: jax.Array, sums: PyTree, d_outer: PyTree, d_outputs: PyTree) -> tuple[PyTree, ...]:
+        def finish(inputs: tuple[PyTree, ...], state: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
             """The loss's own backward runs at once, so that nothing of it, such as logits, is kept."""
-            if not self.trains:
-                return _add(sums, work.after(work.outer_tap, x, unit)[1]), d_outer, d_outputs
-            _, pull_back, part = jax.vjp(
-                lambda tap, x: work.after(tap, x, unit), _zeros(work.outer_tap), x, has_aux=True
-            )
-            d_tap, dx = pull_back(self.factor)
-            return _add(sums, part), _add(d_outer, d_tap), _put(d_outputs, (slot,), dx)
+            (outer, x, unit), (sums, d_outer, d_outputs) = inputs, state
+            if not has_backward:
+                return _add(sums, work.after(outer, x, unit)), d_outer, d_outputs
 
-        sums, d_outer, d_outputs = _when(
-            active & self._is_last, self._busy_share, finish, (x, unit), carry.sums, carry.d_outer, carry.d_outputs
+            def total(trained: Arrays, x: PyTree) -> tuple[jax.Array, LossSums]:
+                own = work.after(outer | trained, x, unit)
+                return own.total, own
+
+            _, pull_back, own = jax.vjp(total, {path: outer[path] for path in d_outer}, x, has_aux=True)
+            grads, dx = pull_back(self.factor)
+            return _add(sums, own), self._accumulate_outer(d_outer, grads), _put(d_outputs, shard_rows(dx), slot)
+
+        sums, d_outer, d_outputs = self._on_stage(
+            self.schedule.stages - 1, unit, finish, (self.outer, x, unit), (carry.sums, carry.d_outer, carry.d_outputs)
         )
-        return carry._replace(x=x, inputs=inputs, past=past, sums=sums, d_outer=d_outer, d_outputs=d_outputs)
+        return carry._replace(
+            x=x, inputs=inputs, past=past, sums=sums, block_sums=block_sums, d_outer=d_outer, d_outputs=d_outputs
+        )
 
-    def backward(self, carry: _Carry, unit: jax.Array, slot: jax.Array, past_slot: jax.Array) -> _Carry:
-        work, active, chunk = self.work, unit != IDLE, unit % self.schedule.chunks
-        dx = jax.tree.map(functools.partial(jnp.where, self._is_last), _get(carry.d_outputs, (slot,)), carry.dx)
+    def _backward(self, carry: _Carry, unit: jax.Array, slot: jax.Array, past_slot: jax.Array) -> _Carry:
+        work, chunk, is_last = self.work, unit % self.schedule.chunks, self.number == self.schedule.stages - 1
+        dx = jax.tree.map(functools.partial(jnp.where, is_last), _get(carry.d_outputs, slot), carry.dx)
 
         def layer(done: jax.Array, state: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
-            dx, d_past, d_layers = state
-            index = self.layers - 1 - done
+            dx, d_past, d_stacked = state
+            index = self._own_layers - 1 - done
+            weights = _get(self.stacked, index)
 
-            def block(tap: PyTree, x: PyTree, past: PyTree) -> tuple[PyTree, PyTree]:
-                return work.block(tap, index, x, past, unit)
+            def block(trained: Arrays, x: PyTree, earlier: PyTree) -> tuple[PyTree, PyTree, jax.Array]:
+                y, kept, sums = work.block(weights | trained, x, earlier, self._first_layer + index, unit)
+                return y, kept, sums.total if sums else jnp.float32(0)
 
-            past = self._earlier(carry.past, past_slot, index, chunk)
-            (_, kept), pull_back = jax.vjp(block, _zeros(work.layer_tap), _get(carry.inputs, (slot, index)), past)
+            x, earlier = _get(carry.inputs, slot, index), self._earlier_chunks(carry.past, past_slot, index, chunk)
+            (_, kept, _), pull_back = jax.vjp(block, {path: weights[path] for path in d_stacked}, x, earlier)
             # What the later chunks of this microbatch have added up for what this one kept. The last has none.
-            later = jax.tree.map(lambda d: jnp.where(chunk == self.schedule.chunks - 1, 0, d), _get(d_past, (index,)))
-            d_kept = jax.tree.map(lambda d, like: d.astype(like.dtype), _get(later, (chunk,)), kept)
-            d_tap, dx, d_earlier = pull_back((dx, d_kept))
-            d_layer = _add(_get(d_layers, (index,)), d_tap)
-            return dx, _put(d_past, (index,), _add(later, d_earlier)), _put(d_layers, (index,), d_layer)
+            later = jax.tree.map(lambda d: jnp.where(chunk == self.schedule.chunks - 1, 0, d), _get(d_past, index))
+            d_kept = jax.tree.map(lambda d, like: d.astype(like.dtype), _get(later, chunk), kept)
+            grads, dx, d_earlier = pull_back((dx, d_kept, self.factor))
+            d_past = _put(d_past, _add(later, d_earlier), index)
+            return shard_rows(dx), d_past, self._accumulate_layer(d_stacked, grads, index)
 
-        dx, d_past, d_layers = self._over_layers(active, layer, (dx, carry.d_past, carry.d_layers))
+        dx, d_past, d_stacked = self._over_layers(unit, layer, (dx, carry.d_past, carry.d_stacked))
 
-        def begin(dx: PyTree, unit: jax.Array, d_outer: PyTree) -> tuple[PyTree]:
-            _, pull_back = jax.vjp(lambda tap: work.before(tap, unit), _zeros(work.outer_tap))
-            return (_add(d_outer, *pull_back(dx)),)
+        def begin(inputs: tuple[PyTree, ...], d_outer: Arrays) -> Arrays:
+            outer, dx, unit = inputs
+            trained = {path: outer[path] for path in d_outer}
+            _, pull_back = jax.vjp(lambda trained: work.before(outer | trained, unit), trained)
+            return self._accumulate_outer(d_outer, *pull_back(dx))
 
-        (d_outer,) = _when(active & (self.stage == 0), self._busy_share, begin, (dx, unit), carry.d_outer)
-        return carry._replace(dx=dx, d_past=d_past, d_layers=d_layers, d_outer=d_outer)
+        d_outer = self._on_stage(0, unit, begin, (self.outer, dx, unit), carry.d_outer)
+        return carry._replace(dx=dx, d_past=d_past, d_stacked=d_stacked, d_outer=d_outer)
+
+    def _accumulate_outer(self, totals: Arrays, grads: Arrays) -> Arrays:
+        specs = self.accumulators.outer
+        return _sharded(_add(totals, _sharded(grads, specs)), specs)
+
+    def _accumulate_layer(self, totals: Arrays, grads: Arrays, index: jax.Array) -> Arrays:
+        specs = self.accumulators.stacked
+        grads = _sharded(grads, {path: PartitionSpec(*spec[1:]) for path, spec in specs.items()})
+        return _sharded(_put(totals, _add(_get(totals, index), grads), index), specs)
 
     @property
-    def _is_last(self) -> jax.Array:
-        return self.stage == self.schedule.stages - 1
+    def _layer_counts(self) -> list[int]:
+        return layers_per_stage(self.total_layers, self.schedule.stages)
+
+    @property
+    def _own_layers(self) -> jax.Array:
+        return jnp.array(self._layer_counts)[self.number]
+
+    @property
+    def _first_layer(self) -> jax.Array:
+        return self.number * self._layer_counts[0]
 
     @property
     def _busy_share(self) -> float:
-        """Of the ticks, those in which a stage runs a forward, or likewise a backward."""
+        """The share of the ticks in which a stage runs a forward, which is also that in which it runs a backward."""
         return self.schedule.microbatches * self.schedule.chunks / self.schedule.ticks
 
-    def _over_layers(self, active: jax.Array, layer: Callable[..., PyTree], first: PyTree) -> PyTree:
-        most = layers_per_stage(self.work.layers, self.schedule.stages)[0]
-        return loop(active * self.layers, self._busy_share * most, layer, first)
+    def _on_stage(self, number: int, unit: jax.Array, function: Callable[..., Any], inputs: Any, state: Any) -> Any:
+        """`function(inputs, state)` on that one stage while it has a unit, and otherwise `state`."""
+        return run_if((unit != IDLE) & (self.number == number), function, inputs, state, probability=self._busy_share)
 
-    def _earlier(self, past: PyTree, slot: jax.Array, layer: jax.Array, chunk: jax.Array) -> PyTree:
+    def _over_layers(self, unit: jax.Array, layer: Callable[..., PyTree], state: PyTree) -> PyTree:
+        trips = jnp.where(unit == IDLE, 0, self._own_layers)
+        return loop(trips, self._busy_share * self._layer_counts[0], layer, state)
+
+    def _earlier_chunks(self, past: PyTree, slot: jax.Array, layer: jax.Array, chunk: jax.Array) -> PyTree:
         """What a layer kept of the chunks before this one, and zeros for the rest: a NaN under a mask still spreads."""
         is_earlier = jnp.arange(self.schedule.chunks) < chunk
         return jax.tree.map(
-            lambda kept: jnp.where(is_earlier.reshape(-1, *[1] * (kept.ndim - 1)), kept, 0), _get(past, (slot, layer))
+            lambda kept: jnp.where(is_earlier.reshape(-1, *[1] * (kept.ndim - 1)), kept, 0), _get(past, slot, layer)
         )
-
-
-def _when(
-    condition: jax.Array,
-    usual: float,
-    function: Callable[..., tuple[PyTree, ...]],
-    inputs: tuple[PyTree, ...],
-    *trees: PyTree,
-) -> tuple[PyTree, ...]:
-    """`function(*inputs, *trees)` or else `trees`, as a loop of one turn or none.
-
-    XLA updates a loop's arrays in place, and copies those that pass through a `cond`. But it moves whatever does
-    not change out of a loop, to where every device would run it, so the inputs are tied to the counter.
-    """
-
-    def turn(counter: jax.Array, trees: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
-        return function(*jax.lax.optimization_barrier((counter, inputs))[1], *trees)
-
-    return loop(condition.astype(jnp.int32), usual, turn, trees)
 
 
 def _zeros(like: PyTree, *leading: int, dtype: Any = None) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.zeros((*leading, *leaf.shape), dtype or leaf.dtype), like)
 
 
+def _zero_activations(like: PyTree, *leading: int) -> PyTree:
+    dims = [*[None] * len(leading), Dim.ROWS]
+    return jax.tree.map(lambda zeros: constrain(zeros, *dims[: zeros.ndim]), _zeros(like, *leading))
+
+
+def _sharded(arrays: Arrays, specs: Mapping[str, PartitionSpec]) -> Arrays:
+    return {path: jax.lax.with_sharding_constraint(array, specs[path]) for path, array in arrays.items()}
+
+
 def _add(tree: PyTree, other: PyTree) -> PyTree:
-    return jax.tree.map(jnp.add, tree, other)
+    return jax.tree.map(lambda total, part: total + part.astype(total.dtype), tree, other)
 
 
-def _get(tree: PyTree, index: tuple[jax.Array, ...]) -> PyTree:
+def _get(tree: PyTree, *index: jax.Array) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def _put(tree: PyTree, index: tuple[jax.Array, ...], values: PyTree) -> PyTree:
+def _put(tree: PyTree, values: PyTree, *index: jax.Array) -> PyTree:
     def put(leaf: jax.Array, value: jax.Array) -> jax.Array:
         return jax.lax.dynamic_update_slice(leaf, value[(None,) * len(index)], (*index, *[jnp.int32(0)] * value.ndim))
 

@@ -6,6 +6,7 @@ on. So a unit must reach each stage on the tick after the one before.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 from fractions import Fraction
@@ -23,6 +24,34 @@ class Schedule:
     chunks: int
     forward: Table
     backward: Table
+
+    def __post_init__(self) -> None:
+        """Refuses a table that the executor would run to a wrong result."""
+        units, last = list(range(self.microbatches * self.chunks)), self.stages - 1
+        forward, backward = (
+            [_ticks_of(table, stage) for stage in range(self.stages)] for table in (self.forward, self.backward)
+        )
+        rules = {
+            "every stage runs each unit forward once, in order": all(
+                [unit for unit, _ in ticks] == units for ticks in forward
+            ),
+            "every stage runs each unit backward once, with a microbatch's chunks in reverse": not self.has_backward
+            or all([unit for unit, _ in ticks] == _backward_order(units, self.chunks) for ticks in backward),
+            "a unit reaches each stage on the tick after the one before": all(
+                later == [(unit, tick + 1) for unit, tick in earlier]
+                for earlier, later in [*itertools.pairwise(forward), *itertools.pairwise(reversed(backward))]
+            ),
+            "a unit goes backward only once it has gone forward through the last stage": all(
+                tick >= dict(forward[last]).get(unit, 0) for unit, tick in backward[last]
+            ),
+            "both tables have the same ticks": len(self.forward) == len(self.backward),
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise ValueError(f"the schedule '{self.name}' breaks the rule that {broken[0]}")
+
+    @functools.cached_property
+    def has_backward(self) -> bool:
+        return any(unit != IDLE for row in self.backward for unit in row)
 
     @property
     def ticks(self) -> int:
@@ -96,10 +125,28 @@ def make_schedule(name: str, stages: int, microbatches: int, chunks: int = 1) ->
 
     def table(order: list[int], start: Callable[[int], int]) -> Table:
         return tuple(
-            tuple(order[turn] if 0 <= (turn := tick - start(stage)) < len(order) else IDLE for stage in range(stages))
+            tuple(
+                order[position] if 0 <= (position := tick - start(stage)) < len(order) else IDLE
+                for stage in range(stages)
+            )
             for tick in range(ticks)
         )
 
-    reverse = [] if first_backward is None else sorted(units, key=lambda unit: (unit // chunks, -unit))
+    reverse = [] if first_backward is None else _backward_order(units, chunks)
     backward = table(reverse, lambda stage: (first_backward or 0) + stages - 1 - stage)
     return Schedule(name, stages, microbatches, chunks, table(units, lambda stage: stage), backward)
+
+
+def layers_per_stage(layers: int, stages: int) -> list[int]:
+    """Each stage holds an equal shard of the stack, so the padding leaves the last ones short."""
+    most = -(-layers // stages)
+    return [max(0, min(most, layers - stage * most)) for stage in range(stages)]
+
+
+def _backward_order(units: list[int], chunks: int) -> list[int]:
+    return sorted(units, key=lambda unit: (unit // chunks, -unit))
+
+
+def _ticks_of(table: Table, stage: int) -> list[tuple[int, int]]:
+    """The `(unit, tick)` of each unit that the stage runs, in order."""
+    return [(row[stage], tick) for tick, row in enumerate(table) if row[stage] != IDLE]

@@ -3,30 +3,26 @@ import json
 import sys
 
 import jax
-import numpy as np
-from flax import nnx
 
 from zerojax.commands import run_command
 from zerojax.config import Config
-from zerojax.engine.settling import settle_batch
-from zerojax.models import Llama, language_model_loss, resolve
+from zerojax.engine.batches import resolve_batch
 from zerojax.plan import Plan, plan
 from zerojax.plan.targets import parse_target
 from zerojax.sharding.mesh import abstract_mesh
-from zerojax.train.settings import trainer_config, with_model
+from zerojax.tasks import resolve_task
+from zerojax.train.settings import trainer_config
 
 
 def plan_training(config: Config, target: str) -> Plan:
-    """The trainer's step. Rows are taken to hold several documents unless the data is the default text."""
-    config = with_model(config)[0] if config.data.tokenizer else resolve(config)
-    config = settle_batch(config, abstract_mesh(config.mesh, parse_target(target).devices, config.pipeline.stages))
-    shape = config.batch.size, config.data.sequence_length
-    dtypes = {"tokens": np.int32, "targets": np.int32, "mask": bool} | (
-        {"segments": np.int32} if config.data.path else {}
-    )
-    batch = {name: jax.ShapeDtypeStruct(shape, dtype) for name, dtype in dtypes.items()}
+    """The plan for the trainer's step."""
+    config, task = resolve_task(config, for_shapes_only=True)
+    rows = resolve_batch(
+        config.batch, abstract_mesh(config.mesh, parse_target(target).devices, config.pipeline.stages)
+    ).size
+    assert rows
     return plan(
-        lambda: Llama(config.model, nnx.Rngs(config.seed)), language_model_loss, config, batch=batch, target=target
+        lambda: task.build(needs_values=False), task.loss_fn, config, batch=task.batch_shapes(rows), target=target
     )
 
 

@@ -10,20 +10,22 @@ from jax.sharding import AbstractDevice, AbstractMesh, Mesh
 
 from zerojax import __version__
 from zerojax.compat import as_if_local
-from zerojax.config import Config, ConfigSource, load_config
+from zerojax.config import ConfigSource, load_config
+from zerojax.config.schema import MeshConfig
 from zerojax.engine import batches
 from zerojax.engine.initialize import prepare
-from zerojax.engine.loss import LossFn
 from zerojax.engine.program import Program
 from zerojax.engine.summary import summarize
 from zerojax.errors import ConfigError
 from zerojax.kernels.gpus import half_dtype
-from zerojax.models import language_model_loss
+from zerojax.loss import LossFn
+from zerojax.pipeline.lockstep import LOCKSTEP_NOTE, needs_lockstep
+from zerojax.pipeline.protocol import Pipeline
 from zerojax.plan import gpu_compiler
-from zerojax.plan.hlo import overlap, traffic
 from zerojax.plan.report import Plan, advise, gpu_notes
 from zerojax.plan.targets import Target, parse_target
-from zerojax.sharding.mesh import DATA, abstract_mesh, make_mesh, row_shards
+from zerojax.plan.traffic import overlap, traffic
+from zerojax.sharding.mesh import abstract_mesh, make_mesh
 from zerojax.trees import PyTree
 
 _UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -54,14 +56,15 @@ def plan(
     """
     hardware, settings = parse_target(target), load_config(config)
     missing = gpu_compiler.missing_pieces() if hardware.card else []
-    mesh = _mesh(hardware, settings, has_compiler=not missing)
+    mesh = _mesh(hardware, settings.mesh, settings.pipeline.stages, has_compiler=not missing)
     if missing and settings.precision.compute == "auto":  # an abstract mesh cannot say what its GPUs can do
         settings = load_config(settings, f"precision.compute={half_dtype(hardware.capability)}")
     program, _ = prepare(model, loss_fn, settings, optimizer=optimizer, mesh=mesh)
-    settings, summary, rows = program.plan.config, summarize(program), batches.count_rows(batch)
-    batches.check_rows(rows, settings.batch, mesh)
+    spec, summary, rows = program.spec, summarize(program), batches.count_rows(batch)
+    batches.check_rows(rows, spec.batch, mesh)
 
     options: dict[str, Any] = {}
+    notes = []
     if not missing:
         lowered, calls_cudnn = _lower(program, batch)
         if calls_cudnn:
@@ -72,9 +75,10 @@ def plan(
         total = sum(sizes.values())
     else:
         total, temporaries, hlo = _compile(lowered, options, sum(sizes.values()), hardware)
+        if hlo and needs_lockstep(hlo, mesh):
+            lowered, notes = _lower(program, batch, lockstep=True)[0], [LOCKSTEP_NOTE]
+            total, temporaries, hlo = _compile(lowered, options, sum(sizes.values()), hardware)
         sizes |= {"temporaries": temporaries, "other": max(0, total - temporaries - sum(sizes.values()))}
-    rows_each = rows // row_shards(mesh) // settings.batch.microbatches
-    remat = settings.model.remat if loss_fn is language_model_loss else None
     result = Plan(
         target=target,
         mesh=dict(mesh.shape),
@@ -85,37 +89,49 @@ def plan(
         bytes_by_kind=sizes,
         offloaded_bytes=summary.offloaded_bytes,
         collectives=traffic(hlo, mesh.size) if hlo else {},
-        bubble=float(program.plan.schedule.bubble) if program.plan.schedule else 0.0,
-        advice=advise(settings, sizes, rows_each, mesh.shape[DATA], remat) if total > hardware.capacity else [],
+        bubble=float(spec.schedule.bubble) if spec.schedule else 0.0,
+        advice=advise(spec, sizes, rows, _advice_for_loss(program, loss_fn)) if total > hardware.capacity else [],
         hlo=hlo,
         overlap=overlap(hlo, mesh.size) if hlo and hardware.card else {},
         missing=missing,
         versions={"zerojax": __version__, "jax": jax.__version__},
     )
-    return (
-        dataclasses.replace(result, notes=gpu_notes(result, hardware, is_llama=remat is not None))
-        if hardware.card
-        else result
+    return dataclasses.replace(result, notes=notes + (gpu_notes(result, hardware) if hardware.card else []))
+
+
+def _advice_for_loss(program: Program, loss_fn: LossFn) -> list[tuple[float, str]]:
+    """What a `Pipeline` could change, each with about the share of the temporaries that it would free."""
+    if not isinstance(loss_fn, Pipeline):
+        return []
+    remat: list[str] = []
+    jax.eval_shape(
+        lambda arrays: remat.append(loss_fn.remat_of(program.spec.adapter.for_loss(arrays))), program.model_shapes
     )
+    advice = []
+    if remat != ["full"] and not program.spec.schedule:
+        advice.append((1.0, "model.remat=full, or remat='full' in your own Pipeline, keeps only each layer's input"))
+    if loss_fn.keeps:
+        advice.append((1 / 3, "a shorter data.sequence_length, or shorter rows of your own, shrink the activations"))
+    return advice
 
 
-def _mesh(hardware: Target, config: Config, *, has_compiler: bool) -> Mesh | AbstractMesh:
-    card, stages = hardware.card, config.pipeline.stages
-    axes = abstract_mesh(config.mesh, hardware.devices, stages)
+def _mesh(hardware: Target, config: MeshConfig, stages: int, *, has_compiler: bool) -> Mesh | AbstractMesh:
+    card = hardware.card
+    axes = abstract_mesh(config, hardware.devices, stages)
     if card and not has_compiler:
         return AbstractMesh(axes.axis_sizes, axes.axis_names, abstract_device=AbstractDevice(card.name, None, "gpu"))
-    return make_mesh(config.mesh, gpu_compiler.devices(card, axes.size) if card else hardware.tpu_devices(), stages)
+    return make_mesh(config, gpu_compiler.devices(card, axes.size) if card else hardware.tpu_devices(), stages)
 
 
-def _lower(program: Program, batch: PyTree) -> tuple[jax.stages.Lowered, bool]:
+def _lower(program: Program, batch: PyTree, *, lockstep: bool = False) -> tuple[jax.stages.Lowered, bool]:
     """The step, and whether it calls cuDNN's attention."""
-    mesh = program.plan.mesh
+    mesh = program.spec.mesh
     rows = batches.row_sharding(batches.count_rows(batch), mesh)
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype), sharding=rows), batch
     )
     with jax.set_mesh(mesh), as_if_local(mesh.devices.flat[0]):
-        traced = program.step.trace(program.abstract_state, shapes)
+        traced = program.jit_step(lockstep).trace(program.abstract_state, shapes)
         return traced.lower(), "dot_product_attention_fwd" in str(traced.jaxpr)
 
 

@@ -2,14 +2,19 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
-from zerojax.config import Config
+from zerojax.engine.spec import StepSpec
 from zerojax.engine.summary import format_bytes
+from zerojax.kernels.attention import PLAIN_SCOPE
+from zerojax.offload.limits import pinned_advice, pinned_limit
 from zerojax.plan.gpu_compiler import gpus_in_a_host
-from zerojax.plan.hlo import Traffic
 from zerojax.plan.targets import Target
-from zerojax.sharding.memory import GPU_SHARE, gpu_share, pinned_advice, pinned_limit
+from zerojax.plan.traffic import Traffic
+from zerojax.sharding.axes import DATA, PIPELINE, REPLICA
+from zerojax.sharding.memory import GPU_SHARE, gpu_share
+from zerojax.sharding.mesh import row_shards
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +82,7 @@ class Plan:
         for kind, (calls, size) in self.collectives.items():
             overlapped = f"  {self.overlap[kind]:6.1%} overlapped with products" if kind in self.overlap else ""
             lines.append(f"  {kind:19} {calls:>6,} calls {format_bytes(size):>10}{overlapped}")
-        lines += [f"pipeline bubble: {self.bubble:.1%}", *self.notes]
+        lines += [f"pipeline bubble: {self.bubble:.1%}", *self.notes] if self.bubble else self.notes
         if self.compiled:
             lines.append(f"compiled, not run, with {', '.join(map(' '.join, self.versions.items()))}")
         else:
@@ -90,8 +95,8 @@ class Plan:
         return "\n".join(lines)
 
 
-def gpu_notes(plan: Plan, target: Target, *, is_llama: bool) -> list[str]:
-    """How JAX's limits on memory bear on the plan, and whether the built-in model has to do without cuDNN."""
+def gpu_notes(plan: Plan, target: Target) -> list[str]:
+    """How JAX's limits on memory bear on the plan, and whether zerojax's attention has to do without cuDNN."""
     assert target.card
     share = f"JAX reserves {gpu_share():.0%} of the card's {format_bytes(target.card.memory)}"
     # The rest of the card is for CUDA's context, NCCL's buffers and the kernels.
@@ -102,39 +107,40 @@ def gpu_notes(plan: Plan, target: Target, *, is_llama: bool) -> list[str]:
             f"a host pins {format_bytes(pinned)}, and JAX stops at {format_bytes(pinned_limit())}; the trainer lifts "
             f"that limit, and your own program should set {pinned_advice(pinned)} before JAX starts"
         )
-    if is_llama and plan.hlo and "__cudnn$fmha" not in plan.hlo:
+    if PLAIN_SCOPE in plan.hlo:
         notes.append(
             "attention holds whole score matrices, since cuDNN does not take this GPU, dtype or shape; see docs/gpus.md"
         )
     return notes
 
 
-def advise(config: Config, sizes: dict[str, int], rows_per_device: int, shards: int, remat: str | None) -> list[str]:
-    """What frees the most first. `remat` is the built-in model's, and None for another."""
-    weights, moments, rest = sizes["weights"], sizes["optimizer"], sizes.get("temporaries", 0)
-    state, zero = weights + moments, config.zero
-    options = [
-        (zero.stage < 3 and shards > 1, state + rest, "zero.stage=3 shards the weights, moments and gradients"),
-        (config.mesh.replicas > 1, state / 2, "mesh.replicas=1 shards the state over more devices"),
+def advise(spec: StepSpec, sizes: dict[str, int], rows: int, own_advice: Sequence[tuple[float, str]]) -> list[str]:
+    """The settings that would free memory, those that free the most first.
+
+    Args:
+        own_advice: the model's own settings, each with the share of the temporaries that it would free.
+    """
+    weights, moments, temporaries = sizes["weights"], sizes["optimizer"], sizes.get("temporaries", 0)
+    state, zero, axes, microbatches = weights + moments, spec.zero, spec.mesh.shape, spec.batch.microbatches
+    rows_per_device = rows // row_shards(spec.mesh) // microbatches
+    is_gpipe = spec.schedule and spec.schedule.name == "gpipe" and axes[PIPELINE] > 1
+    options = [  # whether it applies, about how many bytes it frees, and what to say
         (
-            config.pipeline.schedule == "gpipe" and config.pipeline.stages > 1,
-            rest,
-            "pipeline.schedule=1f1b keeps fewer activations",
+            zero.stage < 3 and axes[DATA] > 1,
+            state + temporaries,
+            "zero.stage=3 shards the weights, moments and gradients",
         ),
+        (axes[REPLICA] > 1, state / 2, "mesh.replicas=1 shards the state over more devices"),
+        (is_gpipe, temporaries, "pipeline.schedule=1f1b keeps fewer activations"),
+        *((temporaries, share * temporaries, line) for share, line in own_advice),
         (
-            remat not in (None, "full") and config.pipeline.stages == 1,
-            rest,
-            "model.remat=full keeps only each layer's input",
+            temporaries and rows_per_device > 1,
+            temporaries * 0.9,
+            f"batch.microbatches={microbatches * rows_per_device} runs one row at a time",
         ),
-        (
-            rest and rows_per_device > 1,
-            rest * 0.9,
-            f"batch.microbatches={config.batch.microbatches * rows_per_device} runs one row at a time",
-        ),
-        (config.precision.compute == "float32", rest / 2, "precision.compute=bfloat16 halves the activations"),
+        (spec.precision.compute == "float32", temporaries / 2, "precision.compute=bfloat16 halves the activations"),
         (not zero.offload_optimizer, moments, f"zero.offload_optimizer=true moves {format_bytes(moments)} to the host"),
         (not zero.offload_params, weights, f"zero.offload_params=true moves {format_bytes(weights)} to the host"),
-        (remat is not None and rest, rest / 3, "a shorter data.sequence_length shrinks the activations"),
         (True, 0, "a target with more devices or more memory"),
     ]
     return [line for applies, _, line in sorted(options, key=lambda option: -option[1]) if applies]

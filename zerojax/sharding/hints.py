@@ -1,64 +1,82 @@
 """Optional hints with which a model tells XLA how ZeRO should run it.
 
-None changes a result, and each does nothing outside an engine's step.
+None of them changes a result, and each does nothing outside an engine's step. They work the same inside a pipeline's
+stage, where only the pipeline axis is manual.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 from jax.sharding import PartitionSpec
 
-from zerojax.sharding.mesh import DATA, ROWS, row_shards
+from zerojax.sharding.axes import DATA, ROW_AXES, Dim, partition_spec
+from zerojax.sharding.mesh import row_shards
 
 T = TypeVar("T")
 
 
 def gather(weights: T) -> T:
-    """Puts whole copies of `weights` on every device at this point of the computation.
+    """All-gathers `weights` over the ZeRO group at this point of the computation.
 
-    Call it on one layer's weights inside a scan or a `jax.checkpoint`: only that layer is then whole
+    Call it on one layer's weights inside a scan or a `jax.checkpoint`. Only that layer is then whole
     at any time, and XLA moves weights rather than activations.
+
+    >>> layer = jax.checkpoint(lambda weights, x: x @ gather(weights)["kernel"])
+
+    Args:
+        weights: a pytree of arrays, or an NNX module.
     """
-    return _constrain(weights, PartitionSpec())
+    return constrain(weights)
 
 
 def shard_rows(activations: T) -> T:
-    """Keeps `activations` sharded by rows, as the batch is."""
-    return jax.tree.map(lambda x: _constrain(x, PartitionSpec(ROWS)) if x.ndim else x, activations)
+    """Keeps `activations` sharded by rows, as the batch is.
+
+    >>> layer = lambda kernel, x: shard_rows(x @ kernel)
+
+    Args:
+        activations: a pytree of arrays with rows first. Scalars are left alone.
+    """
+    return jax.tree.map(lambda x: constrain(x, Dim.ROWS) if x.ndim else x, activations)
+
+
+def constrain(tree: T, *dims: Dim | None) -> T:
+    """Shards the arrays of `tree` by the meanings of their first dims, and over no other axis."""
+    return jax.lax.with_sharding_constraint(tree, partition_spec(*dims)) if _is_in_step() else tree
+
+
+def per_shard(function: Callable[..., T], in_specs: Any, out_specs: Any) -> Callable[..., T]:
+    """`jax.shard_map` over all the axes that are not manual yet."""
+    axes = frozenset(jax.sharding.get_abstract_mesh().auto_axes)
+    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=axes, check_vma=False)
 
 
 def map_rows(function: Callable[..., T], weights: jax.Array, *activations: jax.Array) -> T:
-    """`function(weights, *activations)` on each device's rows, with whole weights.
+    """Runs `function(weights, *activations)` on each device's rows, with whole weights.
 
     `function` must treat rows independently and return arrays with rows first. A loop inside it
     communicates nothing: the weights' gradient is reduced once, after it.
     """
-    mesh = jax.sharding.get_abstract_mesh()
-    if not _in_step() or activations[0].shape[0] % row_shards(mesh):
+    if not (_is_in_step() and can_run_per_shard(activations[0])):
         return function(weights, *activations)
-    rows = PartitionSpec(ROWS)
-    in_specs = (PartitionSpec(), *[rows] * len(activations))
-    return jax.shard_map(function, in_specs=in_specs, out_specs=rows, check_vma=False)(weights, *activations)
+    rows = partition_spec(Dim.ROWS)
+    return per_shard(function, (PartitionSpec(), *[rows] * len(activations)), rows)(weights, *activations)
 
 
 def can_run_per_shard(activations: jax.Array) -> bool:
-    """Whether `map_rows` runs its function on one device's part, as a kernel needs: XLA cannot partition those."""
+    """Whether `map_rows` gives its function one device's arrays. Kernels need that, as XLA cannot partition them."""
     mesh = jax.sharding.get_abstract_mesh()
-    if _in_step():
+    if _is_in_step():
         return len(activations) % row_shards(mesh) == 0
     return mesh.size == 1 or (not mesh.empty and mesh.are_all_axes_manual)
 
 
-def zero_shards() -> int:
-    """The size of the ZeRO group whose placement is left to XLA: 1 in a pipeline, and outside a step."""
-    return jax.sharding.get_abstract_mesh().shape[DATA] if _in_step() else 1
+def zero_group_size() -> int:
+    """The number of devices in a ZeRO group, or 1 outside a step."""
+    return jax.sharding.get_abstract_mesh().shape[DATA] if _is_in_step() else 1
 
 
-def _in_step() -> bool:
+def _is_in_step() -> bool:
     mesh = jax.sharding.get_abstract_mesh()
-    return mesh.size > 1 and set(ROWS) <= set(mesh.auto_axes)
-
-
-def _constrain(tree: T, spec: PartitionSpec) -> T:
-    return jax.lax.with_sharding_constraint(tree, spec) if _in_step() else tree
+    return mesh.size > 1 and set(ROW_AXES) <= set(mesh.auto_axes)

@@ -8,16 +8,11 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh
 
 from zerojax.config.schema import MeshConfig
 from zerojax.errors import ConfigError, divisors
-
-REPLICA = "replica"
-PIPELINE = "pipeline"
-DATA = "data"
-ROWS = (REPLICA, DATA)
-"""The axes that a batch's rows are spread over."""
+from zerojax.sharding.axes import DATA, PIPELINE, REPLICA, ROW_AXES
 
 
 def make_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None, stages: int = 1) -> Mesh:
@@ -31,7 +26,7 @@ def make_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None, s
 
 
 def abstract_mesh(config: MeshConfig, count: int, stages: int) -> AbstractMesh:
-    """The axes for `count` devices."""
+    """The mesh's axes and their sizes for `count` devices."""
     if config.shards:
         replicas, left_over = divmod(count, config.shards * stages)
         if left_over or config.replicas not in (1, replicas):
@@ -58,7 +53,7 @@ def abstract_mesh(config: MeshConfig, count: int, stages: int) -> AbstractMesh:
 
 def row_shards(mesh: Mesh | AbstractMesh) -> int:
     """Into how many parts a batch's rows are spread. All the stages of a pipeline see the same rows."""
-    return mesh.shape[REPLICA] * mesh.shape[DATA]
+    return math.prod(mesh.shape[axis] for axis in ROW_AXES)
 
 
 def _count_slices(devices: list[jax.Device]) -> int:
@@ -67,7 +62,7 @@ def _count_slices(devices: list[jax.Device]) -> int:
 
 
 def _within_slices(config: MeshConfig, slices: int, stages: int) -> MeshConfig:
-    """Unless the config sets the mesh: the fewest replicas that keep each ZeRO group inside a slice."""
+    """Chooses the fewest replicas that keep each ZeRO group inside a slice, unless the config sets the mesh."""
     is_set = config.shards or "replicas" in config.model_fields_set
     return config if is_set else MeshConfig(replicas=slices // math.gcd(slices, stages))
 
@@ -99,9 +94,3 @@ def platform_of(mesh: Mesh | AbstractMesh) -> str:
     device = mesh.abstract_mesh.abstract_device
     platform = jax.default_backend() if device is None else device.platform
     return "gpu" if platform in ("cuda", "rocm") else platform
-
-
-def axes_by_dim(spec: PartitionSpec, ndim: int) -> list[tuple[str, ...]]:
-    """For each dim of an array, the mesh axes that it is sharded over."""
-    entries = [*spec, *[None] * (ndim - len(spec))]
-    return [() if axes is None else (axes,) if isinstance(axes, str) else tuple(axes) for axes in entries]

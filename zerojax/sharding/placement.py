@@ -1,4 +1,4 @@
-"""ZeRO is placement: a leaf's shape and the stage give its shardings, and XLA's partitioner does the rest.
+"""Where an array lives, and the padded form in which it is stored there.
 
 JAX passes an array in or out of `jit` only if its shards are equal, so a leaf with no dim that divides
 is stored with zeros at the end of one dim. Inside `jit` shards may be uneven, and XLA pads them in the
@@ -7,8 +7,6 @@ same way, so `unpack` and `pack` move no data between devices and no computation
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +15,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from zerojax.compat import in_pinned_memory
-from zerojax.config.schema import ZeroConfig
-from zerojax.sharding.mesh import DATA, PIPELINE, axes_by_dim
-
-_TOLERABLE_PADDING = 1.05
-_FAR_LONGER = 8
+from zerojax.sharding.axes import axes_by_dim
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +44,7 @@ class Placement:
     @property
     def stored_shape(self) -> tuple[int, ...]:
         shards = (math.prod(self.sharding.mesh.shape[axis] for axis in axes) for axes in self.axes)
-        return tuple(_round_up(size, count) for size, count in zip(self.shape, shards, strict=True))
+        return tuple(round_up(size, count) for size, count in zip(self.shape, shards, strict=True))
 
     def splits(self, axis: str) -> bool:
         return any(axis in axes for axes in self.axes)
@@ -61,7 +55,7 @@ class Placement:
         return Placement(self.shape, self.sharding.update(spec=spec))
 
     def unpadded(self) -> "Placement":
-        """For an array that a user will see: the same if it needs no padding, and otherwise replicated."""
+        """The placement for a copy that a user will see: this one if it needs no padding, and otherwise replicated."""
         return self.on_device() if self.stored_shape == self.shape else replicated(self.shape, self.sharding.mesh)
 
     def bytes_per_device(self, dtype: DTypeLike) -> int:
@@ -73,7 +67,7 @@ class Placement:
         return jax.lax.with_sharding_constraint(logical, self.sharding)
 
     def pack(self, logical: jax.Array) -> jax.Array:
-        """Under `jit`: the array as it is stored. One in host memory is so already."""
+        """Under `jit`: the array as it is stored. An array in host memory already has that form."""
         if _is_on_host(logical):
             return logical
         stored = logical
@@ -95,7 +89,7 @@ class Placement:
         return self.unpack(array) if _is_on_host(array) else array
 
     def rows(self, count: int) -> "Placement":
-        """Of `count` indices along the first dim, which must not be sharded."""
+        """The placement of `count` indices of the first dim. If that is not all of them, it must not be sharded."""
         return dataclasses.replace(self, shape=(count, *self.shape[1:]))
 
 
@@ -103,74 +97,8 @@ def _is_on_host(array: jax.Array) -> bool:
     return jax.typeof(array).memory_space == jax.memory.Space.Host
 
 
-class LeafLayout(NamedTuple):
-    """Where each copy of one parameter lives."""
-
-    master: Placement
-    working: Placement | None  # a second copy in the compute dtype, if the stage keeps one
-    accumulator: Placement
-    optimizer: Placement  # where the update is computed, from the gradient once it is reduced
-    moments: Placement  # the same, or that in host memory
-
-
-def lay_out(
-    shape: tuple[int, ...], mesh: Mesh, config: ZeroConfig, *, mixed_precision: bool, stacked: bool = False
-) -> LeafLayout:
-    """The placements of a leaf of `shape` at `config.stage`. docs/zero.md has the table.
-
-    In a pipeline, a `stacked` leaf has its layers on their stages, and any other is stored once over all stages.
-    """
-    large = math.prod(shape) >= max(config.min_shard_size, 2)
-    zero = (DATA,) if large and config.stage > 0 else ()
-    if stacked:
-        within = [sharded(shape[1:], mesh, axes).sharding.spec for axes in ((), zero)]
-        whole, part = (Placement(shape, NamedSharding(mesh, PartitionSpec(PIPELINE, *spec))) for spec in within)
-    else:
-        stages = (PIPELINE,) if large and mesh.shape[PIPELINE] > 1 else ()
-        is_streamed = config.offload_optimizer or config.offload_params
-        whole, part = (sharded(shape, mesh, axes, by_rows=is_streamed) for axes in (stages, zero + stages))
-    has_working_copy = mixed_precision and config.stage in (1, 2) and not config.offload_params
-
-    def stored(placement: Placement, host: bool) -> Placement:
-        return dataclasses.replace(placement, host=host and math.prod(shape) > 1)
-
-    # Beside a working copy, only the optimizer reads the master.
-    master_on_host = config.offload_params or (config.offload_optimizer and has_working_copy)
-    return LeafLayout(
-        master=stored(part if config.stage == 3 or has_working_copy else whole, master_on_host),
-        working=whole if has_working_copy else None,
-        accumulator=part if config.stage >= 2 else whole,
-        optimizer=part,
-        moments=stored(part, config.offload_optimizer),
-    )
-
-
 def replicated(shape: tuple[int, ...], mesh: Mesh | AbstractMesh) -> Placement:
     return Placement(shape, NamedSharding(mesh, PartitionSpec()))
-
-
-def sharded(
-    shape: tuple[int, ...], mesh: Mesh | AbstractMesh, axes: Sequence[str], *, by_rows: bool = False
-) -> Placement:
-    """One dim of `shape` over `axes`: the first of those that need the least padding.
-
-    Its shards are the longest runs of memory, which collectives move without transposing them. A far longer dim,
-    such as a vocabulary, comes before it.
-
-    `by_rows` says that the leaf will be taken a few indices of its first dim at a time.
-    """
-    shards = math.prod(mesh.shape[axis] for axis in axes)
-    if shards == 1 or math.prod(shape) <= 1:
-        return replicated(shape, mesh)
-
-    def cost(dim: int) -> tuple[float, bool, float, bool]:
-        growth = _round_up(shape[dim], shards) / shape[dim]
-        # Above rank 2 the first dim may be a stack of layers, and a scan wants a part of each on every device.
-        may_be_stack = dim == 0 and (len(shape) > 2 or by_rows)
-        return max(growth, _TOLERABLE_PADDING), may_be_stack, growth, _FAR_LONGER * shape[dim] <= max(shape)
-
-    dim = min(range(len(shape)), key=cost)
-    return Placement(shape, NamedSharding(mesh, PartitionSpec(*[None] * dim, tuple(axes))))
 
 
 def placement_of(array: jax.Array | jax.ShapeDtypeStruct) -> Placement | None:
@@ -184,5 +112,5 @@ def placement_of(array: jax.Array | jax.ShapeDtypeStruct) -> Placement | None:
     return Placement(tuple(array.shape), sharding)
 
 
-def _round_up(size: int, multiple: int) -> int:
+def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple

@@ -1,4 +1,4 @@
-"""`python -m zerojax.train`: trains the built-in Llama, or a pretrained one, on text."""
+"""`python -m zerojax.train`: runs a task, with metrics and checkpoints, on one host or many."""
 
 from zerojax.config import ConfigSource
 from zerojax.engine import Engine

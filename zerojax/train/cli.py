@@ -9,10 +9,11 @@ import jax
 
 from zerojax.commands import run_command
 from zerojax.errors import ConfigError, ZerojaxError
-from zerojax.sharding.memory import lift_pinned_limit
+from zerojax.offload.limits import lift_pinned_limit
+from zerojax.tasks import resolve_task
 from zerojax.train import cluster
 from zerojax.train.compilation_cache import keep_compiled_programs
-from zerojax.train.settings import as_yaml, trainer_config, with_model
+from zerojax.train.settings import as_yaml, trainer_config
 
 __all__ = ["keep_compiled_programs", "main"]
 
@@ -34,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _train(arguments: argparse.Namespace) -> None:
     config = trainer_config(arguments.sources)
     if arguments.print_config:
-        print(as_yaml(with_model(config)[0]), end="")
+        print(as_yaml(resolve_task(config)[0]), end="")
         return
     if not 0 < arguments.timeout < 1e6:
         raise ConfigError(f"--timeout should be a positive number of seconds; got {arguments.timeout:g}")
@@ -66,7 +67,7 @@ def _explain(error: Exception) -> str:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m zerojax.train",
-        description="Trains a Llama on text, with metrics and checkpoints in run.dir. The same command again resumes.",
+        description="Trains a language model, with metrics and checkpoints in run.dir. The same command again resumes.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

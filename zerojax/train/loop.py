@@ -1,4 +1,4 @@
-"""Wires the model, the data and the engine together, and runs the steps."""
+"""Wires a task and the engine together, and runs the steps."""
 
 import contextlib
 import logging
@@ -7,30 +7,26 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from flax import nnx
 
 from zerojax.checkpoint import read_manifest
 from zerojax.config import Config
 from zerojax.config.comparing import changed_keys
-from zerojax.data import Dataset, Tokenizer, open_dataset
-from zerojax.data.batches import batches
-from zerojax.data.documents import DocumentReader
+from zerojax.data.batches import batches, one_pass
+from zerojax.data.rows import Subset
 from zerojax.engine import Engine, initialize
-from zerojax.engine.batches import check_length
-from zerojax.engine.settling import settle_batch
+from zerojax.engine.batches import resolve_batch
 from zerojax.errors import ConfigError, format_list
 from zerojax.export.run import check_target, export, has_assets, write_assets
 from zerojax.hosts import Hosts
-from zerojax.models import Llama, language_model_loss, load_pretrained
-from zerojax.models.sampling import check_prompt
-from zerojax.sharding.memory import lift_pinned_limit
+from zerojax.offload.limits import lift_pinned_limit
+from zerojax.pipeline.units import check_length
 from zerojax.sharding.mesh import make_mesh
+from zerojax.tasks import Task, TaskData, resolve_task
 from zerojax.train.compilation_cache import drop_unless_shared
-from zerojax.train.evaluation import held_out_loss, sample, sample_prompt
+from zerojax.train.peaks import peak_flops
 from zerojax.train.profiling import Profiler
 from zerojax.train.reporter import Reporter
 from zerojax.train.run_directory import RunDirectory
-from zerojax.train.settings import with_model
 from zerojax.train.stopping import StopRequest
 
 _log = logging.getLogger("zerojax")
@@ -45,9 +41,10 @@ def run(config: Config, seconds: float, *, may_exit: bool = False) -> Engine | N
     given = config.model_dump(mode="json", exclude={"data": {"path", "cache_dir"}, "eval": {"path"}})
     _check_hosts_agree(hosts, given, seconds)  # the same text may lie elsewhere on each host
     drop_unless_shared(hosts, seconds)
-    config, tokenizer = hosts.all_succeed("fetch the model", lambda: with_model(config), _PATIENCE)
-    config = settle_batch(config, make_mesh(config.mesh, None, config.pipeline.stages))
-    folder, engine = RunDirectory(config), None
+    config, task = hosts.all_succeed("fetch the model", lambda: resolve_task(config), _PATIENCE)
+    batch = resolve_batch(config.batch, make_mesh(config.mesh, None, config.pipeline.stages))
+    config = config.model_copy(update={"batch": batch})
+    folder, engine = RunDirectory(config.run, config.checkpoint, config.model_dump(mode="json")), None
     with contextlib.ExitStack() as claim:
         hosts.from_leader("claim run.dir", lambda: claim.enter_context(folder.claimed()), seconds)
         step = hosts.from_leader("read run.dir", folder.steps_done, seconds)
@@ -56,12 +53,12 @@ def run(config: Config, seconds: float, *, may_exit: bool = False) -> Engine | N
         if step >= config.run.steps:
             _say(f"{folder.path} is already finished, at step {step}; raise run.steps to extend it")
             if out:
-                hosts.from_leader("keep the tokenizer", lambda: _prepare_export(folder, tokenizer), _PATIENCE)
+                hosts.from_leader("keep the tokenizer", lambda: _prepare_export(folder, task), _PATIENCE)
         else:
-            data = _open_data(config, tokenizer, hosts, seconds)
-            engine = _start(folder, data, step, hosts, seconds)
+            data = _open_data(task, hosts, seconds)
+            engine = _start(config, task, data, folder, step, hosts, seconds)
             with StopRequest(hosts, seconds, may_exit=may_exit) as stop:
-                step = _run_steps(engine, data, folder, stop, step, hosts.is_leader)
+                step = _run_steps(engine, task, data, folder, stop, step, hosts.is_leader)
             if step < config.run.steps:
                 saved = (
                     "saved; the same command resumes"
@@ -70,7 +67,7 @@ def run(config: Config, seconds: float, *, may_exit: bool = False) -> Engine | N
                 )
                 _say(f"stopped by a signal at step {step}: {saved}")
                 return engine
-            if (text := sample(engine, data)) and hosts.is_leader:
+            if (text := task.sample(engine)) and hosts.is_leader:
                 _say(f"sample:\n{text}")
                 (folder.path / "sample.txt").write_text(text, "utf-8")
             _say(f"done: {folder.metrics.path}" + f" on {socket.gethostname()}" * (len(hosts.processes) > 1))
@@ -84,60 +81,67 @@ def _say(text: str) -> None:
         print(text, flush=True)
 
 
-def _prepare_export(folder: RunDirectory, tokenizer: Tokenizer) -> None:
+def _prepare_export(folder: RunDirectory, task: Task) -> None:
     """After a restart, process 0 may be on a host that has the checkpoints, but not the rest of the run's folder."""
     if not has_assets(folder.path):
         folder.write_config()
-        write_assets(folder.path, folder.config, DocumentReader(folder.config.data, tokenizer))
+        write_assets(folder.path, task)
 
 
-def _open_data(config: Config, tokenizer: Tokenizer, hosts: Hosts, seconds: float) -> Dataset:
-    vocab_size = config.model.vocab_size
-    data = hosts.all_succeed(
-        "read the data", lambda: open_dataset(config.data, config.eval, tokenizer, vocab_size), _PATIENCE
-    )
+def _open_data(task: Task, hosts: Hosts, seconds: float) -> TaskData:
+    data = hosts.all_succeed("read the data", task.open_data, _PATIENCE)
     _check_hosts_agree(
         hosts, {"the text's fingerprint": data.fingerprint, "held-out rows": data.held_out.size}, seconds
     )
-    if config.sample.tokens:
-        check_prompt(sample_prompt(config.sample.prompt, data), vocab_size)
     return data
 
 
-def _start(folder: RunDirectory, data: Dataset, step: int, hosts: Hosts, seconds: float) -> Engine:
+def _start(
+    config: Config, task: Task, data: TaskData, folder: RunDirectory, step: int, hosts: Hosts, seconds: float
+) -> Engine:
     """The engine at `step`, with the folder made ready for the steps after it."""
-    config = folder.config
-
-    def build() -> Llama:
-        if config.model.pretrained and not step:
-            return load_pretrained(config.model.pretrained, config)
-        return Llama(config.model, nnx.Rngs(config.seed))
-
-    engine = hosts.all_succeed("build the model", lambda: initialize(build, language_model_loss, config), _PATIENCE)
-    _say(f"{engine.summary()}\n{_describe(config, data)}")
+    engine = hosts.all_succeed(
+        "build the model",
+        lambda: initialize(lambda: task.build(needs_values=not step), task.loss_fn, config),
+        _PATIENCE,
+    )
+    _say(f"{engine.summary()}\n{_describe(config, task, data)}")
     if step:
         engine.load(folder.checkpoints, step)
         _say(f"resuming from step {step} in {folder.checkpoints}")
         if hosts.is_leader and read_manifest(folder.checkpoints, step).extra != {"data": data.fingerprint}:
             _log.warning("the text is not the one that the checkpoint was trained on")
-    hosts.from_leader("start", lambda: folder.start(engine, step), seconds)
-    hosts.from_leader("keep the tokenizer", lambda: write_assets(folder.path, config, data.reader), _PATIENCE)
+    hosts.from_leader("start", lambda: folder.start(step, _layout(engine)), seconds)
+    hosts.from_leader("keep the tokenizer", lambda: write_assets(folder.path, task), _PATIENCE)
     return engine
 
 
-def _describe(config: Config, data: Dataset) -> str:
+def _layout(engine: Engine) -> dict[str, Any]:
+    return {
+        "mesh": dict(engine.mesh.shape),
+        "ticks": engine.schedule.ticks if engine.schedule else engine.config.batch.microbatches,
+        "bubble": float(engine.schedule.bubble) if engine.schedule else 0.0,
+        "processes": len({device.process_index for device in engine.mesh.devices.flat}),
+        "zero_stage": engine.config.zero.stage,
+        "bytes_per_device": engine.summary().bytes_per_device,
+    }
+
+
+def _describe(config: Config, task: Task, data: TaskData) -> str:
     assert config.batch.size
     held_out = f"{data.held_out.size:,} held out" if data.held_out.size else "none held out"
     if config.eval.every and not data.held_out.size:
         held_out += " (too few; raise eval.fraction or set eval.path)"
     passes = config.run.steps * config.batch.size / data.training.size
     return (
-        f"data: {data.training.rows.corpus.tokens:,} tokens, {data.training.size:,} rows to train on and {held_out}; "
-        f"{config.run.steps} steps of {config.batch.size} rows x {config.data.sequence_length} make {passes:.3g} passes"
+        f"data: {data.amount}, {data.training.size:,} rows to train on and {held_out}; "
+        f"{config.run.steps} steps of {config.batch.size} rows x {task.tokens_per_row} make {passes:.3g} passes"
     )
 
 
-def _run_steps(engine: Engine, data: Dataset, folder: RunDirectory, stop: StopRequest, step: int, logs: bool) -> int:
+def _run_steps(
+    engine: Engine, task: Task, data: TaskData, folder: RunDirectory, stop: StopRequest, step: int, logs: bool
+) -> int:
     """Steps on from `step` to the end or a signal, and returns the last step, whose checkpoint is complete."""
     config = engine.config
     rows, every, last = config.batch.size, config.checkpoint.every, config.run.steps
@@ -145,13 +149,20 @@ def _run_steps(engine: Engine, data: Dataset, folder: RunDirectory, stop: StopRe
     stream = batches(
         data.training, rows=rows, seed=config.seed, first_row=engine.rows_seen, local_rows=engine.local_rows(rows)
     )
-    reporter = Reporter(folder if logs else None, engine, step + 1)
+    peak = peak_flops(engine.mesh.devices.flat[0].device_kind)
+    reporter = Reporter(
+        folder if logs else None,
+        range(step + 1, last + 1),
+        tokens_per_step=rows * task.tokens_per_row,
+        seconds_at_peak=peak and rows * task.flops_per_row(engine.update_specs) / (peak * engine.mesh.size),
+        tensorboard=config.report.tensorboard,
+    )
     profiler = Profiler(folder.path, config.report.profile_steps, step + 1, last)
 
     def evaluate() -> None:
         if data.held_out.size and (step % config.eval.every == 0 or step == last):
             with reporter.paused():
-                reporter.add_evaluation(step, held_out_loss(engine, data.held_out))
+                reporter.add_evaluation(step, _held_out_loss(engine, data.held_out, rows))
 
     def save() -> None:
         reporter.flush()  # first, or a resume could find a checkpoint whose step has no line
@@ -175,11 +186,21 @@ def _run_steps(engine: Engine, data: Dataset, folder: RunDirectory, stop: StopRe
     return step
 
 
+def _held_out_loss(engine: Engine, source: Subset, rows: int) -> dict[str, float]:
+    """The mean `loss` over all that the loss counts in `source`, and that `count`."""
+    total = count = 0.0
+    for batch in one_pass(source, rows=rows, local_rows=engine.local_rows(rows)):
+        result = engine.evaluate(batch)
+        total += float(result["loss"]) * float(result["count"])
+        count += float(result["count"])
+    return {"loss": total / max(count, 1), "count": round(count)}
+
+
 def _check_hosts_agree(hosts: Hosts, own: dict[str, Any], seconds: float) -> None:
     (first, expected), *others = hosts.exchange("compare configs", own, seconds).items()
     for process, theirs in others:
         if changes := changed_keys(expected, theirs):
             raise ConfigError(
-                f"processes {first} and {process} have different configs or data: {format_list(changes, 12)}; "
-                "start all of them with the same files and settings"
+                f"processes {first} and {process} have different configs or data: "
+                f"{format_list(map(str, changes), 12)}; start all of them with the same files and settings"
             )

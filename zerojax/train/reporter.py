@@ -7,9 +7,7 @@ from typing import Any, Self
 
 import jax
 
-from zerojax.engine import Engine
 from zerojax.errors import DivergedError
-from zerojax.models.flops import flops_per_token, peak_flops
 from zerojax.train.curves import draw_losses
 from zerojax.train.progress import Progress
 from zerojax.train.run_directory import RunDirectory
@@ -20,13 +18,19 @@ _SECONDS_BETWEEN_PICTURES = 60
 class Reporter:
     """Without a `folder`, as on every process but the leader, it reports nothing."""
 
-    def __init__(self, folder: RunDirectory | None, engine: Engine, first_step: int) -> None:
-        config, length = engine.config, engine.config.data.sequence_length
-        self._folder, self._first_step = folder, first_step
-        self._tokens_per_step = (config.batch.size or 0) * length
-        peak = peak_flops(engine.mesh.devices.flat[0].device_kind)
-        self._peak_tokens = peak and peak * engine.mesh.size / flops_per_token(config.model, engine.treatments, length)
-        self._progress = Progress(first_step, config.run.steps, self._tokens_per_step)
+    def __init__(
+        self,
+        folder: RunDirectory | None,
+        steps: range,
+        *,
+        tokens_per_step: int,
+        seconds_at_peak: float | None,
+        tensorboard: bool,
+    ) -> None:
+        """`seconds_at_peak` is how long a step would take at the devices' peak FLOP/s, if that is known."""
+        self._folder, self._first_step, self._tensorboard = folder, steps.start, tensorboard
+        self._tokens_per_step, self._seconds_at_peak = tokens_per_step, seconds_at_peak
+        self._progress = Progress(steps.start, steps.stop - 1, tokens_per_step)
         self._events: Any = None
         self._open = contextlib.ExitStack()
         self._running: dict[str, Any] | None = None
@@ -35,7 +39,7 @@ class Reporter:
     def __enter__(self) -> Self:
         if self._folder:
             self._open.enter_context(self._progress)
-            if self._folder.config.report.tensorboard:
+            if self._tensorboard:
                 from tensorboardX import SummaryWriter
 
                 # TensorBoard hides what an earlier start logged from `purge_step` on.
@@ -85,8 +89,8 @@ class Reporter:
             record = {"step": 0} | {name: value.item() for name, value in jax.device_get(metrics).items()}
             started, self._clock = self._clock, time.perf_counter()
             record["tokens_per_second"] = self._tokens_per_step / (self._clock - started)
-            if self._peak_tokens:
-                record["mfu"] = record["tokens_per_second"] / self._peak_tokens
+            if self._seconds_at_peak:
+                record["mfu"] = self._seconds_at_peak / (self._clock - started)
             self._folder.metrics.append(record)
             self._progress.show(record)
             self._add_events("train", record.pop("step"), record)

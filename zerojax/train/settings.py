@@ -8,9 +8,7 @@ import yaml
 
 from zerojax.config import Config, ConfigSource, load_config
 from zerojax.config.loading import is_setting
-from zerojax.data.tokenizer import BYTES, Tokenizer
 from zerojax.errors import ConfigError
-from zerojax.models import resolve
 
 _DEFAULT_ROWS = 16
 _PACKAGE = Path(__file__).parent.parent
@@ -36,15 +34,6 @@ def as_yaml(config: Config) -> str:
     is_derived = config.batch.rows_per_device and "microbatches" not in config.batch.model_fields_set
     keys = config.model_dump(mode="json", exclude={"batch": {"microbatches"}} if is_derived else None)
     return yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)
-
-
-def with_model(config: Config) -> tuple[Config, Tokenizer]:
-    """Fills in what the pretrained model or the tokenizer decides, which may take a download."""
-    config = resolve(config)
-    tokenizer = Tokenizer(config.data.tokenizer or config.model.pretrained or BYTES)
-    if "vocab_size" not in config.model.model_fields_set:
-        config = load_config(config, {"model": {"vocab_size": tokenizer.size}})
-    return config, tokenizer
 
 
 def _or_shipped(source: ConfigSource) -> ConfigSource:

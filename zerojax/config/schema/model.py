@@ -14,6 +14,7 @@ from zerojax.config.schema.fields import (
     as_list,
     not_empty,
 )
+from zerojax.families import FAMILIES, OPTIONS, Family
 
 
 class RopeScalingConfig(Section):
@@ -55,7 +56,7 @@ class LoraConfig(Section):
 
 
 class ModelConfig(Section):
-    architecture: Literal["llama", "mistral", "qwen2", "qwen3"] = "llama"
+    architecture: Literal[*FAMILIES] = "llama"  # type: ignore[valid-type]
     """Qwen2 adds biases to queries, keys and values, and Qwen3 norms to queries and keys."""
     layers: Count = 4
     """Decoder blocks."""
@@ -95,6 +96,10 @@ class ModelConfig(Section):
     lora: LoraConfig | None = None
     """[Adapters](fine-tuning.md#training-part-of-a-model). Setting any of its keys switches them on."""
 
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.architecture]
+
     def spelled_out(self) -> Self:
         """The same model, with no size left to be derived."""
         sizes = {"kv_heads": self.heads, "head_width": self.width // self.heads, "mlp_width": 3 * self.width}
@@ -103,10 +108,10 @@ class ModelConfig(Section):
     @model_validator(mode="after")
     def _architecture_has_the_options(self) -> Self:
         """So that every model can be exported."""
-        options = {"sliding_window": ["mistral"], "attention_bias": ["llama", "qwen3"], "mlp_bias": ["llama"]}
-        for option, architectures in options.items():
-            if getattr(self, option) and self.architecture not in architectures:
-                raise ValueError(f"{option} needs model.architecture {' or '.join(architectures)}")
+        for option in OPTIONS:
+            if getattr(self, option) and option not in self.family.options:
+                having = [name for name, family in FAMILIES.items() if option in family.options]
+                raise ValueError(f"{option} needs model.architecture {' or '.join(having)}")
         return self
 
     @model_validator(mode="after")

@@ -1,0 +1,82 @@
+"""Takes the state to host memory and hands it to the checkpoint writer."""
+
+import concurrent.futures
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from zerojax.checkpoint import writer
+from zerojax.checkpoint.arrays import APPLIED, StateArray, training
+from zerojax.checkpoint.counts import count_names, to_count
+from zerojax.checkpoint.directory import PathLike
+from zerojax.checkpoint.manifest import STATE, WEIGHTS, ArrayRecord, Manifest
+from zerojax.checkpoint.pieces import Pieces
+from zerojax.errors import CheckpointError
+from zerojax.hosts import Hosts
+from zerojax.params.spec import ParamSpecs
+from zerojax.sharding.placement import replicated
+from zerojax.sharding.transfer import local_regions, to_regions
+
+
+def save(
+    directory: PathLike,
+    arrays: Mapping[StateArray, jax.Array],
+    params: ParamSpecs,
+    mesh: Mesh,
+    *,
+    step: int,
+    rows_seen: int,
+    config: dict[str, Any],
+    extra: Any,
+    keep: int | None,
+    overwrite: bool,
+    seconds: float,
+) -> concurrent.futures.Future[None]:
+    """Returns once the next step may overwrite `arrays`. `Manifest` and `Engine.save` describe the keywords."""
+    if keep is not None and (not isinstance(keep, int) or keep < 1):
+        raise CheckpointError(f"keep should be 1 or more, or None to keep every checkpoint; got {keep!r}")
+    try:
+        extra = json.loads(json.dumps(extra, default=_as_number))
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"extra should be made of dicts, lists, strings and numbers: {error}") from None
+    items = _on_the_host({array: value for array, value in arrays.items() if array.item}, params, mesh)
+    manifest = Manifest(
+        step=step,
+        rows_seen=rows_seen,
+        config=config,
+        extra=extra,
+        arrays={
+            item: {name: ArrayRecord(shape=pieces.shape, dtype=pieces.dtype.name) for name, pieces in named.items()}
+            for item, named in items.items()
+        },
+        training={path: training(param.update) for path, param in params.items()},
+    )
+    return writer.save(directory, manifest, items, Hosts.of(mesh), keep=keep, overwrite=overwrite, seconds=seconds)
+
+
+def _on_the_host(
+    arrays: Mapping[StateArray, jax.Array], params: ParamSpecs, mesh: Mesh
+) -> dict[str, dict[str, Pieces]]:
+    """The pieces that this process writes, by item and name."""
+    items: dict[str, dict[str, Pieces]] = {WEIGHTS: {}, STATE: {}}
+    regions = to_regions(list(arrays.values()), [array.placement for array in arrays])
+    for (array, value), pieces in zip(arrays.items(), regions, strict=True):
+        filled = {region: piece for region, piece in pieces.items() if piece.size}
+        shard_shape = value.sharding.shard_shape(value.shape)
+        items[str(array.item)][array.name] = Pieces(array.placement.shape, array.dtype, shard_shape, filled)
+    applied = next(int(value) for array, value in arrays.items() if (array.item, array.name) == (STATE, APPLIED))
+    for path, name in count_names(params).items():
+        count = to_count(params[path].update, applied)
+        own = {region: count for region, is_first in local_regions(replicated(count.shape, mesh)).items() if is_first}
+        items[STATE][name] = Pieces(count.shape, count.dtype, count.shape, own)
+    return items
+
+
+def _as_number(value: Any) -> Any:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic) or value.ndim:
+        raise TypeError(f"it has a {type(value).__name__}")
+    return value.item()

@@ -1,1 +1,0 @@
-"""Between an engine's state and the named arrays of a checkpoint."""

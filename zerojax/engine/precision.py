@@ -1,0 +1,43 @@
+"""The compute dtype, and float16's loss scale, which grows so that small gradients survive and halves on overflow."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from zerojax.config.schema import LossScaleConfig, PrecisionConfig
+from zerojax.kernels.gpus import compute_capability, half_dtype
+from zerojax.sharding.mesh import platform_of
+from zerojax.trees import Arrays
+
+_LARGEST = 2.0**64  # a loss with no gradient would otherwise double it until it is infinite
+
+
+def compute_dtype(config: PrecisionConfig, mesh: Mesh) -> np.dtype:
+    automatic = {"cpu": "float32", "gpu": half_dtype(compute_capability(mesh))}.get(platform_of(mesh), "bfloat16")
+    return jnp.dtype(automatic if config.compute == "auto" else config.compute)
+
+
+def first_scale(config: LossScaleConfig) -> Arrays:
+    """A static scale has no state, so the config decides it even after a checkpoint is loaded."""
+    if not config.dynamic:
+        return {}
+    return {"scale": jnp.float32(config.initial), "clean_steps": jnp.int32(0), "patience": jnp.int32(config.hysteresis)}
+
+
+def next_scale(
+    config: LossScaleConfig, state: Arrays, overflowed: jax.Array, applied: jax.Array
+) -> tuple[Arrays, jax.Array]:
+    """The state after a step, and whether the step overflowed at a scale that can still fall."""
+    if not state:
+        return state, jnp.bool_(False)
+    scale, clean_steps, patience = state["scale"], state["clean_steps"] + applied, state["patience"]
+    grows, shrinks = clean_steps >= config.window, overflowed & (patience <= 1)
+    refills = grows | (applied & config.refill_each_step)
+    grown = jnp.where(grows, jnp.minimum(2 * scale, _LARGEST), scale)
+    after = {
+        "scale": jnp.where(shrinks, jnp.maximum(scale / 2, config.minimum), grown),
+        "clean_steps": jnp.where(grows | overflowed, 0, clean_steps),
+        "patience": jnp.where(refills, config.hysteresis, jnp.maximum(patience - overflowed, 1)),
+    }
+    return after, overflowed & (scale > config.minimum)

@@ -1,0 +1,107 @@
+"""What a loss function may return, brought into one form."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from zerojax.errors import ConfigError
+from zerojax.trees import PyTree, by_path
+
+LossFn = Callable[[Any, Any, jax.Array], Any]
+"""`(model, batch, key)` to a scalar mean, `(mean, metrics)` or a `Loss`."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    """A loss as a sum and a count. A step's loss is all its totals over all its counts.
+
+    Return one whenever rows count unequally, as with padding, so that the result does not depend on
+    how the batch is cut into microbatches.
+
+    >>> def loss_fn(model, batch, key):
+    ...     errors = (model(batch["x"]) - batch["y"]) ** 2
+    ...     return Loss(total=jnp.sum(errors * batch["mask"]), count=batch["mask"].sum())
+
+    Attributes:
+        total: the sum of the loss over whatever is counted.
+        count: how many tokens, examples or units of weight that was. It is not differentiated.
+        metrics: means over the same things, by name.
+        state: Linen's updated collections, such as `{"batch_stats": ...}`.
+    """
+
+    total: ArrayLike
+    count: ArrayLike = 1
+    metrics: Mapping[str, Any] | None = None
+    state: PyTree = None
+
+
+class LossSums(NamedTuple):
+    """A loss and its metrics as sums in float32, which add up across microbatches."""
+
+    total: jax.Array
+    count: jax.Array  # type: ignore[assignment]
+    metrics: dict[str, Any]  # each mean times the count
+
+    def means(self) -> dict[str, Any]:
+        """`loss` and the metrics; zeros if nothing was counted."""
+        sums = {"loss": self.total, **self.metrics}
+        return jax.tree.map(lambda value: jnp.where(self.count == 0, 0.0, value / self.count), sums)
+
+
+def to_sums(result: Any, rows: float) -> tuple[LossSums, PyTree]:
+    """The sums and the returned state in a loss function's `result` for `rows` rows."""
+    if isinstance(result, LossSums):
+        return result, None
+    if isinstance(result, Loss):
+        total, count = (
+            checked_scalar(result.total, "Loss.total", ".sum()"),
+            checked_scalar(result.count, "Loss.count", ".sum()"),
+        )
+        metrics, state = result.metrics, result.state
+    else:
+        mean, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+        total, count, state = checked_scalar(mean, "the loss", ".mean()") * rows, jnp.float32(rows), None
+    count = jax.lax.stop_gradient(count)
+    # A mean over nothing is usually 0/0, which must not spoil the other microbatches.
+    weighted = jax.tree.map(
+        lambda value: jnp.where(count == 0, 0.0, jnp.asarray(value, jnp.float32) * count),
+        checked_metrics(metrics),
+    )
+    return LossSums(total, count, weighted), state
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | np.number | int | float)
+
+
+def checked_scalar(value: Any, name: str, reduction: str) -> jax.Array:
+    if not _is_numeric(value):
+        raise ConfigError(
+            f"{name} should be a scalar, but is a {type(value).__name__}; "
+            "a loss function returns a scalar mean, (mean, metrics) or zerojax.Loss(total=, count=)"
+        )
+    if jnp.shape(value) != ():
+        raise ConfigError(f"{name} should be a scalar, but has shape {jnp.shape(value)}; reduce it with {reduction}")
+    return jnp.asarray(value, jnp.float32)
+
+
+def checked_metrics(metrics: Any) -> dict[str, Any]:
+    if metrics is None:
+        return {}
+    if not isinstance(metrics, Mapping):
+        raise ConfigError(
+            f"the loss's metrics should be a dict, such as {{'accuracy': value}}; got a {type(metrics).__name__}"
+        )
+    for name in metrics:
+        if not isinstance(name, str):
+            raise ConfigError(f"a metric's name should be a string; got {name!r}")
+    for path, value in by_path(metrics).items():
+        if not _is_numeric(value):
+            raise ConfigError(f"the metric '{path}' should be a number or an array; got a {type(value).__name__}")
+    return dict(metrics)

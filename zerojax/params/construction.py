@@ -1,0 +1,160 @@
+"""Gets a model's arrays into their shards, without any device holding more than its own."""
+
+import contextlib
+import contextvars
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import flax
+import jax
+import jax.numpy as jnp
+from flax import linen, nnx
+from jax.typing import DTypeLike
+
+from zerojax.config.schema import MeshConfig, ZeroConfig
+from zerojax.errors import ConfigError
+from zerojax.params.adapters import ModelAdapter, ModelArrays, split
+from zerojax.sharding.mesh import make_mesh
+from zerojax.sharding.stored import make_stored, pack
+from zerojax.sharding.transfer import Streamed, to_devices
+from zerojax.sharding.zero import zero_placements
+
+Dtypes = Mapping[str, DTypeLike]
+"""The dtype of each parameter, by path."""
+
+_building = contextvars.ContextVar("building", default=False)
+
+
+class ModelSource(NamedTuple):
+    """A model whose arrays are known by shape and not yet placed."""
+
+    adapter: ModelAdapter
+    shapes: ModelArrays  # with parameters in float32
+    materialize: Callable[[ModelArrays, Dtypes], ModelArrays]  # from placements to stored arrays
+
+
+def open_model(model: Any) -> ModelSource:
+    """Reads the shapes of a model, or of the model that a builder returns, without allocating anything."""
+    is_builder = callable(model) and not isinstance(model, nnx.Module | linen.Module)
+    # Equinox's modules, for one, are callable too, but are pytrees of their arrays.
+    if is_builder and (isinstance(model, jax.tree_util.Partial) or jax.tree.leaves(model) == [model]):
+        return _from_builder(model)
+    return _from_arrays(model)
+
+
+def sharded_model(builder: Callable[[], Any], dtype: DTypeLike, devices: Sequence[jax.Device] | None) -> Any:
+    """The builder's model with its parameters in `dtype`, spread over `devices` as at stage 3, for use as it is."""
+    mesh, source = make_mesh(MeshConfig(), devices), _from_builder(builder)
+    placements = jax.tree.map(
+        lambda leaf: zero_placements(leaf.shape, mesh, ZeroConfig()).master.unpadded(), source.shapes
+    )
+    return source.adapter.join(source.materialize(placements, dict.fromkeys(source.shapes.params, dtype)))
+
+
+def in_builder() -> bool:
+    """Whether the caller is running inside a model's builder, whose parameters may then be `Streamed`."""
+    return _building.get()
+
+
+def _from_builder(builder: Callable[[], Any]) -> ModelSource:
+    """The builder is traced once, on whole shapes. XLA then has each device compute only its shards."""
+    if mismatch := signature_mismatch(builder, 0):
+        raise ConfigError(
+            f"a model's builder is called with no arguments ({mismatch}); wrap it, as in lambda: Net(nnx.Rngs(0))"
+        )
+    adapters: list[ModelAdapter] = []
+    streamed: dict[str, Any] = {}
+
+    @jax.jit
+    def build() -> ModelArrays:
+        adapter, arrays = split(_keep_traced_attributes(builder()))
+        adapters.append(adapter)
+        streamed.update({path: leaf for path, leaf in arrays.params.items() if isinstance(leaf, Streamed)})
+        return _in_master_precision(_without(streamed, arrays))
+
+    try:
+        with _builder_context():
+            shapes = jax.eval_shape(build)
+    except flax.errors.TraceContextError as error:
+        raise ConfigError(
+            "the builder changes an NNX object that was made outside it, which it cannot do under jit; "
+            "create the nnx.Rngs inside, as in lambda: Net(nnx.Rngs(0))"
+        ) from error
+
+    def materialize(placements: ModelArrays, dtypes: Dtypes) -> ModelArrays:
+        built = _without(streamed, placements)
+
+        def stored() -> ModelArrays:
+            params, state = build()
+            return pack(built, ModelArrays({path: leaf.astype(dtypes[path]) for path, leaf in params.items()}, state))
+
+        with _builder_context():
+            params, state = make_stored(stored, built)
+        read = {path: to_devices(leaf, placements.params[path], dtypes[path]) for path, leaf in streamed.items()}  # type: ignore[arg-type]
+        return ModelArrays(params | read, state)
+
+    shapes.params.update({path: jax.ShapeDtypeStruct(leaf.shape, jnp.float32) for path, leaf in streamed.items()})
+    return ModelSource(adapters[0], shapes, materialize)
+
+
+def _without(paths: Mapping[str, Any], arrays: ModelArrays) -> ModelArrays:
+    return arrays._replace(params={path: leaf for path, leaf in arrays.params.items() if path not in paths})
+
+
+@contextlib.contextmanager
+def _builder_context() -> Iterator[None]:
+    """ZeRO places the weights. Under a mesh, Flax would apply a model's own partitioning names to it."""
+    token = _building.set(True)
+    try:
+        with jax.set_mesh(None), nnx.use_eager_sharding(False):
+            yield
+    finally:
+        _building.reset(token)
+
+
+def _keep_traced_attributes(model: Any) -> Any:
+    """Flax takes `self.table = jnp.arange(8)` for data, but under `jit` for a static value, which would leak."""
+    for _, node in list(nnx.iter_graph(model)) if isinstance(model, nnx.Module) else ():
+        for name, value in list(vars(node).items()) if isinstance(node, nnx.Pytree) else ():
+            if isinstance(value, jax.core.Tracer) and not nnx.is_data(value) and node._pytree__is_pytree:
+                setattr(node, name, nnx.data(value))
+    return model
+
+
+def _from_arrays(model: Any) -> ModelSource:
+    adapter, arrays = split(model)
+    for path, leaf in (arrays.params | arrays.state).items():
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            raise ConfigError(f"the model's {path} is a shape without values; pass the function that builds the model")
+    described = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)), arrays
+    )
+    shapes = jax.eval_shape(_in_master_precision, described)
+
+    def materialize(placements: ModelArrays, dtypes: Dtypes) -> ModelArrays:
+        all_dtypes = ModelArrays(dict(dtypes), {path: like.dtype for path, like in shapes.state.items()})  # type: ignore[arg-type]
+        return jax.tree.map(to_devices, arrays, placements, all_dtypes)
+
+    return ModelSource(adapter, shapes, materialize)
+
+
+def _in_master_precision(arrays: ModelArrays) -> ModelArrays:
+    # Naming each dtype also drops weak types, which the first step would change, compiling it twice.
+    return ModelArrays(
+        {path: jnp.asarray(leaf, jnp.float32) for path, leaf in arrays.params.items()},
+        {path: jnp.asarray(leaf, jnp.result_type(leaf)) for path, leaf in arrays.state.items()},
+    )
+
+
+def signature_mismatch(function: Callable[..., Any], arguments: int) -> str | None:
+    """Why `function` cannot be called with so many positional arguments; None if it can."""
+    if isinstance(function, type):  # NNX's metaclass hides a module's signature
+        function, arguments = function.__init__, arguments + 1  # type: ignore[misc]
+    try:
+        inspect.signature(function).bind(*[None] * arguments)
+    except TypeError as error:
+        return str(error)
+    except ValueError:
+        pass  # it has no signature to check
+    return None

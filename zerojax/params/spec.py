@@ -1,0 +1,114 @@
+"""The record of one parameter: what its model says of it, how it is updated, and where its copies live."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from zerojax.sharding.axes import Dim, Dims
+from zerojax.sharding.zero import ZeroPlacements
+
+FROZEN = "frozen"
+EMPTY = "empty"  # a parameter with no elements
+CUSTOM = "custom"  # updated by the user's own Optax transformation
+
+
+class Matrix(NamedTuple):
+    """The dims of a parameter that form a matrix's input and output. The other dims are a stack of matrices."""
+
+    in_dims: tuple[int, ...]
+    out_dims: tuple[int, ...]
+
+    def sizes(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        return math.prod(shape[dim] for dim in self.in_dims), math.prod(shape[dim] for dim in self.out_dims)
+
+
+MatrixForm = Matrix | Literal["no matrix", "unknown"]
+
+
+@dataclasses.dataclass(frozen=True)
+class ParamInfo:
+    """What the model says of a parameter, before any config is applied."""
+
+    paths: tuple[str, ...]  # several if NNX modules share it; the first is its name
+    shape: tuple[int, ...]
+    dims: Dims
+    form: MatrixForm  # how the layer that owns it multiplies by it
+
+
+@dataclasses.dataclass(frozen=True)
+class UpdateSpec:
+    """How the optimizer updates one parameter. A tuple has one value for each layer along the first dim."""
+
+    shape: tuple[int, ...]
+    group: str
+    lr: float = 0.0  # the group's peak rate; 1 in the custom group, which has its own
+    lr_scale: float | tuple[float, ...] = 1.0
+    weight_decay: float = 0.0
+    matrix: Matrix | None = None
+    since: int | tuple[int, ...] = 0  # how many updates the run had applied when the moments started from zero
+
+    @property
+    def trainable(self) -> bool:
+        return self.group not in (FROZEN, EMPTY)
+
+    @property
+    def is_per_layer(self) -> bool:
+        """Whether each layer of the stack has a rate of its own."""
+        return isinstance(self.lr_scale, tuple)
+
+    @property
+    def scales(self) -> np.ndarray:
+        """`lr_scale`, shaped to broadcast against the parameter."""
+        return self._by_layer(np.asarray(self.lr_scale, np.float32))
+
+    @property
+    def trained_layers(self) -> slice:
+        """The shortest slice of the first dim that holds every layer that is trained."""
+        trained = np.flatnonzero(self.scales)
+        return slice(int(trained[0]), int(trained[-1]) + 1) if self.is_per_layer else slice(0, None)
+
+    def count(self, applied: jax.Array) -> jax.Array:
+        """How many of the run's `applied` updates the moments have seen, shaped to broadcast against the parameter."""
+        return applied - self._by_layer(jnp.asarray(self.since))
+
+    def decayed(self, direction: jax.Array, weight: jax.Array) -> jax.Array:
+        return direction + self.weight_decay * weight if self.weight_decay else direction
+
+    def where_trained(self, trained: jax.Array, frozen: jax.Array | float) -> jax.Array:
+        """The values of `trained`, except for those of `frozen` in the frozen layers of a stack."""
+        return trained if self.scales.all() else jnp.where(self.scales != 0, trained, frozen)
+
+    def _by_layer(self, values: Any) -> Any:
+        return values.reshape(-1, *[1] * (len(self.shape) - 1)) if values.ndim else values
+
+
+@dataclasses.dataclass(frozen=True)
+class ParamSpec(ParamInfo):
+    """Everything about a parameter but its values."""
+
+    dtype: np.dtype  # of the master weights
+    update: UpdateSpec
+    placements: ZeroPlacements
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether its first dim is the layers of a `Pipeline`."""
+        return self.dims[:1] == (Dim.LAYERS,)
+
+    def cast(self, master: jax.Array, dtype: np.dtype) -> jax.Array:
+        """The `master` weights in `dtype`. They are cast on their shards, so what is gathered is the narrow copy."""
+        placement = self.placements.master
+        return placement.constrain(placement.fetch(master).astype(dtype))
+
+
+ParamSpecs = Mapping[str, ParamSpec]
+"""By path."""
+
+
+def trained(params: ParamSpecs) -> dict[str, ParamSpec]:
+    return {path: param for path, param in params.items() if param.update.trainable}

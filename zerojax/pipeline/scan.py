@@ -1,0 +1,58 @@
+"""Runs a `Pipeline` without stages or chunks, as a scan over its layers."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from zerojax.loss import LossSums
+from zerojax.offload.reading import LayerReader
+from zerojax.params.adapters import split
+from zerojax.pipeline.parts import BoundParts, Parts, Unit
+from zerojax.pipeline.remat import POLICIES
+from zerojax.pipeline.stack import LayerStack
+from zerojax.trees import Arrays, PyTree
+
+
+def scan_layers(
+    parts: Parts,
+    model: Any,
+    batch: PyTree,
+    key: jax.Array,
+    *,
+    remat: str,
+    frozen_layers: int = 0,
+    read_layer: LayerReader | None = None,
+) -> tuple[Any, LossSums | None]:
+    """What `parts.after` returns, and the blocks' sums if they return any.
+
+    Args:
+        frozen_layers: how many of the first layers need no gradient. If what comes before them is frozen too, the
+            backward pass stops short of them.
+        read_layer: gives each layer's weights, in place of the model's own.
+    """
+    adapter, arrays = split(model)
+    stack = LayerStack.of(parts.layers, adapter, arrays.params)
+    outer, stacked = stack.divide(arrays.params)
+    bound, unit = BoundParts(parts, stack, arrays.state), Unit(batch, batch, key)
+
+    @functools.partial(jax.checkpoint, policy=POLICIES[remat], prevent_cse=False)
+    def layer(x: PyTree, inputs: tuple[Arrays, jax.Array]) -> tuple[PyTree, LossSums | None]:
+        weights, index = inputs
+        weights = read_layer(weights, index) if read_layer else weights
+        y, _, sums = bound.block(weights, x, dataclasses.replace(unit, layer=index))
+        return y, sums
+
+    # On GPUs, XLA peels the first layer's backward pass off the loop. Fused into an embedding's gradient, it would
+    # keep all the layers' inputs alive beside that gradient.
+    x = jax.lax.optimization_barrier(bound.before(outer, unit))
+    layers, sums_by_scan = (stacked, jnp.arange(stack.layers)), []
+    if frozen_layers:
+        frozen = jax.lax.stop_gradient(jax.tree.map(lambda leaf: leaf[:frozen_layers], layers))
+        x, sums = jax.lax.scan(layer, x, frozen)
+        layers, sums_by_scan = jax.tree.map(lambda leaf: leaf[frozen_layers:], layers), [sums]
+    x, sums = jax.lax.scan(layer, x, layers)
+    sums = jax.tree.map(lambda *by_layer: jnp.concatenate(by_layer).sum(0), *sums_by_scan, sums)
+    return bound.after(outer, x, unit), sums

@@ -1,0 +1,151 @@
+"""Gives each pipeline stage its layers, runs the executor on all stages, and joins their sums and gradients.
+
+Only the pipeline axis is handled here. Within a stage, arrays have the placements that they have without stages, and
+XLA's partitioner inserts ZeRO's communication. A stage holds its own layers and a copy of the outer weights. The outer
+weights' gradients are added up across the stages once, after the last tick.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
+
+from zerojax.loss import LossSums, to_sums
+from zerojax.params.spec import ParamSpecs, trained
+from zerojax.pipeline.executor import Accumulators, ResultShapes, Stage, Work
+from zerojax.pipeline.lockstep import STAGES_SCOPE
+from zerojax.pipeline.parts import BoundParts, add_block_sums
+from zerojax.pipeline.schedules import Schedule, layers_per_stage
+from zerojax.pipeline.units import make_unit
+from zerojax.sharding.axes import PIPELINE
+from zerojax.sharding.placement import Placement
+from zerojax.trees import Arrays, PyTree
+
+_VMAPPED_STAGES = "vmapped_stages"  # the name of the `vmap` that stands for the pipeline axis in lock-step
+
+
+class _Shared(NamedTuple):
+    """What every stage gets whole."""
+
+    outer: Arrays
+    model_state: Arrays
+    microbatches: PyTree
+    keys: jax.Array
+    factor: jax.Array
+
+
+def run_stages(
+    bound: BoundParts,
+    schedule: Schedule,
+    params: ParamSpecs,
+    weights: Arrays,
+    microbatches: PyTree,
+    keys: jax.Array,
+    *,
+    factor: jax.Array | float,
+    grad_dtype: DTypeLike,
+    lockstep: bool,
+) -> tuple[LossSums, Arrays]:
+    """The sums over the batch, and the gradient of `factor` times their total if `schedule` has a backward pass.
+
+    Args:
+        microbatches: arrays of [microbatches, rows, ...].
+        lockstep: whether idle stages compute too. `zerojax.pipeline.lockstep` says when they must.
+    """
+    stack, counts = bound.stack, layers_per_stage(bound.stack.layers, schedule.stages)
+    held = {path: param.placements.working or param.placements.master for path, param in params.items()}
+    outer, stacked = stack.divide(weights)
+    outer = {path: held[path].without(PIPELINE).constrain(weight) for path, weight in outer.items()}
+    stacked = {path: _by_stage(weight, held[path], schedule.stages, counts[0]) for path, weight in stacked.items()}
+    shared = _Shared(outer, bound.model_state, microbatches, keys, jnp.float32(factor))
+
+    summed = {path: param.placements.accumulator for path, param in trained(params).items() if schedule.has_backward}
+    outer_specs, stacked_specs = stack.divide({path: p.without(PIPELINE).sharding.spec for path, p in summed.items()})
+    accumulators = Accumulators(outer_specs, stacked_specs, grad_dtype)
+    # Traced outside the stages, so that a part cannot name the pipeline axis and wait there for an idle stage.
+    shapes = jax.eval_shape(functools.partial(_result_shapes, bound, schedule.chunks), shared, stacked)
+
+    def on_a_stage(own: tuple[jax.Array, Arrays], shared: _Shared) -> PyTree:
+        index, layers = own
+        work = _work(bound, schedule.chunks, shared)
+        shift = functools.partial(_shift, schedule.stages, lockstep)
+        stage = Stage(work, schedule, index, stack.layers, shared.outer, layers, accumulators, shared.factor)
+        return stage.run(shapes, shift)
+
+    with jax.named_scope(STAGES_SCOPE):
+        *totals, d_stacked = _over_stages(on_a_stage, lockstep)((jnp.arange(schedule.stages), stacked), shared)
+    sums, block_sums, d_outer = jax.tree.map(lambda by_stage: by_stage.sum(0), totals)
+    d_stacked = {path: _from_stages(grad, summed[path]) for path, grad in d_stacked.items()}
+    grads = {path: summed[path].constrain(grad) for path, grad in (d_outer | d_stacked).items()}
+    return add_block_sums(sums, block_sums), grads
+
+
+def _work(bound: BoundParts, chunks: int, shared: _Shared) -> Work:
+    """Each part is jitted so that it is traced once, though the executor calls it in several places."""
+    bound = dataclasses.replace(bound, model_state=shared.model_state)
+    unit = functools.partial(make_unit, shared.microbatches, shared.keys, chunks)
+    rows = jax.tree.leaves(shared.microbatches)[0].shape[1]
+
+    def before(weights: Arrays, number: jax.Array) -> PyTree:
+        return bound.before(weights, unit(number))
+
+    def block(weights: Arrays, x: PyTree, past: PyTree, layer: jax.Array, number: jax.Array) -> tuple[Any, ...]:
+        return bound.block(weights, x, dataclasses.replace(unit(number), past=past, layer=layer))
+
+    def after(weights: Arrays, x: PyTree, number: jax.Array) -> LossSums:
+        return to_sums(bound.after(weights, x, unit(number)), rows / chunks)[0]
+
+    return Work(jax.jit(before), jax.jit(block), jax.jit(after))
+
+
+def _result_shapes(bound: BoundParts, chunks: int, shared: _Shared, stacked: Arrays) -> ResultShapes:
+    """Runs each part once, for `jax.eval_shape`."""
+    work, first, layer = _work(bound, chunks, shared), jnp.int32(0), jax.tree.map(lambda leaf: leaf[0, 0], stacked)
+    x, kept = work.before(shared.outer, first), None
+    if chunks > 1:
+        unit = dataclasses.replace(make_unit(shared.microbatches, shared.keys, chunks, first), layer=first)
+        kept = bound.keeps(layer, x, unit)
+    past = jax.tree.map(lambda leaf: jnp.zeros((chunks, *leaf.shape), leaf.dtype), kept)
+    block_sums = work.block(layer, x, past, first, first)[2]
+    return ResultShapes(x, kept, work.after(shared.outer, x, first), block_sums)
+
+
+def _over_stages(function: Callable[[PyTree, PyTree], PyTree], lockstep: bool) -> Callable[[PyTree, PyTree], PyTree]:
+    """Maps `function` over the first dim of its first argument, which is sharded over the pipeline axis.
+
+    Under `shard_map` each stage takes its own path through loops. Under `vmap` every loop runs as often as the busiest
+    stage needs, and the other stages drop their results.
+    """
+    if lockstep:
+        return jax.vmap(function, in_axes=(0, None), axis_name=_VMAPPED_STAGES, spmd_axis_name=PIPELINE)
+
+    def on_a_shard(own: PyTree, shared: PyTree) -> PyTree:
+        return jax.tree.map(lambda leaf: leaf[None], function(jax.tree.map(lambda leaf: leaf[0], own), shared))
+
+    by_stage = PartitionSpec(PIPELINE)
+    return jax.shard_map(
+        on_a_shard, in_specs=(by_stage, PartitionSpec()), out_specs=by_stage, axis_names={PIPELINE}, check_vma=False
+    )
+
+
+def _shift(stages: int, lockstep: bool, tree: PyTree, step: int) -> PyTree:
+    """Sends `tree` to the stage `step` further on. Under `vmap` the ends must be joined into a ring."""
+    pairs = [(source, (source + step) % stages) for source in range(stages) if lockstep or 0 <= source + step < stages]
+    return jax.lax.ppermute(tree, _VMAPPED_STAGES if lockstep else PIPELINE, pairs)
+
+
+def _by_stage(stacked: jax.Array, placement: Placement, stages: int, layers_each: int) -> jax.Array:
+    """[layers, ...] to [stages, layers_each, ...], with zeros after the last layer. No data moves."""
+    padding = [(0, stages * layers_each - len(stacked))] + [(0, 0)] * (stacked.ndim - 1)
+    padded = placement.constrain(jnp.pad(placement.constrain(stacked), padding))
+    return padded.reshape(stages, layers_each, *stacked.shape[1:])
+
+
+def _from_stages(by_stage: jax.Array, placement: Placement) -> jax.Array:
+    padded = placement.constrain(jax.lax.collapse(by_stage, 0, 2))
+    return padded[: placement.shape[0]]

@@ -1,0 +1,44 @@
+"""Cuts microbatches along the sequence, into the units that pass through the stages."""
+
+import jax
+import jax.numpy as jnp
+
+from zerojax.errors import ConfigError, divisors, format_list
+from zerojax.pipeline.parts import Unit
+from zerojax.trees import PyTree, by_path
+
+
+def make_unit(microbatches: PyTree, keys: jax.Array, chunks: int, number: jax.Array) -> Unit:
+    """Unit `number` of `microbatches`, whose arrays are [microbatches, rows, ...] and which have a key each."""
+    microbatch, chunk = jnp.divmod(number, chunks)
+    whole, key = jax.tree.map(lambda leaf: leaf[microbatch], (microbatches, keys))
+    if chunks == 1:
+        return Unit(whole, whole, key)
+    length = _sequence_length(whole, chunks) // chunks
+    batch = jax.tree.map(
+        lambda x: jax.lax.dynamic_slice_in_dim(x, chunk * length, length, 1) if x.ndim > 1 else x, whole
+    )
+    return Unit(batch, whole, jax.random.fold_in(key, chunk), chunk, chunk * length)
+
+
+def check_length(length: int, chunks: int) -> None:
+    if length % chunks:
+        below = length // chunks * chunks
+        nearby = f"{below} or {below + chunks}" if below else chunks
+        fewer = max(count for count in divisors(length) if count < chunks)
+        raise ConfigError(
+            f"a sequence of length {length} does not divide into pipeline.sequence_chunks {chunks}; "
+            f"try a length of {nearby}, or {fewer} chunks"
+        )
+
+
+def _sequence_length(batch: PyTree, chunks: int) -> int:
+    """The size of the second dim. Raises unless the arrays that have one agree on it, and `chunks` divides it."""
+    lengths = {path: leaf.shape[1] for path, leaf in by_path(batch).items() if leaf.ndim > 1}
+    if len(set(lengths.values())) != 1:
+        found = format_list(f"'{path}' has {length}" for path, length in lengths.items()) or "none has one"
+        raise ConfigError(
+            f"pipeline.sequence_chunks cuts the second dim of the batch's arrays, which must agree, but {found}"
+        )
+    check_length(length := next(iter(lengths.values())), chunks)
+    return length

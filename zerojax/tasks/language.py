@@ -1,0 +1,140 @@
+"""The built-in task: next-token prediction on text, with a decoder of one of the built-in families."""
+
+import dataclasses
+import functools
+import json
+import logging
+import math
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import nnx
+
+from zerojax import hub
+from zerojax.config.schema import DataConfig, EvalConfig, ModelConfig, SampleConfig
+from zerojax.data import Dataset, Tokenizer, open_dataset
+from zerojax.data.documents import DocumentReader
+from zerojax.data.tokenizer import BYTES
+from zerojax.engine import Engine
+from zerojax.loss import LossFn
+from zerojax.models import Llama, conventions, generate, language_model_loss
+from zerojax.models.exporting import write_model
+from zerojax.models.flops import flops_per_token
+from zerojax.models.pretrained import pretrained_builder
+from zerojax.models.sampling import check_prompt
+from zerojax.params.spec import UpdateSpec
+from zerojax.tasks.task import TaskData
+from zerojax.trees import PyTree
+
+_PROMPT_TOKENS = 16
+_log = logging.getLogger("zerojax")
+
+
+@dataclasses.dataclass
+class LanguageTask:
+    """`Task` documents its methods."""
+
+    model: ModelConfig
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    evaluation: EvalConfig = dataclasses.field(default_factory=EvalConfig)
+    sampling: SampleConfig = dataclasses.field(default_factory=SampleConfig)
+    seed: int = 0
+
+    @property
+    def loss_fn(self) -> LossFn:
+        return language_model_loss
+
+    @property
+    def tokens_per_row(self) -> int:
+        return self.data.sequence_length
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.data.tokenizer or self.model.pretrained or BYTES)
+
+    @functools.cached_property
+    def _dataset(self) -> Dataset:
+        return open_dataset(self.data, self.evaluation, self.tokenizer, self.model.vocab_size)
+
+    def build(self, *, needs_values: bool) -> Llama:
+        if self.model.pretrained and needs_values:
+            return pretrained_builder(self.model, self.seed)()
+        return Llama(self.model, nnx.Rngs(self.seed))
+
+    def batch_shapes(self, rows: int) -> PyTree:
+        """Rows are taken to hold several documents, unless the data is the default text."""
+        dtypes = {"tokens": np.int32, "targets": np.int32, "mask": bool}
+        dtypes |= {"segments": np.int32} if self.data.path else {}
+        return {name: jax.ShapeDtypeStruct((rows, self.tokens_per_row), dtype) for name, dtype in dtypes.items()}
+
+    def open_data(self) -> TaskData:
+        dataset = self._dataset
+        if self.sampling.tokens:
+            check_prompt(self._prompt(), self.model.vocab_size)
+        tokens = dataset.training.rows.corpus.tokens
+        return TaskData(dataset.training, dataset.held_out, dataset.fingerprint, f"{tokens:,} tokens")
+
+    def flops_per_row(self, updates: Mapping[str, UpdateSpec]) -> float:
+        return self.tokens_per_row * flops_per_token(self.model, updates, self.tokens_per_row)
+
+    def sample(self, engine: Engine) -> str | None:
+        """A prompt and its continuation."""
+        if not self.sampling.tokens:
+            return None
+        prompt, tokenizer = self._prompt(), self.tokenizer
+        try:
+            new = generate(
+                engine.model,
+                prompt,
+                self.sampling.tokens,
+                temperature=self.sampling.temperature,
+                seed=self.seed,
+                stop=[tokenizer.eos],
+            )
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            _log.warning("no sample, since a copy of the model does not fit beside the engine; set sample.tokens to 0")
+            return None
+        if tokenizer.name == BYTES and self.model.vocab_size > tokenizer.size:  # token files, of an unknown tokenizer
+            return " ".join(map(str, prompt + new))
+        return "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in tokenizer.decode(prompt + new))
+
+    def _prompt(self) -> list[int]:
+        """`sample.prompt`, or else the first held-out row's prompt or its first few tokens."""
+        text, dataset = self.sampling.prompt, self._dataset
+        corpus = dataset.training.rows.corpus
+        if text and corpus.has_chats:
+            chat = dataset.reader.chat.render([{"role": "user", "content": text}], open_reply=True)
+            return self.tokenizer.encode_all([chat])[0].tolist()
+        if text:
+            return self.tokenizer.encode(text)
+        batch = (dataset.held_out if dataset.held_out.size else dataset.training).read(np.arange(1))
+        size = batch["mask"][0].argmax() + 1 if corpus.has_prompts else _PROMPT_TOKENS
+        return batch["tokens"][0, :size].tolist()
+
+    def write_assets(self, folder: Path) -> None:
+        """The model's `config.json` and its tokenizer."""
+        tokenizer, length = self.tokenizer, self.data.sequence_length
+        tokenizer.save(folder)
+        if self.data.chat_template and (template := DocumentReader(self.data, tokenizer).template):
+            (folder / "chat_template.jinja").write_text(template, "utf-8")
+        settings = conventions.to_hugging_face(self.model, length)
+        if self.model.pretrained:
+            source = hub.fetch(self.model.pretrained, hub.CONFIGS)
+            settings = hub.read_json(source / "config.json")
+            if length > (settings.get("max_position_embeddings") or math.inf):
+                settings["max_position_embeddings"] = length
+            if (source / "generation_config.json").exists() and not self.data.tokenizer:
+                shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
+        if self.data.tokenizer or not self.model.pretrained:
+            settings |= {"bos_token_id": next(iter(tokenizer.first), None), "eos_token_id": tokenizer.eos}
+        (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+
+    def export(
+        self, paths: Iterable[str], read: Callable[[str], np.ndarray], assets: Path, out: Path, dtype: str
+    ) -> None:
+        write_model(self.model, paths, read, assets, out, dtype)
