@@ -6,7 +6,16 @@ import pytest
 from tests.common import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SAMPLES = [(page.name, code) for page in PAGES for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text())]
+TUTORIAL = "getting-started.md"
+
+
+def samples(page):
+    """Each sample runs alone, except in the tutorial, whose steps build on each other."""
+    blocks = re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8"))
+    return ["\n".join(blocks)] if page.name == TUTORIAL else blocks
+
+
+SAMPLES = [(page.name, code) for page in PAGES for code in samples(page)]
 
 
 @pytest.mark.slow
