@@ -7,6 +7,7 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from zerojax.errors import ConfigError, format_list
@@ -90,7 +91,8 @@ class BoundParts:
     def before(self, weights: Arrays, unit: Unit) -> PyTree:
         x = self._call(self.parts.before, weights, unit, _BEFORE)
         if not all(
-            isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in jax.tree.leaves(x)
+            isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.floating)
+            for leaf in jax.tree.leaves(x)
         ):
             raise ConfigError(
                 f"Pipeline's before should return floating-point arrays, but returns {_describe(x)}; "
