@@ -5,7 +5,8 @@ from tests.common import ROOT, finish, start_python
 
 LAYERS = [  # each imports only from itself and those after it
     "plan", "train", "export", "models", "data", "engine", "checkpoint", "pipeline", "optim", "kernels", "sharding",
-    "compiler", "config", "commands", "hub", "hosts", "loops", "compat", "trees", "errors", "__version__",
+    "compiler", "config", "commands", "hub", "hosts", "loops", "compat", "trees", "decoding", "errors",
+    "__version__",
 ]  # fmt: skip
 
 

@@ -48,7 +48,7 @@ def test_a_setting_keeps_the_spelling_of_a_name(name):
     assert load_config(f"run.dir={name}").run.dir == name
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_json_with_tabs_loads_in_any_common_encoding(tmp_path, encoding):
     file = write(tmp_path, '{\r\n\t"zero": {"min_shard_size": 5e3}\r\n}', "c.json", encoding)
     assert load_config(file).zero.min_shard_size == 5000
@@ -105,6 +105,11 @@ def test_a_bad_source_is_named_with_its_fix(source, message):
 def test_a_bad_file_is_named_with_its_line(tmp_path, name, text, message):
     with pytest.raises(ConfigError, match=message):
         load_config(write(tmp_path, text, name))
+
+
+def test_a_file_that_is_not_text_is_named_with_its_line(tmp_path):
+    with pytest.raises(ConfigError, match=r"config.yaml, line 2: not text"):
+        load_config(write(tmp_path, "seed: 1\n# café\n", encoding="latin-1"))
 
 
 @pytest.mark.parametrize("value", [True, False, None, {"enabled": False}])

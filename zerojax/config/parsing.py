@@ -1,7 +1,7 @@
 """Config files and `key=value` strings, as plain mappings."""
 
-import codecs
 import collections
+import io
 import json
 import re
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from typing import Any
 import hjson
 import yaml
 
+from zerojax.decoding import decode
 from zerojax.errors import ConfigError, format_list
 
 _TAG = "tag:yaml.org,2002:"
@@ -85,15 +86,13 @@ def parse_file(path: Path, problems: list[str]) -> Any:
             raw = file.read(_MOST_BYTES + 1)
         if len(raw) > _MOST_BYTES:
             raise ConfigError(f"{path} is larger than a config may be, {_MOST_BYTES:,} bytes; for data, set data.path")
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except FileNotFoundError:
         raise ConfigError(
             f"config file {path} does not exist; give the path of a YAML or JSON file, or a key=value setting"
         ) from None
     except OSError as error:
         raise ConfigError(f"cannot read config file {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"config file {path} is not text (byte {error.start}); save it as UTF-8") from None
+    text = "".join(decode(io.BytesIO(raw), f"config file {path}"))
     if _is_json(text):  # JSON is YAML but for its tabs, and that parser knows the lines of duplicates
         return _parse(text.replace("\t", " "), str(path), problems)
     is_yaml = path.suffix.lower() in (".yaml", ".yml")

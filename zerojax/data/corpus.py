@@ -19,7 +19,7 @@ from zerojax.data.documents import DocumentReader
 from zerojax.data.parts import TOKEN_SUFFIXES, Part, TokenFile, Tokenized, write_runs
 from zerojax.errors import ConfigError
 
-_FORMAT = 1  # of the cache; raise it when the same files would give other tokens
+_FORMAT = 2  # of the cache; raise it when the same files would give other tokens
 
 
 class Corpus(NamedTuple):

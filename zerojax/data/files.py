@@ -1,22 +1,18 @@
 """Finds the data's files, and reads text however it was saved."""
 
-import codecs
-import contextlib
 import glob
 import gzip
-import io
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+from zerojax.decoding import decode
 from zerojax.errors import ConfigError
 
 LONGEST_LINE = 2**26  # characters
 _BLOCK = 2**16
-_MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
-
-codecs.register_error("zerojax.mark", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def find_files(patterns: str | Sequence[str], key: str) -> list[Path]:
@@ -54,38 +50,17 @@ def read_lines(path: Path, advance: Callable[[int], None]) -> Iterator[str]:
     return _read(path, advance, lambda text: text.readline(LONGEST_LINE + 1))
 
 
-def _read(path: Path, advance: Callable[[int], None], take: Callable[[TextIO], str]) -> Iterator[str]:
+def _read(path: Path, advance: Callable[[int], None], read_piece: Callable[[TextIO], str]) -> Iterator[str]:
     line, position = 1, 0
     try:
-        with path.open("rb") as raw, _decoded(raw) as text:
-            while piece := take(text):
-                if "\0" in piece:
-                    line += piece.count("\n", 0, piece.index("\0"))
-                    raise ConfigError(f"{path}, line {line}: not text in UTF-8 or UTF-16; save it as UTF-8, or move it")
+        with path.open("rb") as file:
+            stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
+            for piece in decode(stream, str(path), read_piece):
                 if len(piece) > LONGEST_LINE:
                     raise ConfigError(f"{path}, line {line}: longer than {LONGEST_LINE:,} characters; split the record")
                 line += piece.count("\n")
-                advance(raw.tell() - position)
-                position = raw.tell()
+                advance(file.tell() - position)
+                position = file.tell()
                 yield piece
     except (OSError, EOFError, zlib.error) as error:
         raise ConfigError(f"cannot read {path}, near line {line}: {error}; replace the file") from None
-
-
-@contextlib.contextmanager
-def _decoded(raw: Any) -> Iterator[TextIO]:
-    stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-    # Bytes that do not decode become NUL, which no text has, so that the caller can tell their line.
-    with io.TextIOWrapper(stream, _encoding(stream.peek(4096)[:4096]), "zerojax.mark") as text:
-        yield text
-
-
-def _encoding(head: bytes) -> str:
-    for encoding, marks in _MARKS.items():
-        if head.startswith(marks):
-            return encoding
-    # UTF-16 without a mark shows in the zero bytes of its spaces and line ends.
-    blanks = {order: sum(map(head.decode(order, "ignore").count, " \n")) for order in ("utf-16-le", "utf-16-be")}
-    order = max(blanks, key=blanks.__getitem__)
-    is_all_ascii = head and not any(head[order == "utf-16-le" :: 2])
-    return order if b"\0" in head and (is_all_ascii or blanks[order] > len(head) / 400) else "utf-8-sig"
