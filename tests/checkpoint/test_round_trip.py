@@ -74,8 +74,10 @@ def test_the_manifest_holds_the_config_and_the_callers_own_notes(saved):
     assert manifest.config["optimizer"]["lr"] == 0.02
 
 
-def test_plain_orbax_reads_the_weights_without_their_padding(saved):
+def test_plain_orbax_reads_the_weights_without_their_padding(saved, caplog):
     assert_same_bits(ocp.StandardCheckpointer().restore(saved[0] / "2/weights"), saved[1].params)
+    assert "_CHECKPOINT_METADATA" not in caplog.text
+    assert ocp.metadata.get_step_metadata(saved[0] / "2/weights").commit_timestamp_nsecs
 
 
 def test_weights_alone_leave_the_optimizer_and_the_step(saved):

@@ -7,7 +7,6 @@ coordinated by the caller, since Orbax's checkpointers wait for a failed peer an
 
 import asyncio
 import dataclasses
-import json
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -79,6 +78,11 @@ class _PiecesHandler(ocp.type_handlers.NumpyHandler):
         return [(sum(piece.nbytes for piece in pieces.values.values()),) * 2 for pieces in values]  # type: ignore[misc]
 
 
+def create(folder: epath.Path) -> None:
+    """Makes the folder of one pytree, with Orbax's metadata in it. Only the leader calls this."""
+    asyncio.run(_unfinished(folder).create())
+
+
 def write(folder: epath.Path, arrays: Mapping[str, Pieces], leader: int) -> None:
     """Writes this process's pieces into the existing `folder`. Orbax refuses arrays with no elements."""
     tree = {_key(name): pieces for name, pieces in arrays.items() if math.prod(pieces.shape)}
@@ -86,12 +90,10 @@ def write(folder: epath.Path, arrays: Mapping[str, Pieces], leader: int) -> None
 
 
 def finalize(folder: epath.Path, leader: int) -> None:
-    """On the leader, once every process has written: joins their indexes, as Orbax's checkpointers do."""
+    """Joins the processes' indexes and marks `folder` complete. The leader calls it once all have written."""
     forget_listings(folder)
     _handler(leader).finalize(folder)
-    handler = f"{ocp.PyTreeCheckpointHandler.__module__}.PyTreeCheckpointHandler"
-    (folder / "_CHECKPOINT_METADATA").write_text(json.dumps({"item_handlers": handler}))
-    (folder / "commit_success.txt").write_text("complete\n")  # how Orbax knows, in an object store
+    asyncio.run(_unfinished(folder).finalize())
 
 
 def read(folder: epath.Path, regions: Mapping[str, Collection[Region]]) -> dict[str, Pieces]:
@@ -114,6 +116,12 @@ def _empty(region: Region, dtype: np.dtype) -> np.ndarray:
 
 def _key(name: str) -> str:
     return name or "(root)"  # the path of a model that is one bare array
+
+
+def _unfinished(folder: epath.Path) -> Any:
+    """Orbax's view of a folder that is written in place and completed by a commit file, as object stores need."""
+    store = ocp.metadata.metadata_store(enable_write=True, blocking_write=True)
+    return ocp.path.atomicity.CommitFileTemporaryPath.from_final(folder, checkpoint_metadata_store=store)
 
 
 def _handler(leader: int) -> Any:

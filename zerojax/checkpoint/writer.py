@@ -92,7 +92,7 @@ def _write(root: epath.Path, manifest: Manifest, items: Items, hosts: Hosts, kee
     def begin() -> str:
         folder = directory.begin(root, manifest.step)
         for item in items:
-            (folder / item).mkdir()
+            orbax_io.create(folder / item)
         return folder.name
 
     def write_own_pieces() -> None:
