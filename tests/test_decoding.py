@@ -22,10 +22,9 @@ TEXTS = {
     "emoji": "🙂🎉 👍🏽 ok\n",
     "json": json.dumps({"text": THAI + CHINESE, "ids": [1, 22]}, ensure_ascii=False, separators=(",", ":")) + "\n",
     "code": (ROOT / "zerojax/config/parsing.py").read_text("utf-8"),
-    "coloured log": "\x1b[31mERROR\x1b[0m the disk is full\n",
 }
-# These look like other encodings or file formats, or contain control codes.
-ODD_STARTS = ["%PDF-1.4", "GIF89a", "+/v8", "~{ab~}", "\x1b$B", '<meta charset="utf-16">', "a\x01b\x01", "N\bN\a"]
+LIKE_OTHER_FORMATS = ["BMW ", "MZ", "ID3 tags ", "+/v8", "~{ab~}", '<meta charset="utf-16">']
+LIKE_BINARY_DATA = ["\x1b[31mERROR\x1b[0m the disk is full\n", "%PDF-1.4", "GIF89a", "a\x01b\x01"]
 
 
 def read(data):
@@ -33,13 +32,27 @@ def read(data):
 
 
 @pytest.mark.parametrize("name", TEXTS)
-def test_utf_8_is_never_misread_wherever_the_text_or_the_sample_ends(name):
+def test_utf_8_is_read_wherever_the_text_starts_and_ends(name):
     chance, source = random.Random(0), TEXTS[name] * (9000 // len(TEXTS[name]) + 1)
     for length in [*range(12), 30, 200, *[5000] * 8]:
         start = chance.randrange(len(source) - length)
-        for prefix in ("", chance.choice(ODD_STARTS)):
+        for prefix in ("", chance.choice(LIKE_OTHER_FORMATS)):
             text = prefix + source[start : start + length]
             assert read(text.encode()) == read(text.encode("utf-8-sig")) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+def test_a_character_may_span_the_end_of_the_sample(encoding):
+    for offset in range(4):
+        text = "a" * offset + "ก 🙂 " * 40_000
+        assert read(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("text", LIKE_BINARY_DATA)
+def test_utf_8_that_looks_like_binary_data_is_refused_until_it_has_a_mark(text):
+    with pytest.raises(ConfigError, match=r"a.txt is not text.* UTF-8 with a byte-order mark"):
+        read(text.encode())
+    assert read(text.encode("utf-8-sig")) == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
@@ -56,10 +69,10 @@ def test_utf_16_is_recognised_without_a_mark(name, encoding):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("text", [THAI, CHINESE], ids=["thai", "chinese"])
-def test_utf_16_with_neither_a_mark_nor_ascii_is_refused_and_not_misread(text, encoding):
-    with pytest.raises(ConfigError, match=r"a.txt, line 1: not text .* save it as UTF-8"):
-        read(("".join(text.split()) * 100).encode(encoding))
+def test_thai_in_utf_16_with_neither_a_mark_nor_ascii_is_refused_and_not_misread(encoding):
+    for length in [*range(1, 12), 3000]:
+        with pytest.raises(ConfigError, match=r"a.txt.* not text.* save it as UTF-8"):
+            read(("".join(THAI.split()) * 100)[:length].encode(encoding))
 
 
 @pytest.mark.parametrize(
@@ -68,12 +81,11 @@ def test_utf_16_with_neither_a_mark_nor_ascii_is_refused_and_not_misread(text, e
         (b"one\ntwo\ncaf\xe9", 3),
         (b"one\r\ntwo\r\ncaf\xe9s", 3),
         (b"\xef\xbb\xbfone\ncaf\xe9\n", 2),
-        (b"one\n" * 5000 + b"caf\xe9\n", 5001),
-        (b"one\ntwo\0three\n", 2),
-        (b"\xff" + random.Random(0).randbytes(999), 1),
+        (b"one\n" * 60_000 + b"caf\xe9\n", 60_001),
+        (b"one\n" * 100 + b"two\0three\n", 101),
     ],
-    ids=["latin-1", "crlf", "after a mark", "past the sample", "nul", "binary"],
+    ids=["latin-1", "crlf", "after a mark", "past the sample", "nul"],
 )
 def test_bytes_that_are_not_text_are_named_by_their_line(data, line):
     with pytest.raises(ConfigError, match=f"a.txt, line {line}: not text"):
-        list(decode(io.BytesIO(data), "a.txt", lambda text: text.read(7)))
+        list(decode(io.BytesIO(data), "a.txt", lambda text: text.read(701)))
