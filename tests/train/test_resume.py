@@ -5,13 +5,26 @@ import time
 
 import pytest
 
-from tests.common import finish
+from tests.common import finish, start_python
 from tests.train.runs import SMALL, lines, logged, outcome, start, wait_until
 from zerojax import checkpoint_steps, load_config
 from zerojax.train.metrics_log import MetricsLog
 from zerojax.train.run_directory import RunDirectory
 
 KILLS = int(os.environ.get("ZEROJAX_KILLS", "3"))
+# The trainer, killed in its second save when the arrays are written and the manifest is not.
+KILLED_IN_SECOND_SAVE = """
+import os, signal, sys
+from zerojax.checkpoint import directory
+from zerojax.train.cli import main
+
+def commit_once(*arguments, commit=directory.commit):
+    directory.commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    commit(*arguments)
+
+directory.commit = commit_once
+main(sys.argv[1:])
+"""
 
 
 @pytest.mark.slow
@@ -19,7 +32,16 @@ def test_a_run_killed_at_random_moments_equals_the_straight_run(tmp_path):
     settings = [f"run.steps={30 * KILLS + 110}", "checkpoint.every=5", "checkpoint.keep=1"]
     status, output = finish(start(tmp_path, *settings, "run.dir=straight"))
     assert status == 0, output
-    run, chance, mid_save = tmp_path / "killed", random.Random(0), 0
+
+    run, chance = tmp_path / "killed", random.Random(0)
+    status, output = finish(
+        start_python("-c", KILLED_IN_SECOND_SAVE, *SMALL, *settings, "run.dir=killed", cwd=tmp_path)
+    )
+    assert status == -signal.SIGKILL, output
+    assert [marker.name for marker in run.glob("checkpoints/*.incomplete")] == ["10.incomplete"]
+    assert (run / "checkpoints/10/weights/_METADATA").exists()
+    assert checkpoint_steps(run / "checkpoints") == [5]
+
     for kill in range(KILLS):
         target, process = lines(run) + chance.randrange(1, 20), start(tmp_path, *settings, "run.dir=killed")
         wait_until(lambda target=target: lines(run) >= target, process)
@@ -28,8 +50,6 @@ def test_a_run_killed_at_random_moments_equals_the_straight_run(tmp_path):
         time.sleep(chance.uniform(0, 0.01 if kill % 2 else 0.05))
         process.kill()
         assert finish(process)[0] == -signal.SIGKILL
-        mid_save += any(run.glob("checkpoints/*.incomplete"))
-    print(f"{mid_save} of {KILLS} kills fell inside a save or a deletion")
 
     target, process = lines(run) + 1, start(tmp_path, *settings, "run.dir=killed")
     wait_until(lambda: lines(run) >= target, process)
@@ -42,6 +62,7 @@ def test_a_run_killed_at_random_moments_equals_the_straight_run(tmp_path):
     assert status == 0, output
     assert "resuming from step" in output
     assert outcome(run) == outcome(tmp_path / "straight")
+    assert not any(run.glob("checkpoints/*.incomplete"))
 
 
 def contents(folder):
