@@ -16,7 +16,7 @@ START = "| key | default | meaning |\n|---|---|---|\n"
 def rows(section, prefix=""):
     body = ast.parse(inspect.getsource(section)).body[0].body
     pairs = (pair for pair in itertools.pairwise(body) if [*map(type, pair)] == [ast.AnnAssign, ast.Expr])
-    meanings = {field.target.id: " ".join(text.value.value.split()).removesuffix(".") for field, text in pairs}
+    meanings = {field.target.id: " ".join(text.value.value.split()) for field, text in pairs}
     for name, field in section.model_fields.items():
         if not isinstance(field.default, Section):
             is_choice = typing.get_origin(field.annotation) is typing.Literal

@@ -49,7 +49,8 @@ class Config(Section):
     """A validated config. Build one with `load_config`."""
 
     seed: Annotated[int, Field(ge=0, lt=2**32), NUMBER] = 0
-    """Of the loss's `key`; in the trainer, also of the weights and the data order."""
+    """This seeds the random key that the loss function receives. In the trainer it also seeds the initial weights, the
+    order of the data and the final sample."""
     mesh: MeshConfig = MeshConfig()
     zero: ZeroConfig = ZeroConfig()
     batch: BatchConfig = BatchConfig()

@@ -1,4 +1,4 @@
-"""The sections that say how a step is laid out, and what it reports."""
+"""The sections that say how a step is distributed over the devices, and what it reports."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -14,89 +14,122 @@ from zerojax.config.schema.fields import (
 
 
 class MeshConfig(Section):
+    """How the devices are divided into replicas and ZeRO groups."""
+
     replicas: Count = 1
-    """Copies of the pipeline and its [ZeRO groups](zero.md), which take the devices left over. On
-    [several TPU slices](multi-host.md#tpu-pods), the default keeps each group inside a slice."""
+    """The devices are divided into this many replicas, each with a full copy of the training state. Within a replica,
+    the devices of one pipeline stage form a [ZeRO group](zero.md) and shard that state among them. If neither `mesh`
+    key is set, a job on [several TPU slices](multi-host.md#tpu-pods) gets enough replicas to keep each group inside a
+    slice."""
     shards: Count | None = None
-    """Devices in a ZeRO group, if the replicas are to take those left over instead."""
+    """Each ZeRO group has this many devices, and the number of replicas is computed from it. If it is null, the size of
+    a group is computed from `mesh.replicas` instead."""
 
 
 class ZeroConfig(Section):
+    """Which parts of the training state are sharded, and which are kept in host memory."""
+
     stage: Annotated[int, Field(ge=0, le=3), NUMBER] = 3
-    """From 0 to 3: [what is sharded](zero.md#stages)."""
+    """The [ZeRO stage](zero.md#stages) says what is sharded across devices. Stage 0 shards nothing, stage 1 shards the
+    optimizer state, stage 2 also shards the gradients, and stage 3 also shards the parameters."""
     min_shard_size: CountOrZero = 16384
-    """Leaves with fewer elements stay replicated."""
+    """An array with fewer elements than this is replicated on every device instead of being sharded."""
     offload_optimizer: bool = False
-    """Keeps the optimizer's state [in host memory](zero.md#offload)."""
+    """If true, the optimizer state is kept [in host memory](zero.md#offload) and copied to the devices in pieces for
+    each update."""
     offload_params: bool = False
-    """Keeps the weights there."""
+    """If true, the master copy of the parameters is kept [in host memory](zero.md#offload) and copied to the devices
+    when a step needs it."""
 
 
 class BatchConfig(Section):
+    """The size of a batch, and its division into microbatches."""
+
     size: Count | None = None
-    """Global rows, checked at start-up and on each step. Null takes what `step` is given; the trainer then uses 16."""
+    """Each step's batch has this many rows (examples) over all devices, which is checked at start-up and on every step.
+    If it is null, `engine.step` takes the size from the batch that it is given, and the trainer uses 16."""
     microbatches: Count = 1
-    """Parts that a batch is cut into, to save activation memory."""
+    """Each batch is split into this many microbatches, whose gradients are accumulated before one update. More
+    microbatches need less memory for activations."""
     rows_per_device: Count | None = None
-    """Of a microbatch. It gives the size, or with a size the microbatches, so the result then depends on the
-    devices."""
+    """Each device processes this many rows in one microbatch. If `batch.size` is unset, it is computed from this;
+    otherwise `batch.microbatches` is. Either way, the training result can then depend on the number of devices."""
 
 
 class LossScaleConfig(Section):
+    """Loss scaling, which applies only when the compute dtype is float16."""
+
     initial: Positive = 65536.0
-    """[float16's factor](zero.md#float16) on the mean loss."""
+    """In [float16](zero.md#float16), the mean loss is multiplied by a loss scale so that small gradients do not
+    underflow. The scale starts at this value."""
     dynamic: bool = True
-    """Whether it moves."""
+    """If true, the loss scale is halved when gradients overflow and doubled when they have not for a while. If false,
+    it keeps its initial value."""
     window: Count = 1000
-    """Clean steps after which it doubles."""
+    """The loss scale is doubled after this many steps in a row without an overflow."""
     hysteresis: Count = 2
-    """The overflow, counted since it last doubled, from which on each halves it."""
+    """It takes this many overflows to halve the loss scale, and each further overflow halves it again. The count
+    restarts when the scale is doubled."""
     refill_each_step: bool = False
-    """Whether any clean step restarts that count."""
+    """If true, every step without an overflow also restarts the count for `hysteresis`, so that only consecutive
+    overflows halve the loss scale."""
     minimum: Positive = 1.0
-    """It falls no lower."""
+    """The loss scale is never lowered below this value."""
 
 
 class PrecisionConfig(Section):
+    """The dtypes that a step computes and stores in."""
+
     compute: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """`auto` is float32 on CPUs, float16 on NVIDIA GPUs before Ampere, and otherwise bfloat16."""
+    """The parameters are cast to this dtype for the forward and backward passes. `auto` is float32 on CPUs, float16 on
+    NVIDIA GPUs before Ampere, and bfloat16 elsewhere."""
     frozen: Literal["float32", "bfloat16"] = "float32"
-    """What wholly frozen leaves are held in."""
+    """[Frozen parameters](optimizer.md#freezing) are stored in this dtype. It does not apply to a stack of layers in
+    which some layers are trained."""
     accumulate: Literal["float32", "bfloat16", "float16"] = "float32"
-    """The dtype in which the microbatches' gradients are added up."""
+    """The gradients of the microbatches are summed in this dtype."""
     cast_inputs: bool = False
-    """Whether a batch's floating-point arrays are cast to the compute dtype."""
+    """If true, the floating-point arrays of each batch are cast to the compute dtype before the loss function sees
+    them."""
     loss_scale: LossScaleConfig = LossScaleConfig()
 
 
 class PipelineConfig(Section):
+    """Pipeline parallelism."""
+
     stages: Count = 1
-    """[Pipeline](pipelines.md) stages."""
+    """The model's layers are divided into this many [pipeline stages](pipelines.md), each on its own devices. More than
+    one stage needs a `zerojax.Pipeline` as the loss function."""
     schedule: Literal["1f1b", "gpipe"] = "1f1b"
-    """The [order](pipelines.md#schedules) of forward and backward passes."""
+    """This is the [order](pipelines.md#schedules) in which a stage runs its microbatches. `gpipe` runs all forward
+    passes before any backward pass. `1f1b` starts each backward pass as early as it can, and so holds fewer
+    activations."""
     sequence_chunks: Count = 1
-    """Parts that each microbatch is cut into along the sequence."""
+    """Each microbatch is split along the sequence into this many [chunks](pipelines.md#sequence-chunks), which follow
+    each other through the pipeline. This keeps the stages busy when there are few rows."""
 
 
 class _Options(dict[str, Any]):
-    """A dict that leaves the config hashable, as a static argument of `jax.jit` has to be."""
+    """A hashable dict, so that a config can be a static argument of `jax.jit`."""
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(frozenset(self.items()))
 
 
 class CompilerConfig(Section):
+    """How XLA compiles the step."""
+
     deterministic: bool = False
-    """Whether a run on GPUs gives [the same bits each time](gpus.md#deterministic-runs). This costs speed and memory.
-    CPUs and TPUs always do."""
+    """If true, a run on GPUs gives [bitwise identical results](gpus.md#deterministic-runs) each time, at a cost in
+    speed and memory. Runs on CPUs and TPUs always do."""
     options: dict[str, bool | int | float | str | None] = _Options()
-    """XLA's options for the step, by name. They override [the engine's own](gpus.md#compiler-options), and null
-    leaves one of those out."""
+    """These XLA options, given by name, are used to compile the step. They override [the options that zerojax
+    sets](gpus.md#compiler-options), and a value of null removes one of those."""
 
     @field_validator("options")
     @classmethod
-    def _name_no_files(cls, options: dict[str, Any]) -> dict[str, Any]:
-        """Such options can make XLA run a program or load a kernel from a path, and a config is not code."""
+    def _refuse_paths(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """Such options can make XLA run a program or load a kernel from a path, which a config must not do."""
         for name in options:
             if {"file", "files", "filename", "dir", "directory", "path"} & set(name.split("_")):
                 raise ValueError(f"compiler.options.{name} names a file or folder; give it in XLA_FLAGS instead")
@@ -104,14 +137,17 @@ class CompilerConfig(Section):
 
 
 class ReportConfig(Section):
+    """What the engine and the trainer report about a run."""
+
     leaf_grad_norms: bool = False
-    """Adds each trained leaf's gradient norm to the metrics."""
+    """If true, each step's metrics include the gradient norm of every trained parameter."""
     draw_schedule: bool = False
-    """Draws the pipeline's schedule in the summary."""
+    """If true, `engine.summary()` includes a diagram of the pipeline's schedule."""
     tensorboard: bool = True
-    """Whether to write events."""
+    """If true, the trainer also writes its metrics as TensorBoard events, to `tensorboard/` in `run.dir`."""
     profile_steps: tuple[Count, Count] | None = None
-    """`[first, last]` steps to profile."""
+    """Given `[first, last]`, the trainer records a JAX profile of those steps in `profile/` in `run.dir`. If it is
+    null, nothing is profiled."""
 
     @model_validator(mode="after")
     def _steps_in_order(self) -> Self:

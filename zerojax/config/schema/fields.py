@@ -1,4 +1,4 @@
-"""What the config's sections and values have in common."""
+"""The base class of the config's sections, and the value types that they share."""
 
 import re
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 
 
-def _not_a_flag(value: Any) -> Any:
+def _refuse_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number, not true or false")
     return value
@@ -35,18 +35,18 @@ def not_empty(value: Any) -> Any:
     return value
 
 
-def _is_named(annotation: Any) -> bool:
-    return get_origin(annotation) is Literal or any(map(_is_named, get_args(annotation)))
+def _has_literal_choices(annotation: Any) -> bool:
+    return get_origin(annotation) is Literal or any(map(_has_literal_choices, get_args(annotation)))
 
 
-def _a_slice(value: str) -> str:
+def _check_slice(value: str) -> str:
     if not re.fullmatch(r"(-?\d+)?:(-?\d+)?", value):
         raise ValueError("should be a slice in quotes, such as ':-4' for all but the last four")
     return value
 
 
-NUMBER = BeforeValidator(_not_a_flag)
-# Choosing by type gives one complaint about a bad value, where a plain union gives two.
+NUMBER = BeforeValidator(_refuse_bool)
+# A plain union reports a bad value once for each member. The tags are blank so that messages can leave them out.
 _ONE_OR_SEVERAL = Discriminator(lambda value: " " if isinstance(value, list | tuple) else "")
 Count = Annotated[int, Field(ge=1), NUMBER]
 CountOrZero = Annotated[int, Field(ge=0), NUMBER]
@@ -65,7 +65,7 @@ Scale = Annotated[
 Paths = Annotated[
     Annotated[Text, Tag("")] | Annotated[tuple[Text, ...], AfterValidator(not_empty), Tag(" ")], _ONE_OR_SEVERAL
 ]
-Slice = Annotated[str, AfterValidator(_a_slice)]
+Slice = Annotated[str, AfterValidator(_check_slice)]
 
 
 class Section(BaseModel):
@@ -80,8 +80,8 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _names_have_any_letter_case(cls, value: Any, info: ValidationInfo) -> Any:
-        if not _is_named(cls.model_fields[str(info.field_name)].annotation):
+    def _lowercase_choices(cls, value: Any, info: ValidationInfo) -> Any:
+        if not _has_literal_choices(cls.model_fields[str(info.field_name)].annotation):
             return value
         if isinstance(value, list | tuple):
             return [item.lower() if isinstance(item, str) else item for item in value]
@@ -89,7 +89,7 @@ class Section(BaseModel):
 
 
 def all_keys(annotation: Any) -> Iterator[tuple[tuple[str, ...], FieldInfo]]:
-    """Every key below a section, or below the sections in an optional or a list, with its field."""
+    """Yields the path and field of every key in a section, including those in optional sections and in lists."""
     if isinstance(annotation, type) and issubclass(annotation, Section):
         for name, field in annotation.model_fields.items():
             key = field.alias or name

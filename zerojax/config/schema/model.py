@@ -17,32 +17,40 @@ from zerojax.config.schema.fields import (
 
 
 class RopeScalingConfig(Section):
+    """How the rotary frequencies are lowered for sequences longer than the model was first trained on."""
+
     name: Literal["llama3", "linear"] = "llama3"
-    """Which of them: `linear` slows all."""
+    """`linear` scaling divides every rotary frequency by `factor`. `llama3` scaling divides the low frequencies, keeps
+    the high ones, and interpolates between the two."""
     factor: Positive = 8.0
-    """By how much."""
+    """The rotary frequencies that are scaled are divided by this factor."""
     low_frequency_factor: Positive = 1.0
-    """Pairs that turn less often than this in the original length are slowed fully."""
+    """With `llama3` scaling, a frequency that completes fewer rotations than this in `original_length` positions is
+    divided by the whole `factor`."""
     high_frequency_factor: Positive = 4.0
-    """Those that turn more often than this are left alone."""
+    """With `llama3` scaling, a frequency that completes more rotations than this in `original_length` positions is left
+    unchanged."""
     original_length: Count = 8192
-    """That the model was first trained on."""
+    """This is the sequence length, in tokens, that the model was first trained on. Only `llama3` scaling uses it."""
 
 
 Projection = Literal["query", "key", "value", "out", "gate", "up", "down"]
 
 
 class LoraConfig(Section):
+    """Low-rank adapters (LoRA) on the projections of the model."""
+
     rank: Count = 8
-    """The inner size of each adapter."""
+    """Each LoRA adapter is the product of two matrices whose shared dim has this size."""
     alpha: Positive | None = None
-    """Their scale is alpha / rank; null is the rank."""
+    """The output of each LoRA adapter is multiplied by `alpha / rank`. If it is null, that factor is 1."""
     targets: Annotated[tuple[Projection, ...], BeforeValidator(as_list), AfterValidator(not_empty)] = get_args(
         Projection
     )
-    """The projections that get one."""
+    """These projections of the attention and the MLP get a LoRA adapter in every layer."""
     also_train: Texts = ()
-    """Patterns of other paths that are not frozen."""
+    """Parameters whose paths match one of these [patterns](optimizer.md#rules) are trained along with the LoRA
+    adapters. All others are frozen."""
 
     @model_validator(mode="before")
     @classmethod
@@ -55,54 +63,66 @@ class LoraConfig(Section):
 
 
 class ModelConfig(Section):
+    """The architecture and sizes of the built-in language model."""
+
     architecture: Literal["llama", "mistral", "qwen2", "qwen3"] = "llama"
-    """Qwen2 adds biases to queries, keys and values, and Qwen3 norms to queries and keys."""
+    """This selects the family of the built-in decoder. Compared with `llama`, `mistral` allows a sliding window,
+    `qwen2` adds biases to the queries, keys and values, and `qwen3` applies RMSNorm to the queries and keys."""
     layers: Count = 4
-    """Decoder blocks."""
+    """The model has this many decoder layers."""
     width: Count = 128
-    """Of the residual stream."""
+    """The embeddings and the residual stream have this many features (`hidden_size` in transformers)."""
     heads: Count = 4
-    """Query heads."""
+    """Each attention layer has this many query heads."""
     kv_heads: Count | None = None
-    """Key and value heads; null is `model.heads`."""
+    """Each attention layer has this many key and value heads, which must divide `model.heads`. If it is null, it equals
+    `model.heads`."""
     head_width: Count | None = None
-    """Null is width / heads."""
+    """Each attention head has this many features, which must be an even number. If it is null, it is `model.width /
+    model.heads`."""
     mlp_width: Count | None = None
-    """Null is three times the width."""
+    """The hidden layer of each MLP has this many features. If it is null, it is three times `model.width`."""
     vocab_size: Count = 256
-    """Tokens; unless it is set, the trainer takes the tokenizer's size."""
+    """The vocabulary has this many tokens. Unless it is set, the trainer uses the size of the tokenizer's
+    vocabulary."""
     rope_theta: Positive = 10000.0
-    """The base of the rotary frequencies."""
+    """The frequencies of the rotary position embeddings (RoPE) are negative powers of this base."""
     rope_scaling: RopeScalingConfig | None = None
-    """Slows the rotary frequencies for longer rows."""
+    """This section lowers the rotary frequencies, to extend a model to longer sequences than it was first trained on.
+    If it is null, they are not scaled."""
     sliding_window: Count | None = None
-    """Positions that a query sees, in Mistral."""
+    """Each token attends only to this many of the latest positions, including its own. If it is null, it attends to all
+    earlier ones. Only `mistral` allows a window."""
     attention_bias: bool = False
-    """In Llama and Qwen3."""
+    """If true, the query, key, value and output projections have biases. Only `llama` and `qwen3` allow this."""
     mlp_bias: bool = False
-    """In Llama."""
+    """If true, the projections of the MLP have biases. Only `llama` allows this."""
     norm_eps: Positive = 1e-5
-    """Of RMSNorm."""
+    """RMSNorm adds this to the mean square before it takes the root."""
     dropout: BelowOne = 0.0
-    """On each block's two branches."""
+    """In training, dropout at this rate is applied to the outputs of each layer's attention and MLP."""
     tie_embeddings: bool = False
-    """Whether the head is the embedding."""
+    """If true, the logits are computed with the embedding matrix, and there is no separate output projection."""
     remat: Literal["none", "dots", "full"] = "none"
-    """What a layer keeps for its backward pass: all but elementwise results (`none`), only its projections (`dots`)
-    or only its input (`full`). With stages or chunks it is always `full`."""
+    """This sets how much of a layer the backward pass recomputes to save memory (gradient checkpointing). `none`
+    recomputes only cheap elementwise operations, `dots` stores only the outputs of the projections, and `full` stores
+    only the layer's input. Pipeline stages and sequence chunks always use `full`."""
     pretrained: NameOrFolder | None = None
-    """A [Hugging Face model's](fine-tuning.md#models) name or folder."""
+    """Training starts from this [Hugging Face model](fine-tuning.md#models), given as a name on the hub or a local
+    folder. It determines every `model` key except `dropout`, `remat` and `lora`. If it is null, the weights start from
+    random values."""
     lora: LoraConfig | None = None
-    """[Adapters](fine-tuning.md#training-part-of-a-model). Setting any of its keys switches them on."""
+    """Setting any key of this section trains [low-rank adapters (LoRA)](fine-tuning.md#training-part-of-a-model) and
+    freezes the rest of the model. A single number is taken as the rank."""
 
     def spelled_out(self) -> Self:
-        """The same model, with no size left to be derived."""
+        """Returns the same config with the sizes that default to null filled in."""
         sizes = {"kv_heads": self.heads, "head_width": self.width // self.heads, "mlp_width": 3 * self.width}
         return self.model_copy(update={key: getattr(self, key) or size for key, size in sizes.items()})
 
     @model_validator(mode="after")
     def _architecture_has_the_options(self) -> Self:
-        """So that every model can be exported."""
+        """Refuses options that the architecture lacks in transformers, so that every model can be exported."""
         options = {"sliding_window": ["mistral"], "attention_bias": ["llama", "qwen3"], "mlp_bias": ["llama"]}
         for option, architectures in options.items():
             if getattr(self, option) and self.architecture not in architectures:

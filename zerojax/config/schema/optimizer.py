@@ -24,26 +24,35 @@ NormBackend = Literal["auto", "xla", "pallas", "triton"]
 
 
 class MuonConfig(Section):
+    """Muon, which orthogonalises the update of each weight matrix."""
+
     lr: NonNegative | None = None
-    """Muon's peak rate; null is `optimizer.lr`."""
+    """This is the peak learning rate of the matrices that Muon trains. If it is null, they use `optimizer.lr`."""
     momentum: BelowOne = 0.95
-    """The β of its moving average."""
+    """Muon's moving average of the gradients decays at this rate."""
     nesterov: bool = True
-    """Whether to look ahead."""
+    """If true, Muon uses Nesterov momentum."""
     scale: Literal["rms", "aspect"] = "rms"
-    """The [factor](optimizer.md#muon) on each orthogonalised matrix."""
+    """This selects the [factor](optimizer.md#muon) by which Muon multiplies the orthogonalised update of an (in, out)
+    matrix. `rms` is 0.2·√max(in, out), which lets Muon share AdamW's learning rate, and `aspect` is √max(1, out/in)."""
     coefficients: Literal["polar_express", "jordan"] = "polar_express"
-    """Of [the iteration](optimizer.md#the-iteration)."""
+    """The [Newton-Schulz iteration](optimizer.md#the-iteration) that orthogonalises Muon's updates uses either the
+    coefficients of Polar Express or Keller Jordan's."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """Of the iteration."""
+    """Muon's Newton-Schulz iteration runs in this dtype. `auto` is float32 on CPUs, float16 on GPUs and bfloat16 on
+    TPUs."""
 
 
 class MatrixConfig(Section):
+    """The dims of a parameter that Muon treats as the inputs and the outputs of a matrix."""
+
     in_dims: Dims = Field(alias="in")
     out_dims: Dims = Field(alias="out")
 
 
 class Rule(Section):
+    """Overrides the optimizer's settings for the parameters whose paths match a pattern. See docs/optimizer.md."""
+
     match: Text
     exceptions: Texts = Field((), alias="except")
     lr_scale: Scale = 1.0
@@ -64,55 +73,74 @@ class Rule(Section):
 
 
 class OptimizerConfig(Section):
+    """The optimizer and gradient clipping."""
+
     name: OptimizerName = "muon"
-    """`muon` uses AdamW for what is not a hidden matrix."""
+    """This selects the [optimizer](optimizer.md). `muon` trains the hidden weight matrices with Muon, and the other
+    parameters, such as embeddings, biases and norms, with AdamW."""
     lr: NonNegative = 3e-4
-    """The peak rate."""
+    """This is the peak learning rate, which the schedule multiplies by a factor at each step."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
-    """Of AdamW, Lion and Lamb."""
+    """These are β₁ and β₂, the decay rates of the moving averages in AdamW, Lion and Lamb."""
     eps: Positive = 1e-8
-    """Of AdamW and Lamb."""
+    """AdamW and Lamb add this to the root of the second moment before they divide by it."""
     bias_correction: Literal["moments", "step", "none"] = "moments"
-    """Of AdamW and Lamb. `step` multiplies the finished step by √(1-β₂ᵗ)/(1-β₁ᵗ)."""
+    """This sets how AdamW and Lamb correct for moments that start at zero. `moments` divides each moment by 1-βᵗ, as
+    Optax does. `step` multiplies the whole update by √(1-β₂ᵗ)/(1-β₁ᵗ), as DeepSpeed's Lamb does. `none` makes no
+    correction."""
     trust_ratio: tuple[NonNegative, Positive] | None = None
-    """Lamb's `[least, most]`."""
+    """Given `[min, max]`, Lamb clips its trust ratio, the norm of a weight divided by the norm of its update, to that
+    range. If it is null, the ratio is not clipped."""
     momentum: BelowOne = 0.0
-    """Of SGD."""
+    """This is the momentum of SGD. Muon has its own, `optimizer.muon.momentum`."""
     nesterov: bool = False
-    """Of SGD."""
+    """If true, SGD uses Nesterov momentum."""
     weight_decay: NonNegative = 0.0
-    """Decoupled, on every trained leaf."""
+    """Each update shrinks the weights by this fraction times the learning rate, as in AdamW. It applies to every
+    trained parameter, including biases and norms, unless `optimizer.rules` says otherwise."""
     coupled_decay: bool = False
-    """Adds the decay to the clipped gradient instead, in every group but Muon's."""
+    """If true, the weight decay is instead added to the clipped gradient, as L2 regularisation. The matrices that Muon
+    trains keep the decoupled decay."""
     clip_norm: NonNegative = 1.0
-    """The largest global gradient norm; 0 is off."""
+    """The gradients are scaled down whenever their global L2 norm exceeds this value. 0 turns clipping off."""
     norm_backend: NormBackend = "auto"
-    """The [backend](api.md#global_norm-and-clip_by_global_norm) for that norm."""
+    """This selects the [kernel](api.md#global_norm-and-clip_by_global_norm) that computes the global gradient norm.
+    `auto` chooses one that suits the devices."""
     max_skipped_steps: CountOrZero = 20
-    """Skips in a row that stop the run; 0 never stops it."""
+    """A step whose gradients are not finite is skipped, and this many skipped steps in a row raise
+    `DivergedError`. 0 allows any number."""
     muon: MuonConfig = MuonConfig()
     rules: tuple[Rule, ...] = ()
-    """[Exceptions by path](optimizer.md#rules)."""
+    """Each [rule](optimizer.md#rules) in this list freezes the parameters whose paths match a pattern, or changes their
+    learning rate, weight decay or optimizer."""
 
 
 class ScheduleConfig(Section):
+    """The learning-rate schedule: an optional delay, then a warm-up, then a decay."""
+
     name: Literal["constant", "cosine", "linear", "wsd"] = "constant"
-    """The [decay](optimizer.md#schedules)."""
+    """This sets how the learning rate [decays](optimizer.md#schedules) after the warm-up. `constant` holds the peak,
+    `cosine` and `linear` start to fall at once, and `wsd` (warm-up, stable, decay) holds the peak before it falls
+    linearly."""
     warmup_steps: CountOrZero = 0
-    """Updates of warm-up."""
+    """The learning rate rises to its peak over this many updates."""
     warmup_shape: Literal["linear", "log"] = "linear"
-    """`log` is ln(t + 1) / ln(warmup_steps)."""
+    """At update t, a `linear` warm-up has risen t / `warmup_steps` of the way to the peak learning rate, and a `log`
+    warm-up ln(t + 1) / ln(`warmup_steps`) of the way."""
     start_scale: NonNegative = 0.0
-    """The share of the peak rate that the warm-up starts at."""
+    """The warm-up starts at this fraction of the peak learning rate."""
     delay_steps: CountOrZero = 0
-    """Updates before the schedule's clock starts."""
+    """The whole schedule starts this many updates late. [DeepSpeed configs](deepspeed.md) set it to 1, because
+    DeepSpeed's schedulers run one step behind."""
     delay_scale: NonNegative | None = None
-    """Their share of the peak rate; null is the schedule's first."""
+    """The updates during `schedule.delay_steps` use this fraction of the peak learning rate. If it is null, they use
+    the schedule's first value."""
     decay_offset: CountOrZero = 0
-    """Steps that the decay has already taken when it starts."""
+    """The decay starts this many steps into its curve, and so ends that much sooner. It exists to reproduce DeepSpeed's
+    `WarmupCosineLR`."""
     total_steps: Count | None = None
-    """Where the decay ends; null is `run.steps`."""
+    """The decay ends after this many updates, including the warm-up. If it is null, `run.steps` is used."""
     final_scale: Fraction = 0.0
-    """The share of the peak rate that the decay ends at."""
+    """The decay ends at this fraction of the peak learning rate."""
     decay_fraction: Fraction = 0.2
-    """For `wsd`, the share of the total steps that decays."""
+    """The `wsd` schedule decays during this last fraction of the total steps."""
