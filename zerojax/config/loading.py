@@ -1,4 +1,4 @@
-"""Merges config sources, later over earlier, and validates the result."""
+"""Merges config sources, with later ones overriding earlier ones, and validates the result."""
 
 import os
 import re
@@ -19,7 +19,8 @@ from zerojax.errors import ConfigError
 _OneSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 ConfigSource: TypeAlias = _OneSource | list[Any] | tuple[Any, ...]
 
-_OPTIONAL = {keys[-1] for keys, field in all_keys(Config) if field.default is None}  # null switches such a section off
+# Null switches one of these sections off, and leaves any other section as it was.
+_OPTIONAL = {keys[-1] for keys, field in all_keys(Config) if field.default is None}
 
 
 def load_config(*sources: ConfigSource) -> Config:
@@ -32,15 +33,15 @@ def load_config(*sources: ConfigSource) -> Config:
     1
 
     Raises:
-        ConfigError: with one line for each fault, naming its source, key and fix.
+        ConfigError: with one line for each problem, naming its source, key and fix.
     """
     problems: list[str] = []
     layers = [layer for source in sources for layer in _read(source, problems)]
-    refuse_removed_keys(layers)  # before any other complaint, which is why those are only collected so far
-    layers = [(origin, _nest(layer, origin, problems)) for origin, layer in layers]
+    refuse_removed_keys(layers)  # this error comes first, so the other problems have only been collected
+    layers = [(origin, _expand_dotted_keys(layer, origin, problems)) for origin, layer in layers]
     if problems:
         raise ConfigError("\n".join(problems))
-    layers = [(origin, _nest(layer, origin, problems)) for origin, layer in translate(layers)]
+    layers = [(origin, _expand_dotted_keys(layer, origin, problems)) for origin, layer in translate(layers)]
     merged: dict[str, Any] = {}
     for _, layer in layers:
         merged = _merge(merged, layer)
@@ -81,11 +82,11 @@ def _read(source: ConfigSource, problems: list[str]) -> list[tuple[str, Mapping[
         return [(f"'{source}'", {str(source).split("=")[0].strip(): None})]
 
 
-def _nest(layer: Mapping[Any, Any], origin: str, problems: list[str]) -> dict[str, Any]:
-    """A copy of `layer` with `{"a.b": 1}` spelled `{"a": {"b": 1}}`."""
+def _expand_dotted_keys(layer: Mapping[Any, Any], origin: str, problems: list[str]) -> dict[str, Any]:
+    """Returns a copy of `layer` with dotted keys expanded, so that `{"a.b": 1}` becomes `{"a": {"b": 1}}`."""
     nested: dict[str, Any] = {}
     for dotted, value in layer.items():
-        entry = _nest(value, origin, problems) if isinstance(value, Mapping) else value
+        entry = _expand_dotted_keys(value, origin, problems) if isinstance(value, Mapping) else value
         for key in reversed(str(dotted).split(".")):
             entry = {key: entry}
         if _merge(nested, entry) != _merge(entry, nested):
@@ -96,7 +97,7 @@ def _nest(layer: Mapping[Any, Any], origin: str, problems: list[str]) -> dict[st
 
 def _merge(earlier: Any, later: Any, name: str = "") -> Any:
     if isinstance(earlier, dict) and later is None and name not in _OPTIONAL:
-        return earlier  # the later section's lines are all commented out
+        return earlier  # YAML gives null for a section whose lines are all commented out
     if not (isinstance(earlier, dict) and isinstance(later, dict)):
         return later
     return {**earlier, **{key: _merge(earlier.get(key), value, key) for key, value in later.items()}}

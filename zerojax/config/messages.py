@@ -1,4 +1,4 @@
-"""Pydantic's complaints, rewritten to name the source, the key and the fix."""
+"""Rewrites Pydantic's validation errors to name the source, the key and the fix."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from zerojax.config.schema import Config
 from zerojax.config.schema.fields import all_keys
 from zerojax.errors import nearest
 
-_PLAIN_WORDS = {
+_MESSAGES = {
     "missing": "is missing",
     "model_type": "should be a section of keys and values",
     "tuple_type": "should be a list, such as [a, b]",
@@ -21,28 +21,28 @@ _PLAIN_WORDS = {
 
 
 def explain(error: ErrorDetails, layers: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
-    """One line for `error`, found in the merge of the `(origin, mapping)` layers."""
+    """Describes `error` in one line, naming the last of the `(origin, mapping)` layers that set its key."""
     keys = [key for key in error["loc"] if str(key).strip()]  # the tags of unions are blank
     name = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
     value = error["input"]
     if error["type"] == "extra_forbidden":
         message = f"unknown key '{name}'; did you mean '{_nearest_key(keys)}'?"
     else:
-        cause = _PLAIN_WORDS.get(error["type"]) or error["msg"].removeprefix("Input ")
+        cause = _MESSAGES.get(error["type"]) or error["msg"].removeprefix("Input ")
         message = f"{name}: {cause.removeprefix('Value error, ')}"
         if isinstance(value, Mapping):
-            if error["type"] == "value_error":  # about a whole section, which several sources may have set
+            if error["type"] == "value_error":  # it concerns a whole section, which may have several sources
                 return message
         else:
             message += f"; got {value!r}"
-    origins = [origin for origin, layer in layers if _has(layer, keys)]
+    origins = [origin for origin, layer in layers if _has_key(layer, keys)]
     return f"{origins[-1]}: {message}" if origins else message
 
 
-def _has(node: Any, keys: Sequence[str | int]) -> bool:
+def _has_key(node: Any, keys: Sequence[str | int]) -> bool:
     if not keys or not isinstance(node, Mapping):
         return True
-    return keys[0] in node and _has(node[keys[0]], keys[1:])
+    return keys[0] in node and _has_key(node[keys[0]], keys[1:])
 
 
 def _nearest_key(keys: Sequence[str | int]) -> str:

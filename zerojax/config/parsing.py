@@ -1,4 +1,4 @@
-"""Config files and `key=value` strings, as plain mappings."""
+"""Parses config files and `key=value` strings into plain mappings."""
 
 import collections
 import io
@@ -15,11 +15,11 @@ from zerojax.decoding import decode
 from zerojax.errors import ConfigError, format_list
 
 _TAG = "tag:yaml.org,2002:"
-_MOST_BYTES = 2**20
-_MOST_VALUES = 100_000  # with aliases spelled out
-_DEEPEST = 32
-# What pasting leaves in a file, and a parser's own message does not point to.
-_STRAYS = {
+_MAX_BYTES = 2**20
+_MAX_VALUES = 100_000  # with YAML aliases expanded
+_MAX_DEPTH = 32
+# Mistakes that come from pasting text, which the parsers' own messages do not point out, and their fixes.
+_PASTE_MISTAKES = {
     r"(?m)^ *\t": "indent with spaces, not tabs",
     "\u00a0": "replace the no-break space",
     r"(?m)^```": "remove the Markdown fence",
@@ -43,18 +43,18 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
-        if self.depth > _DEEPEST + 1:
-            raise _beyond_limits(self.origin)
+        if self.depth > _MAX_DEPTH + 1:
+            raise _too_large_error(self.origin)
         node = super().compose_node(parent, index)
         self.depth -= 1
         return node
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        """Merge keys copy what they merge, so a few lines can double the size each."""
+        """Limits the size while merge keys (`<<`) are expanded, since each line with one can double it."""
         super().flatten_mapping(node)
         self.pairs += len(node.value)
-        if self.pairs > _MOST_VALUES:
-            raise _beyond_limits(self.origin)
+        if self.pairs > _MAX_VALUES:
+            raise _too_large_error(self.origin)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -69,23 +69,23 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-# Digits with a leading zero stay text, so that a folder `007` keeps its name. As a number it is still 7.
-_WHOLE = r"(0|[1-9][0-9_]*)"
-_Loader.add_implicit_resolver(_TAG + "int", re.compile(rf"^[-+]?{_WHOLE}$"), list("-+0123456789"))
+# Digits with a leading zero stay text, so that a folder `007` keeps its name. A numeric key still reads it as 7.
+_INTEGER = r"(0|[1-9][0-9_]*)"
+_Loader.add_implicit_resolver(_TAG + "int", re.compile(rf"^[-+]?{_INTEGER}$"), list("-+0123456789"))
 _Loader.add_implicit_resolver(
     _TAG + "float",
-    re.compile(rf"^[-+]?({_WHOLE}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?$"),
+    re.compile(rf"^[-+]?({_INTEGER}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?$"),
     list("-+.0123456789"),
 )
 
 
 def parse_file(path: Path, problems: list[str]) -> Any:
-    """The contents of a YAML or JSON file. Faults that do not stop the reading go to `problems`."""
+    """Parses a YAML or JSON file. Errors that do not stop the parsing are appended to `problems`."""
     try:
         with path.expanduser().open("rb") as file:
-            raw = file.read(_MOST_BYTES + 1)
-        if len(raw) > _MOST_BYTES:
-            raise ConfigError(f"{path} is larger than a config may be, {_MOST_BYTES:,} bytes; for data, set data.path")
+            raw = file.read(_MAX_BYTES + 1)
+        if len(raw) > _MAX_BYTES:
+            raise ConfigError(f"{path} is larger than a config may be, {_MAX_BYTES:,} bytes; for data, set data.path")
     except FileNotFoundError:
         raise ConfigError(
             f"config file {path} does not exist; give the path of a YAML or JSON file, or a key=value setting"
@@ -93,44 +93,44 @@ def parse_file(path: Path, problems: list[str]) -> Any:
     except OSError as error:
         raise ConfigError(f"cannot read config file {path}: {error.strerror}") from None
     text = "".join(decode(io.BytesIO(raw), f"config file {path}"))
-    if _is_json(text):  # JSON is YAML but for its tabs, and that parser knows the lines of duplicates
-        return _parse(text.replace("\t", " "), str(path), problems)
+    if _is_json(text):  # without tabs JSON is valid YAML, and the YAML parser gives the lines of duplicate keys
+        return _parse_yaml(text.replace("\t", " "), str(path), problems)
     is_yaml = path.suffix.lower() in (".yaml", ".yml")
     if path.suffix.lower() in (".json", ".hjson") or (text.lstrip().startswith(("{", "/")) and not is_yaml):
         return _parse_hjson(text, str(path), problems)
-    return _parse(text, str(path), problems)
+    return _parse_yaml(text, str(path), problems)
 
 
 def within_limits(contents: Any, origin: str, problems: list[str]) -> bool:
-    """Whether `contents` can be walked, however its parts refer to each other. If not, `problems` hears."""
+    """Whether `contents` is small and shallow enough to traverse. If it is not, or is cyclic, adds to `problems`."""
     level, count = [contents], 0
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         parents = [
             list(n.values()) if isinstance(n, Mapping) else n for n in level if isinstance(n, Mapping | list | tuple)
         ]
         dots = (str(key).count(".") for node in level if isinstance(node, Mapping) for key in node)
-        if (count := count + sum(map(len, parents))) > _MOST_VALUES or max(dots, default=0) > _DEEPEST:
+        if (count := count + sum(map(len, parents))) > _MAX_VALUES or max(dots, default=0) > _MAX_DEPTH:
             break
         if not (level := [child for parent in parents for child in parent]):
             return True
-    problems.append(str(_beyond_limits(origin)))
+    problems.append(str(_too_large_error(origin)))
     return False
 
 
-def _beyond_limits(origin: str) -> ConfigError:
+def _too_large_error(origin: str) -> ConfigError:
     return ConfigError(
-        f"{origin}: a config may have {_MOST_VALUES:,} values, aliases spelled out, and {_DEEPEST} levels; simplify it"
+        f"{origin}: a config may have {_MAX_VALUES:,} values, aliases spelled out, and {_MAX_DEPTH} levels; simplify it"
     )
 
 
 def _parse_hjson(text: str, origin: str, problems: list[str]) -> Any:
-    """JSON with comments, trailing commas and the other liberties that DeepSpeed allows."""
+    """Parses Hjson, as DeepSpeed does: JSON that may have comments, trailing commas and unquoted keys."""
 
     def section(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for name, count in collections.Counter(name for name, _ in pairs).items():
             if count > 1:
                 uses = re.finditer(rf"(?<!\w){re.escape(name)}[\"']?\s*:", text)
-                lines = format_list(str(_line(text, use.start())) for use in uses)
+                lines = format_list(str(_line_number(text, use.start())) for use in uses)
                 problems.append(f"{origin}: duplicate key '{name}', which is on lines {lines}; keep one")
         return dict(pairs)
 
@@ -138,31 +138,31 @@ def _parse_hjson(text: str, origin: str, problems: list[str]) -> Any:
         return hjson.loads(text, object_pairs_hook=section)
     except hjson.HjsonDecodeError as error:
         raise ConfigError(
-            f"{origin}, line {error.lineno}: not valid JSON: {error.msg}{_strays(text.expandtabs())}"
+            f"{origin}, line {error.lineno}: not valid JSON: {error.msg}{_paste_hints(text.expandtabs())}"
         ) from None
     except (IndexError, ValueError, OverflowError):
         raise ConfigError(f"{origin}: not valid JSON: it ends inside a comment, or a number is too large") from None
     except RecursionError:
-        raise _beyond_limits(origin) from None
+        raise _too_large_error(origin) from None
 
 
 def parse_setting(setting: str, problems: list[str]) -> dict[str, Any]:
-    """`"a.b=value"` as `{"a.b": value}`."""
+    """Parses `"a.b=value"` into `{"a.b": value}`."""
     key, text = (part.strip() for part in setting.split("=", 1))
     if not text:
         raise ConfigError(f"'{setting}' has no value; write {key}=VALUE, or {key}=null for none")
     if text[0] in "[{'\"" or text in ("null", "None", "~", "true", "false", "True", "False"):
-        return {key: None if text == "None" else _parse(text, f"'{setting}'", problems)}
+        return {key: None if text == "None" else _parse_yaml(text, f"'{setting}'", problems)}
     # The schema knows whether this is a number or a name, and `run.dir=1e-3` must keep its spelling.
     return {key: text}
 
 
-def _strays(text: str) -> str:
-    found = ((fix, re.search(pattern, text)) for pattern, fix in _STRAYS.items())
-    return "".join(f"; {fix} on line {_line(text, at.start())}" for fix, at in found if at)
+def _paste_hints(text: str) -> str:
+    found = ((fix, re.search(pattern, text)) for pattern, fix in _PASTE_MISTAKES.items())
+    return "".join(f"; {fix} on line {_line_number(text, at.start())}" for fix, at in found if at)
 
 
-def _line(text: str, position: int) -> int:
+def _line_number(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
 
 
@@ -174,7 +174,7 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _parse(text: str, origin: str, problems: list[str]) -> Any:
+def _parse_yaml(text: str, origin: str, problems: list[str]) -> Any:
     try:
         return _Loader(text, origin, problems).get_single_data()
     except yaml.MarkedYAMLError as error:
@@ -182,6 +182,6 @@ def _parse(text: str, origin: str, problems: list[str]) -> Any:
         hint = '; put a value that starts with * in quotes: "*/mlp/*"' if "alias" in str(error) else ""
         hint += "; put text that starts with [ or { in quotes" if origin.startswith("'") else ""
         cause = ", ".join(filter(None, [error.context, error.problem]))
-        raise ConfigError(f"{origin}{line}: not valid YAML or JSON: {cause}{hint}{_strays(text)}") from None
+        raise ConfigError(f"{origin}{line}: not valid YAML or JSON: {cause}{hint}{_paste_hints(text)}") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{origin}: not valid YAML or JSON: {error}") from None

@@ -1,4 +1,4 @@
-"""All of a config's DeepSpeed sources as one document, and the native keys that are made from it."""
+"""Merges a config's DeepSpeed sources into one document, and collects the native keys translated from it."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,49 +7,54 @@ from typing import Any
 from zerojax.errors import ConfigError
 
 Layer = tuple[str, Mapping[str, Any]]
-"""A source's name for messages, and its keys."""
+"""One config source: the name that messages call it by, and its keys."""
 
 UNSET = object()
-"""As a value, takes back what earlier sources gave the key."""
+"""A value that resets a key to its default, whatever earlier sources set it to."""
 
-_DEFAULTS = -1  # the rank below every source's
+_DEFAULTS = -1  # the priority of DeepSpeed's defaults, which is below that of every source
 
 
 class Document:
-    """Keys have dots. A native key takes the rank of the source that its value came from.
+    """The merged DeepSpeed keys, addressed by dotted paths such as `fp16.enabled`.
 
-    A value of `"auto"` or null counts as absent, and lets another source's show through.
+    A source's priority is its index among all the sources. A translated key has the priority of the source that its
+    value came from. A value of `"auto"` or null counts as absent, so it overrides no other source.
+
+    The document tracks which keys have been read, so that the unread ones can be reported.
     """
 
-    def __init__(self, layers: Sequence[Layer], ranks: Sequence[int]) -> None:
-        """The `layers` at `ranks` are in the dialect."""
+    def __init__(self, layers: Sequence[Layer], priorities: Sequence[int]) -> None:
+        """`priorities` lists the index of each layer that is in DeepSpeed's format."""
         self._layers = layers
-        self._native = {k: v for rank, (_, layer) in enumerate(layers) if rank not in ranks for k, v in _flat(layer)}
+        self._native = {
+            k: v for priority, (_, layer) in enumerate(layers) if priority not in priorities for k, v in _flatten(layer)
+        }
         self._values: dict[str, tuple[int, Any]] = {}
         self._unread: dict[str, None] = {}
-        self._made: list[tuple[int, str, str, Any]] = []
+        self._translated: list[tuple[int, str, str, Any]] = []
         self.auto: list[str] = []
-        self.asked: list[str] = []
-        for rank in ranks:
-            for key, value in _flat(layers[rank][1]):
+        self.known_keys: list[str] = []
+        for priority in priorities:
+            for key, value in _flatten(layers[priority][1]):
                 if isinstance(value, str) and value.lower() == "auto":
                     self.auto.append(key)
                 elif value is not None:
-                    self._values[key], self._unread[key] = (rank, value), None
+                    self._values[key], self._unread[key] = (priority, value), None
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
 
     def get(self, key: str, default: Any = None) -> Any:
         self._unread.pop(key, None)
-        self.asked.append(key)
+        self.known_keys.append(key)
         return self.peek(key) if key in self else default
 
     def peek(self, key: str) -> Any:
         return self._values[key][1]
 
-    def first(self, *keys: str) -> str:
-        """The first of `keys` that is written, else the last. The others count as read."""
+    def first_present(self, *keys: str) -> str:
+        """Returns the first of `keys` that is present, or the last if none is. All of them are marked as read."""
         for key in keys:
             self.get(key)
         return next((key for key in keys if key in self), keys[-1])
@@ -72,7 +77,7 @@ class Document:
         return None if value is None else str(value).lower() in ("true", "1")
 
     def choice(self, key: str, options: Mapping[str, Any], default: Any = None) -> Any:
-        """What `options` gives for the name at `key`, in any letter case."""
+        """Looks up the value of `key` in `options`, ignoring letter case."""
         if (name := self.get(key)) is None:
             return default
         if found := [option for option in options if option.lower() == str(name).strip().lower()]:
@@ -80,39 +85,41 @@ class Document:
         raise self.error(key, f"zerojax does not have {name!r}; use one of {', '.join(options)}")
 
     def native(self, key: str, default: Any = None) -> Any:
-        """What the other sources give a native key."""
+        """Returns the value of `key` in the sources that are not in DeepSpeed's format."""
         return self._native.get(key, default)
 
     def unread(self, prefix: str = "") -> list[str]:
         return [key for key in self._unread if not prefix or f"{key}.".startswith(f"{prefix}.")]
 
     def set(self, key: str, native_key: str, value: Any) -> None:
-        """Gives `native_key` a value at the rank of `key`, if that is written."""
+        """If `key` is present, sets `native_key` to `value` with the priority of `key`."""
         if self.get(key) is not None:
-            self._made.append((self._values[key][0], f"{self.origin(key)} ({key})", native_key, value))
+            self._translated.append((self._values[key][0], f"{self.origin(key)} ({key})", native_key, value))
 
     def copy(self, key: str, native_key: str) -> None:
         self.set(key, native_key, self.get(key))
 
     def defaults(self, values: Mapping[str, Any]) -> None:
-        self._made += [(_DEFAULTS, "DeepSpeed's defaults", key, value) for key, value in values.items()]
+        self._translated += [(_DEFAULTS, "DeepSpeed's defaults", key, value) for key, value in values.items()]
 
-    def rank(self, key: str) -> int:
+    def priority(self, key: str) -> int:
         return self._values[key][0] if key in self else _DEFAULTS
 
     def origin(self, key: str) -> str:
-        return self._layers[self.rank(key)][0]
+        return self._layers[self.priority(key)][0]
 
     def error(self, key: str, message: str) -> ConfigError:
         return ConfigError(f"{self.origin(key)}: {key}: {message}")
 
-    def layers_at(self, rank: int) -> list[Layer]:
-        return [(origin, {key: value}) for own, origin, key, value in self._made if own == rank]
+    def layers_at(self, priority: int) -> list[Layer]:
+        return [
+            (origin, {key: value}) for key_priority, origin, key, value in self._translated if key_priority == priority
+        ]
 
 
-def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in section.items():
         if isinstance(value, Mapping) and value:
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

@@ -1,4 +1,4 @@
-"""Keys that DeepSpeed itself has removed. A config that has one was written for behaviour that is gone."""
+"""Keys that DeepSpeed itself has removed. A config that has one relies on behaviour that no longer exists."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Puts native keys in the place of each source that is in DeepSpeed's dialect."""
+"""Replaces each config source that is in DeepSpeed's format by the equivalent native keys."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -23,30 +23,33 @@ _DTYPES = {
 
 
 def translate(layers: Sequence[Layer]) -> list[Layer]:
-    """`layers` in native keys, which may have dots, over a first one with DeepSpeed's defaults if any was its."""
-    ranks = [rank for rank, (_, layer) in enumerate(layers) if _is_in_dialect(layer)]
-    if not ranks:
+    """Returns `layers` in native, possibly dotted, keys. If any was DeepSpeed's, its defaults are put first."""
+    priorities = [priority for priority, (_, layer) in enumerate(layers) if _is_deepspeed(layer)]
+    if not priorities:
         return list(layers)
-    document = Document([(origin, _respelled(layer)) for origin, layer in layers], ranks)
-    leftovers.refuse_what_is_lacking(document)
+    document = Document([(origin, _modernize(layer)) for origin, layer in layers], priorities)
+    leftovers.refuse_unsupported(document)
     document.defaults({"zero.stage": 0, "precision.compute": "float32"})
     for section in (_translate_batch, _translate_zero, _translate_precision, translate_optimizer):
         section(document)
     document.copy("gradient_clipping", "optimizer.clip_norm")
     document.copy("tensorboard.enabled", "report.tensorboard")
-    leftovers.account_for_the_rest(document)
-    places = (document.layers_at(rank) if rank in (-1, *ranks) else [layers[rank]] for rank in range(-1, len(layers)))
+    leftovers.report_unread_keys(document)
+    places = (
+        document.layers_at(priority) if priority in (-1, *priorities) else [layers[priority]]
+        for priority in range(-1, len(layers))
+    )
     return [layer for place in places for layer in place]
 
 
-def _is_in_dialect(layer: Mapping[str, Any]) -> bool:
+def _is_deepspeed(layer: Mapping[str, Any]) -> bool:
     optimizer = layer.get("optimizer")
     has_type = isinstance(optimizer, Mapping) and bool({"type", "params"} & optimizer.keys())
     return has_type or bool((leftovers.TOP_LEVEL - Config.model_fields.keys()) & layer.keys())
 
 
-def _respelled(layer: Mapping[str, Any]) -> dict[str, Any]:
-    """In today's spelling."""
+def _modernize(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """Rewrites the older forms of `bf16` and `zero_optimization` to their current ones."""
     layer = {"bf16" if key == "bfloat16" and "bf16" not in layer else key: value for key, value in layer.items()}
     if isinstance(layer.get("zero_optimization"), bool):
         layer["zero_optimization"] = {"stage": int(layer["zero_optimization"])}
@@ -54,12 +57,12 @@ def _respelled(layer: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _translate_batch(document: Document) -> None:
-    """Two of the three give the third, whatever an earlier source said of it."""
-    written = [key for key in _BATCH if key in document]
+    """If two of the three batch keys are given, they determine the third, even if an earlier source set it."""
+    given = [key for key in _BATCH if key in document]
     for key, native_key in _BATCH.items():
         document.copy(key, native_key)
-        if len(written) == 2 and key not in written:
-            document.set(min(written, key=document.rank), native_key, UNSET)
+        if len(given) == 2 and key not in given:
+            document.set(min(given, key=document.priority), native_key, UNSET)
 
 
 def _translate_zero(document: Document) -> None:
@@ -73,7 +76,7 @@ def _translate_zero(document: Document) -> None:
     if str(document.get(_ZERO + "stage", document.native("zero.stage"))) != "3":
         return  # the rest is only for stage 3
     document.copy(
-        document.first(_ZERO + "stage3_param_persistence_threshold", _ZERO + "param_persistence_threshold"),
+        document.first_present(_ZERO + "stage3_param_persistence_threshold", _ZERO + "param_persistence_threshold"),
         "zero.min_shard_size",
     )
     if document.number(key := _ZERO + "zero_hpz_partition_size", 1) > 1:
@@ -88,7 +91,7 @@ def _translate_precision(document: Document) -> None:
         raise document.error("fp16.enabled", "bf16.enabled is true as well; switch one of them off")
     compute, off = document.native("precision.compute"), [key for key in list(switches)[:2] if key in document]
     if not on and (len(off) == 2 or any(switches[key] == compute for key in off)):
-        on = {min(off, key=document.rank): "float32"}
+        on = {min(off, key=document.priority): "float32"}
     for key, compute in on.items():
         document.set(key, "precision.compute", compute)
 
@@ -105,12 +108,14 @@ def _translate_precision(document: Document) -> None:
     document.set("fp16.loss_scale", "precision.loss_scale.dynamic", not scale)
     if scale:
         document.set(
-            max("fp16.loss_scale", "fp16.initial_scale_power", key=document.rank), "precision.loss_scale.initial", scale
+            max("fp16.loss_scale", "fp16.initial_scale_power", key=document.priority),
+            "precision.loss_scale.initial",
+            scale,
         )
     names = {"loss_scale_window": "window", "hysteresis": "hysteresis", "consecutive_hysteresis": "refill_each_step"}
     for key, native_key in names.items():
         document.copy(f"fp16.{key}", f"precision.loss_scale.{native_key}")
-    # With a minimum of 0, DeepSpeed halves without end.
+    # DeepSpeed takes a minimum of 0 as no lower bound, but the native key must be positive.
     document.set(
         "fp16.min_loss_scale", "precision.loss_scale.minimum", document.number("fp16.min_loss_scale") or 2.0**-24
     )
