@@ -1,4 +1,4 @@
-"""Text, its tokens, and the batches that the trainer draws from them. docs/data.md has the formats."""
+"""Reads and tokenises text, and makes the trainer's batches from it. docs/data.md describes the formats."""
 
 from zerojax.data.dataset import Dataset, open_dataset
 from zerojax.data.tokenizer import Tokenizer

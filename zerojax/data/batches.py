@@ -8,21 +8,22 @@ import numpy as np
 from zerojax.data.rows import Batch, Subset
 
 _PREFETCH = 4  # batches
-_ENDLESS = 2**52  # rows; Grain divides lengths as floats, and its own endless length overflows with one row a batch
+# Grain divides lengths as floats, so its own infinite length overflows when a batch has one row.
+_STREAM_LENGTH = 2**52
 
 
 def batches(source: Subset, *, rows: int, seed: int, first_row: int, local_rows: np.ndarray) -> grain.DatasetIterator:
-    """An endless, prefetched stream of batches. Each pass visits every row once, in a new order.
+    """Returns an endless, prefetched stream of batches. Each epoch visits every row once, in a new order.
 
     Args:
         first_row: how many rows of the stream were consumed already.
         local_rows: which rows of each batch this process reads.
     """
     order = grain.MapDataset.range(source.size).shuffle(seed).repeat()
-    stream = order[first_row:_ENDLESS].batch(rows).map(lambda indices: source.read(indices[local_rows]))
+    stream = order[first_row:_STREAM_LENGTH].batch(rows).map(lambda indices: source.read(indices[local_rows]))
     return iter(stream.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=_PREFETCH)))
 
 
 def one_pass(source: Subset, *, rows: int, local_rows: np.ndarray) -> Iterator[Batch]:
-    """Every row once, in batches of one shape."""
+    """Yields every row once, in order. The last batch is padded to the shape of the others."""
     return (source.read(first + local_rows) for first in range(0, source.size, rows))

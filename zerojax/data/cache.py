@@ -1,4 +1,4 @@
-"""Folders that are built once from some inputs, whole or not at all, by whichever process comes first."""
+"""A cache of folders, each built atomically by the first process that needs it."""
 
 import hashlib
 import json
@@ -20,25 +20,35 @@ def cache_home() -> Path:
 
 
 def cached(root: str | None, identity: Any, version: Any, build: Callable[[Path], None]) -> Path:
-    """The folder that `build` filled for this `identity`. A new `version` of it replaces the earlier ones."""
-    shelf = Path(root or cache_home()).expanduser() / _digest(identity)
-    folder = shelf / _digest(version)
+    """Returns a cached folder, first calling `build` to fill it if it does not exist.
+
+    Args:
+        root: the cache's folder, or None for the user's default.
+        identity: JSON values that name the entry.
+        version: JSON values that change when the entry is stale. A new version replaces the entry's older ones.
+        build: writes the files into the empty folder that it is given.
+    """
+    entry = Path(root or cache_home()).expanduser() / _digest(identity)
+    folder = entry / _digest(version)
     if folder.exists():
         return folder
     try:
-        shelf.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(shelf / ".lock"):  # the system frees it when its holder dies
+        entry.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(entry / ".lock"):  # the operating system releases it if its holder dies
             if not folder.exists():
                 _build(folder, build)
     except OSError as error:
         raise ConfigError(
-            f"cannot write the token cache {shelf}: {error}; set data.cache_dir to another folder"
+            f"cannot write the token cache {entry}: {error}; set data.cache_dir to another folder"
         ) from None
     return folder
 
 
 def _build(folder: Path, build: Callable[[Path], None]) -> None:
-    """Some shared file systems lock only within a host, so another host's draft may be live, and may finish first."""
+    """Builds in a temporary folder and then renames it to `folder`.
+
+    Some shared file systems lock only within a host, so another host may be building too, and may finish first.
+    """
     prefix = f".{socket.gethostname()}-draft-"
     for other in folder.parent.iterdir():
         if other != folder and (other.name.startswith(prefix) or not other.name.startswith(".")):

@@ -1,4 +1,4 @@
-"""A run's rows to train on and to evaluate on."""
+"""Splits a run's data into training rows and held-out rows."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from zerojax.errors import ConfigError
 
 class Dataset(NamedTuple):
     training: Subset
-    held_out: Subset  # with no rows if there is no evaluation
+    held_out: Subset  # empty if evaluation is off
     reader: DocumentReader
 
     @property

@@ -1,4 +1,4 @@
-"""Turns text and JSON Lines into runs of tokens, in bounded memory."""
+"""Turns text and JSON Lines into spans of tokens, in bounded memory."""
 
 import functools
 import itertools
@@ -18,19 +18,26 @@ from zerojax.data.tokenizer import Tokenizer
 from zerojax.errors import ConfigError, format_list
 
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
-_CHARACTERS_AT_ONCE = 2**20
-_PIECE = 2**16
-# Where no common tokenizer joins the two sides: before a space between words, or after a lone line end.
+_BATCH_CHARACTERS = 2**20
+_SPAN_CHARACTERS = 2**16
+# No common tokenizer merges across these places: before a space between words, and after a single line break.
 _BOUNDARIES = (re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S\n(?=\S)"))
 
 
-class Run(NamedTuple):
-    """Consecutive tokens of one document, or text that is to become some."""
+class Span(NamedTuple):
+    """A contiguous part of one document.
+
+    Attributes:
+        content: its token ids, or its text if it is not yet tokenised.
+        starts_document: whether it is the document's first span.
+        loss_mask: whether the loss counts its tokens. This is one flag for all of them, or in a chat one for each.
+        context: the text just before it, so that the tokenizer does not treat it as the start of a text.
+    """
 
     content: Any
-    starts: bool = False  # the document
-    counted: Any = True  # by the loss: all of them or none, or in a chat a flag for each
-    context: str = ""  # the text just before, which keeps a tokenizer from taking this for a beginning
+    starts_document: bool = False
+    loss_mask: Any = True
+    context: str = ""
 
 
 class DocumentReader:
@@ -49,96 +56,101 @@ class DocumentReader:
             )
         return ChatTemplate(self.template, self.tokenizer)
 
-    def read_files(self, paths: Iterable[Path], advance: Callable[[int], None]) -> Iterator[Run]:
-        return self._tokenized(run for path in paths for run in self._file(path, advance))
+    def read_files(self, paths: Iterable[Path], advance: Callable[[int], None]) -> Iterator[Span]:
+        return self._tokenize(span for path in paths for span in self._read_file(path, advance))
 
-    def read_text(self, text: str) -> Iterator[Run]:
-        return self._tokenized(self._document(_in_pieces([text])))
+    def read_text(self, text: str) -> Iterator[Span]:
+        return self._tokenize(self._with_special_tokens(_split_text([text])))
 
-    def _file(self, path: Path, advance: Callable[[int], None]) -> Iterator[Run]:
+    def _read_file(self, path: Path, advance: Callable[[int], None]) -> Iterator[Span]:
         if files.suffix(path) not in _JSON_LINES:
             blocks = files.read_blocks(path, advance)
             if (first := next(blocks, "")).startswith('{"'):
                 warnings.warn(
                     f"{path} is read as plain text; if it is JSON Lines, end its name in .jsonl", stacklevel=1
                 )
-            yield from self._document(_in_pieces(itertools.chain([first], blocks)))
+            yield from self._with_special_tokens(_split_text(itertools.chain([first], blocks)))
             return
         for number, line in enumerate(files.read_lines(path, advance), start=1):
             try:
-                line = line.lstrip("\ufeff").strip()  # joining files leaves their marks inside
+                line = line.lstrip("\ufeff").strip()  # concatenated files have byte-order marks inside
                 if line and not line.startswith(("#", "//")):
-                    yield from self._record(_parse(line))
+                    yield from self._read_record(_parse(line))
             except ConfigError as error:
                 raise ConfigError(f"{path}, line {number}: {error}") from None
 
-    def _record(self, record: dict[str, Any]) -> Iterator[Run]:
-        has_own_field = self._text_field != "text"
-        if "messages" in record and not has_own_field:
-            ids, counted = self.chat.encode(_messages(record["messages"]), record.get("tools"))
-            yield Run(ids, True, counted)
-        elif {"prompt", "completion"} <= record.keys() and not has_own_field:
+    def _read_record(self, record: dict[str, Any]) -> Iterator[Span]:
+        has_custom_field = self._text_field != "text"
+        if "messages" in record and not has_custom_field:
+            ids, loss_mask = self.chat.encode(_messages(record["messages"]), record.get("tools"))
+            yield Span(ids, True, loss_mask)
+        elif {"prompt", "completion"} <= record.keys() and not has_custom_field:
             prompt, completion = _text(record, "prompt"), _text(record, "completion")
-            yield from self._document(
-                [Run(prompt, counted=False), Run(completion, context=prompt[-1:] and "\n")], False
+            yield from self._with_special_tokens(
+                [Span(prompt, loss_mask=False), Span(completion, context=prompt[-1:] and "\n")], False
             )
         elif self._text_field in record:
-            yield from self._document(_in_pieces([_text(record, self._text_field)]))
+            yield from self._with_special_tokens(_split_text([_text(record, self._text_field)]))
         else:
             raise ConfigError(
                 f"a record needs '{self._text_field}', 'prompt' and 'completion', or 'messages', and this has "
                 f"{format_list(map(repr, record)) or 'nothing'}; set data.text_field to the one with the text"
             )
 
-    def _document(self, runs: Iterable[Run], counts_start: bool = True) -> Iterator[Run]:
-        is_begun = False
-        for run in runs:
-            if not is_begun:
-                yield Run(self.tokenizer.first, True, counts_start)
-            is_begun = True
-            yield run
-        if is_begun and self.tokenizer.eos is not None:
-            yield Run([self.tokenizer.eos])
+    def _with_special_tokens(self, spans: Iterable[Span], start_in_loss: bool = True) -> Iterator[Span]:
+        has_started = False
+        for span in spans:
+            if not has_started:
+                yield Span(self.tokenizer.first, True, start_in_loss)
+            has_started = True
+            yield span
+        if has_started and self.tokenizer.eos is not None:
+            yield Span([self.tokenizer.eos])
 
-    def _tokenized(self, runs: Iterable[Run]) -> Iterator[Run]:
-        """Many texts at once, since the tokenizer then uses every core."""
-        for batch in _batched(runs):
-            texts = [run for run in batch if isinstance(run.content, str)]
-            wholes = iter(self.tokenizer.encode_all([run.context + run.content for run in texts]))
-            contexts = list({run.context for run in texts})
-            known = dict(zip(contexts, self.tokenizer.encode_all(contexts), strict=True))
-            for run in batch:
-                if isinstance(run.content, str):
-                    ids, context = next(wholes), known[run.context]
-                    is_apart = np.array_equal(ids[: len(context)], context)
-                    run = run._replace(
-                        content=ids[len(context) :] if is_apart else self.tokenizer.encode_all([run.content])[0]
+    def _tokenize(self, spans: Iterable[Span]) -> Iterator[Span]:
+        """Replaces each span's text by token ids. It works in batches, which lets the tokenizer use every core."""
+        for batch in _batched(spans):
+            texts = [span for span in batch if isinstance(span.content, str)]
+            encoded = iter(self.tokenizer.encode_all([span.context + span.content for span in texts]))
+            contexts = list({span.context for span in texts})
+            context_ids = dict(zip(contexts, self.tokenizer.encode_all(contexts), strict=True))
+            for span in batch:
+                if isinstance(span.content, str):
+                    ids, context = next(encoded), context_ids[span.context]
+                    splits_cleanly = np.array_equal(ids[: len(context)], context)
+                    span = span._replace(
+                        content=ids[len(context) :] if splits_cleanly else self.tokenizer.encode_all([span.content])[0]
                     )
-                yield run
+                yield span
 
 
-def _batched(runs: Iterable[Run]) -> Iterator[list[Run]]:
+def _batched(spans: Iterable[Span]) -> Iterator[list[Span]]:
     batch, size = [], 0
-    for run in runs:
-        batch.append(run)
-        size += len(run.content) + 16
-        if size > _CHARACTERS_AT_ONCE:
+    for span in spans:
+        batch.append(span)
+        size += len(span.content) + 16
+        if size > _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
     yield batch
 
 
-def _in_pieces(blocks: Iterable[str]) -> Iterator[Run]:
-    """A text cut where that does not change its tokens. One that is all blank gives nothing."""
-    held, context = "", ""
-    for block in (text[start : start + _PIECE] for text in blocks for start in range(0, len(text), _PIECE)):
-        held += block
-        if len(held) >= 2 * _PIECE:
-            cut = next((match.end() for boundary in _BOUNDARIES if (match := boundary.match(held, _PIECE))), len(held))
-            yield Run(held[:cut], context=context)
-            held, context = held[cut:], held[cut - 1]
-    if context or held.strip():
-        yield Run(held, context=context)
+def _split_text(blocks: Iterable[str]) -> Iterator[Span]:
+    """Splits a text into spans at places where that does not change its tokens. A blank text gives no spans."""
+    pending, context = "", ""
+    for block in (
+        text[start : start + _SPAN_CHARACTERS] for text in blocks for start in range(0, len(text), _SPAN_CHARACTERS)
+    ):
+        pending += block
+        if len(pending) >= 2 * _SPAN_CHARACTERS:
+            cut = next(
+                (match.end() for boundary in _BOUNDARIES if (match := boundary.match(pending, _SPAN_CHARACTERS))),
+                len(pending),
+            )
+            yield Span(pending[:cut], context=context)
+            pending, context = pending[cut:], pending[cut - 1]
+    if context or pending.strip():
+        yield Span(pending, context=context)
 
 
 def _parse(line: str) -> dict[str, Any]:

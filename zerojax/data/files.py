@@ -1,4 +1,4 @@
-"""Finds the data's files, and reads text however it was saved."""
+"""Finds the data's files, and reads them as text, whether or not they are gzipped."""
 
 import glob
 import gzip
@@ -16,12 +16,12 @@ _GZIP_MAGIC = b"\x1f\x8b"
 
 
 def find_files(patterns: str | Sequence[str], key: str) -> list[Path]:
-    """The files that paths, folders and globs name, each once. A folder gives all below it that are not hidden."""
+    """Expands paths, folders and globs into a list of distinct files. Hidden files in folders are skipped."""
     found: dict[Path, None] = {}
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         path = Path(pattern).expanduser()
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-        files = [file for match in matches for file in _below(match)]
+        files = [file for match in matches for file in _files_under(match)]
         if not files:
             cause = "it holds no file" if matches else "nothing matches it"
             raise ConfigError(f"cannot read {key} {pattern}: {cause}; give a file, a folder or a glob")
@@ -29,9 +29,11 @@ def find_files(patterns: str | Sequence[str], key: str) -> list[Path]:
     return list(found)
 
 
-def _below(path: Path) -> list[Path]:
+def _files_under(path: Path) -> list[Path]:
     if path.is_dir():
-        return [file for child in sorted(path.iterdir()) if not child.name.startswith(".") for file in _below(child)]
+        return [
+            file for child in sorted(path.iterdir()) if not child.name.startswith(".") for file in _files_under(child)
+        ]
     if not path.is_file():
         raise ConfigError(f"{path} is a pipe, a device or a broken link; the data must be in files")
     return [path]
@@ -42,7 +44,7 @@ def suffix(path: Path) -> str:
 
 
 def read_blocks(path: Path, advance: Callable[[int], None]) -> Iterator[str]:
-    """The text in pieces, with `\\n` for every line end. `advance` hears how many of the file's bytes each took."""
+    """Yields the text in blocks, with `\\n` for every line end. Calls `advance` with the bytes read for each."""
     return _read(path, advance, lambda text: text.read(_BLOCK))
 
 

@@ -1,4 +1,4 @@
-"""Stretches of tokens in which each token is flagged as the start of a document, or as left out of the loss."""
+"""The parts of a corpus: sequences of tokens, with flags for those that start a document or are not in the loss."""
 
 import array
 import dataclasses
@@ -11,25 +11,25 @@ from typing import BinaryIO, Protocol
 import numpy as np
 
 from zerojax.config.schema import DataConfig
-from zerojax.data.documents import Run
+from zerojax.data.documents import Span
 from zerojax.errors import ConfigError
 
-STARTS, UNCOUNTED = 1, 2
+STARTS_DOCUMENT, NOT_IN_LOSS = 1, 2
 TOKEN_SUFFIXES = (".bin", ".npy")
 _BLOCK = 2**20  # tokens
-_LLMC_HEADERS = {20240520: "uint16", 20240801: "uint32"}  # llm.c's shards start with 256 int32s, the first of them this
+_LLMC_HEADERS = {20240520: "uint16", 20240801: "uint32"}  # by the first of the 256 int32s in an llm.c header
 
 
 class Part(Protocol):
     def __len__(self) -> int: ...
 
     def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """Tokens and their flags."""
+        """Returns the tokens from `start` to `stop`, and their flags."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Tokenized:
-    """All of a corpus's text."""
+    """The tokens of all the text files of a corpus, concatenated."""
 
     tokens: np.ndarray
     flags: np.ndarray
@@ -41,34 +41,34 @@ class Tokenized:
         return self.tokens[start:stop], self.flags[start:stop]
 
 
-def write_runs(runs: Iterable[Run], dtype: np.dtype, tokens: BinaryIO, flags: BinaryIO) -> dict[str, int]:
+def write_spans(spans: Iterable[Span], dtype: np.dtype, tokens: BinaryIO, flags: BinaryIO) -> dict[str, int]:
     """Writes the arrays of a `Tokenized`, and returns its numbers of `documents`, `chats` and `uncounted` tokens."""
     documents, chats, uncounted, starts = 0, 0, 0, False
-    for run in runs:
-        starts |= run.starts
-        chats += isinstance(run.counted, np.ndarray)
-        if len(run.content):
-            own = np.zeros(len(run.content), np.uint8)
-            if run.counted is not True:
-                own[:] = np.where(run.counted, 0, UNCOUNTED)
-                uncounted += int(np.count_nonzero(own))
-            own[0] |= STARTS * starts
-            tokens.write(np.asarray(run.content, dtype).tobytes())
-            flags.write(own.tobytes())
+    for span in spans:
+        starts |= span.starts_document
+        chats += isinstance(span.loss_mask, np.ndarray)
+        if len(span.content):
+            span_flags = np.zeros(len(span.content), np.uint8)
+            if span.loss_mask is not True:
+                span_flags[:] = np.where(span.loss_mask, 0, NOT_IN_LOSS)
+                uncounted += int(np.count_nonzero(span_flags))
+            span_flags[0] |= STARTS_DOCUMENT * starts
+            tokens.write(np.asarray(span.content, dtype).tobytes())
+            flags.write(span_flags.tobytes())
             documents, starts = documents + starts, False
     return {"documents": documents, "chats": chats, "uncounted": uncounted}
 
 
 @dataclasses.dataclass(frozen=True)
 class TokenFile:
-    """A `.bin` or `.npy` file, read where it lies. A document ends with `eos`, or with a row of a matrix."""
+    """A `.bin` or `.npy` file of token ids, read in place. A document ends at `eos`, or with a row of a 2D array."""
 
     path: Path
     dtype: np.dtype
     offset: int
     shape: tuple[int, ...]
     eos: int | None
-    modified: int  # keeps a mapping of an earlier file at this path from being used
+    modified: int  # part of the key of `_mapped`, so that a replaced file is mapped again
 
     @classmethod
     def open(cls, path: Path, config: DataConfig, vocab_size: int, eos: int | None) -> "TokenFile":
@@ -109,10 +109,10 @@ class TokenFile:
         starts = np.arange(start, start + len(tokens)) % self.shape[-1] == 0
         if self.eos is not None:
             starts[1:] |= tokens[:-1] == self.eos
-        return tokens, starts * np.uint8(STARTS)
+        return tokens, starts * np.uint8(STARTS_DOCUMENT)
 
     def blocks(self) -> Iterator[np.ndarray]:
-        """Read and not mapped, so that a pass over the whole file leaves none of it in this process."""
+        """Yields the tokens in blocks. It avoids the memory map, whose pages would stay in this process's memory."""
         with self.path.open("rb") as file:
             file.seek(self.offset)
             while len(block := np.fromfile(file, self.dtype, _BLOCK)):
@@ -124,22 +124,26 @@ def _mapped(file: TokenFile) -> np.ndarray:
     return np.memmap(file.path, file.dtype, "r", file.offset, len(file))
 
 
-def pack_whole(part: Part, length: int) -> np.ndarray:
-    """[rows, 2]: the bounds of rows that cut no document shorter than a row, and in which something is counted."""
-    bounds, start, cut = array.array("q"), 0, 0
+def pack_documents(part: Part, length: int) -> np.ndarray:
+    """Packs whole documents into rows, and returns the start and stop of each row as an array [rows, 2].
+
+    Only a document that is longer than a row is split. Rows with no token in the loss are dropped.
+    """
+    bounds, start, split_count = array.array("q"), 0, 0
     while start < len(part) - 1:
         flags = part.read(start, start + length + 2)[1]
-        later = np.flatnonzero(flags[1:] & STARTS) + 1
-        ends = len(flags) <= length + 1 or len(later)
-        size = len(flags) if len(flags) <= length + 1 else later[-1] if len(later) else length + 1
-        cut += int(not ends and flags[0] & STARTS)
+        later_starts = np.flatnonzero(flags[1:] & STARTS_DOCUMENT) + 1
+        ends_document = len(flags) <= length + 1 or len(later_starts)
+        size = len(flags) if len(flags) <= length + 1 else later_starts[-1] if len(later_starts) else length + 1
+        split_count += int(not ends_document and flags[0] & STARTS_DOCUMENT)
         if not flags[1:size].all():
             bounds.extend((start, start + size))
-        start += size if ends else length  # a document that goes on starts its next row with this one's last target
-    if cut:
+        # A split document's next row starts with this row's last target.
+        start += size if ends_document else length
+    if split_count:
         warnings.warn(
-            f"{cut:,} examples are longer than data.sequence_length {length}, so their ends are trained on without "
-            "their beginnings; raise it to keep them whole",
+            f"{split_count:,} examples are longer than data.sequence_length {length}, so their ends are trained on "
+            "without their beginnings; raise it to keep them whole",
             stacklevel=2,
         )
     return np.reshape(bounds, (-1, 2))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zerojax.data.corpus import Corpus
-from zerojax.data.parts import STARTS, pack_whole
+from zerojax.data.parts import STARTS_DOCUMENT, pack_documents
 from zerojax.errors import ConfigError
 
 Batch = dict[str, np.ndarray]
@@ -14,60 +14,64 @@ NO_ROW = -1
 
 
 class Rows:
-    """Every token that the loss counts is a target in exactly one row.
+    """A corpus as rows of `length` tokens. Every token that the loss counts is a target in exactly one row.
 
-    Text is cut wherever a row ends. With prompts, a document that does not fit starts the next row instead.
+    Plain text is split wherever a row ends. If the corpus has prompts, a document that does not fit starts the next
+    row instead.
     """
 
     def __init__(self, corpus: Corpus, length: int) -> None:
         self.corpus, self.length = corpus, length
-        self._packed = pack_whole(corpus.parts[0], length) if corpus.has_prompts else None
+        self._packed = pack_documents(corpus.parts[0], length) if corpus.has_prompts else None
         counts = [-(-(len(part) - 1) // length) for part in corpus.parts]
         if self._packed is not None:
             counts[0] = len(self._packed)
-        self._firsts = np.cumsum([0, *counts])
+        self._first_rows = np.cumsum([0, *counts])
         if not len(self):
             raise ConfigError(f"{corpus.name} is empty: it has no token to predict; give it some text")
 
     def __len__(self) -> int:
-        return int(self._firsts[-1])
+        return int(self._first_rows[-1])
 
     def read(self, indices: np.ndarray) -> Batch:
-        """`tokens`, `targets` and `mask`, and `segments` if rows can hold several documents. `NO_ROW` is padding."""
+        """Returns a batch of `tokens`, `targets` and `mask`, with `segments` if a row can hold several documents.
+
+        The index `NO_ROW` gives a row of padding.
+        """
         tokens = np.zeros((len(indices), self.length + 1), np.int32)
-        flags = np.full(tokens.shape, STARTS, np.uint8)
+        flags = np.full(tokens.shape, STARTS_DOCUMENT, np.uint8)
         for row, index in enumerate(indices):
             if index != NO_ROW:
-                ids, own = self._row(index)
-                tokens[row, : len(ids)], flags[row, : len(ids)] = ids, own
-        # A document's first token is no target, since only another document comes before it.
+                ids, row_flags = self._row(index)
+                tokens[row, : len(ids)], flags[row, : len(ids)] = ids, row_flags
+        # A document's first token is not a target, since it would be predicted from another document.
         batch = {"tokens": tokens[:, :-1], "targets": tokens[:, 1:], "mask": flags[:, 1:] == 0}
         if self.corpus.has_boundaries:
-            batch["segments"] = np.cumsum(flags[:, :-1] & STARTS, axis=1, dtype=np.int32)
+            batch["segments"] = np.cumsum(flags[:, :-1] & STARTS_DOCUMENT, axis=1, dtype=np.int32)
         return batch
 
     def _row(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        part = int(np.searchsorted(self._firsts, index, "right")) - 1
+        part = int(np.searchsorted(self._first_rows, index, "right")) - 1
         if part == 0 and self._packed is not None:
             return self.corpus.parts[0].read(*self._packed[index])
-        start = (index - self._firsts[part]) * self.length
+        start = (index - self._first_rows[part]) * self.length
         return self.corpus.parts[part].read(start, start + self.length + 1)
 
 
 class Subset(NamedTuple):
-    """Some of the rows, numbered from 0."""
+    """A subset of the rows. `pick` maps its indices, from 0 to `size`, to indices of `rows`."""
 
     rows: Rows
     size: int
     pick: Callable[[np.ndarray], np.ndarray] = np.asarray
 
     def read(self, indices: np.ndarray) -> Batch:
-        """Indices past the end give rows that count for nothing."""
+        """Reads a batch. Indices past the end give rows of padding, which the loss ignores."""
         return self.rows.read(np.where(indices < self.size, self.pick(indices), NO_ROW))
 
 
 def hold_out(rows: Rows, count: int) -> tuple[Subset, Subset]:
-    """The rows to train on, and `count` others, at most half, spread evenly over the corpus."""
+    """Returns the training rows, and `count` evenly spaced held-out rows. `count` may be up to half of the rows."""
     stride = len(rows) // max(count, 1)
     kept = Subset(rows, len(rows) - count, lambda index: index + np.minimum(index // max(stride - 1, 1), count))
     return kept, Subset(rows, count, lambda index: (index + 1) * stride - 1)

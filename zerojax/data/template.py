@@ -1,4 +1,4 @@
-"""Runs a model's Jinja template, which comes from a stranger, with no reach beyond its arguments and limited time."""
+"""Renders a model's Jinja template, which is untrusted code, in a sandbox and with a time limit."""
 
 import datetime
 import json
@@ -13,12 +13,12 @@ from jinja2 import nodes, sandbox
 from zerojax.errors import ConfigError
 
 _SECONDS = 10.0  # of processor time for one conversation, where real templates take milliseconds
-_LARGEST_RESULT = 2**20  # items of a repetition, or bits of a number
-_GENERATION_TAGS = {"generation": "if true", "endgeneration": "endif"}  # transformers' own, which print nothing
+_MAX_RESULT_SIZE = 2**20  # items of a repetition, or bits of a number
+_GENERATION_TAGS = {"generation": "if true", "endgeneration": "endif"}  # transformers' tags, which print nothing
 
 
 class Template(sandbox.ImmutableSandboxedEnvironment):
-    """Jinja's sandbox as transformers sets it up. Only loops and calls can repeat work, so they watch the clock."""
+    """Jinja's sandbox, set up as in transformers. Only loops and calls can repeat work, so they check the deadline."""
 
     intercepted_binops = frozenset(["*", "**"])
 
@@ -47,23 +47,23 @@ class Template(sandbox.ImmutableSandboxedEnvironment):
             raise ConfigError(f"the chat template fails on these messages: {error}") from None
 
     def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
-        self._check_clock()
+        self._check_deadline()
         return super().call(context, function, *arguments, **options)
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         for value, times in [(left, right)] if operator == "**" else [(left, right), (right, left)]:
             if isinstance(times, int) and isinstance(value, Sized | int):
                 size = len(value) if isinstance(value, Sized) else value.bit_length()
-                if size * (times if operator == "**" or isinstance(value, Sized) else 1) > _LARGEST_RESULT:
+                if size * (times if operator == "**" or isinstance(value, Sized) else 1) > _MAX_RESULT_SIZE:
                     _refuse(f"the result of a {operator} is too large; set data.chat_template to another")
         return super().call_binop(context, operator, left, right)
 
     def _timed(self, items: Iterable[Any]) -> Iterator[Any]:
         for item in items:
-            self._check_clock()
+            self._check_deadline()
             yield item
 
-    def _check_clock(self) -> None:
+    def _check_deadline(self) -> None:
         if time.thread_time() > self._deadline:
             _refuse(f"it runs for more than {_SECONDS:g} s; set data.chat_template to another")
 

@@ -1,4 +1,4 @@
-"""Bytes, or a Hugging Face tokenizer read from its `tokenizer.json`."""
+"""Tokenises text into bytes, or with a Hugging Face tokenizer that is read from its `tokenizer.json`."""
 
 import functools
 import hashlib
@@ -19,12 +19,18 @@ BYTES = "bytes"
 
 
 class Tokenizer:
-    """`Tokenizer("bytes")`, or the tokenizer of a model's folder or name on the hub.
+    """Converts between text and token ids.
+
+    >>> Tokenizer("bytes").encode("hi")
+    [104, 105]
+
+    Args:
+        name: a model's folder or its name on the Hugging Face hub, or `"bytes"` for one token per byte.
 
     Attributes:
         size: one more than the largest id.
-        first: the ids that start a document.
-        eos: the id that ends one, if there is any.
+        first: the ids that the tokenizer puts at the start of a document, such as a BOS token.
+        eos: the id that ends a document, or None.
         special: the text of `bos_token`, `eos_token` and the like.
     """
 
@@ -41,11 +47,11 @@ class Tokenizer:
         self.first: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
 
     def encode(self, text: str) -> list[int]:
-        """The ids of `text` as the start of a document."""
+        """Returns the ids of `text`, preceded by those that start a document."""
         return self.first + self.encode_all([text])[0].tolist()
 
     def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """The ids of each text, with nothing added."""
+        """Returns the ids of each text, without adding special tokens."""
         if self._folder is None:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         return [np.array(e.ids, np.uint32) for e in self.inner.encode_batch_fast(list(texts), add_special_tokens=False)]
@@ -74,7 +80,7 @@ class Tokenizer:
                 "tokenizer_class": "PreTrainedTokenizerFast",
                 "model_input_names": ["input_ids", "attention_mask"],
             }
-            unset = dict.fromkeys(("unk_token", "eos_token", "pad_token"))  # or Qwen's class adds its own
+            unset = dict.fromkeys(("unk_token", "eos_token", "pad_token"))  # otherwise Qwen's class adds its own
             (folder / "tokenizer_config.json").write_text(json.dumps(settings | unset, indent=2) + "\n")
         for name in hub.TOKENIZER:
             if self._folder and (self._folder / name).exists():
@@ -97,7 +103,10 @@ def _read(file: Path) -> tokenizers.Tokenizer:
 
 
 def _byte_tokenizer() -> tokenizers.Tokenizer:
-    """Each byte's id is its value. The library spells a printable byte as itself, and the others from U+0100 on."""
+    """Builds a tokenizer in which each byte's id is its value.
+
+    `tokenizers` represents a printable byte by its own character, and the other bytes by characters from U+0100 on.
+    """
     alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     others = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
     vocab = {chr(byte) if chr(byte) in alphabet else next(others): byte for byte in range(256)}
