@@ -15,9 +15,9 @@ from zerojax.kernels.gpus import compute_capability
 from zerojax.sharding.hints import can_run_per_shard, map_rows
 from zerojax.sharding.mesh import platform_of
 
-_MOST_BANDS, _THINNEST_BAND = 2, 128
+_MAX_BANDS, _MIN_BAND_LENGTH = 2, 128
 
-Sight = AttentionMask  # the name that programs may import it by
+Sight = AttentionMask  # an alias, for programs that import this name
 
 
 def causal_attention(
@@ -26,42 +26,48 @@ def causal_attention(
     values: jax.Array,
     sight: AttentionMask = AttentionMask(),  # noqa: B008
 ) -> jax.Array:
-    """Each position attends to itself and those before it. Softmax is taken in float32.
+    """Attention in which each position sees itself and earlier positions. The softmax is computed in float32.
 
-    `queries` and the result are [rows, length, heads, head_width]; `keys` and `values` are
-    [rows, key_length, kv_heads, head_width].
+    Args:
+        queries: [rows, length, heads, head_width], which is also the shape of the result.
+        keys: [rows, key_length, kv_heads, head_width]. If the queries are a chunk of the sequence, the keys are longer.
+        values: of the same shape as `keys`.
+        sight: the attention mask, which gives the chunk's position, the packed documents and the sliding window.
     """
     if kernel := _kernel_for(queries, keys):
 
-        def own_rows(start: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, *segments: Any) -> jax.Array:
+        def attend_per_shard(start: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, *segments: Any) -> jax.Array:
             return kernel(q, k, v, sight._replace(start=start, segments=segments or None))
 
-        return map_rows(own_rows, jnp.asarray(sight.start), queries, keys, values, *sight.segments or ())
+        return map_rows(attend_per_shard, jnp.asarray(sight.start), queries, keys, values, *sight.segments or ())
     visible = sight.mask(queries.shape[1], keys.shape[1])
     length, key_length = queries.shape[1], keys.shape[1]
-    # A band of queries needs no key past its end. That is known here only without chunks.
-    bands = max(1, min(_MOST_BANDS, length // _THINNEST_BAND)) if length == key_length else 1
-    ends = [length * band // bands for band in range(bands + 1)]
-    mixed = [
-        _plain(queries[:, start:stop], keys[:, :seen], values[:, :seen], visible[:, start:stop, :seen])
-        for start, stop in itertools.pairwise(ends)
-        for seen in [key_length - length + stop]
+    # Splitting the queries into bands saves work, since a band needs no key past its own end.
+    # A chunk is not split, because its position among the keys is not static.
+    bands = max(1, min(_MAX_BANDS, length // _MIN_BAND_LENGTH)) if length == key_length else 1
+    bounds = [length * band // bands for band in range(bands + 1)]
+    outputs = [
+        _xla_attention(
+            queries[:, start:stop], keys[:, :key_stop], values[:, :key_stop], visible[:, start:stop, :key_stop]
+        )
+        for start, stop in itertools.pairwise(bounds)
+        for key_stop in [key_length - length + stop]
     ]
-    return jnp.concatenate(mixed, axis=1)
+    return jnp.concatenate(outputs, axis=1)
 
 
-def _plain(queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> jax.Array:
+def _xla_attention(queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> jax.Array:
     rows, length, heads, head_width = queries.shape
-    # The heads of a group become more queries of one head, so keys and values are never repeated.
+    # Query heads that share a key head are folded into the length dim, so keys and values are never repeated.
     grouped = (queries * head_width**-0.5).swapaxes(1, 2).reshape(rows, keys.shape[2], -1, head_width)
     scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, keys.swapaxes(1, 2), preferred_element_type=jnp.float32)
     scores = jnp.where(jnp.tile(visible, (1, heads // keys.shape[2], 1))[:, None], scores, -jnp.inf)
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
-    mixed = jnp.einsum(
+    outputs = jnp.einsum(
         "bhqk,bhkd->bhqd", weights.astype(values.dtype), values.swapaxes(1, 2), preferred_element_type=jnp.float32
     )
     return (
-        (mixed / weights.sum(-1, keepdims=True))
+        (outputs / weights.sum(-1, keepdims=True))
         .astype(values.dtype)
         .reshape(rows, heads, length, head_width)
         .swapaxes(1, 2)
@@ -69,7 +75,7 @@ def _plain(queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.
 
 
 def _kernel_for(queries: jax.Array, keys: jax.Array) -> Callable[..., jax.Array] | None:
-    """The function that attends on one device's rows, if the mesh's devices have one for these arrays."""
+    """Returns the fused kernel for one device's rows, or None if the devices have none for these shapes and dtypes."""
     (_, length, _, head_width), key_length = queries.shape, keys.shape[1]
     platform = platform_of(jax.sharding.get_abstract_mesh())
     if (
@@ -88,7 +94,7 @@ def _kernel_for(queries: jax.Array, keys: jax.Array) -> Callable[..., jax.Array]
         and head_width <= 128
         and length % 2 == key_length % 2 == 0
     ):
-        # On Hopper, a deterministic backward pass takes length x length of workspace for each document's slot.
+        # On Hopper, a deterministic backward pass needs a length x length workspace for each document slot.
         by_offsets = capability >= (10.0 if is_deterministic() else 9.0)
         return functools.partial(attention_gpu.attend, by_offsets=by_offsets)
     return None

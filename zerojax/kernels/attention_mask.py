@@ -7,14 +7,21 @@ import jax.numpy as jnp
 
 
 class AttentionMask(NamedTuple):
-    """Which of the keys at or before its own position a query sees."""
+    """A causal mask, optionally restricted to packed documents and to a sliding window.
 
-    start: jax.Array | int = 0  # the position of the first query among the keys
-    segments: tuple[jax.Array, jax.Array] | None = None  # ids [rows, length] of queries and keys, which must be equal
-    window: int | None = None  # how many positions, its own included
+    Attributes:
+        start: the position of the first query among the keys, which is 0 unless the queries are a later chunk.
+        segments: the segment ids of the queries, [rows, length], and of the keys, [rows, key_length]. A query
+            attends only to keys with its own id.
+        window: how many of the latest positions a query attends to, including its own.
+    """
+
+    start: jax.Array | int = 0
+    segments: tuple[jax.Array, jax.Array] | None = None
+    window: int | None = None
 
     def mask(self, length: int, key_length: int) -> jax.Array:
-        """The mask as booleans [rows or 1, length, key_length]."""
+        """Returns the mask as booleans of shape [rows or 1, length, key_length]."""
         distance = self.start + jnp.arange(length)[:, None] - jnp.arange(key_length)
         visible = ((distance >= 0) & (distance < (self.window or key_length)))[None]
         if self.segments is not None:

@@ -19,13 +19,13 @@ from zerojax.sharding.mesh import platform_of
 
 Kernel = Callable[[jax.Array, float], jax.Array]
 
-_SMALLEST_FOR_KERNEL = 65536  # elements; XLA fuses smaller shards together, and a kernel costs a launch each
+_MIN_KERNEL_SIZE = 65536  # elements; XLA fuses smaller shards together, and a kernel costs a launch each
 
 _mosaic_capability: list[float] = []
 
 
 def choose_kernel(backend: str, mesh: Mesh | AbstractMesh) -> Kernel:
-    """The function `(shard, p) -> Σ|shard|ᵖ` for `backend` on the devices of `mesh`."""
+    """Returns the function `(shard, p) -> Σ|shard|ᵖ` for `backend` on the devices of `mesh`."""
     platform = platform_of(mesh)
     if backend not in typing.get_args(NormBackend):
         raise ConfigError(f"unknown norm backend {backend!r}; use one of {', '.join(typing.get_args(NormBackend))}")
@@ -41,15 +41,15 @@ def choose_kernel(backend: str, mesh: Mesh | AbstractMesh) -> Kernel:
 
 
 def _load(module: str) -> Callable[..., jax.Array]:
-    # On demand: Pallas takes a while to import, and Triton is optional.
+    # The import is lazy because Pallas is slow to import and Triton is optional.
     return importlib.import_module(f"zerojax.kernels.{module}").total
 
 
 @functools.cache
 def _load_for(module: str, capability: float) -> Kernel:
-    """jax-triton has to be told the architecture, or it asks this process's first GPU."""
-    told = {"compute_capability": round(10 * capability)} if module == "norm_triton" and capability else {}
-    return functools.partial(_load(module), **told)
+    """Loads a kernel for a GPU architecture. Unless it is given one, jax-triton uses that of the first local GPU."""
+    options = {"compute_capability": round(10 * capability)} if module == "norm_triton" and capability else {}
+    return functools.partial(_load(module), **options)
 
 
 def _pallas(x: jax.Array, p: float) -> jax.Array:
@@ -72,21 +72,21 @@ def _triton(platform: str, capability: float) -> Kernel:
 
 @functools.cache
 def _for_large_shards(kernel: Kernel) -> Kernel:
-    return lambda x, p: kernel(x, p) if x.size >= _SMALLEST_FOR_KERNEL else powers.total(x, p)
+    return lambda x, p: kernel(x, p) if x.size >= _MIN_KERNEL_SIZE else powers.total(x, p)
 
 
 @functools.cache
 def _proven_gpu_kernel(capability: float) -> Kernel:
-    """The first kernel for such GPUs. If this process has one, the kernel must give the right answer on it."""
+    """Returns the first kernel that supports such GPUs. If this process has such a GPU, the kernel is tested on it."""
     for module, oldest_gpu in (("norm_gpu", 9.0), ("norm_triton", 8.0)):
         if capability < oldest_gpu or (module == "norm_gpu" and not _claim_mosaic(capability)):
             continue
         try:
             kernel = _load_for(module, capability)
             if own_compute_capability() == capability:
-                # In a thread of its own, which is outside the trace and the mesh that the caller may be in.
+                # A new thread escapes any trace or mesh context that the caller is in.
                 with concurrent.futures.ThreadPoolExecutor(1) as pool:
-                    pool.submit(_try_out, kernel).result()
+                    pool.submit(_check_kernel, kernel).result()
             return _for_large_shards(kernel)
         except ImportError:
             continue
@@ -96,12 +96,15 @@ def _proven_gpu_kernel(capability: float) -> Kernel:
 
 
 def _claim_mosaic(capability: float) -> bool:
-    """Mosaic GPU keeps to the first architecture that a process compiles for, and plans may be for several."""
+    """Whether Mosaic GPU can compile for `capability`.
+
+    Mosaic GPU keeps the first architecture that a process compiles for, but the planner may compile for several.
+    """
     if not _mosaic_capability:
         _mosaic_capability.append(own if (own := own_compute_capability()) >= 9.0 else capability)
     return _mosaic_capability == [capability]
 
 
-def _try_out(kernel: Kernel) -> None:
+def _check_kernel(kernel: Kernel) -> None:
     x = np.linspace(-1, 2, 5_000_001, dtype=np.float32)
     np.testing.assert_allclose(kernel(jax.device_put(x), 2.0), np.sum(x.astype(np.float64) ** 2), rtol=1e-4)

@@ -20,13 +20,13 @@ def total(x: jax.Array, p: float, *, interpret: Any = None) -> jax.Array:
     """Σ|x|ᵖ, or max|x|, of an array on one device.
 
     Block b reads tiles b, b + blocks, ... from global memory straight into registers and writes one
-    partial result. XLA takes the last, incomplete tile.
+    partial result. XLA reduces the last, incomplete tile.
     """
     if x.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
         x = x.astype(jnp.float32)
     flat = x.reshape(-1)
     tiles = flat.size // _TILE
-    # Mosaic GPU indexes in 32 bits, and has no general power.
+    # Mosaic GPU indexes in 32 bits, and cannot raise to an arbitrary power.
     if tiles == 0 or flat.size >= 2**31 or p not in (1, 2, math.inf):
         return powers.total(x, p)
     blocks = min(tiles, _MAX_BLOCKS)
@@ -34,12 +34,14 @@ def total(x: jax.Array, p: float, *, interpret: Any = None) -> jax.Array:
     def power_sum_kernel(x_ref: jax.Ref, out_ref: jax.Ref) -> None:
         block = jax.lax.axis_index("block")
 
-        def tile(turn: jax.Array | int) -> jax.Array:
-            return powers.terms(x_ref[pl.ds((block + turn * blocks) * _TILE, _TILE)], p)
+        def tile(iteration: jax.Array | int) -> jax.Array:
+            return powers.terms(x_ref[pl.ds((block + iteration * blocks) * _TILE, _TILE)], p)
 
-        turns = jax.lax.div(tiles - 1 - block, jnp.int32(blocks)) + 1
-        held = jax.lax.fori_loop(1, turns, lambda turn, held: powers.combine(held, tile(turn), p), tile(0))
-        out_ref[block] = powers.reduce(held, p)
+        iterations = jax.lax.div(tiles - 1 - block, jnp.int32(blocks)) + 1
+        accumulator = jax.lax.fori_loop(
+            1, iterations, lambda iteration, accumulator: powers.combine(accumulator, tile(iteration), p), tile(0)
+        )
+        out_ref[block] = powers.reduce(accumulator, p)
 
     partials = plgpu.kernel(
         power_sum_kernel,

@@ -11,22 +11,22 @@ from zerojax.kernels import powers
 _BLOCK_ELEMENTS = 256 * 1024  # 1 MiB of float32: two buffers and the temporaries fit every TPU's VMEM
 _MAX_COLUMNS = 2048
 _LANES = 128
-_SUBLANES = 16  # of bfloat16's tile, a multiple of float32's
+_SUBLANES = 16  # the rows in a bfloat16 tile, which is a multiple of those in a float32 tile
 
 
 @functools.partial(jax.jit, static_argnames=("p", "interpret"))
 def total(x: jax.Array, p: float, *, interpret: bool = False) -> jax.Array:
     """Σ|x|ᵖ, or max|x|, of a non-empty array on one device, read once in blocks."""
     if x.dtype not in (jnp.float32, jnp.bfloat16):
-        x = x.astype(jnp.float32)  # Mosaic loads no other float
+        x = x.astype(jnp.float32)  # Mosaic cannot load other floating-point dtypes
     # A TPU tiles the last two dims, so a reshape that keeps them copies nothing.
     rows, columns = (1, 1, *x.shape)[-2:]
     x = x.reshape(-1, rows, columns)
     block_columns = min(columns, _MAX_COLUMNS)
-    held_columns = pl.cdiv(block_columns, _LANES) * _LANES
-    block_rows = min(rows, _BLOCK_ELEMENTS // held_columns // _SUBLANES * _SUBLANES)
-    held_rows = pl.cdiv(block_rows, _SUBLANES) * _SUBLANES
-    block = (min(len(x), _BLOCK_ELEMENTS // (held_rows * held_columns)), block_rows, block_columns)
+    padded_columns = pl.cdiv(block_columns, _LANES) * _LANES
+    block_rows = min(rows, _BLOCK_ELEMENTS // padded_columns // _SUBLANES * _SUBLANES)
+    padded_rows = pl.cdiv(block_rows, _SUBLANES) * _SUBLANES
+    block = (min(len(x), _BLOCK_ELEMENTS // (padded_rows * padded_columns)), block_rows, block_columns)
     partials = pl.pallas_call(
         functools.partial(_kernel, shape=x.shape, p=p),
         out_shape=jax.ShapeDtypeStruct((1, block_columns), powers.term_dtype(p)),
@@ -40,14 +40,14 @@ def total(x: jax.Array, p: float, *, interpret: bool = False) -> jax.Array:
 
 
 def _kernel(x_ref: jax.Ref, out_ref: jax.Ref, *, shape: tuple[int, ...], p: float) -> None:
-    # A TPU walks the grid in order, so one output block can gather every input block.
+    # A TPU runs the grid sequentially, so every input block can accumulate into one output block.
     @pl.when(sum(pl.program_id(dim) for dim in range(3)) == 0)
     def _() -> None:
         out_ref[...] = jnp.zeros(out_ref.shape, out_ref.dtype)
 
     values = powers.terms(x_ref[...], p)
     for dim, (size, step) in enumerate(zip(shape, values.shape, strict=True)):
-        if size % step:  # the last block overhangs the array, and holds anything there
+        if size % step:  # the last block extends past the array, where its values are undefined
             position = pl.program_id(dim) * step + jax.lax.broadcasted_iota(jnp.int32, values.shape, dim)
             values = jnp.where(position < size, values, 0)
     columns = powers.reduce(powers.reduce(values, p, axis=0), p, axis=0)

@@ -13,7 +13,7 @@ from zerojax.kernels import powers
 
 TILE = 4096
 _MAX_BLOCKS = 1056  # eight for each of an H100's multiprocessors
-# jax-triton 0.3, the last for Triton 3.6, has the older name.
+# jax-triton 0.3, the last release that supports Triton 3.6, calls this argument `out_shape`.
 _OUT_KEYWORD = "out_type" if "out_type" in inspect.signature(jax_triton.triton_call).parameters else "out_shape"
 
 
@@ -22,25 +22,25 @@ def power_sum_kernel(
     x_ptr: tl.tensor,
     out_ptr: tl.tensor,
     size: tl.constexpr,
-    turns: tl.constexpr,
+    iterations: tl.constexpr,
     p: tl.constexpr,  # 1, 2, or 0 for the maximum
     tile: tl.constexpr,
 ) -> None:
     block = tl.program_id(0)
-    held = tl.zeros((tile,), tl.float32)
-    for turn in range(turns):
-        offsets = (block + turn * tl.num_programs(0)).to(tl.int64) * tile + tl.arange(0, tile)
+    accumulator = tl.zeros((tile,), tl.float32)
+    for iteration in range(iterations):
+        offsets = (block + iteration * tl.num_programs(0)).to(tl.int64) * tile + tl.arange(0, tile)
         x = tl.abs(tl.load(x_ptr + offsets, mask=offsets < size, other=0.0).to(tl.float32))
         if p == 0:
-            held = tl.maximum(held, x, propagate_nan=tl.PropagateNan.ALL)
+            accumulator = tl.maximum(accumulator, x, propagate_nan=tl.PropagateNan.ALL)
         elif p == 1:
-            held += x
+            accumulator += x
         else:
-            held += x * x
+            accumulator += x * x
     if p == 0:
-        tl.store(out_ptr + block, tl.max(held.to(tl.int32, bitcast=True), 0))
+        tl.store(out_ptr + block, tl.max(accumulator.to(tl.int32, bitcast=True), 0))
     else:
-        tl.store(out_ptr + block, tl.sum(held, 0))
+        tl.store(out_ptr + block, tl.sum(accumulator, 0))
 
 
 def launch_arguments(size: int, p: float) -> tuple[int, dict[str, int]]:
@@ -49,7 +49,7 @@ def launch_arguments(size: int, p: float) -> tuple[int, dict[str, int]]:
     blocks = min(tiles, _MAX_BLOCKS)
     return blocks, {
         "size": size,
-        "turns": math.ceil(tiles / blocks),
+        "iterations": math.ceil(tiles / blocks),
         "p": 0 if p == math.inf else int(p),
         "tile": TILE,
     }

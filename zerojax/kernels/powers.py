@@ -1,7 +1,7 @@
-"""What every norm backend computes of an array: Σ|x|ᵖ, or max|x| for p = ∞, in float32.
+"""The reduction that every norm backend computes: Σ|x|ᵖ, or max|x| for p = ∞, in float32.
 
-The maximum is taken of the bits of |x| as integers. They sort as the floats do, with NaN on top,
-whereas a float maximum drops NaNs on some platforms.
+The maximum is taken over the bit patterns of |x| as integers. These sort in the same order as the floats, with NaN
+largest, whereas a floating-point maximum drops NaNs on some platforms.
 """
 
 import math
@@ -16,7 +16,7 @@ def term_dtype(p: float) -> DTypeLike:
 
 
 def terms(x: jax.Array, p: float) -> jax.Array:
-    """Each element's contribution, for `combine` and `reduce`. Zero contributes nothing."""
+    """Returns each element's contribution, for `combine` and `reduce`. Zero contributes nothing."""
     x = x.astype(jnp.float32)
     if p == math.inf:
         return jax.lax.bitcast_convert_type(x, jnp.int32) & 0x7FFFFFFF
@@ -36,5 +36,5 @@ def as_float(term: jax.Array, p: float) -> jax.Array:
 
 
 def total(x: jax.Array, p: float) -> jax.Array:
-    """All of `x` as one term. This is the XLA backend; each kernel has a `total` that gives the same."""
+    """Reduces all of `x` to one term. This is the XLA backend, and each kernel's `total` gives the same result."""
     return reduce(terms(x, p), p) if x.size else jnp.zeros((), term_dtype(p))
