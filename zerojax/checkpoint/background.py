@@ -1,6 +1,7 @@
-"""The one thread that does a process's checkpoint I/O, in the order it was asked for.
+"""Runs all of a process's checkpoint I/O on one background thread, in the order of submission.
 
-So a load sees every save before it, whichever engine made it, and Orbax never meets a notebook's event loop.
+A load therefore sees every earlier save, whichever engine made it. The thread also keeps Orbax's use of asyncio
+apart from a notebook's running event loop.
 """
 
 import concurrent.futures

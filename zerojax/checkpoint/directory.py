@@ -1,8 +1,8 @@
 """A folder of checkpoints, on a file system or in an object store.
 
-Object stores cannot rename a folder, so atomicity comes from a marker. The file `4.incomplete` is made
-before the folder `4` and removed after its last byte is durable, and it is made again before the
-folder is deleted. A folder with a marker does not count. One without must be whole, or it is damaged.
+Object stores cannot rename a folder, so a marker file makes a save atomic. The file `4.incomplete` is created
+before the folder `4`, and is removed once everything in that folder is durable. It is created again before the
+folder is deleted. A folder with a marker is ignored. A folder without one is either complete or damaged.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from zerojax.errors import CheckpointError, ZerojaxError
 
 MANIFEST = "manifest.json"
 _MARKER = ".incomplete"
-_NAME = re.compile(r"(0|[1-9]\d*)(?:\.([1-9]\d*))?")  # a step, and how often it has been replaced
+_NAME = re.compile(r"(0|[1-9]\d*)(?:\.([1-9]\d*))?")  # the step, then its generation: how often it was overwritten
 _log = logging.getLogger("zerojax")
 
 PathLike = str | os.PathLike[str]
@@ -36,7 +36,7 @@ def checkpoint_steps(directory: PathLike) -> list[int]:
 
 
 def read_manifest(directory: PathLike, step: int | None = None) -> Manifest:
-    """The manifest of a step, by default the newest, once all its files are seen to be there and whole."""
+    """Returns the manifest of `step`, by default the newest, after checking that its files have the right sizes."""
     with as_checkpoint_error(f"cannot read {directory}"):
         return open_folder(find(resolve(directory), step))
 
@@ -46,7 +46,7 @@ def is_remote(path: PathLike) -> bool:
 
 
 def resolve(directory: PathLike) -> epath.Path:
-    """Absolute, as Orbax needs, and so that a background save does not mind a change of directory."""
+    """Returns an absolute path. Orbax needs one, and the working directory may change during a background save."""
     if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
         raise CheckpointError(f"a checkpoint directory is a path, such as 'checkpoints'; got {directory!r}")
     path = os.fspath(directory).removeprefix("file://")
@@ -58,7 +58,8 @@ def resolve(directory: PathLike) -> epath.Path:
 
 
 def complete_folders(root: epath.Path) -> dict[int, epath.Path]:
-    return {step: root / name for step, _, name in _unmarked(root)}
+    """Returns the newest complete folder of each step, in the order of the steps."""
+    return {step: root / name for step, _, name in _committed_folders(root)}
 
 
 def find(root: epath.Path, step: int | None) -> epath.Path:
@@ -77,6 +78,7 @@ def find(root: epath.Path, step: int | None) -> epath.Path:
 
 
 def open_folder(folder: epath.Path) -> Manifest:
+    """Reads a step's manifest, and checks that every file that it lists is there with the right size."""
     found = _file_sizes(folder)
     fix = "restore it from a copy, or delete that step's folder to fall back on an earlier one"
     if MANIFEST not in found:
@@ -92,13 +94,13 @@ def open_folder(folder: epath.Path) -> Manifest:
 
 
 def begin(root: epath.Path, step: int) -> epath.Path:
-    """A new, marked folder for `step`. An earlier checkpoint of that step stays until this one is committed."""
+    """Creates a folder for `step`, marked as incomplete. An earlier save of that step stays until the commit."""
     root.mkdir(parents=True, exist_ok=True)
-    for marker in _names(root):  # clear away saves and deletions that were cut short
+    for marker in _list_names(root):  # left by interrupted saves and deletions
         if marker.endswith(_MARKER) and _NAME.fullmatch(name := marker.removesuffix(_MARKER)):
             discard(root / name)
-    earlier = [generation for other, generation, _ in _unmarked(root) if other == step]
-    taken = _names(root)  # also by the user's own files
+    earlier = [generation for other, generation, _ in _committed_folders(root) if other == step]
+    taken = _list_names(root)  # includes the user's own files
     names = (
         f"{step}.{generation}" if generation else str(step) for generation in itertools.count(max(earlier, default=0))
     )
@@ -108,12 +110,13 @@ def begin(root: epath.Path, step: int) -> epath.Path:
     return folder
 
 
-def is_begun(folder: epath.Path) -> bool:
-    """Whether this process sees what `begin` made. An object store has no empty folders, so ask for the marker."""
-    return _marker(folder).name in _names(folder.parent)
+def has_marker(folder: epath.Path) -> bool:
+    """Whether this process sees the marker that `begin` wrote. An object store would not show the empty folder."""
+    return _marker(folder).name in _list_names(folder.parent)
 
 
 def commit(folder: epath.Path, manifest: Manifest) -> None:
+    """Flushes the folder to disk, writes its manifest, and removes the marker, which makes the checkpoint visible."""
     sizes = _file_sizes(folder)
     if not is_remote(folder):
         parents = {str(parent) for file in sizes for parent in epath.Path(file).parents}
@@ -125,18 +128,18 @@ def commit(folder: epath.Path, manifest: Manifest) -> None:
 
 
 def prune(root: epath.Path, step: int, keep: int | None) -> None:
-    """Once `step` is committed: removes what it replaced, and all but the newest `keep` steps up to it."""
+    """Removes overwritten checkpoints, and all but the newest `keep` of the steps up to and including `step`."""
     current = complete_folders(root)
     old = [other for other in current if other <= step][:-keep] if keep else []
-    for other, _, name in _unmarked(root):
-        if (other in old or name != current[other].name) and _is_ours(root / name):
+    for other, _, name in _committed_folders(root):
+        if (other in old or name != current[other].name) and _has_valid_manifest(root / name):
             discard(root / name)
 
 
 def discard(folder: epath.Path) -> None:
-    """Deletes a step's folder, or only the link if it is one. A failure harms no checkpoint, so it is a warning."""
+    """Deletes a step's folder, or unlinks it if it is a symlink. A failure harms no checkpoint, so it only warns."""
     try:
-        if not is_begun(folder):
+        if not has_marker(folder):
             _write(_marker(folder), "")
         if not is_remote(folder) and pathlib.Path(folder).is_symlink():
             pathlib.Path(folder).unlink()
@@ -147,7 +150,7 @@ def discard(folder: epath.Path) -> None:
         _log.warning("could not remove %s: %s", folder, error)
 
 
-def _is_ours(folder: epath.Path) -> bool:
+def _has_valid_manifest(folder: epath.Path) -> bool:
     try:
         manifests.parse((folder / MANIFEST).read_bytes(), folder)
     except (CheckpointError, OSError):
@@ -156,30 +159,30 @@ def _is_ours(folder: epath.Path) -> bool:
 
 
 @contextlib.contextmanager
-def as_checkpoint_error(doing: str) -> Iterator[None]:
-    """File systems, object stores and TensorStore each have exceptions of their own."""
+def as_checkpoint_error(context: str) -> Iterator[None]:
+    """Turns the various exceptions of file systems, object stores and TensorStore into a `CheckpointError`."""
     try:
         yield
     except CheckpointError:
         raise
     except Exception as error:
         cause = str(error).split(" [source locations")[0].split(" [tensorstore_spec")[0]
-        raise CheckpointError(f"{doing}: {cause}") from None if isinstance(error, ZerojaxError) else error
+        raise CheckpointError(f"{context}: {cause}") from None if isinstance(error, ZerojaxError) else error
 
 
-def _unmarked(root: epath.Path) -> list[tuple[int, int, str]]:
-    """`(step, generation, name)` of each complete folder, oldest first."""
-    names = _names(root)
+def _committed_folders(root: epath.Path) -> list[tuple[int, int, str]]:
+    """Returns `(step, generation, name)` for each checkpoint folder that has no marker, oldest first."""
+    names = _list_names(root)
     matches = (match for name in names if name + _MARKER not in names and (match := _NAME.fullmatch(name)))
     return sorted((int(match[1]), int(match[2] or 0), match[0]) for match in matches if _is_checkpoint(root / match[0]))
 
 
 def _is_checkpoint(folder: epath.Path) -> bool:
-    """Whole or damaged, as opposed to a folder of the user's that has a number for a name."""
+    """Tells a checkpoint, even a damaged one, from a user's folder that happens to have a number as its name."""
     return (folder / MANIFEST).exists() or (folder / WEIGHTS / "_METADATA").exists()
 
 
-def _names(root: epath.Path) -> set[str]:
+def _list_names(root: epath.Path) -> set[str]:
     forget_listings(root)
     return {path.name for path in root.iterdir()} if root.is_dir() else set()
 
@@ -207,7 +210,7 @@ def _write(path: epath.Path, text: str) -> None:
 
 
 def _sync(path: epath.Path) -> None:
-    """Makes a file or a folder's entries survive a power cut. An object store's do once written."""
+    """Flushes a file, or a folder's entries, to disk. Writes to an object store are already durable."""
     if not is_remote(path) and os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -1,4 +1,4 @@
-"""`manifest.json`: what a checkpoint holds."""
+"""The schema of `manifest.json`, which lists what a checkpoint contains."""
 
 import json
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ class ArrayRecord(pydantic.BaseModel, frozen=True):
 
 
 class Training(pydantic.BaseModel, frozen=True):
-    """How a parameter was being trained, which says what its optimizer state means."""
+    """A parameter's optimizer group and frozen layers, which are needed to interpret its optimizer state."""
 
     group: str
     frozen_layers: tuple[int, ...] = ()
@@ -33,12 +33,12 @@ class Manifest(pydantic.BaseModel, frozen=True):
     """A checkpoint's table of contents.
 
     Attributes:
-        step: calls of `Engine.step` so far.
-        rows_seen: the global rows that those calls were given: the position in the data.
+        step: how many times `Engine.step` had been called.
+        rows_seen: the total number of rows in those steps' batches, which is the position in the data.
         config: the engine's whole config.
         extra: what the caller passed to `Engine.save`.
-        arrays: the arrays of the items `weights` and `state`, by name.
-        training: each parameter's group.
+        arrays: the shape, dtype and checksum of each array, by item (`weights` or `state`) and then by name.
+        training: each parameter's optimizer group and frozen layers.
         files: the size in bytes of every other file.
     """
 
@@ -70,7 +70,7 @@ def parse(text: str | bytes, origin: object) -> Manifest:
 
 
 def differences(saved: Mapping[str, ArrayRecord], wanted: Mapping[str, ArrayRecord], item: str) -> list[str]:
-    """In words, how a checkpoint's arrays differ from a model's. Weights may change dtype, as freezing does."""
+    """Describes how a checkpoint's arrays differ from a model's. A weight's dtype may differ, as after freezing."""
     kinds = {
         "only in the checkpoint": [name for name in saved if name not in wanted],
         "only in the model": [name for name in wanted if name not in saved],

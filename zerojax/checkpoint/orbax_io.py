@@ -1,8 +1,8 @@
 """Writes and reads `Pieces` as an Orbax pytree of NumPy arrays.
 
-Orbax's own handler for JAX arrays would store a padded leaf with its padding, and restore straight onto
-the devices. This one moves regions of logical arrays to and from host memory. The processes are
-coordinated by the caller, since Orbax's checkpointers wait for a failed peer and use device collectives.
+Orbax's own handler for JAX arrays would store a padded array with its padding, and would restore it straight onto
+the devices. The handler here moves regions of unpadded arrays between storage and host memory. The caller coordinates
+the processes, because Orbax's checkpointers keep waiting for a process that has failed, and use device collectives.
 """
 
 import asyncio
@@ -22,11 +22,11 @@ from zerojax.compat import forget_listings
 from zerojax.sharding.transfer import Region, slices
 
 _CHUNK_BYTES = 2**25  # a reader fetches whole chunks, so this bounds what it reads beyond its own shards
-_ARRAYS_AT_ONCE = 8  # each holds its chunks as well as its pieces while it is read
+_ARRAYS_AT_ONCE = 8  # bounds memory: an array that is being read holds its chunks as well as its shards
 
 
 @dataclasses.dataclass
-class _Wanted(ocp.RestoreArgs):
+class _RegionArgs(ocp.RestoreArgs):
     regions: Collection[Region] = ()
 
 
@@ -49,19 +49,19 @@ class _PiecesHandler(ocp.type_handlers.NumpyHandler):
                 store[slices(region)].write(piece, can_reference_source_data_indefinitely=True)
                 for region, piece in pieces.values.items()
             )
-            await _all([written.commit for written in writes])
+            await _gather_all([written.commit for written in writes])
 
-        await _all([write(pieces, info) for pieces, info in zip(values, infos, strict=True) if pieces.values])
+        await _gather_all([write(pieces, info) for pieces, info in zip(values, infos, strict=True) if pieces.values])
         return []
 
-    async def deserialize(self, infos: Sequence[Any], args: Sequence[_Wanted]) -> list[Any]:
+    async def deserialize(self, infos: Sequence[Any], args: Sequence[_RegionArgs]) -> list[Any]:
         reading = asyncio.Semaphore(_ARRAYS_AT_ONCE)
 
-        async def read(info: Any, wanted: _Wanted) -> Pieces:
+        async def read(info: Any, wanted: _RegionArgs) -> Pieces:
             spec = ocp.type_handlers.get_json_tspec_read(info, use_ocdbt=True)
             store = await ts.open(ts.Spec(spec), open=True, context=info.ts_context)
             async with reading:
-                values = {region: _empty(region, store.dtype.numpy_dtype) for region in wanted.regions}
+                values = {region: _aligned_empty(region, store.dtype.numpy_dtype) for region in wanted.regions}
                 with ts.Batch() as batch:  # a chunk that several regions overlap is fetched once
                     copies = [
                         ts.array(piece, copy=False, write=True).write(
@@ -69,10 +69,10 @@ class _PiecesHandler(ocp.type_handlers.NumpyHandler):
                         )
                         for region, piece in values.items()
                     ]
-                await _all(copies)
+                await _gather_all(copies)
             return Pieces(store.shape, store.dtype.numpy_dtype, store.shape, values)
 
-        return await _all([read(info, wanted) for info, wanted in zip(infos, args, strict=True)])
+        return await _gather_all([read(info, wanted) for info, wanted in zip(infos, args, strict=True)])
 
     def memory_size(self, values: Sequence[Pieces]) -> list[tuple[int, int]]:
         return [(sum(piece.nbytes for piece in pieces.values.values()),) * 2 for pieces in values]  # type: ignore[misc]
@@ -80,7 +80,7 @@ class _PiecesHandler(ocp.type_handlers.NumpyHandler):
 
 def create(folder: epath.Path) -> None:
     """Makes the folder of one pytree, with Orbax's metadata in it. Only the leader calls this."""
-    asyncio.run(_unfinished(folder).create())
+    asyncio.run(_temporary_path(folder).create())
 
 
 def write(folder: epath.Path, arrays: Mapping[str, Pieces], leader: int) -> None:
@@ -93,21 +93,24 @@ def finalize(folder: epath.Path, leader: int) -> None:
     """Joins the processes' indexes and marks `folder` complete. The leader calls it once all have written."""
     forget_listings(folder)
     _handler(leader).finalize(folder)
-    asyncio.run(_unfinished(folder).finalize())
+    asyncio.run(_temporary_path(folder).finalize())
 
 
 def read(folder: epath.Path, regions: Mapping[str, Collection[Region]]) -> dict[str, Pieces]:
-    """The given regions of the named arrays."""
+    """Reads the given regions of the named arrays into host memory."""
     if not regions:
         return {}
-    wanted = {_key(name): _Wanted(restore_type=Pieces, regions=parts) for name, parts in regions.items()}
+    wanted = {_key(name): _RegionArgs(restore_type=Pieces, regions=parts) for name, parts in regions.items()}
     arguments = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), restore_args=wanted, partial_restore=True)
     tree = _handler(jax.process_index()).restore(folder, args=arguments)
     return {name: tree[_key(name)] for name in regions}
 
 
-def _empty(region: Region, dtype: np.dtype) -> np.ndarray:
-    """Aligned to 64 bytes, so that a CPU device can adopt it. NumPy's large buffers also fault in as huge pages."""
+def _aligned_empty(region: Region, dtype: np.dtype) -> np.ndarray:
+    """Allocates a buffer aligned to 64 bytes, which a CPU device can use without a copy.
+
+    NumPy does the allocation because it asks for huge pages, which make large buffers faster to fill.
+    """
     shape = [stop - start for start, stop in region]
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + 64, np.uint8)
@@ -115,29 +118,30 @@ def _empty(region: Region, dtype: np.dtype) -> np.ndarray:
 
 
 def _key(name: str) -> str:
-    return name or "(root)"  # the path of a model that is one bare array
+    return name or "(root)"  # a model that is one bare array has the empty path
 
 
-def _unfinished(folder: epath.Path) -> Any:
-    """Orbax's view of a folder that is written in place and completed by a commit file, as object stores need."""
+def _temporary_path(folder: epath.Path) -> Any:
+    """Returns Orbax's handle on a folder that is written in place and then marked complete by a commit file."""
     store = ocp.metadata.metadata_store(enable_write=True, blocking_write=True)
     return ocp.path.atomicity.CommitFileTemporaryPath.from_final(folder, checkpoint_metadata_store=store)
 
 
 def _handler(leader: int) -> Any:
     return ocp.PyTreeCheckpointHandler(
-        use_compression=False,  # it would shrink trained weights by under a tenth, and set the pace of a save
+        use_compression=False,  # it would save under 10% on trained weights, and be the slowest part of a save
         multiprocessing_options=ocp.options.MultiprocessingOptions(primary_host=leader),
         type_handler_registry=ocp.type_handlers.create_type_handler_registry(
-            (Pieces, _PiecesHandler()),  # Never used, but Orbax looks them up.
+            (Pieces, _PiecesHandler()),
+            # The next two handlers are never used, but Orbax looks them up.
             (np.ndarray, ocp.type_handlers.NumpyHandler()),
             (jax.Array, ocp.type_handlers.ArrayHandler(array_metadata_store=None)),
         ),
     )
 
 
-async def _all(awaitables: list[Any]) -> list[Any]:
-    """Raises only once all have ended, so that nothing still writes into a folder that is being removed."""
+async def _gather_all(awaitables: list[Any]) -> list[Any]:
+    """Like `asyncio.gather`, but raises only after every task has ended, so that no write races with the cleanup."""
     results = await asyncio.gather(*awaitables, return_exceptions=True)
     for result in results:
         if isinstance(result, BaseException):

@@ -1,4 +1,4 @@
-"""One process's part of an array, in host memory and without padding."""
+"""The shards of an array that one process holds, in host memory and without padding, and their checksums."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -10,17 +10,19 @@ from zerojax.sharding.transfer import Region
 
 @dataclasses.dataclass(frozen=True)
 class Pieces:
-    shape: tuple[int, ...]
+    """One process's shards of an array, keyed by the region of the whole array that each covers."""
+
+    shape: tuple[int, ...]  # of the whole array
     dtype: np.dtype
-    shard_shape: tuple[int, ...]  # of the grid that the pieces of all processes lie on
+    shard_shape: tuple[int, ...]  # of a full shard, which is the same on every process
     values: Mapping[Region, np.ndarray]
 
 
 def checksum(pieces: Iterable[np.ndarray]) -> int:
-    """The sum of the elements' bits. Unlike a CRC it adds up over pieces, however the array was cut."""
+    """Sums the elements' bit patterns modulo 2**32. Unlike a CRC, this does not depend on how the array is sharded."""
     return sum(int(piece.view(f"u{min(piece.itemsize, 8)}").sum(dtype=np.uint32)) for piece in pieces) % 2**32
 
 
-def add_up(checksums: Iterable[Mapping[str, Mapping[str, int]]], item: str, name: str) -> int:
-    """An array's checksum, from what each process found for its own pieces."""
+def combine_checksums(checksums: Iterable[Mapping[str, Mapping[str, int]]], item: str, name: str) -> int:
+    """Returns an array's checksum, given the checksums that each process computed for its own shards."""
     return sum(part[item][name] for part in checksums) % 2**32

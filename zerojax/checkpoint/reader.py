@@ -1,4 +1,4 @@
-"""Reads each process's part of a checkpoint into host memory, and verifies it on all of them."""
+"""Reads each process's shards of a checkpoint into host memory, and verifies their checksums across processes."""
 
 import dataclasses
 import math
@@ -10,14 +10,17 @@ from etils import epath
 
 from zerojax.checkpoint import background, directory
 from zerojax.checkpoint.manifest import Manifest
-from zerojax.checkpoint.pieces import add_up, checksum
+from zerojax.checkpoint.pieces import checksum, combine_checksums
 from zerojax.checkpoint.writer import TRANSFER_SECONDS
 from zerojax.errors import CheckpointError, format_list
 from zerojax.hosts import Hosts
 from zerojax.sharding.transfer import Region
 
 Request = Mapping[str, Mapping[str, Mapping[Region, bool]]]
-"""By item and name, the regions to read, and whether this process is the first to hold each."""
+"""The regions to read, by item and array name.
+
+A region's flag is true on only one of the processes that read it, which is the one that adds it to the checksum.
+"""
 
 Values = dict[str, dict[str, dict[Region, np.ndarray]]]
 
@@ -69,16 +72,17 @@ class CheckpointReader:
         return values
 
     def _verify(self, request: Request, values: Values) -> None:
-        own = {
+        local_checksums = {
             item: {
                 name: checksum(values[item][name][region] for region, is_first in parts.items() if is_first)
                 for name, parts in regions.items()
             }
             for item, regions in request.items()
         }
-        sums = list(self.hosts.exchange(_TOPIC, own, TRANSFER_SECONDS).values())
-        for item, names in own.items():
-            if bad := [name for name in names if add_up(sums, item, name) != self.manifest.arrays[item][name].checksum]:
+        checksums = list(self.hosts.exchange(_TOPIC, local_checksums, TRANSFER_SECONDS).values())
+        for item, names in local_checksums.items():
+            records = self.manifest.arrays[item]
+            if bad := [name for name in names if combine_checksums(checksums, item, name) != records[name].checksum]:
                 raise CheckpointError(
                     f"{self.folder / item} is damaged: the checksum of {format_list(bad)} is wrong; "
                     "restore it from a copy, or load an earlier step"

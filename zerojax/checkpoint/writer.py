@@ -1,4 +1,4 @@
-"""Saves one checkpoint from all processes: agree, write each one's pieces, commit."""
+"""Saves a checkpoint: the processes agree on a folder, each writes its own shards, and the leader commits."""
 
 import concurrent.futures
 import logging
@@ -9,17 +9,18 @@ from etils import epath
 
 from zerojax.checkpoint import background, directory
 from zerojax.checkpoint.manifest import WEIGHTS, Manifest, differences
-from zerojax.checkpoint.pieces import Pieces, add_up, checksum
+from zerojax.checkpoint.pieces import Pieces, checksum, combine_checksums
 from zerojax.errors import CheckpointError, format_list
 from zerojax.hosts import Hosts
 
 TRANSFER_SECONDS = 3600.0
 """How long the fastest process waits for the slowest to write or read."""
 
-_SAME_RUN = ("seed", "optimizer", "schedule", "model")  # config sections
+_RUN_IDENTITY_SECTIONS = ("seed", "optimizer", "schedule", "model")
 _log = logging.getLogger("zerojax")
 
 Items = Mapping[str, Mapping[str, Pieces]]
+"""The arrays to save, by item (`weights` or `state`) and then by name."""
 
 
 def save(
@@ -52,7 +53,7 @@ def save(
             with directory.as_checkpoint_error(f"{failure}, whose earlier checkpoints are unharmed"):
                 _write(root, manifest, items, hosts, keep, topic)
         except CheckpointError as error:
-            _log.error("%s", error)  # now, since the caller may not wait for a long time
+            _log.error("%s", error)  # the caller may not look at the future until much later
             raise
 
     background.submit(check).result()
@@ -60,7 +61,7 @@ def save(
 
 
 def _check_target(root: epath.Path, manifest: Manifest, overwrite: bool) -> None:
-    """Refuses to mix with another model's checkpoints, which `keep` would remove, or to replace another run's."""
+    """Refuses to overwrite another run's step, or to save beside another model's steps, which `keep` would delete."""
     root.mkdir(parents=True, exist_ok=True)
     folders = directory.complete_folders(root)
     if overwrite or not folders:
@@ -77,7 +78,9 @@ def _check_target(root: epath.Path, manifest: Manifest, overwrite: bool) -> None
             continue
         if changes := differences(other.arrays[WEIGHTS], manifest.arrays[WEIGHTS], WEIGHTS):
             raise CheckpointError(f"{root} holds checkpoints of another model ({'; '.join(changes)}); {fix}")
-        changed = [section for section in _SAME_RUN if other.config.get(section) != manifest.config.get(section)]
+        changed = [
+            section for section in _RUN_IDENTITY_SECTIONS if other.config.get(section) != manifest.config.get(section)
+        ]
         if step == manifest.step and changed:
             raise CheckpointError(f"{root} holds step {step} of a run that differs in {format_list(changed)}; {fix}")
     if max(folders) > manifest.step:
@@ -95,34 +98,37 @@ def _write(root: epath.Path, manifest: Manifest, items: Items, hosts: Hosts, kee
             orbax_io.create(folder / item)
         return folder.name
 
-    def write_own_pieces() -> None:
-        if not directory.is_begun(folder):
+    def write_local_pieces() -> None:
+        if not directory.has_marker(folder):
             raise CheckpointError(
                 f"process {jax.process_index()} does not see {folder}, which process {leader} made; "
                 "checkpoints need a file system that all hosts share, or a gs:// path"
             )
-        with concurrent.futures.ThreadPoolExecutor(len(items)) as pool:  # so that their waits for the disk overlap
+        with concurrent.futures.ThreadPoolExecutor(len(items)) as pool:  # so that the items' disk waits overlap
             list(pool.map(lambda item: orbax_io.write(folder / item, items[item], leader), items))
 
     def commit() -> None:
         for item in items:
             orbax_io.finalize(folder / item, leader)
         records = {
-            item: {name: r.model_copy(update={"checksum": add_up(sums, item, name)}) for name, r in arrays.items()}
+            item: {
+                name: r.model_copy(update={"checksum": combine_checksums(checksums, item, name)})
+                for name, r in arrays.items()
+            }
             for item, arrays in manifest.arrays.items()
         }
         directory.commit(folder, manifest.model_copy(update={"arrays": records}))
 
     folder = root / hosts.from_leader(topic, begin, TRANSFER_SECONDS)
     try:
-        hosts.all_succeed(topic, write_own_pieces, TRANSFER_SECONDS)
-        own = {
+        hosts.all_succeed(topic, write_local_pieces, TRANSFER_SECONDS)
+        local_checksums = {
             item: {name: checksum(p.values.values()) for name, p in arrays.items()} for item, arrays in items.items()
         }
-        sums = list(hosts.exchange(topic, own, TRANSFER_SECONDS).values())
+        checksums = list(hosts.exchange(topic, local_checksums, TRANSFER_SECONDS).values())
         hosts.from_leader(topic, commit, TRANSFER_SECONDS)
     except Exception:
         if hosts.is_leader and folder not in directory.complete_folders(root).values():
-            directory.discard(folder)  # which gives a full disk its space back
+            directory.discard(folder)  # frees the space, in case the disk is full
         raise
     hosts.from_leader(topic, lambda: directory.prune(root, manifest.step, keep), TRANSFER_SECONDS)
