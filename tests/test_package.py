@@ -6,7 +6,7 @@ from tests.common import ROOT, finish, start_python
 LAYERS = [  # each imports only from itself and those after it
     "plan", "train", "export", "tasks", "models", "data", "engine", "checkpoint", "pipeline", "offload", "optim",
     "params", "loss", "kernels", "sharding", "compiler", "config", "families", "commands", "hub", "hosts", "hlo",
-    "loops", "interrupts", "compat", "trees", "errors", "__version__",
+    "loops", "interrupts", "compat", "trees", "decoding", "errors", "__version__",
 ]  # fmt: skip
 
 
