@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -65,16 +66,14 @@ def net_batch(seed, rows=24):
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    assert set(actual) == set(expected)
-    for name in expected:
-        np.testing.assert_allclose(actual[name], expected[name], rtol=tolerance, atol=tolerance, err_msg=name)
+    chex.assert_trees_all_close(dict(actual), dict(expected), rtol=tolerance, atol=tolerance)
 
 
 def assert_same_bits(actual, expected):
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for (path, a), b in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
-        a, b = np.asarray(a), np.asarray(b)
-        assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes()), path
+    """Unlike equality, this tells 0.0 from -0.0, and takes a NaN for itself."""
+    actual, expected = snapshot(actual), snapshot(expected)
+    chex.assert_trees_all_equal_shapes_and_dtypes(actual, expected)
+    chex.assert_trees_all_equal(*jax.tree.map(lambda leaf: np.frombuffer(leaf.tobytes(), np.uint8), (actual, expected)))
 
 
 def saved_count(engine, folder, path):

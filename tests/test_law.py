@@ -3,6 +3,7 @@
 `ZEROJAX_CASES=300 pytest tests/test_law.py` draws more.
 """
 
+import functools
 import os
 
 import jax
@@ -33,10 +34,19 @@ class Model(nnx.Module):
         self.nothing, self.gain, self.unused = weight(width, 0), weight(), weight(3, 2)
 
 
-def block(layer, x, unit):
+ROW_MIXERS = [  # the last one makes stages run in lock-step
+    None,
+    lambda h: h - h.mean(0),
+    lambda h: h + 0.5 * jnp.roll(h, 1, axis=0),
+]
+
+
+def block(mix_rows, layer, x, unit):
     h = jnp.tanh(x @ layer.up[...] + layer.bias[...])
+    h = mix_rows(h) if mix_rows else h
     so_far = h.cumsum(1) + (0 if unit.past is None else unit.past.sum(0)[:, None])
-    return x + 0.3 * so_far @ layer.down[...], h.sum(1)
+    sums = zerojax.BlockSums(total=0.01 * (1 + unit.layer) * jnp.sum(h**2), metrics={"hidden": h.sum()})
+    return x + 0.3 * so_far @ layer.down[...], h.sum(1), sums
 
 
 def after(model, x, unit):
@@ -45,13 +55,14 @@ def after(model, x, unit):
     return zerojax.Loss(total=errors.sum(), count=unit.batch["mask"].sum())
 
 
-LOSS = zerojax.Pipeline(
-    layers="layers",
-    before=lambda model, unit: unit.batch["x"][..., : len(model.embed[...])] @ model.embed[...],
-    block=block,
-    after=after,
-    keeps=lambda layer, x: x[:, 0] @ layer.up[...],
-)
+def loss_with(mix_rows):
+    return zerojax.Pipeline(
+        layers="layers",
+        before=lambda model, unit: unit.batch["x"][..., : len(model.embed[...])] @ model.embed[...],
+        block=functools.partial(block, mix_rows),
+        after=after,
+        keeps=lambda layer, x: x[:, 0] @ layer.up[...],
+    )
 
 
 def draw_optimizer(random, layers):
@@ -96,8 +107,12 @@ def test_a_run_that_changes_layout_midway_is_that_of_one_device(tmp_path, seed):
     layers = int(random.integers(1, 6))
     model, optimizer = Model(random, layers), draw_optimizer(random, layers)
     layouts = [({}, 1), draw_layout(random, layers), draw_layout(random, layers)]
+    loss_fn = loss_with(mix_rows := ROW_MIXERS[seed % len(ROW_MIXERS)])
+    if mix_rows:  # then the microbatches are a part of the model, and not of the layout
+        microbatches = {"batch.microbatches": int(random.integers(1, 3))}
+        layouts = [(config | microbatches, devices) for config, devices in layouts]
     print(optimizer, layouts, jax.tree.map(jnp.shape, nnx.to_pure_dict(nnx.state(model))))
-    alone, engine, second = (make(model, LOSS, optimizer, config, devices=devices) for config, devices in layouts)
+    alone, engine, second = (make(model, loss_fn, optimizer, config, devices=devices) for config, devices in layouts)
     for step in range(4):
         if step == 2:
             engine.save(tmp_path)

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import subprocess
 import sys
@@ -64,3 +65,18 @@ def test_a_schedule_is_made_and_drawn_without_jax():
         [sys.executable, "-c", script, schedules.__file__.removesuffix("schedules.py")], text=True
     )
     assert drawn == "stage 0  F0 F1 .  .  B0 B1\nstage 1  .  F0 B0 F1 B1 .\n"
+
+
+@pytest.mark.parametrize(
+    ("change", "rule"),
+    [
+        (lambda s: {"forward": ((IDLE, IDLE), *s.forward[1:])}, "runs each unit forward once"),
+        (lambda s: {"backward": s.forward}, "chunks in reverse"),
+        (lambda s: {"forward": tuple((row[1], row[1]) for row in s.forward)}, "on the tick after the one before"),
+        (lambda s: {"backward": (*s.backward[1:], (IDLE, IDLE))}, "only once it has gone forward"),
+    ],
+)
+def test_a_table_that_the_executor_cannot_run_is_refused(change, rule):
+    schedule = make_schedule("1f1b", stages=2, microbatches=2, chunks=2)
+    with pytest.raises(ValueError, match=rule):
+        dataclasses.replace(schedule, **change(schedule))

@@ -55,7 +55,7 @@ def test_a_whole_step(settings):
     program, _ = prepare(lambda: Llama(config.model, nnx.Rngs(0)), language_model_loss, config, mesh=mesh)
     rows = jax.ShapeDtypeStruct((4, LENGTH), jnp.int32, sharding=NamedSharding(mesh, PartitionSpec(ROW_AXES)))
     batch = dict.fromkeys(("tokens", "targets", "segments"), rows)
-    text = lowered(mesh, program.step, program.abstract_state, batch)
+    text = lowered(mesh, program.jit_step(), program.abstract_state, batch)
     assert {"power_sum", "splash_mha_dkv_segmented_no_residuals"} <= kernels(text)
     assert not re.search(rf"x({LENGTH}|{LENGTH // 2})x{LENGTH}x", text)
     assert "xbf16>" in text
