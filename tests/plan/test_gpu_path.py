@@ -1,5 +1,6 @@
 """What XLA's GPU compiler makes of the step."""
 
+import dataclasses
 import json
 import re
 
@@ -13,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tests.common import finish, start_python
 from tests.plan.programs import CHUNKS, LAYERS, LENGTH, WIDTH, compiled, config_of, matching
 from zerojax import global_norm
+from zerojax.models import Llama, language_model_loss
 from zerojax.plan import gpu_compiler, plan
 from zerojax.plan.__main__ import plan_training
 from zerojax.plan.cards import CARDS
@@ -73,6 +75,7 @@ def test_chunks_score_their_own_keys_and_their_past_without_a_mask():
     past = matching(program, r'"__cudnn\$fmhaSoftmaxBackward".*"mask_type": ?"PADDING"')
     assert sum(call.runs for call in past) == pytest.approx(4 * LAYERS / 2)
     assert result.collectives["collective-permute"].calls == 2 * 7  # each way in each tick
+    assert "lock-step" not in str(result)
 
 
 def test_offload_leaves_the_state_in_host_memory():
@@ -169,3 +172,15 @@ def test_a_norm_kernel_reads_each_shard_in_place(backend, card, call, p):
     assert program.as_text().count(f'custom_call_target="{call}') == 2
     assert "all-gather" not in program.as_text()
     assert program.memory_analysis().temp_size_in_bytes < 2**20
+
+
+def test_a_block_that_permutes_rows_is_planned_in_lock_step():
+    def rolled(layer, x, unit):
+        return language_model_loss.block(layer, jnp.roll(x, 1, axis=0), unit)
+
+    config = config_of("model.layers=2", "pipeline.stages=2", "batch.microbatches=2", "optimizer.norm_backend=xla")
+    batch = dict.fromkeys(("tokens", "targets"), jax.ShapeDtypeStruct((4, 256), jnp.int32))
+    loss_fn = dataclasses.replace(language_model_loss, block=rolled)
+    result = plan(lambda: Llama(config.model, nnx.Rngs(0)), loss_fn, config, batch=batch, target="h100-4")
+    assert "run in lock-step" in str(result)
+    assert "__cudnn$fmha" in result.hlo
