@@ -39,6 +39,7 @@ class Manifest(pydantic.BaseModel, frozen=True):
         extra: what the caller passed to `Engine.save`.
         arrays: the shape, dtype and checksum of each array, by item (`weights` or `state`) and then by name.
         training: each parameter's optimizer group and frozen layers.
+        tables: the parameters that the loss was seen to use as embeddings, which Muon leaves to AdamW.
         files: the size in bytes of every other file.
     """
 
@@ -49,6 +50,7 @@ class Manifest(pydantic.BaseModel, frozen=True):
     extra: Any = None
     arrays: dict[str, dict[str, ArrayRecord]]
     training: dict[str, Training]
+    tables: tuple[str, ...] = ()
     files: dict[str, int] = {}
 
 

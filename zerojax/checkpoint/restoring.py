@@ -26,7 +26,7 @@ class Restored(NamedTuple):
 
 def restore(
     reader: CheckpointReader,
-    arrays: Mapping[StateArray, jax.Array],
+    arrays: Mapping[StateArray, Any],
     params: ParamSpecs,
     first_values: Callable[[dict[StateArray, jax.Array], list[StateArray]], list[jax.Array]],
     *,
@@ -35,6 +35,7 @@ def restore(
     """The state in `reader`'s checkpoint. Those of `arrays` that it replaces are deleted, unless this raises.
 
     Args:
+        arrays: the present state, with None for an array that does not exist yet.
         first_values: makes the arrays that the checkpoint lacks, from the loaded weights.
     """
     match, arrays = match_arrays(reader, list(arrays), params, weights_only), dict(arrays)
@@ -53,15 +54,20 @@ def restore(
 
     # Nothing above has touched the devices. Each old array now goes before its successor comes.
     for array in match.fresh:
-        arrays[array].delete()
+        _delete(arrays[array])
     for array in match.loaded:
-        arrays[array].delete()
+        _delete(arrays[array])
         arrays[array] = from_regions(_adapted(array, read[str(array.item)].pop(array.name), params), array.placement)
     if match.fresh:
         arrays |= zip(match.fresh, first_values(arrays, match.fresh), strict=True)
     for note in match.notes if reader.hosts.is_leader else ():
         _log.warning("%s", note)
     return Restored(arrays, since)
+
+
+def _delete(value: jax.Array | None) -> None:
+    if value is not None:
+        value.delete()
 
 
 def _adapted(array: StateArray, values: dict[Region, np.ndarray], params: ParamSpecs) -> Callable[[Region], np.ndarray]:

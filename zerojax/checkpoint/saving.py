@@ -32,6 +32,7 @@ def save(
     rows_seen: int,
     config: dict[str, Any],
     extra: Any,
+    tables: frozenset[str],
     keep: int | None,
     overwrite: bool,
     seconds: float,
@@ -49,6 +50,7 @@ def save(
         rows_seen=rows_seen,
         config=config,
         extra=extra,
+        tables=tuple(sorted(tables)),
         arrays={
             item: {name: ArrayRecord(shape=pieces.shape, dtype=pieces.dtype.name) for name, pieces in named.items()}
             for item, named in items.items()

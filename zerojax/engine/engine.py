@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from zerojax.checkpoint import restoring, saving
+from zerojax.checkpoint.arrays import StateArray
 from zerojax.checkpoint.directory import PathLike
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config import Config
@@ -35,6 +36,7 @@ class Engine:
         self._program = program
         self._state = state
         self._rows_seen = 0
+        self._knows_tables = False
         self._skips = self._new_watch()
         self._saving: concurrent.futures.Future[None] | None = None
         self._params: weakref.ref[Params] | None = None
@@ -71,7 +73,8 @@ class Engine:
     def lower(self, batch: PyTree) -> jax.stages.Lowered:
         """The step for batches like `batch`, which may hold `jax.ShapeDtypeStruct`s."""
         with jax.set_mesh(self.mesh):
-            return self._program.step.lower(self._state, self._place_for_training(batch))
+            batch = self._place_for_training(batch)
+            return self._program.step.lower(self._state, batch)
 
     def summary(self) -> Summary:
         """A table of each leaf's shape, group, rate and placement, with bytes per device."""
@@ -99,6 +102,7 @@ class Engine:
             rows_seen=self._rows_seen,
             config=self.config.model_dump(mode="json"),
             extra=extra,
+            tables=self._program.spec.tables,
             keep=settings.keep if keep is None and "keep" in settings.model_fields_set else keep,
             overwrite=overwrite,
             seconds=settings.timeout_seconds,
@@ -126,17 +130,21 @@ class Engine:
         reader = CheckpointReader.open(directory, step, Hosts.of(self.mesh), self.config.checkpoint.timeout_seconds)
         with jax.set_mesh(self.mesh), uninterrupted():
             self._detach_params()
-            program, spec = self._program, self._program.spec
-            arrays = program.by_record(jax.block_until_ready(self._state))
+            # A run keeps the routing of its first step, so that all of its optimizer state is loaded.
+            manifest, program = reader.manifest, self._program
+            program = program if weights_only else program.with_tables(frozenset(manifest.tables))
+            jax.block_until_ready(self._state)
+            arrays, spec = self._arrays_for(program), program.spec
             arrays, since = restoring.restore(
                 reader, arrays, spec.params, program.first_values, weights_only=weights_only
             )
-            self._state = program.from_records(arrays)
             # When each parameter's moments began is a constant of the step, which compiles again if that has changed.
             if any(spec.params[path].update.since != value for path, value in since.items()):
-                self._program = program.with_spec(spec.trained_since(since))
+                program = program.with_spec(spec.trained_since(since))
+            self._program, self._state = program, program.from_records(arrays)
             if not weights_only:
-                self._rows_seen, self._skips = reader.manifest.rows_seen, self._new_watch()
+                self._rows_seen, self._skips = manifest.rows_seen, self._new_watch()
+                self._knows_tables = manifest.step > 0
         return reader.manifest.step
 
     def local_rows(self, rows: int) -> np.ndarray:
@@ -198,7 +206,27 @@ class Engine:
 
     def _place_for_training(self, batch: PyTree) -> PyTree:
         batches.check_rows(batches.global_rows(batch, self.config.batch, self.mesh), self.config.batch, self.mesh)
-        return batches.place(batch, self.config.batch, self.mesh)
+        batch = batches.place(batch, self.config.batch, self.mesh)
+        tables = self._program.inspect(batch).tables
+        if not self._knows_tables:
+            self._route_tables(tables)
+        return batch
+
+    def _route_tables(self, tables: frozenset[str]) -> None:
+        """Before a run's first update, moves the embeddings that the loss has shown from Muon to AdamW."""
+        with uninterrupted():
+            program = self._program.with_tables(tables)
+            if program is not self._program:
+                arrays = self._arrays_for(program)
+                missing = [array for array, value in arrays.items() if value is None]
+                arrays |= zip(missing, program.first_values(arrays, missing), strict=True)
+                self._program, self._state = program, program.from_records(arrays)
+            self._knows_tables = True
+
+    def _arrays_for(self, program: Program) -> dict[StateArray, Any]:
+        """The state's arrays by the records of another program, with None for those that only it has."""
+        arrays = self._program.by_record(self._state)
+        return {array: arrays.get(array) for array in jax.tree.leaves(program.arrays)}
 
     def _detach_params(self) -> None:
         if params := self._params and self._params():

@@ -1,7 +1,7 @@
 """A batch's loss and gradients, added up over its microbatches by a scan or by pipeline stages."""
 
+import functools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,19 +9,21 @@ import jax
 import jax.numpy as jnp
 
 from zerojax.engine.batches import count_rows, split_microbatches
+from zerojax.engine.losses import MicrobatchLoss
 from zerojax.engine.spec import StepSpec
 from zerojax.engine.state import State
-from zerojax.loss import LossFn, LossSums, to_sums
-from zerojax.offload.reading import layer_reader
+from zerojax.loss import LossSums
 from zerojax.params.adapters import ModelArrays
-from zerojax.pipeline.parts import BoundParts, add_block_sums
+from zerojax.params.spec import ParamSpecs
+from zerojax.pipeline.parts import BoundParts
 from zerojax.pipeline.protocol import Pipeline
-from zerojax.pipeline.scan import scan_layers
 from zerojax.pipeline.schedules import make_schedule
-from zerojax.pipeline.stack import is_under
 from zerojax.pipeline.stages import run_stages
 from zerojax.sharding.mesh import row_shards
-from zerojax.trees import Arrays, PyTree, by_path
+from zerojax.tracing.autocast import autocast
+from zerojax.tracing.cutting import StageCut
+from zerojax.tracing.staged import run_plain_loss
+from zerojax.trees import Arrays, PyTree
 
 
 class Accumulated(NamedTuple):
@@ -34,18 +36,19 @@ AccumulateFn = Callable[[State, PyTree, jax.Array | float], Accumulated]
 """From `(state, batch, factor)`."""
 
 
-def accumulate_fn(spec: StepSpec, loss_fn: LossFn, *, evaluating: bool = False, lockstep: bool = False) -> AccumulateFn:
-    """Chooses between the scan and the stages. When `evaluating`, there are no gradients."""
+def accumulate_fn(loss: MicrobatchLoss, lockstep: bool) -> AccumulateFn:
+    """Chooses between the scan and the stages. A loss for evaluation gets no gradients."""
+    spec = loss.spec
 
     def by_scan(state: State, batch: PyTree, factor: jax.Array | float) -> Accumulated:
-        weights, loss = _weights(spec, state), _microbatch_loss(spec, loss_fn, state, evaluating)
+        weights, run = _weights(spec, state), loss.rewritten(state.params)
 
         def one(model_state: Arrays, microbatch: PyTree, key: jax.Array) -> Accumulated:
             def total(trained: Arrays) -> tuple[jax.Array, tuple[LossSums, Arrays]]:
-                sums, after = loss(ModelArrays(weights | trained, model_state), microbatch, key)
+                sums, after = run(ModelArrays(weights | trained, model_state), microbatch, key)
                 return factor * sums.total, (sums, after)
 
-            if evaluating:
+            if loss.evaluating:
                 return Accumulated(total({})[1][0], {}, model_state)
             grads, (sums, after) = jax.grad(total, has_aux=True)({path: weights[path] for path in spec.trained})
             return Accumulated(sums, grads, after)
@@ -53,76 +56,47 @@ def accumulate_fn(spec: StepSpec, loss_fn: LossFn, *, evaluating: bool = False, 
         return _scan_microbatches(spec, one, state.model, *_microbatches(spec, state, batch))
 
     def by_stages(state: State, batch: PyTree, factor: jax.Array | float) -> Accumulated:
-        assert spec.stack and spec.schedule and isinstance(loss_fn, Pipeline)
-        (microbatches, keys), schedule = _microbatches(spec, state, batch), spec.schedule
-        sums, grads = run_stages(
-            BoundParts(loss_fn, spec.stack, state.model, evaluating),
-            make_schedule("forward", schedule.stages, len(keys), schedule.chunks) if evaluating else schedule,
-            spec.params,
-            _weights(spec, state),
-            microbatches,
-            keys,
-            factor=factor,
-            grad_dtype=spec.precision.accumulate,
-            lockstep=lockstep,
-        )
-        return Accumulated(sums, grads, state.model)
+        assert spec.schedule
+        (microbatches, keys), stages, weights = _microbatches(spec, state, batch), spec.schedule, _weights(spec, state)
+        schedule = make_schedule("forward", stages.stages, len(keys), stages.chunks) if loss.evaluating else stages
 
-    return by_stages if spec.schedule else by_scan
-
-
-def batch_count(spec: StepSpec, loss_fn: LossFn, state: State, batch: PyTree) -> jax.Array:
-    """The loss's count over the batch. Unless it depends on the weights, XLA keeps nothing else of this pass."""
-    loss, arrays = _microbatch_loss(spec, loss_fn, state, False), ModelArrays(_weights(spec, state), state.model)
-    return jax.lax.map(lambda inputs: loss(arrays, *inputs)[0].count, _microbatches(spec, state, batch)).sum()
-
-
-def _microbatch_loss(
-    spec: StepSpec, loss_fn: LossFn, state: State, evaluating: bool
-) -> Callable[[ModelArrays, PyTree, jax.Array], tuple[LossSums, Arrays]]:
-    """The loss as a function of arrays, which gives its sums and the model's state afterwards."""
-    if isinstance(loss_fn, Pipeline) and not loss_fn.overrides_call:
-        loss_fn = _layer_by_layer(spec, loss_fn, state.params, evaluating)
-
-    def loss(arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> tuple[LossSums, Arrays]:
-        model = spec.adapter.for_loss(arrays, evaluating=evaluating)
-        sums, returned = to_sums(loss_fn(model, microbatch, key), count_rows(microbatch))
-        if not evaluating:
-            spec.adapter.check_metrics(sums.metrics)
-            return sums, spec.adapter.state_after(model, arrays.state, returned)
-        if by_path(returned):
-            warnings.warn(
-                "evaluate's loss returns state, so it seems to run in training mode; give initialize an eval_fn",
-                stacklevel=1,
+        def run(parts: Any, params: ParamSpecs, weights: Arrays, microbatches: PyTree) -> tuple[LossSums, Arrays]:
+            options: Any = {"grad_dtype": spec.precision.accumulate, "offload": spec.layers.offload}
+            return run_stages(
+                parts, schedule, params, weights, microbatches, keys, factor=factor, lockstep=lockstep, **options
             )
-        return sums, arrays.state
 
-    return loss
+        if isinstance(loss.loss_fn, Pipeline) and spec.stack:
+            parts = BoundParts(loss.loss_fn, spec.stack, state.model, loss.evaluating)
+            return Accumulated(*run(parts, spec.params, weights, microbatches), state.model)
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), first_microbatch(spec, state, batch))
 
+        def cut() -> StageCut:
+            return StageCut(*loss.read(*shapes), spec.layer_paths, schedule.stages)
 
-def _layer_by_layer(spec: StepSpec, pipeline: Pipeline, masters: Arrays, evaluating: bool) -> LossFn:
-    """`pipeline`, reading each layer from its master weights as it runs, with no backward pass for frozen layers."""
-    stacked = {path: param for path, param in spec.params.items() if is_under(path, pipeline.layers)}
-    first_trained = [param.update.trained_layers.start for param in stacked.values() if param.update.trainable]
-    read_layer = layer_reader(stacked, masters, spec.compute_dtype)
-    is_offloaded = any(param.placements.master.host and not param.placements.working for param in stacked.values())
-
-    def loss_fn(model: Any, batch: PyTree, key: jax.Array) -> LossSums:
-        # With `none`, the backward pass would keep every layer that was read.
-        remat = pipeline.remat_of(model)
-        remat = "dots" if remat == "none" and is_offloaded else remat
-        result, block_sums = scan_layers(
-            pipeline,
-            model,
-            batch,
-            key,
-            remat=remat,
-            frozen_layers=0 if evaluating else min(first_trained, default=0),
-            read_layer=None if remat == "none" else read_layer,
+        arrays = ModelArrays(weights, state.model)
+        return Accumulated(
+            *run_plain_loss(cut, run, spec.adapter, spec.params, spec.mesh, spec.zero, arrays, microbatches, keys)
         )
-        return add_block_sums(to_sums(result, count_rows(batch))[0], block_sums)
 
-    return loss_fn
+    def accumulate(state: State, batch: PyTree, factor: jax.Array | float) -> Accumulated:
+        # The loss is autocast before it is differentiated. This reaches custom derivatives, and the parts in stages.
+        run = functools.partial(by_stages if spec.schedule else by_scan, state, batch, factor)
+        return autocast(run, spec.autocast_dtype)()
+
+    return accumulate
+
+
+def first_microbatch(spec: StepSpec, state: State, batch: PyTree) -> tuple[ModelArrays, PyTree, jax.Array]:
+    """The arguments that the loss gets for it."""
+    microbatch, key = jax.tree.map(lambda leaf: leaf[0], _microbatches(spec, state, batch))
+    return ModelArrays(_weights(spec, state), state.model), microbatch, key
+
+
+def batch_count(loss: MicrobatchLoss, state: State, batch: PyTree) -> jax.Array:
+    """The loss's count over the batch. Unless it depends on the weights, XLA keeps nothing else of this pass."""
+    run, arrays = loss.rewritten(state.params), ModelArrays(_weights(loss.spec, state), state.model)
+    return jax.lax.map(lambda inputs: run(arrays, *inputs)[0].count, _microbatches(loss.spec, state, batch)).sum()
 
 
 def _weights(spec: StepSpec, state: State) -> Arrays:

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from zerojax.compat import avoid_cached_programs_over_gloo
 from zerojax.compiler import check_options
 from zerojax.config import ConfigSource, load_config
-from zerojax.config.schema import OptimizerConfig, PipelineConfig, ScheduleConfig
+from zerojax.config.schema import LayersConfig, OptimizerConfig, PipelineConfig, ScheduleConfig
 from zerojax.engine.batches import resolve_batch
 from zerojax.engine.engine import Engine
 from zerojax.engine.precision import compute_dtype
@@ -32,6 +32,7 @@ from zerojax.pipeline.schedules import make_schedule
 from zerojax.pipeline.stack import LayerStack
 from zerojax.sharding.axes import DATA, PIPELINE
 from zerojax.sharding.mesh import make_mesh, platform_of
+from zerojax.tracing.paths import AUTO, group_by_path
 
 
 def initialize(
@@ -105,6 +106,9 @@ def prepare(
             schedule = make_schedule(pipeline.schedule, pipeline.stages, batch.microbatches, pipeline.sequence_chunks)
 
         infos = source.adapter.parameters
+        _check_layers(settings.layers, pipeline.stages, stack)
+        shapes = {path: info.shape for path, info in infos.items()}
+        layer_paths = group_by_path(shapes, None if stack else settings.layers.path)
         params = {
             path: param_spec(
                 infos[path],
@@ -133,8 +137,9 @@ def prepare(
             schedule=schedule,
             compute_dtype=dtype,
             seed=settings.seed,
-            clip_norm=settings.optimizer.clip_norm,
-            norm_backend=settings.optimizer.norm_backend,
+            layer_paths=layer_paths,
+            optimizer_config=settings.optimizer,
+            layers=settings.layers,
             batch=batch,
             zero=settings.zero,
             precision=settings.precision,
@@ -158,7 +163,9 @@ def _layer_stack(config: PipelineConfig, source: ModelSource, loss_fn: Any, eval
     if stages == chunks == 1:
         is_pipeline = isinstance(loss_fn, Pipeline) and not loss_fn.overrides_call
         return LayerStack.of(loss_fn.layers, source.adapter, source.shapes.params) if is_pipeline else None
-    asked = f"pipeline.stages {stages}" if stages > 1 else f"pipeline.sequence_chunks {chunks}"
+    if chunks == 1 and not isinstance(loss_fn, Pipeline) and not isinstance(eval_fn, Pipeline):
+        return None  # the stages are cut from the traced loss
+    asked = f"pipeline.sequence_chunks {chunks}" if chunks > 1 else f"pipeline.stages {stages} beside a Pipeline"
     for name, function in (("loss_fn", loss_fn), ("eval_fn", eval_fn)):
         if not isinstance(function, Pipeline):
             raise ConfigError(
@@ -178,6 +185,19 @@ def _layer_stack(config: PipelineConfig, source: ModelSource, loss_fn: Any, eval
             f"pipeline.stages {stages} is more than the model's {stack.layers} layers; use at most {stack.layers}"
         )
     return stack
+
+
+def _check_layers(config: LayersConfig, stages: int, stack: LayerStack | None) -> None:
+    if stack and config.remat != "none":
+        raise ConfigError(
+            f"layers.remat {config.remat} does not apply to a Pipeline, which has its own; set model.remat for a "
+            "built-in model, or pass remat= to your Pipeline"
+        )
+    if stack and config.path not in (AUTO, None):
+        raise ConfigError(f"layers.path does not apply to a Pipeline, whose layers are '{stack.path}'; remove it")
+    if not stack and config.path is None and (stages > 1 or config.remat != "none" or config.offload):
+        asked = f"pipeline.stages {stages}" if stages > 1 else "layers.offload" if config.offload else "layers.remat"
+        raise ConfigError(f"{asked} needs the model's layers, and layers.path is null; set it to auto or to a pattern")
 
 
 def _check_functions(loss_fn: Any, eval_fn: Any, optimizer: Any) -> None:

@@ -8,6 +8,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from zerojax.checkpoint.arrays import StateArray
 from zerojax.compiler import compiler_options, tracing_for
+from zerojax.engine.gradients import first_microbatch
+from zerojax.engine.inspection import Inspection, inspect, is_worth_inspecting
+from zerojax.engine.losses import MicrobatchLoss
 from zerojax.engine.spec import StepSpec
 from zerojax.engine.state import State, describe_state, first_state
 from zerojax.engine.step import Health, make_evaluation_step, make_train_step
@@ -29,15 +32,19 @@ class Program:
         arrays: a `StateArray` for each array of the state.
         placements: the `Placement` of each.
         abstract_state: a `jax.ShapeDtypeStruct` for each, as it is stored.
+        inspection: what reading the loss has shown, once there has been a batch to read it with.
     """
 
     def __init__(self, spec: StepSpec, model_shapes: ModelArrays, loss_fn: LossFn, eval_fn: LossFn) -> None:
-        self.spec, self.model_shapes, self._loss_fn, self._eval_fn = spec, model_shapes, loss_fn, eval_fn
+        self.spec, self.model_shapes = spec, model_shapes
+        self._loss = MicrobatchLoss(spec, loss_fn, evaluating=False)
+        self._evaluation_loss = MicrobatchLoss(spec, eval_fn, evaluating=True)
+        self.inspection: Inspection | None = None
         self.arrays = describe_state(spec, jax.eval_shape(lambda model: first_state(spec, model), model_shapes))
         self.placements: State = jax.tree.map(lambda array: array.placement, self.arrays)
         self.model_placements = ModelArrays(self.placements.params, self.placements.model)
         self.abstract_state: State = jax.tree.map(StateArray.abstract, self.arrays)
-        self._norm_kernel = choose_kernel(spec.norm_backend, spec.mesh)
+        self._norm_kernel = choose_kernel(spec.optimizer_config.norm_backend, spec.mesh)
         self._options = compiler_options(spec.compiler, platform_of(spec.mesh))
         self._everywhere = NamedSharding(spec.mesh, PartitionSpec())
         self.step, self.evaluate = (
@@ -46,11 +53,34 @@ class Program:
         )
 
     def with_spec(self, spec: StepSpec) -> "Program":
-        return Program(spec, self.model_shapes, self._loss_fn, self._eval_fn)
+        program = Program(spec, self.model_shapes, self._loss.loss_fn, self._evaluation_loss.loss_fn)
+        program.inspection = self.inspection
+        return program
+
+    def with_tables(self, tables: frozenset[str]) -> "Program":
+        """This program, unless knowing of these embeddings changes how a parameter is trained."""
+        spec = self.spec.with_tables(tables)
+        if any(param.update != self.spec.params[path].update for path, param in spec.params.items()):
+            return self.with_spec(spec)
+        self.spec = spec
+        return self
+
+    def inspect(self, batch: PyTree) -> Inspection:
+        """Reads the loss for a batch like this one, once. Nothing is compiled."""
+
+        def read(state: State, batch: PyTree) -> None:
+            with tracing_for(self._options):
+                graph, pieces = self._loss.read(*first_microbatch(self.spec, self._unpack(state), batch))
+            self.inspection = inspect(self.spec, graph, pieces)
+
+        if self.inspection is None and is_worth_inspecting(self.spec):
+            jax.eval_shape(read, self.abstract_state, batch)
+        self.inspection = self.inspection or Inspection(self.spec.tables)
+        return self.inspection
 
     def jit_step(self, lockstep: bool = False) -> jax.stages.Wrapped:
         """A bare jitted step, to trace or lower. To run one, use `step`, which knows when it needs `lockstep`."""
-        train_step = make_train_step(self.spec, self._loss_fn, self._norm_kernel, lockstep)
+        train_step = make_train_step(self._loss, self._norm_kernel, lockstep)
 
         def step(state: State, batch: PyTree) -> tuple[State, dict[str, Any], Health]:
             with tracing_for(self._options):
@@ -61,7 +91,7 @@ class Program:
         return jax.jit(step, out_shardings=outputs, donate_argnums=0, compiler_options=self._options or None)
 
     def _jit_evaluation(self, lockstep: bool) -> jax.stages.Wrapped:
-        evaluation_step = make_evaluation_step(self.spec, self._eval_fn, lockstep)
+        evaluation_step = make_evaluation_step(self._evaluation_loss, lockstep)
 
         def evaluate(state: State, batch: PyTree) -> dict[str, Any]:
             with tracing_for(self._options):

@@ -7,7 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from zerojax.config.schema import BatchConfig, CompilerConfig, NormBackend, PrecisionConfig, ReportConfig, ZeroConfig
+from zerojax.config.schema import (
+    BatchConfig,
+    CompilerConfig,
+    LayersConfig,
+    OptimizerConfig,
+    PrecisionConfig,
+    ReportConfig,
+    ZeroConfig,
+)
+from zerojax.optim import groups
 from zerojax.optim.optimizer import Optimizer
 from zerojax.params.adapters import ModelAdapter
 from zerojax.params.spec import FROZEN, ParamInfo, ParamSpec, ParamSpecs, UpdateSpec, trained
@@ -15,6 +24,7 @@ from zerojax.pipeline.schedules import Schedule
 from zerojax.pipeline.stack import LayerStack
 from zerojax.sharding.axes import Dim
 from zerojax.sharding.zero import zero_placements
+from zerojax.tracing.paths import LayerPaths
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,8 +39,10 @@ class StepSpec:
     schedule: Schedule | None  # with stages or sequence chunks
     compute_dtype: np.dtype
     seed: int
-    clip_norm: float
-    norm_backend: NormBackend
+    layer_paths: LayerPaths
+    tables: frozenset[str] = frozenset()  # the parameters that the loss was seen to use as embeddings
+    optimizer_config: OptimizerConfig
+    layers: LayersConfig
     batch: BatchConfig  # with `rows_per_device` resolved
     zero: ZeroConfig
     precision: PrecisionConfig
@@ -48,6 +60,25 @@ class StepSpec:
     @property
     def offloads(self) -> bool:
         return self.zero.offload_optimizer or self.zero.offload_params
+
+    @property
+    def autocast_dtype(self) -> np.dtype | None:
+        return self.compute_dtype if self.precision.autocast and self.compute_dtype.itemsize == 2 else None
+
+    def with_tables(self, tables: frozenset[str]) -> "StepSpec":
+        """The same step, with Muon leaving these parameters to AdamW unless a rule says otherwise."""
+        if not self.optimizer.for_params:
+            return dataclasses.replace(self, tables=tables)
+        params = dict(self.params)
+        for path in (tables ^ self.tables) & params.keys():
+            info = self.adapter.parameters[path]
+            info = dataclasses.replace(info, form="no matrix") if path in tables else info
+            update = groups.update_spec(info, self.optimizer_config)
+            if update.group != params[path].update.group:
+                params[path] = dataclasses.replace(params[path], update=update)
+        return dataclasses.replace(
+            self, tables=tables, params=params, optimizer=self.optimizer.for_params(trained(params))
+        )
 
     def trained_since(self, since: Mapping[str, int | tuple[int, ...]]) -> "StepSpec":
         """The same step, for moments that started from zero after so many updates."""

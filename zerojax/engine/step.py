@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from zerojax.engine.gradients import accumulate_fn, batch_count
+from zerojax.engine.losses import MicrobatchLoss
 from zerojax.engine.precision import next_scale
-from zerojax.engine.spec import StepSpec
 from zerojax.engine.state import State, working_copies
 from zerojax.errors import ConfigError
 from zerojax.kernels.norm import power_sums
 from zerojax.kernels.norm_backends import Kernel
-from zerojax.loss import LossFn, LossSums
+from zerojax.loss import LossSums
 from zerojax.offload.update import update_in_pieces
 from zerojax.optim.clipping import clip
 from zerojax.optim.optimizer import update_all
@@ -35,13 +35,10 @@ class Health(NamedTuple):
 
 
 def make_train_step(
-    spec: StepSpec, loss_fn: LossFn, norm_kernel: Kernel, lockstep: bool
+    loss: MicrobatchLoss, norm_kernel: Kernel, lockstep: bool
 ) -> Callable[[State, PyTree], tuple[State, dict[str, Any], Health]]:
-    accumulate, trained, scaling = (
-        accumulate_fn(spec, loss_fn, lockstep=lockstep),
-        spec.trained,
-        spec.precision.loss_scale,
-    )
+    spec, accumulate = loss.spec, accumulate_fn(loss, lockstep)
+    trained, scaling = spec.trained, spec.precision.loss_scale
     update = update_in_pieces if spec.offloads and spec.optimizer.for_params else update_all
 
     def train_step(state: State, batch: PyTree) -> tuple[State, dict[str, Any], Health]:
@@ -49,7 +46,7 @@ def make_train_step(
         factor: Any = 1.0
         if spec.scales_loss:
             scale = state.loss_scale.get("scale", jnp.float32(scaling.initial))
-            count = batch_count(spec, loss_fn, state, batch)
+            count = batch_count(loss, state, batch)
             factor = scale / jnp.where(count > 0, count, 1)
         sums, grads, model_state = accumulate(state, batch, factor)
         means, divisor = _means(sums, _STEP_METRICS), factor * sums.count
@@ -63,7 +60,7 @@ def make_train_step(
         applied = jnp.isfinite(norm) & (sums.count > 0)
 
         def rescale(grad: jax.Array) -> jax.Array:
-            return clip(grad.astype(jnp.float32) / divisor, norm, spec.clip_norm)
+            return clip(grad.astype(jnp.float32) / divisor, norm, spec.optimizer_config.clip_norm)
 
         # Update, or skip.
         params, optimizer = update(
@@ -96,8 +93,8 @@ def make_train_step(
     return train_step
 
 
-def make_evaluation_step(spec: StepSpec, eval_fn: LossFn, lockstep: bool) -> Callable[[State, PyTree], dict[str, Any]]:
-    accumulate = accumulate_fn(spec, eval_fn, evaluating=True, lockstep=lockstep)
+def make_evaluation_step(loss: MicrobatchLoss, lockstep: bool) -> Callable[[State, PyTree], dict[str, Any]]:
+    accumulate = accumulate_fn(loss, lockstep)
 
     def evaluation_step(state: State, batch: PyTree) -> dict[str, Any]:
         sums = accumulate(state, batch, 1.0).sums

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import jax
 
+from zerojax.engine.inspection import Inspection, before_inspection
 from zerojax.engine.program import Program
 from zerojax.engine.spec import StepSpec
 from zerojax.params.spec import CUSTOM, UpdateSpec
@@ -67,8 +68,10 @@ def summarize(program: Program) -> Summary:
     platform, stage = platform_of(spec.mesh), spec.zero.stage
     by_group = ", ".join(f"{group} {size:,}" for group, size in groups.items())
     by_kind = ", ".join(f"{kind.replace('_', ' ')} {format_bytes(size)}" for kind, size in sizes.items() if size)
-    above = [f"mesh: {axes} ({platform}), ZeRO stage {stage}, {spec.compute_dtype.name} compute", *_pipeline(spec)]
-    clipping = f"; gradients clipped to norm {limit:g}" if (limit := spec.clip_norm) else ""
+    above = [f"mesh: {axes} ({platform}), ZeRO stage {stage}, {spec.compute_dtype.name} compute"]
+    above += program.inspection.lines if program.inspection else before_inspection(spec)
+    above += _pipeline(spec, spec.stack.layers if spec.stack else (program.inspection or Inspection()).staged_layers)
+    clipping = f"; gradients clipped to norm {limit:g}" if (limit := spec.optimizer_config.clip_norm) else ""
     below = [
         f"groups: {by_group}; {sum(groups.values()):,} parameters in all{clipping}",
         f"bytes per device: {by_kind}" + (f"; {format_bytes(offloaded)} for each on the host" if offloaded else ""),
@@ -93,12 +96,12 @@ def _bytes(arrays: PyTree, *, host: bool = False) -> int:
     return sum(array.placement.bytes_per_device(array.dtype) for array in held)
 
 
-def _pipeline(spec: StepSpec) -> list[str]:
-    if not (spec.schedule and spec.stack):
+def _pipeline(spec: StepSpec, layers: int) -> list[str]:
+    if not (schedule := spec.schedule):
         return []
-    schedule, layers = spec.schedule, layers_per_stage(spec.stack.layers, spec.schedule.stages)
+    shares = f"layers {'+'.join(map(str, layers_per_stage(layers, schedule.stages)))}, " if layers else ""
     line = (
-        f"pipeline: {schedule.name}, layers {'+'.join(map(str, layers))}, {schedule.microbatches} microbatches x "
+        f"pipeline: {schedule.name}, {shares}{schedule.microbatches} microbatches x "
         f"{schedule.chunks} chunks, {schedule.ticks} ticks, bubble {float(schedule.bubble):.1%}"
     )
     return [line, schedule.draw()] if spec.report.draw_schedule else [line]

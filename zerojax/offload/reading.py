@@ -42,13 +42,13 @@ def layer_reader(stacked: ParamSpecs, masters: Arrays, dtype: np.dtype) -> Layer
             master = jax.lax.reduce_precision(master, exponent_bits=8, mantissa_bits=7)
         return placements[path].rows(1).constrain(master.astype(dtype))[0]
 
-    return lambda layer, index: layer | {path: _with_grad_sink(read(path, index), layer[path]) for path in placements}
+    return lambda layer, index: layer | {path: with_grad_sink(read(path, index), layer[path]) for path in placements}
 
 
 @jax.custom_vjp
-def _with_grad_sink(weight: jax.Array, grad_sink: jax.Array) -> jax.Array:
+def with_grad_sink(weight: jax.Array, grad_sink: jax.Array) -> jax.Array:
     """`weight`, whose gradient goes to `grad_sink`. The values of `grad_sink` are never read."""
     return weight
 
 
-_with_grad_sink.defvjp(lambda weight, grad_sink: (weight, None), lambda _, grad: (None, grad))
+with_grad_sink.defvjp(lambda weight, grad_sink: (weight, None), lambda _, grad: (None, grad))

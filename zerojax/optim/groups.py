@@ -1,10 +1,11 @@
 """Applies `optimizer.rules`: each parameter's group, rate, decay and matrix."""
 
+import dataclasses
 import fnmatch
 import math
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -35,37 +36,54 @@ def assign(
                     f"optimizer.rules[{index}]{also}: the pattern '{pattern}' matches no parameter; it must match a "
                     f"whole path, with * for any part. The nearest paths are {', '.join(nearest(pattern, paths, 4))}"
                 )
-    matching = {
-        path: [r for r in config.rules if _matches(p.paths, [r.match]) and not _matches(p.paths, r.exceptions)]
-        for path, p in parameters.items()
-    }
     if custom and (ignored := [r.match for r in config.rules if r.use or r.matrix or r.weight_decay is not None]):
         warnings.warn(
             f"with your own optimizer, only lr_scale has an effect in the rules {format_list(ignored)}", stacklevel=4
         )
-    ambiguous: list[str] = []
-    updates = {
-        path: _update_spec(parameters[path], rules, config, custom, ambiguous) for path, rules in matching.items()
-    }
+    updates = {path: update_spec(parameter, config, custom=custom) for path, parameter in parameters.items()}
     if not any(update.trainable for update in updates.values()):
         freezing = [f"'{rule.match}'" for rule in config.rules if not np.all(rule.lr_scale)]
         raise ConfigError(
             f"every parameter is frozen, by lr_scale 0 on {format_list(freezing)}; narrow those optimizer.rules "
             "(scales multiply, so a later rule cannot undo a 0)"
         )
-    if ambiguous:
-        _warn_of_ambiguous(ambiguous, parameters)
+    if not custom and (unclear := ambiguous(parameters, config)):
+        _warn_of_ambiguous(unclear, parameters)
     return updates
+
+
+def ambiguous(parameters: Mapping[str, ParamInfo], config: OptimizerConfig) -> list[str]:
+    """The parameters that AdamW trains only because nothing says which of their dims form Muon's matrix."""
+    as_matrices = {
+        path: dataclasses.replace(parameter, form=Matrix((len(parameter.shape) - 2,), (len(parameter.shape) - 1,)))
+        for path, parameter in parameters.items()
+        if parameter.form == "unknown" and len(parameter.shape) > 2
+    }
+    return [
+        path
+        for path, as_matrix in as_matrices.items()
+        if (update_spec(parameters[path], config).group, update_spec(as_matrix, config).group) == ("adamw", "muon")
+    ]
+
+
+def matrix_rules(matrices: Mapping[str, Matrix], paths: Iterable[str]) -> list[str]:
+    """The rules that name these matrices, as a config has them. Paths that differ only in numbers share a rule."""
+    rules = []
+    for path, matrix in matrices.items():
+        pattern = re.sub(r"\d+", "*", path)
+        is_exact = all(matrices.get(other) == matrix for other in paths if fnmatch.fnmatchcase(other, pattern))
+        dims = f"{{in: {list(matrix.in_dims)}, out: {list(matrix.out_dims)}}}"
+        rules.append(f'{{match: "{pattern if is_exact else path}", matrix: {dims}}}')
+    return list(dict.fromkeys(rules))
 
 
 def _matches(paths: Sequence[str], patterns: Sequence[str]) -> bool:
     return any(fnmatch.fnmatchcase(path, pattern) for path in paths for pattern in patterns)
 
 
-def _update_spec(
-    parameter: ParamInfo, rules: list[Rule], config: OptimizerConfig, custom: bool, ambiguous: list[str]
-) -> UpdateSpec:
-    shape = parameter.shape
+def update_spec(parameter: ParamInfo, config: OptimizerConfig, *, custom: bool = False) -> UpdateSpec:
+    shape, paths = parameter.shape, parameter.paths
+    rules = [rule for rule in config.rules if _matches(paths, [rule.match]) and not _matches(paths, rule.exceptions)]
     if math.prod(shape) == 0:
         return UpdateSpec(shape, EMPTY)
     lr_scale = _lr_scale(parameter, rules)
@@ -78,9 +96,7 @@ def _update_spec(
     asked = next((rule.use for rule in reversed(rules) if rule.use), None)
     group: str = asked or config.name
     if group == "muon":
-        matrix = _matrix(
-            parameter, rules, per_layer=isinstance(lr_scale, tuple), is_required=bool(asked), ambiguous=ambiguous
-        )
+        matrix = _matrix(parameter, rules, per_layer=isinstance(lr_scale, tuple), is_required=bool(asked))
         if matrix:
             lr = config.lr if config.muon.lr is None else config.muon.lr
             return UpdateSpec(shape, group, lr, lr_scale, weight_decay, matrix)
@@ -113,9 +129,7 @@ def _on_some_layers(rule: Rule, parameter: ParamInfo) -> np.ndarray:
     return scales
 
 
-def _matrix(
-    parameter: ParamInfo, rules: list[Rule], *, per_layer: bool, is_required: bool, ambiguous: list[str]
-) -> Matrix | None:
+def _matrix(parameter: ParamInfo, rules: list[Rule], *, per_layer: bool, is_required: bool) -> Matrix | None:
     """The matrix for Muon, or None for AdamW. `is_required` says that a rule has `use: muon`."""
     path, shape = parameter.paths[0], parameter.shape
     is_vector = len(shape) - per_layer < 2
@@ -132,8 +146,6 @@ def _matrix(
         fix = "narrow the pattern" if is_vector else "add matrix: {in: [...], out: [...]} to the rule"
         raise ConfigError(f"a rule has 'use: muon' for {path}, whose shape {shape} is not a matrix; {fix}")
     else:
-        if parameter.form == "unknown":
-            ambiguous.append(path)
         return None
     if per_layer and 0 in matrix.in_dims + matrix.out_dims:
         raise ConfigError(
@@ -155,11 +167,11 @@ def _read_matrix(rule: Rule, parameter: ParamInfo) -> Matrix:
 
 
 def _warn_of_ambiguous(paths: list[str], parameters: Mapping[str, ParamInfo]) -> None:
-    last = len(parameters[paths[0]].shape) - 1
     warnings.warn(
         f"AdamW will train {format_list(f'{path} {parameters[path].shape}' for path in paths)}, since above rank 2 a "
         "shape does not say which dims form Muon's matrix. To use Muon, name them in optimizer.rules, as in "
-        f'{{match: "{paths[0]}", matrix: {{in: [{last - 1}], out: [{last}]}}}}; other dims are a stack. '
-        "A rule with 'use: adamw' keeps AdamW without this warning.",
+        f'{{match: "{paths[0]}", matrix: {{in: [...], out: [...]}}}}; other dims are a stack. An engine reads the '
+        "dims from the loss, and shows the rule at its first step. A rule with 'use: adamw' keeps AdamW without this "
+        "warning.",
         stacklevel=4,
     )

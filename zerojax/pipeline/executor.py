@@ -71,6 +71,7 @@ class Stage(NamedTuple):
     stacked: Arrays  # this stage's layers
     accumulators: Accumulators
     factor: jax.Array  # the gradients are of this times the loss's total
+    offload: bool  # whether the layers' inputs wait for the backward pass in host memory
 
     def run(
         self, shapes: ResultShapes, shift: Callable[[PyTree, int], PyTree]
@@ -100,7 +101,7 @@ class Stage(NamedTuple):
         first = _Carry(
             x=_zero_activations(x),
             dx=_zero_activations(dx),
-            inputs=_zero_activations(dx, unit_slots, layers),
+            inputs=self._moved(_zero_activations(dx, unit_slots, layers), jax.memory.Space.Host),
             d_outputs=_zero_activations(dx, unit_slots),
             past=_zeros(kept, past_slots, layers, schedule.chunks),
             d_past=_zeros(d_kept, layers, schedule.chunks, dtype=jnp.float32),
@@ -116,11 +117,13 @@ class Stage(NamedTuple):
         work, chunk, has_backward = self.work, unit % self.schedule.chunks, self.schedule.has_backward
         x = self._on_stage(0, unit, lambda inputs, _: work.before(*inputs), (self.outer, unit), carry.x)
 
+        to_host = functools.partial(self._moved, space=jax.memory.Space.Host)
+
         def layer(index: jax.Array, state: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
             x, inputs, past, block_sums = state
             earlier = self._earlier_chunks(past, past_slot, index, chunk)
             y, kept, sums = work.block(_get(self.stacked, index), x, earlier, self._first_layer + index, unit)
-            inputs = _put(inputs, x if has_backward else None, slot, index)
+            inputs = _put(inputs, x if has_backward else None, slot, index, move=to_host)
             return y, inputs, _put(past, kept, past_slot, index, chunk), _add(block_sums, sums)
 
         x, inputs, past, block_sums = self._over_layers(unit, layer, (x, carry.inputs, carry.past, carry.block_sums))
@@ -159,7 +162,8 @@ class Stage(NamedTuple):
                 y, kept, sums = work.block(weights | trained, x, earlier, self._first_layer + index, unit)
                 return y, kept, sums.total if sums else jnp.float32(0)
 
-            x, earlier = _get(carry.inputs, slot, index), self._earlier_chunks(carry.past, past_slot, index, chunk)
+            x = _get(carry.inputs, slot, index, move=functools.partial(self._moved, space=jax.memory.Space.Device))
+            earlier = self._earlier_chunks(carry.past, past_slot, index, chunk)
             (_, kept, _), pull_back = jax.vjp(block, {path: weights[path] for path in d_stacked}, x, earlier)
             # What the later chunks of this microbatch have added up for what this one kept. The last has none.
             later = jax.tree.map(lambda d: jnp.where(chunk == self.schedule.chunks - 1, 0, d), _get(d_past, index))
@@ -178,6 +182,9 @@ class Stage(NamedTuple):
 
         d_outer = self._on_stage(0, unit, begin, (self.outer, dx, unit), carry.d_outer)
         return carry._replace(dx=dx, d_past=d_past, d_stacked=d_stacked, d_outer=d_outer)
+
+    def _moved(self, tree: PyTree, space: Any) -> PyTree:
+        return jax.device_put(tree, space) if self.offload else tree
 
     def _accumulate_outer(self, totals: Arrays, grads: Arrays) -> Arrays:
         specs = self.accumulators.outer
@@ -238,12 +245,22 @@ def _add(tree: PyTree, other: PyTree) -> PyTree:
     return jax.tree.map(lambda total, part: total + part.astype(total.dtype), tree, other)
 
 
-def _get(tree: PyTree, *index: jax.Array) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf[index], tree)
+def _get(tree: PyTree, *index: jax.Array, move: Callable[[Any], Any] = lambda leaf: leaf) -> PyTree:
+    """`move` takes the slice out of the tree's memory space."""
+
+    def get(leaf: jax.Array) -> jax.Array:
+        rest = leaf.shape[len(index) :]
+        sliced = jax.lax.dynamic_slice(leaf, (*index, *[jnp.int32(0)] * len(rest)), (*[1] * len(index), *rest))
+        return move(sliced).reshape(rest)
+
+    return jax.tree.map(get, tree)
 
 
-def _put(tree: PyTree, values: PyTree, *index: jax.Array) -> PyTree:
+def _put(tree: PyTree, values: PyTree, *index: jax.Array, move: Callable[[Any], Any] = lambda leaf: leaf) -> PyTree:
+    """`move` takes the slice into the tree's memory space."""
+
     def put(leaf: jax.Array, value: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_slice(leaf, value[(None,) * len(index)], (*index, *[jnp.int32(0)] * value.ndim))
+        start = (*index, *[jnp.int32(0)] * value.ndim)
+        return jax.lax.dynamic_update_slice(leaf, move(value[(None,) * len(index)]), start)
 
     return jax.tree.map(put, tree, values)

@@ -1,6 +1,11 @@
 """What a layer keeps for its backward pass, under each setting of `remat`."""
 
+from typing import Any
+
 import jax
+import jax.ad_checkpoint
+
+from zerojax.trees import PyTree
 
 # Computing these again costs less than storing and reading their results, since they fuse into whatever uses them.
 _ARITHMETIC = "add sub mul div neg max min square one_minus_square integer_pow rsqrt logistic tanh"
@@ -14,3 +19,29 @@ POLICIES = {
     "dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
     "full": jax.checkpoint_policies.nothing_saveable,
 }
+_LAYER_INPUT = "layer_input"
+
+
+def remat_policy(remat: str, offload: bool) -> Any:
+    """The policy for `jax.checkpoint`. With `offload`, it keeps what `layer_input` has marked in host memory."""
+    if not offload:
+        return POLICIES[remat]
+    to_host = jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[],
+        names_which_can_be_offloaded=[_LAYER_INPUT],
+        offload_src="device",
+        offload_dst="pinned_host",
+    )
+
+    def policy(primitive: Any, *avals: Any, **params: Any) -> Any:
+        is_input = primitive.name == "name" and params["name"] == _LAYER_INPUT
+        return (to_host if is_input else POLICIES[remat])(primitive, *avals, **params)
+
+    return policy
+
+
+def layer_input(x: PyTree, offload: bool) -> PyTree:
+    """Marks the arrays of `x`, inside a layer's checkpoint. Scalars and vectors are not worth a transfer."""
+    return jax.tree.map(
+        lambda leaf: jax.ad_checkpoint.checkpoint_name(leaf, _LAYER_INPUT) if offload and leaf.ndim > 1 else leaf, x
+    )

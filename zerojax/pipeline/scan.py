@@ -11,7 +11,7 @@ from zerojax.loss import LossSums
 from zerojax.offload.reading import LayerReader
 from zerojax.params.adapters import split
 from zerojax.pipeline.parts import BoundParts, Parts, Unit
-from zerojax.pipeline.remat import POLICIES
+from zerojax.pipeline.remat import layer_input, remat_policy
 from zerojax.pipeline.stack import LayerStack
 from zerojax.trees import Arrays, PyTree
 
@@ -23,12 +23,14 @@ def scan_layers(
     key: jax.Array,
     *,
     remat: str,
+    offload: bool = False,
     frozen_layers: int = 0,
     read_layer: LayerReader | None = None,
 ) -> tuple[Any, LossSums | None]:
     """What `parts.after` returns, and the blocks' sums if they return any.
 
     Args:
+        offload: whether each layer's input waits for the backward pass in host memory.
         frozen_layers: how many of the first layers need no gradient. If what comes before them is frozen too, the
             backward pass stops short of them.
         read_layer: gives each layer's weights, in place of the model's own.
@@ -38,11 +40,11 @@ def scan_layers(
     outer, stacked = stack.divide(arrays.params)
     bound, unit = BoundParts(parts, stack, arrays.state), Unit(batch, batch, key)
 
-    @functools.partial(jax.checkpoint, policy=POLICIES[remat], prevent_cse=False)
+    @functools.partial(jax.checkpoint, policy=remat_policy(remat, offload), prevent_cse=False)
     def layer(x: PyTree, inputs: tuple[Arrays, jax.Array]) -> tuple[PyTree, LossSums | None]:
         weights, index = inputs
         weights = read_layer(weights, index) if read_layer else weights
-        y, _, sums = bound.block(weights, x, dataclasses.replace(unit, layer=index))
+        y, _, sums = bound.block(weights, layer_input(x, offload), dataclasses.replace(unit, layer=index))
         return y, sums
 
     # On GPUs, XLA peels the first layer's backward pass off the loop. Fused into an embedding's gradient, it would

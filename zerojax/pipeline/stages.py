@@ -40,7 +40,7 @@ class _Shared(NamedTuple):
 
 
 def run_stages(
-    bound: BoundParts,
+    bound: Any,
     schedule: Schedule,
     params: ParamSpecs,
     weights: Arrays,
@@ -49,11 +49,13 @@ def run_stages(
     *,
     factor: jax.Array | float,
     grad_dtype: DTypeLike,
+    offload: bool,
     lockstep: bool,
 ) -> tuple[LossSums, Arrays]:
     """The sums over the batch, and the gradient of `factor` times their total if `schedule` has a backward pass.
 
     Args:
+        bound: a `BoundParts`, or a dataclass with the same `stack`, `model_state` and methods.
         microbatches: arrays of [microbatches, rows, ...].
         lockstep: whether idle stages compute too. `zerojax.pipeline.lockstep` says when they must.
     """
@@ -74,7 +76,7 @@ def run_stages(
         index, layers = own
         work = _work(bound, schedule.chunks, shared)
         shift = functools.partial(_shift, schedule.stages, lockstep)
-        stage = Stage(work, schedule, index, stack.layers, shared.outer, layers, accumulators, shared.factor)
+        stage = Stage(work, schedule, index, stack.layers, shared.outer, layers, accumulators, shared.factor, offload)
         return stage.run(shapes, shift)
 
     with jax.named_scope(STAGES_SCOPE):

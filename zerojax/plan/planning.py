@@ -1,7 +1,9 @@
 """Compiles the engine's own step for a target, allocating nothing."""
 
+import contextlib
 import dataclasses
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -60,11 +62,14 @@ def plan(
     if missing and settings.precision.compute == "auto":  # an abstract mesh cannot say what its GPUs can do
         settings = load_config(settings, f"precision.compute={half_dtype(hardware.capability)}")
     program, _ = prepare(model, loss_fn, settings, optimizer=optimizer, mesh=mesh)
-    spec, summary, rows = program.spec, summarize(program), batches.count_rows(batch)
-    batches.check_rows(rows, spec.batch, mesh)
+    batches.check_rows(rows := batches.count_rows(batch), program.spec.batch, mesh)
+    if not missing:
+        with _on_target(program):
+            program = program.with_tables(program.inspect(_batch_shapes(batch, program)).tables)
+    spec, summary = program.spec, summarize(program)
 
     options: dict[str, Any] = {}
-    notes = []
+    notes = list(program.inspection.lines if program.inspection else ())
     if not missing:
         lowered, calls_cudnn = _lower(program, batch)
         if calls_cudnn:
@@ -76,7 +81,7 @@ def plan(
     else:
         total, temporaries, hlo = _compile(lowered, options, sum(sizes.values()), hardware)
         if hlo and needs_lockstep(hlo, mesh):
-            lowered, notes = _lower(program, batch, lockstep=True)[0], [LOCKSTEP_NOTE]
+            lowered, notes = _lower(program, batch, lockstep=True)[0], [*notes, LOCKSTEP_NOTE]
             total, temporaries, hlo = _compile(lowered, options, sum(sizes.values()), hardware)
         sizes |= {"temporaries": temporaries, "other": max(0, total - temporaries - sum(sizes.values()))}
     result = Plan(
@@ -100,14 +105,16 @@ def plan(
 
 
 def _advice_for_loss(program: Program, loss_fn: LossFn) -> list[tuple[float, str]]:
-    """What a `Pipeline` could change, each with about the share of the temporaries that it would free."""
+    """What could change in the way the layers run, each with about the share of the temporaries that it would free."""
+    spec = program.spec
+    advice = [] if spec.layers.offload else [(0.2, "layers.offload=true keeps each layer's input in host memory")]
     if not isinstance(loss_fn, Pipeline):
-        return []
+        can_remat = spec.layers.remat != "full" and not spec.schedule
+        return [(1.0, "layers.remat=full keeps only each layer's input"), *advice] if can_remat else advice
     remat: list[str] = []
     jax.eval_shape(
         lambda arrays: remat.append(loss_fn.remat_of(program.spec.adapter.for_loss(arrays))), program.model_shapes
     )
-    advice = []
     if remat != ["full"] and not program.spec.schedule:
         advice.append((1.0, "model.remat=full, or remat='full' in your own Pipeline, keeps only each layer's input"))
     if loss_fn.keeps:
@@ -123,15 +130,23 @@ def _mesh(hardware: Target, config: MeshConfig, stages: int, *, has_compiler: bo
     return make_mesh(config, gpu_compiler.devices(card, axes.size) if card else hardware.tpu_devices(), stages)
 
 
-def _lower(program: Program, batch: PyTree, *, lockstep: bool = False) -> tuple[jax.stages.Lowered, bool]:
-    """The step, and whether it calls cuDNN's attention."""
-    mesh = program.spec.mesh
-    rows = batches.row_sharding(batches.count_rows(batch), mesh)
-    shapes = jax.tree.map(
+@contextlib.contextmanager
+def _on_target(program: Program) -> Iterator[None]:
+    with jax.set_mesh(program.spec.mesh), as_if_local(program.spec.mesh.devices.flat[0]):
+        yield
+
+
+def _batch_shapes(batch: PyTree, program: Program) -> PyTree:
+    rows = batches.row_sharding(batches.count_rows(batch), program.spec.mesh)
+    return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype), sharding=rows), batch
     )
-    with jax.set_mesh(mesh), as_if_local(mesh.devices.flat[0]):
-        traced = program.jit_step(lockstep).trace(program.abstract_state, shapes)
+
+
+def _lower(program: Program, batch: PyTree, *, lockstep: bool = False) -> tuple[jax.stages.Lowered, bool]:
+    """The step, and whether it calls cuDNN's attention."""
+    with _on_target(program):
+        traced = program.jit_step(lockstep).trace(program.abstract_state, _batch_shapes(batch, program))
         return traced.lower(), "dot_product_attention_fwd" in str(traced.jaxpr)
 
 

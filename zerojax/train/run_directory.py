@@ -20,7 +20,7 @@ from zerojax.train.metrics_log import MetricsLog
 
 # Keys that decide speed, memory or what is written, and never the result.
 _FREE_TO_CHANGE = (
-    *("mesh", "zero", "pipeline", "compiler", "run", "checkpoint", "report", "sample"),
+    *("mesh", "zero", "layers", "pipeline", "compiler", "run", "checkpoint", "report", "sample"),
     *("data.cache_dir", "batch.microbatches", "model.remat", "optimizer.norm_backend"),
 )
 # Keys that make it another model, whose checkpoint cannot be resumed. Dropout is not among them.

@@ -7,6 +7,7 @@ from pydantic import Field
 from zerojax.config.schema.engine import (
     BatchConfig,
     CompilerConfig,
+    LayersConfig,
     LossScaleConfig,
     MeshConfig,
     PipelineConfig,
@@ -26,6 +27,7 @@ __all__ = [
     "Config",
     "DataConfig",
     "EvalConfig",
+    "LayersConfig",
     "LoraConfig",
     "LossScaleConfig",
     "MeshConfig",
@@ -53,6 +55,7 @@ class Config(Section):
     order of the data and the final sample."""
     mesh: MeshConfig = MeshConfig()
     zero: ZeroConfig = ZeroConfig()
+    layers: LayersConfig = LayersConfig()
     batch: BatchConfig = BatchConfig()
     precision: PrecisionConfig = PrecisionConfig()
     pipeline: PipelineConfig = PipelineConfig()

@@ -42,6 +42,22 @@ class ZeroConfig(Section):
     when a step needs it."""
 
 
+class LayersConfig(Section):
+    """How the engine finds the layers in a loss function, and what each keeps for its backward pass."""
+
+    path: str | None = "auto"
+    """This says which parts of the model are its [layers](layers.md#how-layers-are-found). `auto` finds them by their
+    numbered paths and by the model's own scans. A pattern such as `h/*` matches the path of each layer. If it is null,
+    the loss function runs as it is written. It does not apply to a `zerojax.Pipeline`."""
+    remat: Literal["none", "dots", "full"] = "none"
+    """Each layer keeps this for its backward pass, and computes the rest again: `none` keeps all but elementwise
+    results, `dots` keeps only the products with its weights, and `full` keeps only its input. A `zerojax.Pipeline` has
+    its own `remat` instead, which for the built-in models is `model.remat`."""
+    offload: bool = False
+    """If true, each layer's input waits for the backward pass in host memory. This also applies to a
+    `zerojax.Pipeline`."""
+
+
 class BatchConfig(Section):
     """The size of a batch, and its division into microbatches."""
 
@@ -88,6 +104,9 @@ class PrecisionConfig(Section):
     which some layers are trained."""
     accumulate: Literal["float32", "bfloat16", "float16"] = "float32"
     """The gradients of the microbatches are summed in this dtype."""
+    autocast: bool = True
+    """If true and the compute dtype has 16 bits, the loss's matrix products and convolutions [run in that
+    dtype](layers.md#16-bit-products), even where the model has promoted their operands to float32."""
     cast_inputs: bool = False
     """If true, the floating-point arrays of each batch are cast to the compute dtype before the loss function sees
     them."""
@@ -98,15 +117,15 @@ class PipelineConfig(Section):
     """Pipeline parallelism."""
 
     stages: Count = 1
-    """The model's layers are divided into this many [pipeline stages](pipelines.md), each on its own devices. More than
-    one stage needs a `zerojax.Pipeline` as the loss function."""
+    """The model's layers are divided into this many [pipeline stages](pipelines.md), each on its own devices."""
     schedule: Literal["1f1b", "gpipe"] = "1f1b"
     """This is the [order](pipelines.md#schedules) in which a stage runs its microbatches. `gpipe` runs all forward
     passes before any backward pass. `1f1b` starts each backward pass as early as it can, and so holds fewer
     activations."""
     sequence_chunks: Count = 1
     """Each microbatch is split along the sequence into this many [chunks](pipelines.md#sequence-chunks), which follow
-    each other through the pipeline. This keeps the stages busy when there are few rows."""
+    each other through the pipeline. This keeps the stages busy when there are few rows. It needs a
+    `zerojax.Pipeline` as the loss function."""
 
 
 class _Options(dict[str, Any]):

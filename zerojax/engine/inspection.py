@@ -1,0 +1,98 @@
+"""What the engine learns by reading the loss at its first step, and what it tells the user of that."""
+
+import itertools
+import warnings
+from typing import NamedTuple
+
+from zerojax.engine.losses import rewriting_helps, why_left_as_written
+from zerojax.engine.spec import StepSpec
+from zerojax.errors import format_list
+from zerojax.optim import groups
+from zerojax.tracing.cutting import StageCut
+from zerojax.tracing.findings import find_matrix, find_tables, large_constants
+from zerojax.tracing.graph import Graph
+from zerojax.tracing.pieces import Piece
+from zerojax.tracing.rewriting import group_into_scans
+
+
+class Inspection(NamedTuple):
+    tables: frozenset[str] = frozenset()  # the parameters that the loss uses as embeddings
+    staged_layers: int = 0  # how many layers of a plain loss the pipeline stages share out
+    lines: tuple[str, ...] = ()  # for the summary
+
+
+def is_worth_inspecting(spec: StepSpec) -> bool:
+    """A `Pipeline` names its own layers, so it is read only if Muon's routing is in doubt."""
+    has_guesses = any(param.form == "unknown" and param.update.group == "muon" for param in spec.params.values())
+    return spec.stack is None or has_guesses or bool(_ambiguous(spec))
+
+
+def inspect(spec: StepSpec, graph: Graph, pieces: list[Piece]) -> Inspection:
+    """Raises if the loss cannot be cut into the pipeline's stages."""
+    _warn_with_matrix_rules(spec, graph)
+    lines, staged = [], []
+    if spec.stack is None and spec.schedule:
+        staged = StageCut(graph, pieces, spec.layer_paths, spec.schedule.stages).layers
+        others = [piece.name for piece in pieces if piece not in staged]
+        lines = [f"layers: {_span(staged)}, shared out among the stages"]
+        lines += [f"layers on the first or last stage: {format_list(others)}"] if others else []
+    elif spec.stack is None:
+        lines = [_describe_layers(spec, pieces)]
+    if constants := large_constants(graph):
+        size = sum(value.size * value.aval.dtype.itemsize for value in constants) / 2**20
+        lines.append(
+            f"the loss closes over {size:,.1f} MiB of arrays ({format_list(map(str, constants), 3)}), which are whole "
+            "on every device; to shard them, make them a part of the model and freeze it with lr_scale: 0"
+        )
+    return Inspection(find_tables(graph), len(staged), tuple(lines))
+
+
+def before_inspection(spec: StepSpec) -> tuple[str, ...]:
+    """The summary's line on layers until the loss has been read."""
+    if spec.stack is not None:
+        return ()
+    if spec.layers.path is None:
+        return ("layers: not looked for, since layers.path is null",)
+    layers = sorted(set(spec.layer_paths.layer_of.values()), key=lambda layer: layer.family)
+    families = [f"{len([*same])} at {name}" for name, same in itertools.groupby(layers, lambda layer: layer.family)]
+    by_paths = f"{format_list(families)} by their paths" if families else "none by their paths"
+    return (f"layers: {by_paths}; the first step reads the loss to find them",)
+
+
+def _describe_layers(spec: StepSpec, pieces: list[Piece]) -> str:
+    if spec.layers.path is None:
+        return before_inspection(spec)[0]
+    if pieces:
+        reason = why_left_as_written(spec, pieces)
+        runs = (list(run) for _, run in itertools.groupby(pieces, key=lambda piece: piece.repeat))
+        found = format_list(map(_span, runs), 8)
+        if not reason:
+            scanned = sum(len(group) for group in group_into_scans(pieces, spec.params) if len(group) > 1)
+            offload = ", inputs in host memory" if spec.layers.offload else ""
+            return f"layers: {found}; {scanned} of {len(pieces)} scanned, remat {spec.layers.remat}{offload}"
+    elif spec.layer_paths.layer_of:
+        found, reason = "none found", "it does not run the parts with numbered paths one after another"
+    else:
+        found, reason = "none found", "no paths differ only in a number, and it scans over no weights; set layers.path"
+    if rewriting_helps(spec) and (spec.layers.remat != "none" or spec.layers.offload):
+        warnings.warn(f"layers.remat and layers.offload have no effect on this loss: {reason}", stacklevel=1)
+    return f"layers: {found}; the loss runs as it is written, since {reason}"
+
+
+def _span(pieces: list[Piece]) -> str:
+    return f"{len(pieces)} from {pieces[0].name} to {pieces[-1].name}" if len(pieces) > 1 else pieces[0].name
+
+
+def _ambiguous(spec: StepSpec) -> list[str]:
+    return groups.ambiguous(spec.params, spec.optimizer_config) if spec.optimizer.for_params else []
+
+
+def _warn_with_matrix_rules(spec: StepSpec, graph: Graph) -> None:
+    paths = _ambiguous(spec)
+    matrices = {path: find_matrix(graph.inputs[0].params[path]) for path in paths}  # type: ignore[arg-type]
+    if rules := groups.matrix_rules({path: matrix for path, matrix in matrices.items() if matrix}, spec.params):
+        warnings.warn(
+            f"by the way that the loss multiplies them, these optimizer.rules would give Muon the kernels that AdamW "
+            f"now trains: {format_list(rules, 12)}",
+            stacklevel=1,
+        )

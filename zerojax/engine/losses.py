@@ -1,0 +1,117 @@
+"""The user's loss as a function of arrays for one microbatch, run layer by layer where it has layers."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from zerojax.engine.batches import count_rows
+from zerojax.engine.spec import StepSpec
+from zerojax.loss import LossFn, LossSums, to_sums
+from zerojax.offload.reading import layer_reader
+from zerojax.params.adapters import ModelArrays
+from zerojax.pipeline.parts import add_block_sums
+from zerojax.pipeline.protocol import Pipeline
+from zerojax.pipeline.scan import scan_layers
+from zerojax.pipeline.stack import is_under
+from zerojax.sharding.axes import DATA
+from zerojax.tracing.autocast import autocast, autocast_jaxpr
+from zerojax.tracing.graph import Graph, to_graph
+from zerojax.tracing.pieces import Piece, find_pieces
+from zerojax.tracing.rewriting import LayerRunner
+from zerojax.trees import Arrays, PyTree, by_path
+
+ArrayLoss = Callable[[ModelArrays, PyTree, jax.Array], tuple[LossSums, Arrays]]
+"""From the model's arrays, a microbatch and a key, to the loss's sums and the model's state afterwards."""
+
+
+class MicrobatchLoss:
+    """Holds one jitted copy of the loss, so that reading it and running it take a single trace between them."""
+
+    def __init__(self, spec: StepSpec, loss_fn: LossFn, *, evaluating: bool) -> None:
+        self.spec, self.loss_fn, self.evaluating = spec, loss_fn, evaluating
+        self._jitted = jax.jit(self._on_arrays(loss_fn))
+
+    def read(self, arrays: ModelArrays, microbatch: PyTree, key: Any) -> tuple[Graph, list[Piece]]:
+        """The loss's graph and its layers. Only the arguments' shapes and dtypes matter."""
+        jaxpr, result = jax.make_jaxpr(self._jitted, return_shape=True)(arrays, microbatch, key)
+        if self.spec.autocast_dtype:
+            jaxpr = autocast_jaxpr(jaxpr, self.spec.autocast_dtype)
+        graph = to_graph(jaxpr, (arrays, microbatch, key), result, self.spec.layer_paths)
+        return graph, find_pieces(graph, self.spec.layer_paths)
+
+    def rewritten(self, masters: Arrays) -> ArrayLoss:
+        """The loss as the step runs it. Layers that are kept in host memory are read from the `masters`."""
+        spec, loss_fn = self.spec, self.loss_fn
+        if isinstance(loss_fn, Pipeline) and not loss_fn.overrides_call:
+            return autocast(self._on_arrays(self._layer_by_layer(loss_fn, masters)), spec.autocast_dtype)
+        as_written = autocast(self._jitted, spec.autocast_dtype)
+
+        def loss(arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> tuple[LossSums, Arrays]:
+            graph, pieces = self.read(arrays, microbatch, key)
+            if not pieces or why_left_as_written(spec, pieces):
+                return as_written(arrays, microbatch, key)
+            runner = LayerRunner(spec.layers, spec.params, masters, spec.compute_dtype, count_rows(microbatch))
+            return runner.run(graph, pieces, graph.bind(arrays, microbatch, key))
+
+        return loss if rewriting_helps(spec) else as_written
+
+    def _on_arrays(self, loss_fn: LossFn) -> ArrayLoss:
+        adapter = self.spec.adapter
+
+        def loss(arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> tuple[LossSums, Arrays]:
+            model = adapter.for_loss(arrays, evaluating=self.evaluating)
+            sums, returned = to_sums(loss_fn(model, microbatch, key), count_rows(microbatch))
+            if not self.evaluating:
+                adapter.check_metrics(sums.metrics)
+                return sums, adapter.state_after(model, arrays.state, returned)
+            if by_path(returned):
+                warnings.warn(
+                    "evaluate's loss returns state, so it seems to run in training mode; give initialize an eval_fn",
+                    stacklevel=1,
+                )
+            return sums, arrays.state
+
+        return loss
+
+    def _layer_by_layer(self, pipeline: Pipeline, masters: Arrays) -> LossFn:
+        """`pipeline`, reading each layer from its master weights as it runs, with no backward pass for frozen ones."""
+        spec = self.spec
+        stacked = {path: param for path, param in spec.params.items() if is_under(path, pipeline.layers)}
+        first_trained = [param.update.trained_layers.start for param in stacked.values() if param.update.trainable]
+        read_layer = layer_reader(stacked, masters, spec.compute_dtype)
+        is_offloaded = any(param.placements.master.host and not param.placements.working for param in stacked.values())
+
+        def loss_fn(model: Any, batch: PyTree, key: jax.Array) -> LossSums:
+            # With `none`, the backward pass would keep every layer that was read.
+            remat = pipeline.remat_of(model)
+            remat = "dots" if remat == "none" and is_offloaded else remat
+            result, block_sums = scan_layers(
+                pipeline,
+                model,
+                batch,
+                key,
+                remat=remat,
+                offload=spec.layers.offload,
+                frozen_layers=0 if self.evaluating else min(first_trained, default=0),
+                read_layer=None if remat == "none" else read_layer,
+            )
+            return add_block_sums(to_sums(result, count_rows(batch))[0], block_sums)
+
+        return loss_fn
+
+
+def rewriting_helps(spec: StepSpec) -> bool:
+    """Whether the config asks for anything that is done layer by layer."""
+    shards_weights = spec.zero.stage == 3 and spec.mesh.shape[DATA] > 1
+    return shards_weights or spec.zero.offload_params or spec.layers.remat != "none" or spec.layers.offload
+
+
+def why_left_as_written(spec: StepSpec, pieces: list[Piece]) -> str | None:
+    """Why the layers that were found are not run under `jax.checkpoint`, if they are not."""
+    for piece in pieces:
+        for op in piece.ops:
+            if op.has_effects and not op.name.startswith("debug_"):
+                return f"{piece.name} calls {op.name}, which has side effects and so cannot be run again"
+    return None if rewriting_helps(spec) else "no weights are sharded or offloaded, and layers.remat is none"

@@ -1,0 +1,86 @@
+"""Runs matrix products and convolutions on 16-bit operands, whatever dtype the model has promoted them to.
+
+Each product's result is cast back to the dtype that it had, so nothing else in the model changes.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+PRODUCTS = ("dot_general", "conv_general_dilated")
+# The primitives whose inner jaxprs are ordinary JAX code. A kernel's own products are left as its author wrote them.
+_CALLS = frozenset(
+    ["jit", "closed_call", "scan", "while", "cond", "remat2", "custom_jvp_call", "custom_vjp_call", "shard_map"]
+)
+
+T = TypeVar("T")
+
+
+def autocast(function: Callable[..., T], dtype: np.dtype | None) -> Callable[..., T]:
+    """`function` of pytrees of arrays, with its products in `dtype`. With None it is returned as it is.
+
+    A custom derivative is not yet part of a jaxpr, so its products are reached only if `function` differentiates.
+    """
+    if dtype is None:
+        return function
+
+    def narrowed(*arguments: Any) -> T:
+        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        results = core.jaxpr_as_fun(autocast_jaxpr(jaxpr, dtype))(*jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return narrowed
+
+
+def autocast_jaxpr(jaxpr: Any, dtype: np.dtype) -> Any:
+    """The same jaxpr, open or closed, if it has nothing to change. JAX's caches then still know it."""
+    inner = getattr(jaxpr, "jaxpr", jaxpr)
+    eqns = [new for eqn in inner.eqns for new in _rewrite(eqn, dtype)]
+    if len(eqns) == len(inner.eqns) and all(new is old for new, old in zip(eqns, inner.eqns, strict=True)):
+        return jaxpr
+    return inner.replace(eqns=eqns) if inner is jaxpr else jaxpr.replace(jaxpr=inner.replace(eqns=eqns))
+
+
+def _rewrite(eqn: Any, dtype: np.dtype) -> list[Any]:
+    if eqn.primitive.name in _CALLS:
+        changed = {}
+        for name, value in eqn.params.items():
+            jaxprs = value if name == "branches" else (value,) if name.endswith("jaxpr") else ()
+            new = tuple(autocast_jaxpr(jaxpr, dtype) for jaxpr in jaxprs)
+            if any(after is not before for after, before in zip(new, jaxprs, strict=True)):
+                changed[name] = new if name == "branches" else new[0]
+        return [eqn.replace(params=eqn.params | changed)] if changed else [eqn]
+    if not _should_narrow(eqn, dtype):
+        return [eqn]
+
+    def narrow(variable: Any) -> Any:
+        return core.Var(variable.aval.update(dtype=dtype, weak_type=False))
+
+    def cast(source: Any, target: Any) -> Any:
+        params = {"new_dtype": target.aval.dtype, "weak_type": target.aval.weak_type, "sharding": None}
+        return eqn.replace(primitive=jax.lax.convert_element_type_p, invars=[source], outvars=[target], params=params)
+
+    operands, result = [narrow(variable) for variable in eqn.invars], narrow(eqn.outvars[0])
+    product = eqn.replace(invars=operands, outvars=[result], params=eqn.params | {"preferred_element_type": dtype})
+    return [*map(cast, eqn.invars, operands), product, cast(result, eqn.outvars[0])]
+
+
+def _should_narrow(eqn: Any, dtype: np.dtype) -> bool:
+    if eqn.primitive.name not in PRODUCTS:
+        return False
+    dtypes, precision = {variable.aval.dtype for variable in eqn.invars}, eqn.params["precision"]
+    if jnp.dtype("float32") not in dtypes or not dtypes <= {jnp.dtype("float32"), dtype}:
+        return False
+    if precision is not None and (not isinstance(precision, tuple) or jax.lax.Precision.HIGHEST in precision):
+        return False  # it asks for the highest precision, or names an algorithm
+    if eqn.primitive.name == "dot_general":
+        # An outer product, such as positions times rotary frequencies, and a weighted sum are not matrix products.
+        (contracted, _), (batched, _) = eqn.params["dimension_numbers"]
+        sums_something = math.prod(eqn.invars[0].aval.shape[dim] for dim in contracted) > 1
+        return sums_something and eqn.outvars[0].aval.ndim > len(batched)
+    return True

@@ -1,0 +1,117 @@
+"""Runs a plain loss across pipeline stages, and hands back gradients by the model's own paths.
+
+Each step stacks the layers' weights and sends each layer to its stage. The parameters, the optimizer's state and
+checkpoints keep the form that they have without stages.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from zerojax.config.schema import ZeroConfig
+from zerojax.loss import LossSums
+from zerojax.params.adapters import ModelAdapter, ModelArrays
+from zerojax.params.spec import CUSTOM, FROZEN, ParamSpec, ParamSpecs, UpdateSpec, trained
+from zerojax.pipeline.stack import LayerStack
+from zerojax.sharding.axes import Dim
+from zerojax.sharding.zero import zero_placements
+from zerojax.tracing.cutting import StageCut
+from zerojax.tracing.graph import Evaluator, Value, sliced_from
+from zerojax.tracing.parts import TracedParts
+from zerojax.tracing.rewriting import is_trained
+from zerojax.trees import Arrays, PyTree
+
+
+def run_plain_loss(
+    make_cut: Callable[[], StageCut],
+    run_stages: Callable[[TracedParts, ParamSpecs, Arrays, PyTree], tuple[LossSums, Arrays]],
+    adapter: ModelAdapter,
+    params: ParamSpecs,
+    mesh: Mesh,
+    zero: ZeroConfig,
+    arrays: ModelArrays,
+    microbatches: PyTree,
+    keys: jax.Array,
+) -> tuple[LossSums, Arrays, Arrays]:
+    """The sums, the gradients if `run_stages` gives any, and the model's state after the batch."""
+    cut_for = functools.cache(lambda mesh_in_context: make_cut())
+
+    def cut_here() -> StageCut:
+        return cut_for(jax.sharding.get_abstract_mesh())
+
+    cut = cut_here()
+    state_after, changing = _states(cut, arrays.state, microbatches, keys)
+    values = {name: (value,) for name, value in cut.outer.items()} | cut.stacked
+
+    def weights_for_stages(weights: Arrays, names: Any) -> Arrays:
+        evaluator = Evaluator({cut.graph.inputs[0].params[path]: weight for path, weight in weights.items()})  # type: ignore[misc]
+        return {
+            name: evaluator.stack(values[name]) if name in cut.stacked else evaluator(*values[name]) for name in names
+        }
+
+    weights = weights_for_stages(arrays.params, values)
+    specs = {
+        name: params.get(name) or _spec(name, weight, values[name], name in cut.stacked, params, mesh, zero)
+        for name, weight in weights.items()
+    }
+    stack = LayerStack(adapter, "", len(cut.layers), frozenset(cut.stacked))
+    parts = TracedParts(cut_here, stack, arrays.state, jax.tree.leaves(microbatches)[0].shape[1])
+    sums, grads = run_stages(parts, specs, weights, (microbatches, changing))
+    if not grads:
+        return sums, {}, state_after
+
+    # Most weights are parameters as they are, and their gradients keep the accumulator's dtype.
+    by_param: dict[str, list[jax.Array]] = {path: [] for path in params}
+    derived = {}
+    for name, grad in grads.items():
+        whole = sliced_from(values[name]) if name in cut.stacked else None
+        if whole and whole[0].param and whole[0].aval.shape == grad.shape:
+            by_param[whole[0].param].append(grad)
+        elif all(value.param for value in values[name]):
+            for index, value in enumerate(values[name]):
+                by_param[str(value.param)].append(grad[index] if name in cut.stacked else grad)
+        else:
+            derived[name] = grad.astype(weights[name].dtype)
+    if derived:
+        paths = {source.path for name in derived for value in values[name] for source in value.sources}
+        read = {path: arrays.params[path] for path in sorted(paths)}
+        for path, grad in jax.vjp(lambda read: weights_for_stages(read, derived), read)[1](derived)[0].items():
+            by_param[path].append(grad)
+    dtype = next(iter(grads.values())).dtype
+    totals = {path: sum(by_param[path], jnp.zeros(param.shape, dtype)) for path, param in trained(params).items()}
+    return sums, totals, state_after
+
+
+def _states(cut: StageCut, state: Arrays, microbatches: PyTree, keys: jax.Array) -> tuple[Arrays, Arrays]:
+    """The state after the batch, and the part of it that changes as each microbatch finds it.
+
+    Only state that depends on no weight, such as a random stream's count, can change, so it is known in advance.
+    """
+    graph = cut.graph
+    changing = {path: value for path, value in graph.outputs[1].items() if value is not graph.inputs[0].state[path]}
+
+    def advance(before: Arrays, inputs: tuple[PyTree, jax.Array]) -> tuple[Arrays, Arrays]:
+        return Evaluator(graph.bind(ModelArrays({}, state | before), *inputs))(changing), before
+
+    last, by_microbatch = jax.lax.scan(advance, {path: state[path] for path in changing}, (microbatches, keys))
+    return state | last, by_microbatch
+
+
+def _spec(
+    name: str,
+    weight: jax.Array,
+    values: tuple[Value, ...],
+    is_stacked: bool,
+    params: ParamSpecs,
+    mesh: Mesh,
+    zero: ZeroConfig,
+) -> ParamSpec:
+    """The record of a weight that exists only during the step."""
+    dims = (Dim.LAYERS, *[None] * (weight.ndim - 1)) if is_stacked else (None,) * weight.ndim
+    update = UpdateSpec(weight.shape, CUSTOM if any(is_trained(value, params) for value in values) else FROZEN)
+    placements = zero_placements(weight.shape, mesh, zero, dims=dims)
+    return ParamSpec((name,), weight.shape, dims, "unknown", weight.dtype, update, placements)
