@@ -66,7 +66,8 @@ def net_batch(seed, rows=24):
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    chex.assert_trees_all_close(dict(actual), dict(expected), rtol=tolerance, atol=tolerance)
+    actual, expected = ({name: np.asarray(value) for name, value in each.items()} for each in (actual, expected))
+    chex.assert_trees_all_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
 def assert_same_bits(actual, expected):

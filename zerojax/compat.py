@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 import jax
-from jax._src import clusters, distributed, xla_bridge
+from jax._src import clusters, debugging, distributed, xla_bridge
 from jax._src import mesh as mesh_context
 from jax._src.cudnn import fused_attention_stablehlo
 from jax.experimental.compilation_cache import compilation_cache
@@ -82,6 +82,21 @@ def in_pinned_memory(sharding: NamedSharding) -> NamedSharding:
         if pinned.memory_kind
         else NamedSharding(sharding.mesh.abstract_mesh, sharding.spec, memory_kind="pinned_host")
     )
+
+
+def allow_printing_in_stages() -> None:
+    """JAX fails to lower `jax.debug.print` under a `shard_map` that leaves more than one axis to the partitioner."""
+
+    def on_the_first_device(axis_context: Any, *arrays: Any, **params: Any) -> Any:
+        axes = tuple(axis for axis in axis_context.mesh.axis_names if axis not in axis_context.manual_axes)
+
+        def call() -> Any:
+            is_first = jax.lax.axis_index(axes) == 0
+            return jax.lax.cond(is_first, lambda: debugging.debug_callback_p.bind(*arrays, **params), list)
+
+        return jax.shard_map(call, in_specs=(), out_specs=[])()
+
+    debugging._debug_callback_partial_auto = on_the_first_device
 
 
 def avoid_cached_programs_over_gloo(mesh: Mesh) -> None:

@@ -93,6 +93,24 @@ def test_evaluation_runs_in_lock_step_too():
     assert engine.evaluate(BATCH)["loss"] == pytest.approx(plain_loop(block)["loss"], abs=1e-5)
 
 
+@pytest.mark.parametrize(("stages", "devices"), [(1, 8), (2, 8)])
+def test_a_held_out_batch_gets_the_same_microbatches_on_any_number_of_devices(stages, devices):
+    loss_fn, rows = pipeline_of(BLOCKS["centre"][0]), BATCH[:6]
+    engine = make(MODEL, loss_fn, SGD, layout(stages, MICROBATCHES), devices=devices)
+    expected = np.mean([loss_fn(MODEL, rows[first::2], jax.random.key(0)) for first in range(2)])
+    assert engine.evaluate(rows)["loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_block_can_print(capfd):
+    def block(w, x, layer):
+        jax.debug.print("layer {} has {} rows", layer, jnp.ones(len(x), int).sum())
+        return x @ w
+
+    jax.block_until_ready(make(MODEL, pipeline_of(block), SGD, layout(2, MICROBATCHES), devices=4).evaluate(BATCH))
+    jax.effects_barrier()
+    assert sorted(capfd.readouterr().out.splitlines()) == [f"layer {i // 2} has 8 rows" for i in range(2 * LAYERS)]
+
+
 def test_a_step_with_stages_is_compiled_once_for_each_shape_of_batch(compilations):
     chex.clear_trace_counter()
     # One trace finds the shapes of the parts' results, and one is inside the stages.

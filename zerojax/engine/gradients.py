@@ -20,7 +20,6 @@ from zerojax.pipeline.scan import scan_layers
 from zerojax.pipeline.schedules import make_schedule
 from zerojax.pipeline.stack import is_under
 from zerojax.pipeline.stages import run_stages
-from zerojax.sharding.mesh import row_shards
 from zerojax.trees import Arrays, PyTree, by_path
 
 
@@ -140,8 +139,7 @@ def _microbatches(spec: StepSpec, state: State, batch: PyTree) -> tuple[PyTree, 
         return leaf.astype(spec.compute_dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
     # Held-out data ends in a batch of any size, which gets as many microbatches as its rows allow.
-    rows_each, left_over = divmod(count_rows(batch), row_shards(spec.mesh))
-    count = 1 if left_over else math.gcd(rows_each, spec.batch.microbatches)
+    count = math.gcd(count_rows(batch), spec.batch.microbatches)
     keys = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step), count)
     return split_microbatches(jax.tree.map(cast, batch) if spec.precision.cast_inputs else batch, count), keys
 

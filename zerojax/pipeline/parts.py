@@ -96,7 +96,7 @@ class BoundParts:
         ):
             raise ConfigError(
                 f"Pipeline's before should return floating-point arrays, but returns {_describe(x)}; "
-                "let the blocks take masks and ids from unit.batch"
+                "write a number as jnp.zeros(()), and let the blocks take masks and ids from unit.batch"
             )
         return shard_rows(x)
 
