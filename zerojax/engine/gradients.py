@@ -19,7 +19,6 @@ from zerojax.pipeline.parts import BoundParts
 from zerojax.pipeline.protocol import Pipeline
 from zerojax.pipeline.schedules import make_schedule
 from zerojax.pipeline.stages import run_stages
-from zerojax.sharding.mesh import row_shards
 from zerojax.tracing.autocast import autocast
 from zerojax.tracing.cutting import StageCut
 from zerojax.tracing.staged import run_plain_loss
@@ -114,8 +113,7 @@ def _microbatches(spec: StepSpec, state: State, batch: PyTree) -> tuple[PyTree, 
         return leaf.astype(spec.compute_dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
     # Held-out data ends in a batch of any size, which gets as many microbatches as its rows allow.
-    rows_each, left_over = divmod(count_rows(batch), row_shards(spec.mesh))
-    count = 1 if left_over else math.gcd(rows_each, spec.batch.microbatches)
+    count = math.gcd(count_rows(batch), spec.batch.microbatches)
     keys = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step), count)
     return split_microbatches(jax.tree.map(cast, batch) if spec.precision.cast_inputs else batch, count), keys
 
