@@ -53,8 +53,8 @@ def main():
     ]
     config = {"zero": {"stage": 3, "min_shard_size": 1024}, "optimizer": {"lr": 0.02, "rules": rules}}
     engine = zerojax.initialize(build, loss_fn, config, eval_fn=eval_fn, devices=jax.devices()[:4])
-    print(engine.summary())
     losses = [float(engine.step(pictures(step))["loss"]) for step in range(20)]
+    print(engine.summary())  # after the first step, which finds the layers
     print(
         f"loss {losses[0]:.3f} to {losses[-1]:.3f}; held-out accuracy {engine.evaluate(pictures(99))['accuracy']:.0%}"
     )

@@ -17,7 +17,7 @@ try:
     while True:
         engine.step(batch_of(0))
 except KeyboardInterrupt:
-    print("whole:", int(engine.step(batch_of(0))["step"]) * len(batch_of(0)["x"]) == engine.rows_seen)
+    print("whole:", int(engine.step(batch_of(0))["step"]) * len(batch_of(0)["tokens"]) == engine.rows_seen)
 """
 
 
@@ -39,6 +39,8 @@ def outputs(name, folder, monkeypatch, again=lambda source: False, more=""):
 def test_the_first_trains_plots_and_survives_a_second_run_and_an_interrupt(tmp_path, monkeypatch):
     text, shown = outputs("1-your-own-model", tmp_path, monkeypatch, lambda code: "engine.s" in code, INTERRUPTED)
     assert "whole: True" in text
+    sharded, pipelined = json.loads(re.findall(r"\[[\d., ]+\]", text)[0])
+    assert pipelined == pytest.approx(sharded, abs=1e-4)
     assert any("<table>" in data.get("text/html", "") for data in shown)
     assert sum("image/png" in data for data in shown) == 3
 
