@@ -54,6 +54,11 @@ class Placement:
         spec = PartitionSpec(*(tuple(axis for axis in axes if axis not in dropped) or None for axes in self.axes))
         return Placement(self.shape, self.sharding.update(spec=spec))
 
+    def stacked(self, shape: tuple[int, ...], axis: str | None = None) -> "Placement":
+        """A stack of `shape` on the devices, with its first dim over `axis` and the others like this one's last dims."""
+        last = (axes or None for axes in self.axes[len(self.shape) + 1 - len(shape) :])
+        return Placement(shape, self.sharding.update(spec=PartitionSpec(axis, *last)))
+
     def unpadded(self) -> "Placement":
         """The placement for a copy that a user will see: this one if it needs no padding, and otherwise replicated."""
         return self.on_device() if self.stored_shape == self.shape else replicated(self.shape, self.sharding.mesh)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Self
 
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
@@ -27,6 +27,9 @@ class ZeroPlacements(NamedTuple):
     @classmethod
     def all_like(cls, placement: Placement) -> Self:
         return cls(placement, None, placement, placement, placement)
+
+    def map(self, function: Callable[[Placement], Placement]) -> "ZeroPlacements":
+        return self._make(placement and function(placement) for placement in self)
 
 
 def zero_placements(

@@ -52,7 +52,7 @@ class StageCut:
             repeats, key=lambda group: (len(group) > 1, sum(x.size for piece in group for x in weights[piece]))
         )
         runs = collections.Counter(layer for piece in pieces for layer in piece.layers)
-        if again := [layer.name for piece in layers for layer in piece.layers if runs[layer] > 1]:
+        if again := {layer.name: None for piece in layers for layer in piece.layers if runs[layer] > 1}:
             self._refuse(f"the loss runs {format_list(again)} more than once", "run the model once, on all the rows")
         families = {layer.family for layer in layers[0].layers}
         for piece in (piece for piece in pieces if piece not in layers and piece.layers[0].family in families):

@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 
 from zerojax.config.schema import LayersConfig
 from zerojax.offload.reading import layer_reader, with_grad_sink
@@ -182,7 +181,7 @@ class LayerRunner:
         stack = outer.stack(values)
         if path := values[0].param:
             held = self.params[path].placements.working or self.params[path].placements.master
-            stack = jax.lax.with_sharding_constraint(stack, PartitionSpec(None, *held.sharding.spec))
+            stack = held.stacked(stack.shape).constrain(stack)
         return jax.lax.stop_gradient(stack) if values[0].sources and not is_trained(values[0], self.params) else stack
 
     def _stack_reader(self, stacked: dict[int, tuple[Value, ...]]) -> Any:

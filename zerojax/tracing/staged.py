@@ -17,8 +17,8 @@ from zerojax.loss import LossSums
 from zerojax.params.adapters import ModelAdapter, ModelArrays
 from zerojax.params.spec import CUSTOM, FROZEN, ParamSpec, ParamSpecs, UpdateSpec, trained
 from zerojax.pipeline.stack import LayerStack
-from zerojax.sharding.axes import Dim
-from zerojax.sharding.zero import zero_placements
+from zerojax.sharding.axes import PIPELINE, Dim
+from zerojax.sharding.zero import ZeroPlacements, zero_placements
 from zerojax.tracing.cutting import StageCut
 from zerojax.tracing.graph import Evaluator, Value, sliced_from
 from zerojax.tracing.parts import TracedParts
@@ -54,8 +54,11 @@ def run_plain_loss(
         }
 
     weights = weights_for_stages(arrays.params, values)
+    # Each stack is first sharded as its layers are. One all-to-all then takes it to the stages, and one brings it back.
+    spread = {name: _as_its_layers(values[name][0], weights[name].shape, params, mesh, zero) for name in cut.stacked}
+    weights |= {name: (each.working or each.master).constrain(weights[name]) for name, each in spread.items()}
     specs = {
-        name: params.get(name) or _spec(name, weight, values[name], name in cut.stacked, params, mesh, zero)
+        name: params.get(name) or _spec(name, weight, values[name], spread.get(name), params, mesh, zero)
         for name, weight in weights.items()
     }
     stack = LayerStack(adapter, "", len(cut.layers), frozenset(cut.stacked))
@@ -68,7 +71,9 @@ def run_plain_loss(
     by_param: dict[str, list[jax.Array]] = {path: [] for path in params}
     derived = {}
     for name, grad in grads.items():
-        whole = sliced_from(values[name]) if name in cut.stacked else None
+        whole = None
+        if name in cut.stacked:
+            whole, grad = sliced_from(values[name]), spread[name].accumulator.constrain(grad)
         if whole and whole[0].param and whole[0].aval.shape == grad.shape:
             by_param[whole[0].param].append(grad)
         elif all(value.param for value in values[name]):
@@ -105,13 +110,25 @@ def _spec(
     name: str,
     weight: jax.Array,
     values: tuple[Value, ...],
-    is_stacked: bool,
+    spread: ZeroPlacements | None,
     params: ParamSpecs,
     mesh: Mesh,
     zero: ZeroConfig,
 ) -> ParamSpec:
-    """The record of a weight that exists only during the step."""
-    dims = (Dim.LAYERS, *[None] * (weight.ndim - 1)) if is_stacked else (None,) * weight.ndim
+    """The record of a weight that exists only during the step. A stack of layers comes with its `spread` placements."""
+    dims = (Dim.LAYERS, *[None] * (weight.ndim - 1)) if spread else (None,) * weight.ndim
     update = UpdateSpec(weight.shape, CUSTOM if any(is_trained(value, params) for value in values) else FROZEN)
-    placements = zero_placements(weight.shape, mesh, zero, dims=dims)
+    if spread:
+        placements = spread.map(lambda each: each.without(PIPELINE).stacked(weight.shape, PIPELINE))
+    else:
+        placements = zero_placements(weight.shape, mesh, zero)
     return ParamSpec((name,), weight.shape, dims, "unknown", weight.dtype, update, placements)
+
+
+def _as_its_layers(
+    layer: Value, shape: tuple[int, ...], params: ParamSpecs, mesh: Mesh, zero: ZeroConfig
+) -> ZeroPlacements:
+    """The placements of a stack of `shape` that is sharded as the parameter from which `layer` is made."""
+    alike = (params[source.path] for source in sorted(layer.sources, key=str))
+    param = next((param for param in alike if shape[1:] in (param.shape, param.shape[1:])), None)
+    return (param.placements if param else zero_placements(shape[1:], mesh, zero)).map(lambda x: x.stacked(shape))

@@ -1,0 +1,181 @@
+"""What models that were written without zerojax in mind need, with their layers found and as they are written.
+
+    python benchmarks/plain_models.py [gpt] [cpu] [llama] [compile]
+
+`gpt` and `llama` compile for eight H100s, and need the gpu-compiler extra. `cpu` and `compile` use eight CPU devices.
+The exit status is 1 if a row misses a target.
+"""
+
+import os
+import re
+import sys
+import time
+
+os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+import zerojax
+from zerojax.kernels.cross_entropy import cross_entropy
+from zerojax.models import Llama, language_model_loss
+from zerojax.models.rotary import rotate
+from zerojax.plan import plan
+from zerojax.train.settings import trainer_config
+
+AS_WRITTEN = ["layers.path=null", "precision.autocast=false"]
+
+
+class GPTBlock(nnx.Module):
+    def __init__(self, width, rngs):
+        self.ln_1, self.ln_2 = nnx.LayerNorm(width, rngs=rngs), nnx.LayerNorm(width, rngs=rngs)
+        self.q, self.k, self.v, self.proj = (nnx.Linear(width, width, rngs=rngs) for _ in range(4))
+        self.up, self.down = nnx.Linear(width, 4 * width, rngs=rngs), nnx.Linear(4 * width, width, rngs=rngs)
+
+    def __call__(self, x):
+        y = self.ln_1(x)
+        q, k, v = (project(y).reshape(*x.shape[:2], -1, 128) for project in (self.q, self.k, self.v))
+        x = x + self.proj(jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
+        return x + self.down(nnx.gelu(self.up(self.ln_2(x))))
+
+
+class GPT(nnx.Module):
+    def __init__(self, layers, width, vocab, length):
+        rngs = nnx.Rngs(0)
+        self.wte, self.wpe = nnx.Embed(vocab, width, rngs=rngs), nnx.Embed(length, width, rngs=rngs)
+        self.h = nnx.List([GPTBlock(width, rngs) for _ in range(layers)])
+        self.ln_f = nnx.LayerNorm(width, rngs=rngs)
+
+    def __call__(self, tokens):
+        x = self.wte(tokens) + self.wpe(jnp.arange(tokens.shape[1]))
+        for block in self.h:
+            x = block(x)
+        return self.wte.attend(self.ln_f(x))
+
+
+def next_token_loss(model, batch, key):
+    logits = model(batch["tokens"]).astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"]).mean()
+
+
+class LlamaBlock(nnx.Module):
+    def __init__(self, config, rngs):
+        def linear(inputs, outputs):
+            return nnx.Linear(inputs, outputs, use_bias=False, rngs=rngs)
+
+        self.config, width, narrow = config, config.width, config.kv_heads * config.head_width
+        self.attention_norm, self.mlp_norm = nnx.RMSNorm(width, rngs=rngs), nnx.RMSNorm(width, rngs=rngs)
+        self.q, self.k, self.v, self.out = (linear(width, outputs) for outputs in (width, narrow, narrow, width))
+        self.gate, self.up = linear(width, config.mlp_width), linear(width, config.mlp_width)
+        self.down = linear(config.mlp_width, width)
+
+    def __call__(self, x):
+        y = self.attention_norm(x)
+        q, k, v = (project(y).reshape(*x.shape[:2], -1, self.config.head_width) for project in (self.q, self.k, self.v))
+        q, k = rotate(q, 0, self.config), rotate(k, 0, self.config)
+        x = x + self.out(jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn").reshape(x.shape))
+        y = self.mlp_norm(x)
+        return x + self.down(nnx.silu(self.gate(y)) * self.up(y))
+
+
+class PlainLlama(nnx.Module):
+    """The built-in Llama with a list of layers, Flax's own modules and no hints. It has the same chunked loss."""
+
+    def __init__(self, config):
+        rngs = nnx.Rngs(0)
+        self.embed = nnx.Embed(config.vocab_size, config.width, dtype=jnp.bfloat16, rngs=rngs)
+        self.layers = nnx.List([LlamaBlock(config, rngs) for _ in range(config.layers)])
+        self.norm = nnx.RMSNorm(config.width, rngs=rngs)
+        self.lm_head = nnx.Linear(config.width, config.vocab_size, use_bias=False, rngs=rngs)
+
+    def loss(self, batch, key):
+        x = self.embed(batch["tokens"])
+        for layer in self.layers:
+            x = layer(x)
+        weights = jnp.ones(batch["targets"].shape)
+        return cross_entropy(self.norm(x), self.lm_head.kernel[...], batch["targets"], weights) / weights.size
+
+
+def texts(rows, length):
+    return dict.fromkeys(["tokens", "targets"], np.zeros((rows, length), np.int32))
+
+
+def on_h100s(name, build, loss_fn, settings, batch):
+    result = plan(build, loss_fn, zerojax.load_config(*settings), batch=batch, target="h100-8")
+    if not result.compiled:
+        sys.exit("\n  ".join(["error: this machine needs", *result.missing]))
+    gib, moved = result.bytes_per_device / 2**30, sum(each.bytes for each in result.collectives.values()) / 1e9
+    products = re.findall(r"= \(?(\w+)\[[^=]*(?: dot\(|custom_call_target=\"__cublas)", result.hlo)
+    print(
+        f"{name}: {gib:.2f} GiB, {moved:.2f} GB sent by each device, {products.count('bf16')} of {len(products)} "
+        f"products in bfloat16, {result.overlap['all-gather']:.0%} of the gathered bytes overlapped",
+        flush=True,
+    )
+    return gib, moved
+
+
+def gpt():
+    def row(name, *settings):
+        build, settings = lambda: GPT(12, 2048, 32768, 1024), ["optimizer.name=adamw", *settings]
+        return on_h100s(f"670M GPT, {name}", build, next_token_loss, settings, texts(8, 1024))[0]
+
+    row("as written", *AS_WRITTEN)
+    row("remat none")
+    row("remat dots", "layers.remat=dots")
+    if row("remat full", "layers.remat=full") > 1.9:
+        yield "the GPT takes more than 1.9 GiB"
+
+
+def llama():
+    config = trainer_config(["llama3-8b"])
+    model, batch = config.model.spelled_out(), texts(8, 8192)
+    built_in = on_h100s("built-in Llama 8B", lambda: Llama(model, nnx.Rngs(0)), language_model_loss, [config], batch)
+    plain = on_h100s("plain Llama 8B", lambda: PlainLlama(model), PlainLlama.loss, [config, "layers.remat=full"], batch)
+    for what, own, reference in zip(("takes", "moves"), plain, built_in, strict=True):
+        if own > 1.1 * reference:
+            yield f"the plain Llama {what} more than 1.1 times the built-in one's bytes"
+
+
+def cpu():
+    def row(name, *settings):
+        config = zerojax.load_config("optimizer.name=sgd", *settings)
+        engine = zerojax.initialize(lambda: GPT(12, 384, 256, 16), next_token_loss, config)
+        used = engine.lower(texts(8, 16)).compile().memory_analysis()
+        total = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
+        share = (total + used.temp_size_in_bytes) / (4 * sum(engine.summary().groups.values()))
+        print(f"GPT of width 384 on CPUs, {name}: {share:.2f} times its weights on each device", flush=True)
+        return share
+
+    row("as written", *AS_WRITTEN)
+    if row("with its layers found") >= 0.8:
+        yield "the small GPT takes 0.8 times its weights or more"
+
+
+def compile_time():
+    def seconds(layers, *settings):
+        config = zerojax.load_config("optimizer.name=adamw", *settings)
+        engine = zerojax.initialize(lambda: GPT(layers, 256, 256, 16), next_token_loss, config)
+        start = time.perf_counter()
+        lowered = engine.lower(texts(8, 16))
+        traced = time.perf_counter()
+        lowered.compile()
+        return traced - start, time.perf_counter() - traced
+
+    seconds(2)
+    for name, settings in (("as written", AS_WRITTEN), ("with its layers found", [])):
+        shallow, deep = seconds(12, *settings), seconds(48, *settings)
+        times = (f"{trace:.1f} s to trace and {rest:.1f} s to compile" for trace, rest in (shallow, deep))
+        print(f"GPT {name}: 12 layers take {next(times)}; 48 take {next(times)}", flush=True)
+    if sum(deep) > 1.5 * sum(shallow):
+        yield f"48 layers take {sum(deep) / sum(shallow):.1f} times as long as 12, which is more than 1.5"
+
+
+ROWS = {"gpt": gpt, "cpu": cpu, "llama": llama, "compile": compile_time}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(ROWS):
+        sys.exit(f"error: there is no row {', '.join(unknown)}; choose from {', '.join(ROWS)}")
+    sys.exit("\n".join([miss for name in sys.argv[1:] or ROWS for miss in ROWS[name]()]) or 0)
