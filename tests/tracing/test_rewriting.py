@@ -142,7 +142,7 @@ def test_a_pattern_names_layers_that_have_no_numbers():
     assert "4 from body/a to body/d; 4 of 4 scanned" in summary("layers.path=body/*")
     with pytest.warns(UserWarning, match="layers.remat and layers.offload have no effect"):
         summary("layers.remat=full")
-    with pytest.raises(ConfigError, match="no layers were found in the loss; set layers.path"):
+    with pytest.raises(ConfigError, match=r"no layers were found in the loss; set layers.path"):
         summary("pipeline.stages=2")
 
 

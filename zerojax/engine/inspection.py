@@ -89,7 +89,7 @@ def _ambiguous(spec: StepSpec) -> list[str]:
 
 def _warn_with_matrix_rules(spec: StepSpec, graph: Graph) -> None:
     paths = _ambiguous(spec)
-    matrices = {path: find_matrix(graph.inputs[0].params[path]) for path in paths}  # type: ignore[arg-type]
+    matrices = {path: find_matrix(graph.inputs[0].params[path]) for path in paths}
     if rules := groups.matrix_rules({path: matrix for path, matrix in matrices.items() if matrix}, spec.params):
         warnings.warn(
             f"by the way that the loss multiplies them, these optimizer.rules would give Muon the kernels that AdamW "

@@ -55,7 +55,7 @@ class Placement:
         return Placement(self.shape, self.sharding.update(spec=spec))
 
     def stacked(self, shape: tuple[int, ...], axis: str | None = None) -> "Placement":
-        """A stack of `shape` on the devices, with its first dim over `axis` and the others like this one's last dims."""
+        """A stack of `shape` on the devices, with its first dim over `axis` and the rest like this one's last dims."""
         last = (axes or None for axes in self.axes[len(self.shape) + 1 - len(shape) :])
         return Placement(shape, self.sharding.update(spec=PartitionSpec(axis, *last)))
 

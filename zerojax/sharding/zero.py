@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
@@ -29,7 +29,8 @@ class ZeroPlacements(NamedTuple):
         return cls(placement, None, placement, placement, placement)
 
     def map(self, function: Callable[[Placement], Placement]) -> "ZeroPlacements":
-        return self._make(placement and function(placement) for placement in self)
+        changed: list[Any] = [placement and function(placement) for placement in self]
+        return ZeroPlacements(*changed)
 
 
 def zero_placements(

@@ -79,7 +79,7 @@ class StageCut:
     def _find_outer(self) -> dict[str, Value]:
         """What the rest of the loss makes of the layers' weights, such as a penalty, counts as a weight of its own."""
         in_layers = {source.path for value in self._own_weights for source in value.sources}
-        params: dict[str, Value] = self.graph.inputs[0].params  # type: ignore[assignment]
+        params: dict[str, Value] = self.graph.inputs[0].params
         inside = {op for piece in self.layers for op in piece.ops}
         read = [value for op in self.graph.ops if op.is_anchored and op not in inside for value in op.inputs]
         read += [value for piece in self.layers for value in piece.inputs if value not in self._own_weights]

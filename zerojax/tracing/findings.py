@@ -19,7 +19,7 @@ def find_tables(graph: Graph) -> frozenset[str]:
         is_looked_up = any(op.name == "gather" and op.inputs[1].uses_batch for op in indexing)
         return is_looked_up or (bool(indexing) and not _may_be_multiplied(param))
 
-    params: dict[str, Value] = graph.inputs[0].params  # type: ignore[assignment]
+    params: dict[str, Value] = graph.inputs[0].params
     return frozenset(path for path, param in params.items() if param.aval.ndim == 2 and is_table(param))
 
 

@@ -85,7 +85,7 @@ class Op:
 
 class Graph(NamedTuple):
     ops: list[Op]
-    inputs: tuple[ModelArrays, PyTree, Value]  # a `Value` for each array of the model, the batch and the key
+    inputs: tuple[Any, PyTree, Value]  # a `Value` for each array of the model, the batch and the key
     outputs: PyTree  # and for each array of the result
     constants: list[Value]
 
@@ -95,7 +95,7 @@ class Graph(NamedTuple):
         rest = zip(
             jax.tree.leaves((state, own_batch, own_key)), jax.tree.leaves((arrays.state, batch, key)), strict=True
         )
-        return {params[path]: array for path, array in arrays.params.items()} | dict(rest)  # type: ignore[misc]
+        return {params[path]: array for path, array in arrays.params.items()} | dict(rest)
 
 
 def to_graph(jaxpr: Any, arguments: tuple[ModelArrays, PyTree, Any], result: PyTree, paths: LayerPaths) -> Graph:

@@ -51,7 +51,7 @@ def _numbered(sizes: Mapping[str, int], start: int) -> dict[str, Layer]:
         if depth is not None:
             name = "/".join(parts[: depth + 1])
             families[re.sub(r"\d+$", "*", name)][name][path] = size
-    found = {}
+    found: dict[str, Layer] = {}
     for family, members in families.items():
         for name, own in members.items():
             inner = _numbered(own, name.count("/") + 1)

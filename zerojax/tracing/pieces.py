@@ -113,8 +113,8 @@ def _find_visits(anchored: list[Op], paths: LayerPaths) -> tuple[list[_Visit], l
         if len({layer for layer, _ in weights}) == 1:
             in_layers += [(layer, position, value) for layer, value in weights]
     visits = []
-    for layer, group in itertools.groupby(in_layers, key=lambda read: read[0]):
-        _, positions, values = zip(*group, strict=True)
+    for layer, own in itertools.groupby(in_layers, key=lambda read: read[0]):
+        _, positions, values = zip(*own, strict=True)
         visits.append(_Visit(layer, positions[0], positions[-1], tuple(sorted(x.aval.shape for x in set(values)))))
     return visits, [position for position, _ in reads]
 

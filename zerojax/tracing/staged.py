@@ -48,7 +48,7 @@ def run_plain_loss(
     values = {name: (value,) for name, value in cut.outer.items()} | cut.stacked
 
     def weights_for_stages(weights: Arrays, names: Any) -> Arrays:
-        evaluator = Evaluator({cut.graph.inputs[0].params[path]: weight for path, weight in weights.items()})  # type: ignore[misc]
+        evaluator = Evaluator({cut.graph.inputs[0].params[path]: weight for path, weight in weights.items()})
         return {
             name: evaluator.stack(values[name]) if name in cut.stacked else evaluator(*values[name]) for name in names
         }
