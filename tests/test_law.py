@@ -14,8 +14,10 @@ from flax import nnx
 
 import zerojax
 from tests.common import assert_close, assert_same_bits, make
+from tests.tracing.models import CASES
 
 ROWS, LENGTH = 240, 4  # 240 rows divide into any layout below
+DRAWS = int(os.environ.get("ZEROJAX_CASES", "3"))
 
 
 class Model(nnx.Module):
@@ -101,7 +103,7 @@ def draw_layout(random, layers):
     return config, devices
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("ZEROJAX_CASES", "3"))))
+@pytest.mark.parametrize("seed", range(DRAWS))
 def test_a_run_that_changes_layout_midway_is_that_of_one_device(tmp_path, seed):
     random = np.random.default_rng(seed)
     layers = int(random.integers(1, 6))
@@ -125,4 +127,25 @@ def test_a_run_that_changes_layout_midway_is_that_of_one_device(tmp_path, seed):
             "mask": random.random((ROWS, LENGTH)) < 0.6,
         }
         assert_close(engine.step(batch), alone.step(batch), 1e-4)
+    assert_close(engine.params, alone.params, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 0)) for seed in range(max(DRAWS, 6))]
+)
+def test_a_plain_model_in_any_layout_trains_as_it_is_written(seed):
+    random, name = np.random.default_rng([seed, 1]), [*CASES][seed % len(CASES)]
+    case, (layout, devices) = CASES[name], draw_layout(random, 1 if name in ("resnet", "unet") else 4)
+    layout |= {
+        "pipeline.sequence_chunks": 1,
+        "layers.remat": str(random.choice(["none", "dots", "full"])),
+        "layers.offload": bool(random.random() < 0.25),
+    }
+    print(name, layout, devices)
+    optimizer = {"name": str(random.choice(["sgd", "adamw"])), "lr": 0.03, "eps": 1e-2, "momentum": 0.5}
+    both = {"optimizer": optimizer, "batch.microbatches": layout["batch.microbatches"]}
+    engine = make(case.build, case.loss_fn, both, layout, devices=devices)
+    alone = make(case.build, case.loss_fn, both, "layers.path=null")
+    for step in range(2):
+        assert_close(engine.step(case.batch(step, ROWS)), alone.step(case.batch(step, ROWS)), 1e-4)
     assert_close(engine.params, alone.params, 1e-4)

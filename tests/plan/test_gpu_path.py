@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tests.common import finish, start_python
 from tests.plan.programs import CHUNKS, LAYERS, LENGTH, WIDTH, compiled, config_of, matching
-from zerojax import global_norm
+from zerojax import global_norm, load_config
 from zerojax.models import Llama, language_model_loss
 from zerojax.plan import gpu_compiler, plan
 from zerojax.plan.__main__ import plan_training
@@ -184,3 +184,29 @@ def test_a_block_that_permutes_rows_is_planned_in_lock_step():
     result = plan(lambda: Llama(config.model, nnx.Rngs(0)), loss_fn, config, batch=batch, target="h100-4")
     assert "run in lock-step" in str(result)
     assert "__cudnn$fmha" in result.hlo
+
+
+def plain_tower(*settings):
+    def loss_fn(layers, x, key):
+        for layer in layers:
+            x = x + jax.nn.gelu(x @ layer["up"]) @ layer["down"]
+        return jnp.mean(x**2)
+
+    def build():
+        return [{"up": jnp.zeros((512, 2048)), "down": jnp.zeros((2048, 512))} for _ in range(12)]
+
+    config = load_config("optimizer.name=sgd", "optimizer.norm_backend=xla", "layers.remat=full", *settings)
+    return plan(build, loss_fn, config, batch=jax.ShapeDtypeStruct((4, LENGTH, 512), jnp.float32), target="h100-2")
+
+
+@pytest.mark.parametrize("settings", [[], ["pipeline.stages=2", "batch.microbatches=2"]], ids=["scan", "stages"])
+def test_a_plain_models_offloaded_inputs_leave_the_gpus(settings):
+    kept, offloaded = plain_tower(*settings), plain_tower("layers.offload=true", *settings)
+    assert not re.search(rf"\b{LENGTH}\b.* all-\w+-done\(", kept.hlo)
+    inputs = 12 * 2 * LENGTH * 512 * 4
+    assert kept.bytes_per_device - offloaded.bytes_per_device > inputs / 2
+
+
+def test_a_plain_models_offloaded_weights_come_a_layer_at_a_time():
+    kept, offloaded = plain_tower(), plain_tower("zero.offload_params=true")
+    assert kept.bytes_per_device - offloaded.bytes_per_device > 0.75 * offloaded.offloaded_bytes

@@ -10,6 +10,8 @@ from flax import nnx
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from tests.plan.programs import CHUNKS, LENGTH, config_of
+from tests.tracing.models import CASES
+from zerojax import load_config
 from zerojax.engine.initialize import prepare
 from zerojax.kernels import norm_tpu
 from zerojax.kernels.attention import causal_attention
@@ -60,3 +62,17 @@ def test_a_whole_step(settings):
     assert not re.search(rf"x({LENGTH}|{LENGTH // 2})x{LENGTH}x", text)
     assert "xbf16>" in text
     assert ("pinned_host" in text) == config.zero.offload_optimizer
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_plain_model_with_its_layers_inputs_offloaded(stages):
+    case, mesh = CASES["dit"], tpus(stages, 2)
+    config = load_config(
+        f"pipeline.stages={stages}", "layers.remat=full", "layers.offload=true", "zero.min_shard_size=0"
+    )
+    program, _ = prepare(case.build, case.loss_fn, config, mesh=mesh)
+    rows = NamedSharding(mesh, PartitionSpec(ROW_AXES))
+    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows), case.batch(0, 4))
+    text = lowered(mesh, program.jit_step(), program.abstract_state, batch)
+    assert "pinned_host" in text
+    assert not re.search(r"dot_general.*xf32>", text)
