@@ -186,7 +186,7 @@ def test_a_block_that_permutes_rows_is_planned_in_lock_step():
     assert "__cudnn$fmha" in result.hlo
 
 
-def plain_tower(*settings):
+def plain_tower(*settings, target="h100-2"):
     def loss_fn(layers, x, key):
         for layer in layers:
             x = x + jax.nn.gelu(x @ layer["up"]) @ layer["down"]
@@ -196,7 +196,7 @@ def plain_tower(*settings):
         return [{"up": jnp.zeros((512, 2048)), "down": jnp.zeros((2048, 512))} for _ in range(12)]
 
     config = load_config("optimizer.name=sgd", "optimizer.norm_backend=xla", "layers.remat=full", *settings)
-    return plan(build, loss_fn, config, batch=jax.ShapeDtypeStruct((4, LENGTH, 512), jnp.float32), target="h100-2")
+    return plan(build, loss_fn, config, batch=jax.ShapeDtypeStruct((4, LENGTH, 512), jnp.float32), target=target)
 
 
 @pytest.mark.parametrize("settings", [[], ["pipeline.stages=2", "batch.microbatches=2"]], ids=["scan", "stages"])
@@ -208,5 +208,5 @@ def test_a_plain_models_offloaded_inputs_leave_the_gpus(settings):
 
 
 def test_a_plain_models_offloaded_weights_come_a_layer_at_a_time():
-    kept, offloaded = plain_tower(), plain_tower("zero.offload_params=true")
+    kept, offloaded = (plain_tower(f"zero.offload_params={on}", target="h100-1") for on in ("false", "true"))
     assert kept.bytes_per_device - offloaded.bytes_per_device > 0.75 * offloaded.offloaded_bytes

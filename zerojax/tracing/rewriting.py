@@ -127,25 +127,27 @@ class LayerRunner:
         return evaluator(graph.outputs)
 
     def _alone(self, piece: Piece, outer: Evaluator) -> dict[Value, Any]:
+        flowing = [value for value in piece.inputs if value.is_activation and value.uses_weights]
+        on_host = [value.param for value in piece.inputs if value.param and self._is_on_host(value)]
+
         def layer(arrays: list[Any]) -> list[jax.Array]:
-            inputs = {}
-            for value, array in zip(piece.inputs, arrays, strict=True):
-                if value.sources:
-                    array = self._own_copy(value, array)
-                elif value.is_activation and value.uses_weights:
-                    array = layer_input(array, self.config.offload)
-                inputs[value] = array
+            inputs, masters = dict(zip(piece.inputs, arrays, strict=True)), {x: self.masters[x] for x in on_host}
+            activations = [layer_input(inputs[value], self.config.offload) for value in flowing]
+            if masters:  # or XLA would start all the layers' transfers at the beginning of the step
+                masters, activations = jax.lax.optimization_barrier((masters, activations))
+            inputs |= zip(flowing, activations, strict=True)
+            inputs |= {value: self._own_copy(value, x, masters) for value, x in inputs.items() if value.sources}
             return self._run(piece, inputs, [piece.made[value] for value in piece.results])
 
         results = jax.checkpoint(layer, policy=self._policy(piece))(outer(piece.inputs))
         return dict(zip(piece.results, results, strict=True))
 
-    def _own_copy(self, value: Value, weight: jax.Array) -> jax.Array:
+    def _own_copy(self, value: Value, weight: jax.Array, on_host: Arrays) -> jax.Array:
         """Without the barrier, the partitioner gathers the weight once, outside the checkpoint, and keeps it."""
         if value.param:
             param = self.params[value.param]
-            if self._is_on_host(value):
-                weight = with_grad_sink(param.cast(self.masters[value.param], self.compute_dtype), weight)
+            if value.param in on_host:
+                weight = with_grad_sink(param.cast(on_host[value.param], self.compute_dtype), weight)
             weight = (param.placements.working or param.placements.master).constrain(weight)
         return jax.lax.optimization_barrier(weight)
 
