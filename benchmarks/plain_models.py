@@ -130,7 +130,7 @@ def gpt():
 
 
 def llama():
-    config = trainer_config(["llama3-8b"])
+    config = trainer_config(["llama3-8b", "batch.size=8"])
     model, batch = config.model.spelled_out(), texts(8, 8192)
     built_in = on_h100s("built-in Llama 8B", lambda: Llama(model, nnx.Rngs(0)), language_model_loss, [config], batch)
     plain = on_h100s("plain Llama 8B", lambda: PlainLlama(model), PlainLlama.loss, [config, "layers.remat=full"], batch)

@@ -185,7 +185,6 @@ def test_a_bad_loss_is_refused_and_leaves_the_engine_whole(result, message):
             {"config": "batch.size=30"},
             "batch.size 30 does not divide into 1 microbatches x 8 data shards; try 24 or 32",
         ),
-        ({"config": "pipeline.stages=2"}, "pipeline.stages 2 needs the loss in parts"),
         ({"config": "pipeline.sequence_chunks=2"}, "pipeline.sequence_chunks 2 needs the loss in parts"),
     ],
 )

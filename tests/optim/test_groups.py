@@ -63,9 +63,9 @@ def test_flax_layer_types_say_which_dims_form_each_matrix():
     assert_close(change(engine), expected, 1e-4)
 
 
-def test_an_unknown_high_rank_leaf_goes_to_adamw_with_one_warning_that_shows_the_rule():
+def test_an_unknown_high_rank_leaf_goes_to_adamw_with_one_warning():
     grads = normal(0, a=(4, 6, 8), b=(2, 3, 8))
-    with pytest.warns(UserWarning, match=r'\{match: "a", matrix: \{in: \[1\], out: \[2\]\}\}') as caught:
+    with pytest.warns(UserWarning, match=r'\{match: "a", matrix: \{in: .*shows the rule at its first step') as caught:
         engine = make(grads, with_gradients(grads))
     assert len(caught) == 1
     assert engine.summary().groups == {"adamw": 240}

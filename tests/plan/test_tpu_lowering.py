@@ -70,7 +70,7 @@ def test_a_plain_model_with_its_layers_inputs_offloaded(stages):
     config = load_config(
         f"pipeline.stages={stages}", "layers.remat=full", "layers.offload=true", "zero.min_shard_size=0"
     )
-    program, _ = prepare(case.build, case.loss_fn, config, mesh=mesh)
+    program, _ = prepare(case.build, case.loss_fn, [config, "optimizer.name=sgd"], mesh=mesh)
     rows = NamedSharding(mesh, PartitionSpec(ROW_AXES))
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows), case.batch(0, 4))
     text = lowered(mesh, program.jit_step(), program.abstract_state, batch)
