@@ -2,7 +2,7 @@
 
     python benchmarks/plain_models.py [gpt] [cpu] [llama] [compile]
 
-`gpt` and `llama` compile for eight H100s, and need the gpu-compiler extra. `cpu` and `compile` use eight CPU devices.
+`cpu` uses eight CPU devices. The other rows compile for eight H100s, and need the gpu-compiler extra.
 The exit status is 1 if a row misses a target.
 """
 
@@ -155,22 +155,15 @@ def cpu():
 
 
 def compile_time():
-    def seconds(layers, *settings):
-        config = zerojax.load_config("optimizer.name=adamw", *settings)
-        engine = zerojax.initialize(lambda: GPT(layers, 256, 256, 16), next_token_loss, config)
-        start = time.perf_counter()
-        lowered = engine.lower(texts(8, 16))
-        traced = time.perf_counter()
-        lowered.compile()
-        return traced - start, time.perf_counter() - traced
+    def seconds(layers):
+        start, settings = time.process_time(), ["optimizer.name=adamw", "layers.remat=full"]
+        on_h100s(f"{layers} layers", lambda: GPT(layers, 2048, 32768, 1024), next_token_loss, settings, texts(8, 1024))
+        return time.process_time() - start
 
-    seconds(2)
-    for name, settings in (("as written", AS_WRITTEN), ("with its layers found", [])):
-        shallow, deep = seconds(12, *settings), seconds(48, *settings)
-        times = (f"{trace:.1f} s to trace and {rest:.1f} s to compile" for trace, rest in (shallow, deep))
-        print(f"GPT {name}: 12 layers take {next(times)}; 48 take {next(times)}", flush=True)
-    if sum(deep) > 1.5 * sum(shallow):
-        yield f"48 layers take {sum(deep) / sum(shallow):.1f} times as long as 12, which is more than 1.5"
+    shallow, deep = seconds(12), seconds(48)
+    print(f"12 layers take {shallow:.0f} s of processor time to trace and compile, and 48 take {deep:.0f} s")
+    if deep > 1.5 * shallow:
+        yield f"48 layers take {deep / shallow:.1f} times as long as 12, which is more than 1.5"
 
 
 ROWS = {"gpt": gpt, "cpu": cpu, "llama": llama, "compile": compile_time}

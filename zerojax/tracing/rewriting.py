@@ -7,6 +7,7 @@ small and lets XLA gather the next layer's weights while this one runs.
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
@@ -24,6 +25,10 @@ from zerojax.tracing.autocast import PRODUCTS
 from zerojax.tracing.graph import Evaluator, Graph, Op, Value, sliced_from
 from zerojax.tracing.pieces import Piece, are_the_same
 from zerojax.trees import Arrays, PyTree
+
+# Bytes on a device. The backward pass frees each scan's stacked weights before it makes the next one's gradients, so
+# the copy costs no more than this.
+_LARGEST_STACK = 2**30
 
 
 def shard_by_rows(array: Any, rows: int) -> Any:
@@ -63,9 +68,19 @@ def group_into_scans(pieces: list[Piece], params: ParamSpecs) -> Iterator[list[P
         equal = list(group)
         weights = [values for values in zip(*(piece.inputs for piece in equal), strict=True) if values[0].sources]
         if _carried(equal) is not None and all(_can_be_stacked(values, params) for values in weights):
-            yield equal
+            scans = math.ceil(sum(_bytes_to_stack(values, params) for values in weights) / _LARGEST_STACK)
+            length = math.ceil(len(equal) / max(scans, 1))
+            yield from (equal[start : start + length] for start in range(0, len(equal), length))
         else:
             yield from ([piece] for piece in equal)
+
+
+def _bytes_to_stack(values: tuple[Value, ...], params: ParamSpecs) -> int:
+    """On each device."""
+    if sliced_from(values) or are_the_same(values):
+        return 0
+    held = (params[source.path].placements for value in values for source in value.sources)
+    return sum((each.working or each.master).bytes_per_device(values[0].aval.dtype) for each in held)
 
 
 def _can_be_stacked(values: tuple[Value, ...], params: ParamSpecs) -> bool:
