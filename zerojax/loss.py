@@ -32,7 +32,7 @@ class Loss:
         total: the sum of the loss over whatever is counted.
         count: how many tokens, examples or units of weight that was. It is not differentiated.
         metrics: means over the same things, by name.
-        state: Linen's updated collections, such as `{"batch_stats": ...}`.
+        state: Linen's updated collections, such as `{"batch_stats": ...}`, or Equinox's updated `State`.
     """
 
     total: ArrayLike
@@ -96,7 +96,8 @@ def checked_metrics(metrics: Any) -> dict[str, Any]:
         return {}
     if not isinstance(metrics, Mapping):
         raise ConfigError(
-            f"the loss's metrics should be a dict, such as {{'accuracy': value}}; got a {type(metrics).__name__}"
+            f"the loss's metrics should be a dict, such as {{'accuracy': value}}; got a {type(metrics).__name__}. "
+            "A model's updated state goes in zerojax.Loss(total=, count=, state=)"
         )
     for name in metrics:
         if not isinstance(name, str):

@@ -262,3 +262,10 @@ def test_deepspeeds_pipeline_block_says_how_to_get_a_pipeline():
 )
 def test_torch_adam_brings_pytorchs_default_decay(kind, params, decay):
     assert load_config({"optimizer": {"type": kind, "params": params}}).optimizer.weight_decay == decay
+
+
+@pytest.mark.parametrize("optimizer", [{"params": {"lr": 0.1}}, {"type": "auto", "params": {"lr": "auto"}}])
+def test_an_optimizers_params_need_its_type_from_some_source(optimizer):
+    with pytest.raises(ConfigError, match=r"optimizer.params.lr: is for no optimizer; add optimizer.type"):
+        load_config({"optimizer": optimizer})
+    assert load_config({"optimizer": optimizer}, "optimizer.name=lion").optimizer.name == "lion"

@@ -159,3 +159,14 @@ def test_a_config_cannot_name_python_code(tmp_path):
     with pytest.raises(ConfigError, match="could not determine a constructor"):
         load_config(write(tmp_path, f"seed: !!python/object/apply:os.mkdir [{tmp_path}/made]"))
     assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("name", ["1.10", "1e3", "1_000", "+5"])
+def test_a_file_keeps_the_spelling_of_a_name_that_looks_like_a_number(tmp_path, name):
+    (tmp_path / "c.yaml").write_text(f"run: {{dir: {name}}}\ndata: {{path: [{name}]}}\noptimizer: {{lr: {name}}}")
+    config = load_config(tmp_path / "c.yaml")
+    assert (config.run.dir, config.data.path, config.optimizer.lr) == (name, (name,), float(name))
+
+
+def test_a_count_may_have_an_exponent():
+    assert load_config("run.steps=3e9").run.steps == 3_000_000_000

@@ -81,3 +81,28 @@ def test_gradients_can_be_added_up_in_bfloat16():
     engine = make(WEIGHTS, LOSS, SGD, "precision.accumulate=bfloat16", "batch.microbatches=2")
     engine.step(np.float32([1, 1e-3]))
     assert (engine.params["w"] == -0.5).all()
+
+
+@pytest.mark.parametrize("config", [[], ["precision.compute=bfloat16"]])
+def test_a_float16_accumulator_takes_any_number_of_tokens(config):
+    settings = [SGD, "precision.accumulate=float16", "batch.microbatches=8", *config]
+    engine = make({"w": np.ones(4)}, lambda model, x, key: jnp.mean(x) * model["w"].sum(), *settings)
+    assert engine.step(np.ones(131_072, np.float32))["grad_norm"] == 2.0
+
+
+@pytest.mark.parametrize(("dtype", "most"), [("bfloat16", 16), ("float16", 128)])
+def test_a_narrow_accumulator_is_within_one_percent_up_to_the_limit_that_it_warns_of(dtype, most, recwarn):
+    grads, accumulate = normal(0, w=1000), f"precision.accumulate={dtype}"
+    engine = make({"w": np.zeros(1000)}, with_gradients(grads), SGD, accumulate, f"batch.microbatches={most}")
+    engine.step(np.ones(most, np.float32))
+    assert np.abs(engine.params["w"] / grads["w"] + 1).mean() < 0.01
+    assert not recwarn
+    with pytest.warns(UserWarning, match=f"adds up at most {most} microbatches to within 1%, and a step has 1024"):
+        make(grads, with_gradients(grads), accumulate, "batch.microbatches=1024")
+
+
+def test_a_window_beyond_32_bits_never_ends():
+    engine = make(
+        WEIGHTS, LOSS, SGD, "precision.compute=float16", {"precision.loss_scale": {"window": 3e9, "initial": 4}}
+    )
+    assert [engine.step(ONES)["loss_scale"] for _ in range(2)] == [4, 4]

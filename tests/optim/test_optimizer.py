@@ -164,3 +164,9 @@ def test_make_optimizer_drives_a_sharded_train_state_with_one_compilation(compil
 def test_make_optimizer_refuses_another_tree():
     with pytest.raises(ConfigError, match=r"made for another tree.*differ in b, c"):
         make_optimizer(PARAMS).init({"w": PARAMS["w"], "c": PARAMS["b"]})
+
+
+@pytest.mark.parametrize("name", ["constant", "cosine", "linear", "wsd"])
+def test_lengths_may_be_beyond_32_bits(name):
+    config = load_config({"schedule": {"name": name, "warmup_steps": 4e9}, "run": {"steps": 8e9}})
+    assert jax.jit(make_schedule(config.schedule, config.run.steps))(10**9) == pytest.approx(0.25)

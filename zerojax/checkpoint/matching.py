@@ -6,24 +6,39 @@ from typing import NamedTuple
 
 from zerojax.checkpoint.arrays import MODEL_STATE, StateArray, training
 from zerojax.checkpoint.counts import count_names
-from zerojax.checkpoint.manifest import STATE, WEIGHTS, Training, differences
+from zerojax.checkpoint.manifest import STATE, WEIGHTS, Manifest, Training, differences
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.errors import CheckpointError, format_list
 from zerojax.params.spec import CUSTOM, FROZEN, ParamSpecs
 
 
 class Match(NamedTuple):
-    loaded: list[StateArray]
+    loaded: dict[StateArray, tuple[str, str]]  # with the item and the name that it is saved under
     fresh: list[StateArray]  # made again, as before a first step; an array in neither list stays as it is
     counts: dict[str, str]  # the names of the step counts to read, by parameter
     notes: list[str]
 
 
 def match_arrays(
-    reader: CheckpointReader, arrays: Sequence[StateArray], params: ParamSpecs, weights_only: bool
+    reader: CheckpointReader,
+    arrays: Sequence[StateArray],
+    params: ParamSpecs,
+    former: frozenset[str],
+    weights_only: bool,
 ) -> Match:
-    """Raises unless the checkpoint is of the model that `arrays` belong to."""
-    manifest, notes = reader.manifest, _check_model(reader, arrays, weights_only)
+    """Raises unless the checkpoint is of the model that `arrays` belong to.
+
+    Args:
+        former: the paths that an older checkpoint may have as weights, and that are now state or no array at all.
+    """
+    manifest, former = reader.manifest, former & reader.manifest.arrays[WEIGHTS].keys()
+    moved = {array.name: path for array in arrays if (path := array.name.removeprefix(MODEL_STATE)) in former}
+    weights = {path: record for path, record in manifest.arrays[WEIGHTS].items() if path not in former}
+    state = manifest.arrays[STATE] | {name: manifest.arrays[WEIGHTS][path] for name, path in moved.items()}
+    manifest = manifest.model_copy(update={"arrays": {WEIGHTS: weights, STATE: state}})
+    notes = _check_model(reader.folder, manifest, arrays, weights_only)
+    if settings := sorted(former - set(moved.values())):
+        notes.append(f"settings that were saved as weights keep the model's own values: {format_list(settings, 12)}")
     same_group = {path for path, param in params.items() if manifest.training[path].group == param.update.group}
 
     def is_saved(array: StateArray) -> bool:
@@ -43,12 +58,13 @@ def match_arrays(
     narrowed = {path: param.dtype.name for path, param in params.items() if param.dtype != "float32"}
     if rounded := [path for path in narrowed if saved[path].dtype == "float32"]:
         notes.append(f"rounded to precision.frozen {narrowed[rounded[0]]}: {format_list(rounded, 12)}")
-    return Match(loaded, fresh, counts, notes)
+    where = {x: (WEIGHTS, moved[x.name]) if x.name in moved else (str(x.item), x.name) for x in loaded}
+    return Match(where, fresh, counts, notes)
 
 
-def _check_model(reader: CheckpointReader, arrays: Sequence[StateArray], weights_only: bool) -> list[str]:
+def _check_model(folder: object, manifest: Manifest, arrays: Sequence[StateArray], weights_only: bool) -> list[str]:
     """Returns a note for each part of the model's state that a load of weights alone passes over."""
-    saved = reader.manifest.arrays
+    saved = manifest.arrays
     saved_state = {name: record for name, record in saved[STATE].items() if name.startswith(MODEL_STATE)}
     in_weights, in_state = (
         differences(records, {own.name: own.record for own in arrays if own.is_model and own.item == item}, item)
@@ -56,7 +72,7 @@ def _check_model(reader: CheckpointReader, arrays: Sequence[StateArray], weights
     )
     if in_weights or (in_state and not weights_only):
         fix = "build the model as it was saved" + ("" if in_weights else ", or load with weights_only=True")
-        raise CheckpointError(f"{reader.folder} is of another model; {'; '.join(in_weights + in_state)}; {fix}")
+        raise CheckpointError(f"{folder} is of another model; {'; '.join(in_weights + in_state)}; {fix}")
     return [f"model state that is not loaded, {difference}" for difference in in_state]
 
 

@@ -30,6 +30,7 @@ def restore(
     params: ParamSpecs,
     first_values: Callable[[dict[StateArray, jax.Array], list[StateArray]], list[jax.Array]],
     *,
+    former_parameters: frozenset[str],
     weights_only: bool,
 ) -> Restored:
     """The state in `reader`'s checkpoint. Those of `arrays` that it replaces are deleted, unless this raises.
@@ -38,10 +39,10 @@ def restore(
         arrays: the present state, with None for an array that does not exist yet.
         first_values: makes the arrays that the checkpoint lacks, from the loaded weights.
     """
-    match, arrays = match_arrays(reader, list(arrays), params, weights_only), dict(arrays)
+    match, arrays = match_arrays(reader, list(arrays), params, former_parameters, weights_only), dict(arrays)
     request: dict[str, dict[str, Any]] = {WEIGHTS: {}, STATE: {}}
-    for array in match.loaded:
-        request[str(array.item)][array.name] = local_regions(array.placement)
+    for array, (item, name) in match.loaded.items():
+        request[item][name] = local_regions(array.placement)
     for path, name in match.counts.items():
         mesh = params[path].placements.master.sharding.mesh
         request[STATE][name] = local_regions(replicated(reader.manifest.arrays[STATE][name].shape, mesh))
@@ -55,9 +56,9 @@ def restore(
     # Nothing above has touched the devices. Each old array now goes before its successor comes.
     for array in match.fresh:
         _delete(arrays[array])
-    for array in match.loaded:
+    for array, (item, name) in match.loaded.items():
         _delete(arrays[array])
-        arrays[array] = from_regions(_adapted(array, read[str(array.item)].pop(array.name), params), array.placement)
+        arrays[array] = from_regions(_adapted(array, read[item].pop(name), params), array.placement)
     if match.fresh:
         arrays |= zip(match.fresh, first_values(arrays, match.fresh), strict=True)
     for note in match.notes if reader.hosts.is_leader else ():

@@ -26,6 +26,27 @@ _PASTE_MISTAKES = {
 }
 
 
+class _Spelled:
+    """A number that gives its spelling to a key that takes text, so that `run.dir: 1.10` is not the folder `1.1`."""
+
+    spelling: str
+
+    @classmethod
+    def of(cls, value: Any, spelling: str) -> Any:
+        number = cls(value)  # type: ignore[call-arg]
+        number.spelling = spelling
+        return number
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+class _Float(_Spelled, float): ...
+
+
+class _Int(_Spelled, int): ...
+
+
 class _Loader(yaml.SafeLoader):
     """Reads numbers as YAML 1.2 does, and notes duplicate keys in `problems`.
 
@@ -48,6 +69,12 @@ class _Loader(yaml.SafeLoader):
         node = super().compose_node(parent, index)
         self.depth -= 1
         return node
+
+    def construct_spelled_int(self, node: Any) -> int:
+        return _Int.of(self.construct_yaml_int(node), node.value)
+
+    def construct_spelled_float(self, node: Any) -> float:
+        return _Float.of(self.construct_yaml_float(node), node.value)
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         """Limits the size while merge keys (`<<`) are expanded, since each line with one can double it."""
@@ -77,6 +104,8 @@ _Loader.add_implicit_resolver(
     re.compile(rf"^[-+]?({_INTEGER}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?$"),
     list("-+.0123456789"),
 )
+_Loader.add_constructor(_TAG + "int", _Loader.construct_spelled_int)
+_Loader.add_constructor(_TAG + "float", _Loader.construct_spelled_float)
 
 
 def parse_file(path: Path, problems: list[str]) -> Any:
@@ -135,7 +164,7 @@ def _parse_hjson(text: str, origin: str, problems: list[str]) -> Any:
         return dict(pairs)
 
     try:
-        return hjson.loads(text, object_pairs_hook=section)
+        return hjson.loads(text, object_pairs_hook=section, parse_float=lambda text: _Float.of(text, text))
     except hjson.HjsonDecodeError as error:
         raise ConfigError(
             f"{origin}, line {error.lineno}: not valid JSON: {error.msg}{_paste_hints(text.expandtabs())}"

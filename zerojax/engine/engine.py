@@ -136,7 +136,12 @@ class Engine:
             jax.block_until_ready(self._state)
             arrays, spec = self._arrays_for(program), program.spec
             arrays, since = restoring.restore(
-                reader, arrays, spec.params, program.first_values, weights_only=weights_only
+                reader,
+                arrays,
+                spec.params,
+                program.first_values,
+                former_parameters=spec.adapter.former_parameters,
+                weights_only=weights_only,
             )
             # When each parameter's moments began is a constant of the step, which compiles again if that has changed.
             if any(spec.params[path].update.since != value for path, value in since.items()):

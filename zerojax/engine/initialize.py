@@ -14,7 +14,7 @@ from zerojax.config import ConfigSource, load_config
 from zerojax.config.schema import LayersConfig, OptimizerConfig, PipelineConfig, ScheduleConfig
 from zerojax.engine.batches import resolve_batch
 from zerojax.engine.engine import Engine
-from zerojax.engine.precision import compute_dtype
+from zerojax.engine.precision import check_accumulator, compute_dtype
 from zerojax.engine.program import Program
 from zerojax.engine.spec import StepSpec, param_spec
 from zerojax.engine.summary import summarize
@@ -97,6 +97,7 @@ def prepare(
         mesh = make_mesh(settings.mesh, devices, settings.pipeline.stages)
         avoid_cached_programs_over_gloo(mesh)
     batch, dtype = resolve_batch(settings.batch, mesh), compute_dtype(settings.precision, mesh)
+    check_accumulator(settings.precision, batch.microbatches * settings.pipeline.sequence_chunks)
     with jax.set_mesh(mesh if isinstance(mesh, Mesh) else None):
         if isinstance(mesh, Mesh):
             check_options(settings.compiler, mesh)
@@ -109,6 +110,9 @@ def prepare(
         _check_layers(settings.layers, pipeline.stages, stack)
         shapes = {path: info.shape for path, info in infos.items()}
         layer_paths = group_by_path(shapes, None if stack else settings.layers.path)
+        updates = groups.assign(
+            infos, settings.optimizer, custom=optimizer is not None, others=source.adapter.former_parameters
+        )
         params = {
             path: param_spec(
                 infos[path],
@@ -119,7 +123,7 @@ def prepare(
                 frozen_dtype=settings.precision.frozen,
                 compute_dtype=dtype,
             )
-            for path, update in groups.assign(infos, settings.optimizer, custom=optimizer is not None).items()
+            for path, update in updates.items()
         }
         if optimizer is None:
             rates = run_schedule(settings.schedule, settings.run)

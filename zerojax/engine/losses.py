@@ -66,7 +66,7 @@ class MicrobatchLoss:
             if not self.evaluating:
                 adapter.check_metrics(sums.metrics)
                 return sums, adapter.state_after(model, arrays.state, returned)
-            if by_path(returned):
+            if by_path(returned) and not adapter.equinox_states:
                 warnings.warn(
                     "evaluate's loss returns state, so it seems to run in training mode; give initialize an eval_fn",
                     stacklevel=1,

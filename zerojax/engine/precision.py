@@ -1,5 +1,7 @@
 """The compute dtype, and float16's loss scale, which grows so that small gradients survive and halves on overflow."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,8 @@ from zerojax.sharding.mesh import platform_of
 from zerojax.trees import Arrays
 
 _LARGEST = 2.0**64  # a loss with no gradient would otherwise double it until it is infinite
+_MOST_TERMS = {"bfloat16": 16, "float16": 128}  # up to here, a sum of equal terms is off by less than 1% on average
+_FLOAT16_SUM_SCALE = 256
 
 
 def compute_dtype(config: PrecisionConfig, mesh: Mesh) -> np.dtype:
@@ -18,11 +22,26 @@ def compute_dtype(config: PrecisionConfig, mesh: Mesh) -> np.dtype:
     return jnp.dtype(automatic if config.compute == "auto" else config.compute)
 
 
+def check_accumulator(config: PrecisionConfig, terms: int) -> None:
+    if terms > (most := _MOST_TERMS.get(config.accumulate, terms)):
+        warnings.warn(
+            f"precision.accumulate {config.accumulate} adds up at most {most} microbatches to within 1%, and a step "
+            f"has {terms}. The error grows with their number, and from {16 * most} on the sum can stop growing; use "
+            "float32, or fewer batch.microbatches",
+            stacklevel=4,
+        )
+
+
+def float16_sum_factor(count: jax.Array) -> jax.Array:
+    """Keeps a float16 accumulator in range without a loss scale: it holds the mean gradient times 256 at most."""
+    return _FLOAT16_SUM_SCALE / jnp.maximum(count, _FLOAT16_SUM_SCALE)
+
+
 def first_scale(config: LossScaleConfig) -> Arrays:
     """A static scale has no state, so the config decides it even after a checkpoint is loaded."""
     if not config.dynamic:
         return {}
-    return {"scale": jnp.float32(config.initial), "clean_steps": jnp.int32(0), "patience": jnp.int32(config.hysteresis)}
+    return {"scale": jnp.float32(config.initial), "clean_steps": jnp.int32(0), "patience": _steps(config.hysteresis)}
 
 
 def next_scale(
@@ -32,12 +51,16 @@ def next_scale(
     if not state:
         return state, jnp.bool_(False)
     scale, clean_steps, patience = state["scale"], state["clean_steps"] + applied, state["patience"]
-    grows, shrinks = clean_steps >= config.window, overflowed & (patience <= 1)
+    grows, shrinks = clean_steps >= _steps(config.window), overflowed & (patience <= 1)
     refills = grows | (applied & config.refill_each_step)
     grown = jnp.where(grows, jnp.minimum(2 * scale, _LARGEST), scale)
     after = {
         "scale": jnp.where(shrinks, jnp.maximum(scale / 2, config.minimum), grown),
         "clean_steps": jnp.where(grows | overflowed, 0, clean_steps),
-        "patience": jnp.where(refills, config.hysteresis, jnp.maximum(patience - overflowed, 1)),
+        "patience": jnp.where(refills, _steps(config.hysteresis), jnp.maximum(patience - overflowed, 1)),
     }
     return after, overflowed & (scale > config.minimum)
+
+
+def _steps(count: int) -> jax.Array:
+    return jnp.int32(min(count, np.iinfo(np.int32).max))

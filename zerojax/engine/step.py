@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from zerojax.engine.gradients import accumulate_fn, batch_count
 from zerojax.engine.losses import MicrobatchLoss
-from zerojax.engine.precision import next_scale
+from zerojax.engine.precision import float16_sum_factor, next_scale
 from zerojax.engine.state import State, working_copies
 from zerojax.errors import ConfigError
 from zerojax.kernels.norm import power_sums
@@ -48,6 +48,8 @@ def make_train_step(
             scale = state.loss_scale.get("scale", jnp.float32(scaling.initial))
             count = batch_count(loss, state, batch)
             factor = scale / jnp.where(count > 0, count, 1)
+        elif spec.precision.accumulate == "float16":
+            factor = float16_sum_factor(batch_count(loss, state, batch))
         sums, grads, model_state = accumulate(state, batch, factor)
         means, divisor = _means(sums, _STEP_METRICS), factor * sums.count
 

@@ -1,7 +1,7 @@
 """Takes a model apart into arrays by path, and puts it together again.
 
-Past this module, an NNX module, Linen's variables and a plain pytree all look alike: `params`, which
-are floating-point and may be trained, and `state`, which is every other array.
+Past this module, an NNX module, Linen's variables, an Equinox model and a plain pytree all look alike: `params`,
+which are floating-point and may be trained, and `state`, which is every other array.
 """
 
 import collections
@@ -19,6 +19,7 @@ from flax import nnx
 from flax.core import meta
 
 from zerojax.errors import ConfigError, format_list, nearest
+from zerojax.params import equinox
 from zerojax.params.describing import describe
 from zerojax.params.spec import ParamInfo
 from zerojax.sharding.transfer import Streamed
@@ -50,6 +51,9 @@ class ModelAdapter:
     records: tuple[_LeafRecord, ...]
     structure: jax.tree_util.PyTreeDef
     graph: nnx.GraphDef | None  # of an NNX module, whose `nnx.State` the structure then describes
+    equinox_states: dict[jax.tree_util.PyTreeDef, str]  # the path of each, by its structure
+    # Equinox's settings and running statistics. Version 0.1.0 trained them, so rules and checkpoints may name them.
+    former_parameters: frozenset[str]
 
     def join(self, arrays: ModelArrays) -> Any:
         """The model, in the form it came in, around `arrays`."""
@@ -67,7 +71,7 @@ class ModelAdapter:
         """The model as a loss function gets it."""
         model = self.join(arrays)
         if self.graph is None:
-            return _without_boxes(model)
+            return _without_boxes(equinox.for_inference(model) if evaluating else model)
         if evaluating:
             model.eval()
         return model
@@ -102,19 +106,30 @@ class ModelAdapter:
 
     def state_after(self, model: Any, before: Arrays, returned: PyTree) -> Arrays:
         """The state once the loss has run: what it changed in an NNX module, and what it `returned`."""
-        if returned is None and self.graph is None and any(path.startswith("batch_stats/") for path in before):
+        statistics = ["batch_stats"] * any(path.startswith("batch_stats/") for path in before)
+        statistics += ["Equinox's State"] * any(structure.num_leaves for structure in self.equinox_states)
+        if returned is None and self.graph is None and statistics:
             warnings.warn(
-                "the loss returns no state, so batch_stats will never change; return zerojax.Loss(total=, count=, "
-                "state=updated), or state={} to keep them as they are",
+                f"the loss returns no state, so {statistics[0]} will never change; return zerojax.Loss(total=, "
+                "count=, state=updated), or state={} to keep them as they are",
                 stacklevel=1,
             )
+        if path := self.equinox_states.get(jax.tree.structure(returned)):
+            returned = {path: returned}
+        static = {record.path for record in self.records if record.kind == "static"}
         changed = {}
         if self.graph is not None:  # variables that the loss added, as `sow` does, are not kept
             changed = {path: leaf for path, leaf in by_path(nnx.state(model)).items() if path in before}
         for path, leaf in by_path(returned).items():
             if path in before:
                 changed[path] = leaf
-            elif path.removeprefix("params/") not in self.parameters:  # `mutable=True` returns those too
+            elif path in self.parameters and self.graph is None and not is_linen(model):
+                warnings.warn(
+                    "Loss(state=...) holds parameters, which only the optimizer changes; return the state alone, and "
+                    "keep floating-point state in a collection, as in {'params': ..., 'batch_stats': ...}",
+                    stacklevel=1,
+                )
+            elif path not in static and path.removeprefix("params/") not in self.parameters:  # as `mutable=True` gives
                 known = f"the nearest is {nearest(path, before)[0]}" if before else "it has none"
                 raise ConfigError(
                     f"Loss(state=...) has {path}, which is not in the model's state ({known}); return "
@@ -150,11 +165,15 @@ def split(model: Any) -> tuple[ModelAdapter, ModelArrays]:
             "the model should be an NNX module, Linen's variables, a pytree of arrays, or a function that "
             f"builds one; got a {type(model).__name__}. For a Linen module, pass lambda: module.init(key, x)"
         )
-    records, arrays = [], ModelArrays({}, {})
+    records, arrays, former = [], ModelArrays({}, {}), frozenset[str]()
+    in_modules, in_states = equinox.module_paths(tree), equinox.state_paths(tree)
     for path, leaf, may_train in zip(leaf_paths(tree), leaves, _declared_parameters(tree, graph), strict=True):
         # NNX keeps what is static in its graph. In a plain pytree only a float is taken for an array.
-        if isinstance(leaf, float) or (graph is not None and isinstance(leaf, int)):
+        is_setting = type(leaf) is float and path in in_modules
+        if (isinstance(leaf, float) and not is_setting) or (graph is not None and isinstance(leaf, int)):
             leaf = np.asarray(leaf)
+        if is_setting or path in in_states:
+            may_train, former = False, former | {path}
         if not isinstance(leaf, _ARRAYS):
             records.append(_LeafRecord(path, "static", static=leaf))
         elif may_train and jnp.issubdtype(leaf.dtype, jnp.complexfloating):
@@ -172,7 +191,7 @@ def split(model: Any) -> tuple[ModelAdapter, ModelArrays]:
         raise ConfigError(f"two leaves of the model have the path {format_list(clashes)}; rename one")
     _check_roles(records, arrays, graph is None and is_linen(tree))
     parameters = describe(model, {path: tuple(leaf.shape) for path, leaf in arrays.params.items()})
-    return ModelAdapter(parameters, tuple(records), structure, graph), arrays
+    return ModelAdapter(parameters, tuple(records), structure, graph, equinox.states(tree), former), arrays
 
 
 def _declared_parameters(tree: PyTree, graph: nnx.GraphDef | None) -> list[bool]:

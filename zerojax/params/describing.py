@@ -1,20 +1,25 @@
 """Reads what a model says of its parameters: which are tied, and what their Flax layers do with them."""
 
+import dataclasses
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from flax import nnx
 
+from zerojax.params import equinox
 from zerojax.params.spec import Matrix, MatrixForm, ParamInfo
 from zerojax.sharding.axes import Dim
 from zerojax.trees import leaf_paths
 
 
 def describe(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, ParamInfo]:
-    """Describes each parameter that has an entry in `shapes`. Only an NNX module knows of ties and layer types."""
+    """Describes each parameter that has an entry in `shapes`. Only an NNX module knows of ties."""
     parameters = {path: ParamInfo((path,), shape, (None,) * len(shape), "unknown") for path, shape in shapes.items()}
     if not isinstance(model, nnx.Module):
+        for path in equinox.linear_paths(model) & shapes.keys():
+            last = len(shapes[path]) - 1
+            parameters[path] = dataclasses.replace(parameters[path], form=Matrix((last,), (last - 1,)))
         return parameters
     uses: dict[int, list[tuple[tuple[str, ...], Any, nnx.Variable]]] = {}
     for use in _walk(model, (), ()):

@@ -27,6 +27,9 @@ def translate_optimizer(document: Document) -> None:
     name = document.choice("optimizer.type", _NAMES)
     document.set("optimizer.type", "optimizer.name", name)
     document.defaults({f"optimizer.{key}": value for key, value in _DEFAULTS.get(name, {}).items()})
+    given = [key for key in (*document.unread(), *document.auto) if key.startswith("optimizer.params")]
+    if given and not (name or document.native("optimizer.name")):
+        raise document.error(given[0], f"is for no optimizer; add optimizer.type, one of {', '.join(_NAMES)}")
     name = name or str(document.native("optimizer.name", "muon")).lower()
     for key in _SAME_NAME.get(name, ("weight_decay", "betas", "eps")):
         document.copy(_OPTIMIZER + key, f"optimizer.{key}")

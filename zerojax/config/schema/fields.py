@@ -25,6 +25,11 @@ def _refuse_bool(value: Any) -> Any:
     return value
 
 
+def _read_exponent(value: Any) -> Any:
+    """On the command line `1e3` is text, which Pydantic reads as a float but not as an integer."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,2}", value) else value
+
+
 def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -48,8 +53,8 @@ def _check_slice(value: str) -> str:
 NUMBER = BeforeValidator(_refuse_bool)
 # A plain union reports a bad value once for each member. The tags are blank so that messages can leave them out.
 _ONE_OR_SEVERAL = Discriminator(lambda value: " " if isinstance(value, list | tuple) else "")
-Count = Annotated[int, Field(ge=1), NUMBER]
-CountOrZero = Annotated[int, Field(ge=0), NUMBER]
+Count = Annotated[int, Field(ge=1), NUMBER, BeforeValidator(_read_exponent)]
+CountOrZero = Annotated[int, Field(ge=0), NUMBER, BeforeValidator(_read_exponent)]
 Positive = Annotated[float, Field(gt=0), NUMBER]
 NonNegative = Annotated[float, Field(ge=0), NUMBER]
 BelowOne = Annotated[float, Field(ge=0, lt=1), NUMBER]
