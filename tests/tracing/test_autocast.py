@@ -44,9 +44,10 @@ def in_a_cond(w, x):
         (lambda w, x: jnp.dot(x, w, precision="highest"), [], "f32"),
         (lambda w, x: jnp.einsum("a,b->ab", x[0], x[1]) * w, [], "f32"),
         (in_a_cond, [], "bf16"),
+        (lambda w, x: jax.lax.ragged_dot(x, jnp.stack([w, w.T]), jnp.array([1, 3])), [], "bf16"),
         (lambda w, x: jax.lax.scan(lambda x, _: (x @ w, None), x, length=2)[0], [], "bf16"),
     ],
-    ids=["promoted", "off", "float16", "highest", "outer", "cond", "scan"],
+    ids=["promoted", "off", "float16", "highest", "outer", "cond", "ragged", "scan"],
 )
 def test_a_product_keeps_float32_only_where_it_is_asked_to(product, config, expected):
     engine = make(WEIGHTS, lambda model, x, key: product(model["w"].astype(x.dtype), x).sum(), SGD, BFLOAT16, *config)

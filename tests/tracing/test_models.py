@@ -82,7 +82,7 @@ def check(name, *config, devices):
         ("encoder_decoder", [], "3 from encoder/0 to encoder/2, 4 from decoder/0 to decoder/3; 7 of 7 scanned"),
         ("resnet", ["layers.remat=full"], "2 from ResNetBlock_0 to ResNetBlock_1, ResNetBlock_2, ResNetBlock_3"),
         ("unet", ["zero.offload_params=true"], "3 from down/0 to down/2, 3 from up/0 to up/2"),
-        ("scanned", ["zero.offload_params=true"], "4 from layer 0 of scan 1 to layer 3 of scan 1; 4 of 4 scanned"),
+        ("scanned", ["zero.offload_params=true"], "4 from layers[0] to layers[3]; 4 of 4 scanned"),
         ("nnx_scanned", ["layers.remat=full"], "4 of 4 scanned"),
         ("equinox", [], "4 from blocks/0 to blocks/3; 4 of 4 scanned"),
         ("wrapped", [], "4 from layers/0 to layers/3; 4 of 4 scanned"),

@@ -16,6 +16,7 @@ LAYERS = 4
 MODEL = jax.tree.map(
     lambda x: 0.4 * x, {"lift": normal(9, w=(5, 8)), "h": [normal(i, up=(8, 12), down=(12, 8)) for i in range(LAYERS)]}
 )
+MODEL["h"][0] |= normal(8, gate=8)
 BATCH = normal(10, x=(8, 5))["x"]
 
 
@@ -50,11 +51,22 @@ def with_normalised_weights(index, layer, x):
     return block(jax.tree.map(lambda w: w / jnp.linalg.norm(w), layer), x)
 
 
+def with_a_gate_kept_in_the_first_layer(model, x, key):
+    gate = jnp.tanh(model["h"][0]["gate"])
+    return tower(model, x, block=lambda index, layer, x: x + (block(layer, x) - x) * gate)
+
+
+def with_complex_products(index, layer, x):
+    return block(layer, x) + 0.1 * jnp.fft.irfft(jnp.fft.rfft(x, axis=0) @ layer["up"][:, :8], axis=0)
+
+
 LOSSES = {  # each with the reason for which stages refuse it
     "penalty": (lambda m, x, key: tower(m, x) + 0.1 * sum(jnp.sum(w**2) for w in jax.tree.leaves(m)), None),
     "auxiliary": (with_auxiliary_losses, None),
     "backward differs": (functools.partial(tower, block=lambda i, w, x: block(w, scale_gradient(1 + i, x))), None),
     "derived weights": (functools.partial(tower, block=with_normalised_weights), None),
+    "shared gate": (with_a_gate_kept_in_the_first_layer, None),
+    "complex": (functools.partial(tower, block=with_complex_products), None),
     "reversed": (lambda m, x, key: tower(m | {"h": m["h"][::-1]}, x), None),
     "twice": (lambda m, x, key: tower(m, x) * tower(m, -2 * x), "runs h/0, h/1, h/2, h/3 more than once"),
 }
@@ -140,6 +152,8 @@ def test_a_pattern_names_layers_that_have_no_numbers():
 
     assert "none found; the loss runs as it is written, since no paths differ only in a number" in summary()
     assert "4 from body/a to body/d; 4 of 4 scanned" in summary("layers.path=body/*")
+    with pytest.raises(ConfigError, match="'body' gives no layers that the loss runs one after another"):
+        summary("layers.path=body")
     with pytest.warns(UserWarning, match="layers.remat and layers.offload have no effect"):
         summary("layers.remat=full")
     with pytest.raises(ConfigError, match=r"no layers were found in the loss; set layers.path"):
@@ -172,3 +186,5 @@ def test_a_layer_with_side_effects_runs_once():
         np.asarray(engine.step(BATCH)["loss"])
     jax.effects_barrier()
     assert sorted(calls) == list(range(LAYERS))
+    with pytest.raises(ConfigError, match="it calls io_callback"):
+        lowered("pipeline.stages=2", loss_fn=functools.partial(tower, block=counted), devices=2)

@@ -71,7 +71,7 @@ def accumulate_fn(loss: MicrobatchLoss, lockstep: bool) -> AccumulateFn:
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), first_microbatch(spec, state, batch))
 
         def cut() -> StageCut:
-            return StageCut(*loss.read(*shapes), spec.layer_paths, schedule.stages)
+            return StageCut(*loss.read(*shapes), schedule.stages)
 
         arrays = ModelArrays(weights, state.model)
         return Accumulated(

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from zerojax.engine.losses import rewriting_helps, why_left_as_written
 from zerojax.engine.spec import StepSpec
-from zerojax.errors import format_list
+from zerojax.errors import ConfigError, format_list
 from zerojax.optim import groups
 from zerojax.tracing.cutting import StageCut
 from zerojax.tracing.findings import find_matrix, find_tables, large_constants
 from zerojax.tracing.graph import Graph
+from zerojax.tracing.paths import AUTO
 from zerojax.tracing.pieces import Piece
 from zerojax.tracing.rewriting import group_into_scans
 
@@ -28,11 +29,16 @@ def is_worth_inspecting(spec: StepSpec) -> bool:
 
 
 def inspect(spec: StepSpec, graph: Graph, pieces: list[Piece]) -> Inspection:
-    """Raises if the loss cannot be cut into the pipeline's stages."""
+    """Raises if the loss lacks the layers that the config names, or cannot be cut into the pipeline's stages."""
     _warn_with_matrix_rules(spec, graph)
+    if spec.stack is None and spec.layers.path not in (AUTO, None) and not pieces:
+        raise ConfigError(
+            f"layers.path '{spec.layers.path}' gives no layers that the loss runs one after another; it should match "
+            "each layer, as 'blocks/*' does, or name a stack that the model runs with a scan"
+        )
     lines, staged = [], []
     if spec.stack is None and spec.schedule:
-        staged = StageCut(graph, pieces, spec.layer_paths, spec.schedule.stages).layers
+        staged = StageCut(graph, pieces, spec.schedule.stages).layers
         others = [piece.name for piece in pieces if piece not in staged]
         lines = [f"layers: {_span(staged)}, shared out among the stages"]
         lines += [f"layers on the first or last stage: {format_list(others)}"] if others else []
@@ -69,7 +75,8 @@ def _describe_layers(spec: StepSpec, pieces: list[Piece]) -> str:
         if not reason:
             scanned = sum(len(group) for group in group_into_scans(pieces, spec.params) if len(group) > 1)
             offload = ", inputs in host memory" if spec.layers.offload else ""
-            return f"layers: {found}; {scanned} of {len(pieces)} scanned, remat {spec.layers.remat}{offload}"
+            remat = "dots" if spec.layers.remat == "none" and spec.zero.offload_params else spec.layers.remat
+            return f"layers: {found}; {scanned} of {len(pieces)} scanned, remat {remat}{offload}"
     elif spec.layer_paths.layer_of:
         found, reason = "none found", "it does not run the parts with numbered paths one after another"
     else:

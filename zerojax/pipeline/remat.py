@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.ad_checkpoint
+import jax.numpy as jnp
 
 from zerojax.trees import PyTree
 
@@ -24,8 +25,6 @@ _LAYER_INPUT = "layer_input"
 
 def remat_policy(remat: str, offload: bool) -> Any:
     """The policy for `jax.checkpoint`. With `offload`, it keeps what `layer_input` has marked in host memory."""
-    if not offload:
-        return POLICIES[remat]
     to_host = jax.checkpoint_policies.save_and_offload_only_these_names(
         names_which_can_be_saved=[],
         names_which_can_be_offloaded=[_LAYER_INPUT],
@@ -34,10 +33,17 @@ def remat_policy(remat: str, offload: bool) -> Any:
     )
 
     def policy(primitive: Any, *avals: Any, **params: Any) -> Any:
-        is_input = primitive.name == "name" and params["name"] == _LAYER_INPUT
-        return (to_host if is_input else POLICIES[remat])(primitive, *avals, **params)
+        if offload and primitive.name == "name" and params["name"] == _LAYER_INPUT:
+            return to_host(primitive, *avals, **params)
+        # JAX rounds what it keeps with `reduce_precision`, which fails on complex numbers.
+        is_complex = primitive.name in ("fft", "complex") or any(map(_is_complex, avals))
+        return not is_complex and POLICIES[remat](primitive, *avals, **params)
 
     return policy
+
+
+def _is_complex(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.complexfloating)
 
 
 def layer_input(x: PyTree, offload: bool) -> PyTree:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-PRODUCTS = ("dot_general", "conv_general_dilated")
+PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 # The primitives whose inner jaxprs are ordinary JAX code. A kernel's own products are left as its author wrote them.
 _CALLS = frozenset(
     ["jit", "closed_call", "scan", "while", "cond", "remat2", "custom_jvp_call", "custom_vjp_call", "shard_map"]
@@ -65,15 +65,16 @@ def _rewrite(eqn: Any, dtype: np.dtype) -> list[Any]:
         params = {"new_dtype": target.aval.dtype, "weak_type": target.aval.weak_type, "sharding": None}
         return eqn.replace(primitive=jax.lax.convert_element_type_p, invars=[source], outvars=[target], params=params)
 
-    operands, result = [narrow(variable) for variable in eqn.invars], narrow(eqn.outvars[0])
-    product = eqn.replace(invars=operands, outvars=[result], params=eqn.params | {"preferred_element_type": dtype})
+    operands, result = [narrow(variable) for variable in eqn.invars[:2]], narrow(eqn.outvars[0])
+    params = eqn.params | {"preferred_element_type": dtype}
+    product = eqn.replace(invars=[*operands, *eqn.invars[2:]], outvars=[result], params=params)
     return [*map(cast, eqn.invars, operands), product, cast(result, eqn.outvars[0])]
 
 
 def _should_narrow(eqn: Any, dtype: np.dtype) -> bool:
     if eqn.primitive.name not in PRODUCTS:
         return False
-    dtypes, precision = {variable.aval.dtype for variable in eqn.invars}, eqn.params["precision"]
+    dtypes, precision = {variable.aval.dtype for variable in eqn.invars[:2]}, eqn.params["precision"]
     if jnp.dtype("float32") not in dtypes or not dtypes <= {jnp.dtype("float32"), dtype}:
         return False
     if precision is not None and (not isinstance(precision, tuple) or jax.lax.Precision.HIGHEST in precision):

@@ -7,7 +7,7 @@ keys, are computed again by whichever part needs them. Layers that differ in cod
 
 import collections
 import itertools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import NoReturn
 
 import jax
@@ -15,8 +15,7 @@ import jax.numpy as jnp
 
 from zerojax.errors import ConfigError, format_list
 from zerojax.tracing.graph import Graph, Value
-from zerojax.tracing.paths import LayerPaths
-from zerojax.tracing.pieces import Piece, layer_of
+from zerojax.tracing.pieces import Piece
 
 
 class StageCut:
@@ -29,36 +28,38 @@ class StageCut:
         slot_of: the slot of each value that passes between parts.
     """
 
-    def __init__(self, graph: Graph, pieces: list[Piece], paths: LayerPaths, stages: int) -> None:
+    def __init__(self, graph: Graph, pieces: list[Piece], stages: int) -> None:
         self.graph, self._stages = graph, stages
-        weights = {piece: [x for x in piece.inputs if layer_of(x, paths) in piece.layers] for piece in pieces}
-        self.layers = self._choose_layers(pieces, weights)
+        if callbacks := [op.name for op in graph.ops if op.name in ("pure_callback", "io_callback")]:
+            self._refuse(f"it calls {callbacks[0]}, which JAX cannot run within a stage")
+        self.layers = self._choose_layers(pieces)
         self._check_skips(pieces)
         if moving := [path for path, value in graph.outputs[1].items() if value.uses_weights]:
             self._refuse(f"the loss updates {format_list(moving)} from its activations", "use LayerNorm or GroupNorm")
-        by_shape = [sorted(weights[piece], key=str) for piece in self.layers]
+        by_shape = [sorted(piece.weights, key=str) for piece in self.layers]
         if odd := next((i for i, own in enumerate(by_shape) if [*map(str, own)] != [*map(str, by_shape[0])]), None):
-            self._refuse_shapes(self.layers[0], self.layers[odd], weights)
+            self._refuse_shapes(self.layers[0], self.layers[odd])
         self.stacked = {f"layer weight {i}": values for i, values in enumerate(zip(*by_shape, strict=True))}
         self._own_weights = {value: name for name, values in self.stacked.items() for value in values}
         self.outer = self._find_outer()
         self.slot_of = self._assign_slots()
 
-    def _choose_layers(self, pieces: list[Piece], weights: Mapping[Piece, list[Value]]) -> list[Piece]:
+    def _choose_layers(self, pieces: list[Piece]) -> list[Piece]:
         if not pieces:
             self._refuse("no layers were found in the loss", "set layers.path, or pass a zerojax.Pipeline as the loss")
         repeats = [list(group) for _, group in itertools.groupby(pieces, key=lambda piece: piece.repeat)]
-        layers = max(
-            repeats, key=lambda group: (len(group) > 1, sum(x.size for piece in group for x in weights[piece]))
-        )
+        layers = max(repeats, key=lambda group: (len(group) > 1, sum(x.size for piece in group for x in piece.weights)))
         runs = collections.Counter(layer for piece in pieces for layer in piece.layers)
         if again := {layer.name: None for piece in layers for layer in piece.layers if runs[layer] > 1}:
-            self._refuse(f"the loss runs {format_list(again)} more than once", "run the model once, on all the rows")
+            self._refuse(
+                f"the loss runs {format_list(again)} more than once",
+                "if it calls the model twice, join the inputs and call it once, and otherwise set pipeline.stages to 1",
+            )
         families = {layer.family for layer in layers[0].layers}
         for piece in (piece for piece in pieces if piece not in layers and piece.layers[0].family in families):
             # A single projection of the same family, such as a head, can go before or after the layers.
-            if len(layers) < self._stages or sum(value.aval.ndim > 1 for value in weights[piece]) > 1:
-                self._refuse_shapes(layers[0], piece, weights)
+            if len(layers) < self._stages or sum(value.aval.ndim > 1 for value in piece.weights) > 1:
+                self._refuse_shapes(layers[0], piece)
         if len(layers) < self._stages:
             raise ConfigError(
                 f"pipeline.stages {self._stages} is more than the model's {len(layers)} layers; "
@@ -74,7 +75,11 @@ class StageCut:
                 readers = {owner.get(op) for op in value.consumers} - {piece, following}
                 if readers and value.uses_weights and value.aval.ndim > 1:
                     names = sorted(reader.name if reader else "the code after the layers" for reader in readers)
-                    self._refuse(f"{piece.name} makes a {value} that skips ahead to {format_list(names)}")
+                    self._refuse(
+                        f"{piece.name} makes a {value} that skips ahead to {format_list(names)}",
+                        "if that only gives a term of the loss, reduce it to a scalar right after its layer, and "
+                        "otherwise set pipeline.stages to 1",
+                    )
 
     def _find_outer(self) -> dict[str, Value]:
         """What the rest of the loss makes of the layers' weights, such as a penalty, counts as a weight of its own."""
@@ -126,8 +131,8 @@ class StageCut:
     def passed_on(self, piece: Piece) -> list[Value]:
         return [value for value in piece.results if value in self.slot_of]
 
-    def _refuse_shapes(self, one: Piece, other: Piece, weights: Mapping[Piece, list[Value]]) -> NoReturn:
-        own, others = (collections.Counter(map(str, weights[piece])) for piece in (one, other))
+    def _refuse_shapes(self, one: Piece, other: Piece) -> NoReturn:
+        own, others = (collections.Counter(map(str, piece.weights)) for piece in (one, other))
         first, second = (format_list(a - b, 3) or "no such weight" for a, b in ((own, others), (others, own)))
         self._refuse(f"the layers differ in shape: {one.name} has {first} where {other.name} has {second}")
 

@@ -31,7 +31,7 @@ def find_matrix(param: Value) -> Matrix | None:
             if op.name == "dot_general":
                 summed, batched = (dims[side] for dims in op.eqn.params["dimension_numbers"])
                 kept = [dim for dim in range(value.aval.ndim) if dim not in (*summed, *batched)]
-            elif side == 1 and op.eqn.params["feature_group_count"] == 1:
+            elif side == 1 and op.eqn.params.get("feature_group_count") == 1:
                 kept, summed = (
                     op.eqn.params["dimension_numbers"].rhs_spec[:1],
                     op.eqn.params["dimension_numbers"].rhs_spec[1:],

@@ -5,8 +5,8 @@ its author looped over them.
 """
 
 import dataclasses
-import itertools
 import math
+import posixpath
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ class Source(NamedTuple):
     """A parameter, or the slice of it that one trip of the model's own `scan` reads."""
 
     path: str
-    scan: int | None = None
+    stack: str | None = None  # the name of all that the scan slices
     index: int | None = None  # type: ignore[assignment]
 
 
@@ -124,7 +124,7 @@ class _Builder:
     def __init__(self, paths: LayerPaths) -> None:
         self.ops: list[Op] = []
         self.closed_over: dict[int, Value] = {}
-        self._paths, self._scan_numbers = paths, itertools.count()
+        self._paths = paths
 
     def inline(self, jaxpr: Any, arguments: Sequence[Value]) -> list[Value]:
         inner = getattr(jaxpr, "jaxpr", jaxpr)
@@ -149,7 +149,7 @@ class _Builder:
 
     def _spans_layers(self, inputs: list[Value]) -> bool:
         """Whether a `checkpoint` is around several layers, and not within one."""
-        whole = {source.path for value in inputs for source in value.sources if source.scan is None}
+        whole = {source.path for value in inputs for source in value.sources if source.stack is None}
         return len({self._paths.layer_of.get(path) for path in whole} - {None}) > 1
 
     def _is_over_layers(self, eqn: Any, inputs: list[Value]) -> bool:
@@ -159,21 +159,26 @@ class _Builder:
         )
 
     def _unroll(self, eqn: Any, inputs: list[Value]) -> list[Value]:
-        body, length, number = eqn.params["jaxpr"], eqn.params["length"], next(self._scan_numbers)
+        body, length = eqn.params["jaxpr"], eqn.params["length"]
         carried = sum(outer.aval.ndim == inner.ndim for outer, inner in zip(eqn.outvars, body.out_avals, strict=True))
         first_sliced = _sliced_inputs(eqn).index(True)
         shared, carry = inputs[: first_sliced - carried], inputs[first_sliced - carried : first_sliced]
-        by_trip = {}
+        by_trip, name = {}, self._name({source.path for value in inputs[first_sliced:] for source in value.sources})
         for index in range(length)[:: -1 if eqn.params["reverse"] else 1]:
             slices = []
             for stack, aval in zip(inputs[first_sliced:], body.in_avals[first_sliced:], strict=True):
                 slices += self._add(Op([stack], index=index), [aval])
-                slices[-1].sources = frozenset(Source(source.path, number, index) for source in stack.sources)
+                slices[-1].sources = frozenset(Source(source.path, name, index) for source in stack.sources)
             results = self.inline(body, [*shared, *carry, *slices])
             carry, by_trip[index] = results[:carried], results[carried:]
         stacks = zip(*(by_trip[index] for index in range(length)), strict=True)
         avals = (variable.aval for variable in eqn.outvars[carried:])
         return carry + [self._add(Op(list(stack)), [aval])[0] for stack, aval in zip(stacks, avals, strict=True)]
+
+    def _name(self, paths: set[str]) -> str:
+        """The part of the model that holds these parameters and no others, or else the first of them."""
+        part = posixpath.commonpath([path.strip("/") for path in paths])
+        return part if {x for x in self._paths.may_be_stacked if x.startswith(f"{part}/")} == paths else min(paths)
 
     def _add(self, op: Op, avals: list[Any]) -> list[Value]:
         weights, batch, state = (

@@ -4,6 +4,7 @@ A piece reaches from the first use of its layer's weights to the last, and on ei
 fewest elements are live. In a transformer that point has only the residual stream.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -26,7 +27,8 @@ class Piece:
     layers: tuple[Layer, ...]  # several if a block's modules are numbered apart
     repeat: int  # consecutive pieces whose weights have the same shapes share this number
     ops: list[Op]
-    results: list[Value]  # what it makes that is read outside it
+    results: list[Value] = dataclasses.field(default_factory=list)  # what it makes that is read outside it
+    weights: list[Value] = dataclasses.field(default_factory=list)  # the inputs that are its layers' alone
 
     @property
     def name(self) -> str:
@@ -66,57 +68,72 @@ class _Visit(NamedTuple):
     layer: Layer
     first: int
     last: int
-    shapes: tuple[tuple[int, ...], ...]
+    weights: frozenset[Value]
+
+    @property
+    def label(self) -> Hashable:
+        return self.layer.family, *sorted(value.aval.shape for value in self.weights)
 
 
 def find_pieces(graph: Graph, paths: LayerPaths) -> list[Piece]:
     """The pieces in the order that they run, or none unless there are at least two."""
     anchored = [op for op in graph.ops if op.is_anchored]
-    visits, weight_reads = _find_visits(anchored, paths)
-    if len(visits) < 2:
-        return []
-    cuts = _Cuts(anchored, _live_elements(anchored), weight_reads)
-    segments, start = [], 0
-    for number, (period, count) in enumerate(_repeats([(visit.layer.family, visit.shapes) for visit in visits])):
-        blocks = [visits[first : first + period] for first in range(start, start + period * count, period)]
-        bounds = cuts.around([(block[0].first, block[-1].last) for block in blocks])
-        for block, (begin, end) in zip(blocks, itertools.pairwise(bounds), strict=True):
-            segments.append(Piece(tuple(visit.layer for visit in block), number, anchored[begin:end], []))
-        start += period * count
-    _complete(segments, graph)
-    return segments
-
-
-def layer_of(value: Value, paths: LayerPaths) -> Layer | None:
-    """The one layer of whose weights `value` is made."""
-
-    def of_source(source: Source) -> Layer | None:
-        if source.scan is None:
-            return paths.layer_of.get(source.path)
-        return Layer(f"layer {source.index} of scan {source.scan + 1}", f"scan {source.scan + 1}")
-
-    layers = set(map(of_source, value.sources)) - {None}
-    return layers.pop() if len(layers) == 1 else None
-
-
-def _find_visits(anchored: list[Op], paths: LayerPaths) -> tuple[list[_Visit], list[int]]:
-    """The visits, and the position of every operation that reads weights, a layer's or others."""
     reads = [
         (position, value)
         for position, op in enumerate(anchored)
         for value in op.inputs
         if value.sources and value.size > 1  # a scalar made of weights is a penalty or a gain, and needs no gather
     ]
+    shared = _shared_weights(_find_visits(reads, paths))
+    visits = _find_visits([read for read in reads if read[1].sources not in shared], paths)
+    if len(visits) < 2:
+        return []
+    cuts = _Cuts(anchored, _live_elements(anchored), [position for position, _ in reads])
+    segments, start = [], 0
+    for number, (period, count) in enumerate(_repeats([visit.label for visit in visits])):
+        blocks = [visits[first : first + period] for first in range(start, start + period * count, period)]
+        start += period * count
+        limit = visits[start].first if start < len(visits) else len(anchored)
+        bounds = cuts.around([(block[0].first, block[-1].last) for block in blocks], limit)
+        for block, (begin, end) in zip(blocks, itertools.pairwise(bounds), strict=True):
+            segments.append(Piece(tuple(visit.layer for visit in block), number, anchored[begin:end]))
+    _complete(segments, graph)
+    for piece in segments:
+        piece.weights = [x for x in piece.inputs if _layer_of(x, paths) in piece.layers and x.sources not in shared]
+    return segments
+
+
+def _layer_of(value: Value, paths: LayerPaths) -> Layer | None:
+    """The one layer of whose weights `value` is made."""
+
+    def of_source(source: Source) -> Layer | None:
+        if source.stack is None:
+            return paths.layer_of.get(source.path)
+        return Layer(f"{source.stack}[{source.index}]", f"{source.stack}[*]")
+
+    layers = set(map(of_source, value.sources)) - {None}
+    return layers.pop() if len(layers) == 1 else None
+
+
+def _find_visits(reads: list[tuple[int, Value]], paths: LayerPaths) -> list[_Visit]:
+    """From the weights that the anchored operations read, with their positions."""
     in_layers = []
     for position, group in itertools.groupby(reads, key=lambda read: read[0]):
-        weights = [(layer, value) for _, value in group if (layer := layer_of(value, paths))]
+        weights = [(layer, value) for _, value in group if (layer := _layer_of(value, paths))]
         if len({layer for layer, _ in weights}) == 1:
             in_layers += [(layer, position, value) for layer, value in weights]
     visits = []
     for layer, own in itertools.groupby(in_layers, key=lambda read: read[0]):
         _, positions, values = zip(*own, strict=True)
-        visits.append(_Visit(layer, positions[0], positions[-1], tuple(sorted(x.aval.shape for x in set(values)))))
-    return visits, [position for position, _ in reads]
+        visits.append(_Visit(layer, positions[0], positions[-1], frozenset(values)))
+    return visits
+
+
+def _shared_weights(visits: list[_Visit]) -> set[frozenset[Source]]:
+    """The weights that are read more often than the rest of their layer, such as a position bias kept in the first."""
+    counts = collections.Counter((visit.layer, x) for visit in visits for x in {y.sources for y in visit.weights})
+    fewest = {layer: count for (layer, _), count in counts.most_common()}
+    return {sources for (layer, sources), count in counts.items() if count > fewest[layer]}
 
 
 def _repeats(labels: Sequence[Hashable]) -> list[tuple[int, int]]:
@@ -158,8 +175,8 @@ class _Cuts:
     weight_reads: list[int]
     taken: int = 0  # where the last piece ended
 
-    def around(self, spans: list[tuple[int, int]]) -> list[int]:
-        """The bounds of consecutive pieces that hold these first and last uses of weights."""
+    def around(self, spans: list[tuple[int, int]], limit: int) -> list[int]:
+        """The bounds of consecutive pieces that hold these first and last uses of weights, and end by `limit`."""
         inner = [self._narrowest(last + 1, first) for (_, last), (first, _) in itertools.pairwise(spans)]
         (first, _), (_, last) = spans[0], spans[-1]
         earliest = max([self.taken, *(read + 1 for read in self.weight_reads if read < first)])
@@ -167,9 +184,9 @@ class _Cuts:
         begin, end = self._narrowest(earliest, first), self._narrowest(last + 1, latest)
         if inner:  # the ends are cut like their neighbours, if they have the same operations there
             lead, tail = self._names(inner[0], spans[1][0]), self._names(spans[-2][1] + 1, inner[-1])
-            if first - len(lead) >= earliest and self._names(first - len(lead), first) == lead:
+            if first - len(lead) >= self.taken and self._names(first - len(lead), first) == lead:
                 begin = first - len(lead)
-            if last + 1 + len(tail) <= latest and self._names(last + 1, last + 1 + len(tail)) == tail:
+            if last + 1 + len(tail) <= limit and self._names(last + 1, last + 1 + len(tail)) == tail:
                 end = last + 1 + len(tail)
         self.taken = end
         return [begin, *inner, end]
