@@ -8,8 +8,10 @@ from zerojax.config import Config, load_config
 from zerojax.engine import BlockSums, Engine, Loss, Pipeline, Summary, Unit, initialize
 from zerojax.errors import CheckpointError, ConfigError, DivergedError, PeerError, ZerojaxError
 from zerojax.kernels.norm import global_norm
+from zerojax.metrics import Max, PerRow, Sum
 from zerojax.optim import clip_by_global_norm, make_optimizer
 from zerojax.sharding import gather, shard_rows
+from zerojax.shared import Shared
 
 if TYPE_CHECKING:
     from zerojax import models
@@ -25,8 +27,12 @@ __all__ = [
     "Engine",
     "Loss",
     "Manifest",
+    "Max",
     "PeerError",
+    "PerRow",
     "Pipeline",
+    "Shared",
+    "Sum",
     "Summary",
     "Unit",
     "ZerojaxError",

@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 import jax
-from jax._src import clusters, debugging, distributed, xla_bridge
+from jax._src import clusters, core, debugging, distributed, xla_bridge
 from jax._src import mesh as mesh_context
 from jax._src.cudnn import fused_attention_stablehlo
 from jax.experimental.compilation_cache import compilation_cache
@@ -29,6 +29,10 @@ def cluster_readers() -> dict[str, Any]:
 def mesh_in_context() -> Mesh:
     """The mesh that `jax.set_mesh` has set, or an empty one. Unlike `jax.sharding.get_mesh`, it works under `jit`."""
     return mesh_context.get_concrete_mesh()
+
+
+def is_tracing() -> bool:
+    return not core.trace_state_clean()
 
 
 def backend_has_started() -> bool:

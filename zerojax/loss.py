@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from zerojax.errors import ConfigError
+from zerojax.metrics import by_kind, to_arrays
 from zerojax.trees import PyTree, by_path
 
 LossFn = Callable[[Any, Any, jax.Array], Any]
@@ -31,7 +32,7 @@ class Loss:
     Attributes:
         total: the sum of the loss over whatever is counted.
         count: how many tokens, examples or units of weight that was. It is not differentiated.
-        metrics: means over the same things, by name.
+        metrics: means over the same things, by name, or else each a `Sum`, a `Max` or a `PerRow`.
         state: Linen's updated collections, such as `{"batch_stats": ...}`, or Equinox's updated `State`.
     """
 
@@ -46,16 +47,16 @@ class LossSums(NamedTuple):
 
     total: jax.Array
     count: jax.Array  # type: ignore[assignment]
-    metrics: dict[str, Any]  # each mean times the count
+    metrics: dict[str, Any]  # each mean times the count, and the other kinds as they are
 
     def means(self) -> dict[str, Any]:
-        """`loss` and the metrics; zeros if nothing was counted."""
+        """`loss` and the metrics; the means are zero if nothing was counted."""
         sums = {"loss": self.total, **self.metrics}
-        return jax.tree.map(lambda value: jnp.where(self.count == 0, 0.0, value / self.count), sums)
+        return by_kind(lambda kind, x: x if kind else jnp.where(self.count == 0, 0.0, x / self.count), sums)
 
 
-def to_sums(result: Any, rows: float) -> tuple[LossSums, PyTree]:
-    """The sums and the returned state in a loss function's `result` for `rows` rows."""
+def to_sums(result: Any, rows: int, chunks: int = 1) -> tuple[LossSums, PyTree]:
+    """The sums and the returned state in a loss function's `result` for one of the `chunks` of `rows` rows."""
     if isinstance(result, LossSums):
         return result, None
     if isinstance(result, Loss):
@@ -66,13 +67,11 @@ def to_sums(result: Any, rows: float) -> tuple[LossSums, PyTree]:
         metrics, state = result.metrics, result.state
     else:
         mean, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-        total, count, state = checked_scalar(mean, "the loss", ".mean()") * rows, jnp.float32(rows), None
+        count, state = jnp.float32(rows / chunks), None
+        total = checked_scalar(mean, "the loss", ".mean()") * count
     count = jax.lax.stop_gradient(count)
     # A mean over nothing is usually 0/0, which must not spoil the other microbatches.
-    weighted = jax.tree.map(
-        lambda value: jnp.where(count == 0, 0.0, jnp.asarray(value, jnp.float32) * count),
-        checked_metrics(metrics),
-    )
+    weighted = to_arrays(checked_metrics(metrics), rows, lambda mean: jnp.where(count == 0, 0.0, mean * count))
     return LossSums(total, count, weighted), state
 
 

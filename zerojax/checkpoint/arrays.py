@@ -10,6 +10,7 @@ from zerojax.params.spec import UpdateSpec
 from zerojax.sharding.placement import Placement
 
 APPLIED = "applied_updates"
+AVERAGE = "ema/"  # the prefix of the names of the weights' moving averages
 MODEL_STATE = "model/"  # the prefix of the names of the model's own state
 
 

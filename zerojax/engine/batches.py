@@ -5,17 +5,45 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from zerojax.config.schema import BatchConfig
 from zerojax.errors import ConfigError, format_list
-from zerojax.sharding.axes import ROW_AXES, Dim, partition_spec
+from zerojax.params import equinox
+from zerojax.sharding.axes import DATA, PIPELINE, ROW_AXES, Dim, partition_spec
 from zerojax.sharding.mesh import row_shards
-from zerojax.trees import PyTree, by_path
+from zerojax.sharding.zero import sharded
+from zerojax.shared import Constant, Shared, is_shared, over_rows, rows_of
+from zerojax.trees import PyTree, by_path, leaf_paths
+
+
+def marked(batch: PyTree) -> PyTree:
+    """`batch` with its scalars in a `Shared`, and with only arrays as the leaves of each `Shared`."""
+
+    def mark(node: Any) -> Any:
+        is_scalar = isinstance(node, int | float) or (_is_numeric(node) and not node.shape)
+        return Shared(_as_arrays(node.tree if is_shared(node) else node)) if is_shared(node) or is_scalar else node
+
+    return jax.tree.map(mark, batch, is_leaf=is_shared)
+
+
+def _as_arrays(tree: PyTree) -> PyTree:
+    settings, (leaves, structure) = equinox.module_paths(tree), jax.tree.flatten(tree)
+
+    def convert(path: str, leaf: Any) -> Any:
+        if isinstance(leaf, int | float) and path not in settings:
+            return np.asarray(leaf)
+        if isinstance(leaf, nnx.Module) or hasattr(leaf, "shape") != _is_numeric(leaf):
+            raise ConfigError(f"a Shared should hold a pytree of numeric arrays, but has a {type(leaf).__name__}")
+        return leaf if _is_numeric(leaf) else Constant(leaf)
+
+    return structure.unflatten(map(convert, leaf_paths(tree), leaves))
 
 
 def count_rows(batch: PyTree) -> int:
-    """The length of the first dim, which all the leaves of `batch` must share."""
+    """The length of the first dim, on which all the arrays of a `marked` batch must agree unless they are shared."""
+    batch = rows_of(batch)
     counts = {leaf.shape[0] if _has_rows(leaf) else 0 for leaf in jax.tree.leaves(batch)}
     if len(counts) == 1 and 0 not in counts:
         return counts.pop()
@@ -29,12 +57,15 @@ def count_rows(batch: PyTree) -> int:
             )
             raise ConfigError(
                 f"a batch is a pytree of numeric arrays with rows first, but '{path}' {found}; "
-                "convert it with np.asarray, repeat it for each row, or leave it out"
+                "convert it with np.asarray, wrap it in zerojax.Shared, or leave it out"
             )
     if len(counts) <= 1:
         raise ConfigError("the batch has no rows; pass a pytree of arrays with at least one row")
     shapes = format_list(f"'{path}' has {leaf.shape[0]}" for path, leaf in leaves.items())
-    raise ConfigError(f"the arrays of a batch must have the same number of rows, in their first dim, but {shapes}")
+    raise ConfigError(
+        f"the arrays of a batch must have the same number of rows, in their first dim, but {shapes}; "
+        "wrap what is not rows in zerojax.Shared"
+    )
 
 
 def check_rows(rows: int, config: BatchConfig, mesh: Mesh | AbstractMesh) -> None:
@@ -44,13 +75,14 @@ def check_rows(rows: int, config: BatchConfig, mesh: Mesh | AbstractMesh) -> Non
             f"the batch has {rows} rows but batch.size is {config.size}; pass {config.size} rows, "
             "counted over all processes, or set batch.size to null"
         )
-    unit = config.microbatches * row_shards(mesh)
+    unit = config.microbatches * math.lcm(row_shards(mesh), config.group)
     if rows % unit:
         below = rows // unit * unit
+        groups = f", in groups of {config.group}" if config.group > 1 else ""
         nearby = f"{below} or {below + unit}" if below else unit
         raise ConfigError(
             f"{'batch.size' if config.size else 'a batch of size'} {rows} does not divide into "
-            f"{config.microbatches} microbatches x {row_shards(mesh)} data shards; try {nearby}"
+            f"{config.microbatches} microbatches x {row_shards(mesh)} data shards{groups}; try {nearby}"
         )
 
 
@@ -66,7 +98,7 @@ def resolve_batch(config: BatchConfig, mesh: Mesh | AbstractMesh) -> BatchConfig
                 f"batch.size {config.size} is not batch.rows_per_device {rows} x {microbatches} microbatches x "
                 f"{shards} data shards = {size}; change one of them, or set batch.rows_per_device to null"
             )
-        config = BatchConfig(size=size, microbatches=microbatches)
+        config = BatchConfig(size=size, microbatches=microbatches, group=config.group)
     if config.size is not None:
         check_rows(config.size, config, mesh)
     return config
@@ -75,7 +107,7 @@ def resolve_batch(config: BatchConfig, mesh: Mesh | AbstractMesh) -> BatchConfig
 def global_rows(batch: PyTree, config: BatchConfig, mesh: Mesh) -> int:
     """The rows of all processes together. An array that spans processes already has them all."""
     rows = count_rows(batch)
-    if all(map(_is_global, jax.tree.leaves(batch))) or (rows == config.size and rows % mesh.size):
+    if all(map(_is_global, jax.tree.leaves(rows_of(batch)))) or (rows == config.size and rows % mesh.size):
         return rows  # in a pipeline, a batch.size may be too small to share out; then each process passes all
     if mesh.is_multi_process and rows % len(mesh.local_devices):
         raise ConfigError(
@@ -100,7 +132,7 @@ def row_sharding(rows: int, mesh: Mesh) -> NamedSharding:
 
 
 def place(batch: PyTree, config: BatchConfig, mesh: Mesh) -> PyTree:
-    """`batch` with its rows spread over the devices, or whole on each if they do not divide."""
+    """A `marked` batch with its rows spread over the devices, or whole on each if they do not divide."""
     rows = global_rows(batch, config, mesh)
     sharding = row_sharding(rows, mesh)
 
@@ -116,28 +148,74 @@ def place(batch: PyTree, config: BatchConfig, mesh: Mesh) -> PyTree:
             return jax.make_array_from_process_local_data(sharding, copy, (rows, *leaf.shape[1:]))
         return jax.device_put(copy, sharding)
 
-    return jax.tree.map(put, batch)
+    return jax.tree.map(
+        lambda node: jax.tree.map(lambda leaf: _put_shared(leaf, mesh), node) if is_shared(node) else put(node),
+        batch,
+        is_leaf=is_shared,
+    )
 
 
-def split_microbatches(batch: PyTree, microbatches: int) -> PyTree:
+def shared_sharding(leaf: Any, mesh: Mesh) -> NamedSharding:
+    """A shared array stays sharded if it is, and is otherwise whole on each device."""
+    own = getattr(leaf, "sharding", None)
+    if own is None or own.is_fully_replicated:
+        return NamedSharding(mesh, PartitionSpec())
+    is_on_mesh = isinstance(own, NamedSharding) and own.mesh == mesh
+    return own if is_on_mesh else sharded(leaf.shape, mesh, (DATA, PIPELINE)).unpadded().sharding
+
+
+def _put_shared(leaf: Any, mesh: Mesh) -> Any:
+    dtype: Any = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+    sharding = shared_sharding(leaf, mesh)
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding)
+    if isinstance(leaf, jax.Array) and (_is_global(leaf) or not mesh.is_multi_process):
+        return jax.device_put(leaf.astype(dtype) if leaf.weak_type else leaf, sharding)  # type: ignore[attr-defined]
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        with jax.set_mesh(None):
+            bits = jax.random.key_data(leaf)
+        return jax.random.wrap_key_data(_put_shared(bits, mesh), impl=jax.random.key_impl(leaf))
+    return jax.make_array_from_callback(leaf.shape, sharding, np.array(leaf, dtype).__getitem__)
+
+
+def count_microbatches(rows: int, config: BatchConfig) -> int:
+    """Held-out data ends in a batch of any size, which gets as many microbatches as its groups allow."""
+    if rows % config.group:
+        raise ConfigError(f"the batch's {rows} rows are not whole groups of batch.group {config.group}")
+    return math.gcd(rows // config.group, config.microbatches)
+
+
+def split_microbatches(batch: PyTree, microbatches: int, group: int) -> PyTree:
     """[rows, ...] to [microbatches, rows / microbatches, ...].
 
-    Microbatch m has rows m, m + microbatches, ... Then no row leaves its device, and a microbatch has
+    Microbatch m has the groups m, m + microbatches, ... Then no row need leave its device, and a microbatch has
     the same rows on any number of devices.
     """
 
     def one(leaf: jax.Array) -> jax.Array:
-        stacked = leaf.reshape(len(leaf) // microbatches, microbatches, *leaf.shape[1:]).swapaxes(0, 1)
+        rows, rest = len(leaf) // microbatches, leaf.shape[1:]
+        stacked = leaf.reshape(rows // group, microbatches, group, *rest).swapaxes(0, 1)
+        stacked = stacked.reshape(microbatches, rows, *rest)
         return jax.lax.with_sharding_constraint(stacked, partition_spec(None, Dim.ROWS))
 
-    return jax.tree.map(one, batch)
+    return over_rows(one, batch)
+
+
+def in_batch_order(by_microbatch: jax.Array, config: BatchConfig) -> jax.Array:
+    """From the rows of one microbatch after another, to the order that they had in the batch."""
+    rows, count = len(by_microbatch), count_microbatches(len(by_microbatch), config)
+    grouped = by_microbatch.reshape(count, rows // count // config.group, config.group, *by_microbatch.shape[1:])
+    return grouped.swapaxes(0, 1).reshape(by_microbatch.shape)
+
+
+def _is_numeric(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) or (
+        isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "OSUMm"
+    )
 
 
 def _has_rows(leaf: Any) -> bool:
-    is_array = isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) or (
-        isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUMm"
-    )
-    return is_array and len(leaf.shape) > 0
+    return _is_numeric(leaf) and len(leaf.shape) > 0
 
 
 def _is_global(leaf: Any) -> bool:

@@ -1,24 +1,25 @@
 """A batch's loss and gradients, added up over its microbatches by a scan or by pipeline stages."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from zerojax.engine.batches import count_rows, split_microbatches
+from zerojax.engine.batches import count_microbatches, count_rows, split_microbatches
 from zerojax.engine.losses import MicrobatchLoss
 from zerojax.engine.spec import StepSpec
 from zerojax.engine.state import State
 from zerojax.loss import LossSums
+from zerojax.metrics import among_zeros, combine, neutral, over_per_row
 from zerojax.params.adapters import ModelArrays
 from zerojax.params.spec import ParamSpecs
 from zerojax.pipeline.parts import BoundParts
 from zerojax.pipeline.protocol import Pipeline
 from zerojax.pipeline.schedules import make_schedule
 from zerojax.pipeline.stages import run_stages
+from zerojax.shared import over_rows, rows_of, with_rows
 from zerojax.tracing.autocast import autocast
 from zerojax.tracing.cutting import StageCut
 from zerojax.tracing.staged import run_plain_loss
@@ -88,14 +89,15 @@ def accumulate_fn(loss: MicrobatchLoss, lockstep: bool) -> AccumulateFn:
 
 def first_microbatch(spec: StepSpec, state: State, batch: PyTree) -> tuple[ModelArrays, PyTree, jax.Array]:
     """The arguments that the loss gets for it."""
-    microbatch, key = jax.tree.map(lambda leaf: leaf[0], _microbatches(spec, state, batch))
+    microbatch, key = over_rows(lambda leaf: leaf[0], _microbatches(spec, state, batch))
     return ModelArrays(_weights(spec, state), state.model), microbatch, key
 
 
 def batch_count(loss: MicrobatchLoss, state: State, batch: PyTree) -> jax.Array:
     """The loss's count over the batch. Unless it depends on the weights, XLA keeps nothing else of this pass."""
     run, arrays = loss.rewritten(state.params), ModelArrays(_weights(loss.spec, state), state.model)
-    return jax.lax.map(lambda inputs: run(arrays, *inputs)[0].count, _microbatches(loss.spec, state, batch)).sum()
+    inputs = _microbatches(loss.spec, state, batch)
+    return jax.lax.map(lambda rows: run(arrays, *with_rows(inputs, rows))[0].count, rows_of(inputs)).sum()
 
 
 def _weights(spec: StepSpec, state: State) -> Arrays:
@@ -112,10 +114,10 @@ def _microbatches(spec: StepSpec, state: State, batch: PyTree) -> tuple[PyTree, 
     def cast(leaf: jax.Array) -> jax.Array:
         return leaf.astype(spec.compute_dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
-    # Held-out data ends in a batch of any size, which gets as many microbatches as its rows allow.
-    count = math.gcd(count_rows(batch), spec.batch.microbatches)
+    count = count_microbatches(count_rows(batch), spec.batch)
     keys = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step), count)
-    return split_microbatches(jax.tree.map(cast, batch) if spec.precision.cast_inputs else batch, count), keys
+    batch = over_rows(cast, batch) if spec.precision.cast_inputs else batch
+    return split_microbatches(batch, count, spec.batch.group), keys
 
 
 def _scan_microbatches(
@@ -126,9 +128,8 @@ def _scan_microbatches(
     keys: jax.Array,
 ) -> Accumulated:
     """Adds up what `function` gives for each microbatch, passing the model's state along."""
-    first = jax.tree.map(lambda leaf: leaf[0], (microbatches, keys))
     if len(keys) == 1:
-        return function(model_state, *first)
+        return function(model_state, *over_rows(lambda leaf: leaf[0], (microbatches, keys)))
 
     function = jax.jit(function)  # so that finding the sums' shapes does not trace the loss a second time
 
@@ -138,11 +139,17 @@ def _scan_microbatches(
             for path, grad in grads.items()
         }
 
-    def add(so_far: Accumulated, inputs: tuple[PyTree, jax.Array]) -> tuple[Accumulated, None]:
-        new = function(so_far.model_state, *inputs)
-        sums, grads = jax.tree.map(jnp.add, (so_far.sums, placed(so_far.grads)), (new.sums, placed(new.grads)))
+    def for_microbatch(model_state: Arrays, inputs: tuple[PyTree, jax.Array, jax.Array]) -> Accumulated:
+        rows, key, index = inputs
+        own = function(model_state, with_rows(microbatches, rows), key)
+        return own._replace(sums=over_per_row(lambda array: among_zeros(array, index, len(keys)), own.sums))
+
+    def add(so_far: Accumulated, inputs: tuple[PyTree, jax.Array, jax.Array]) -> tuple[Accumulated, None]:
+        new = for_microbatch(so_far.model_state, inputs)
+        sums, grads = combine((so_far.sums, placed(so_far.grads)), (new.sums, placed(new.grads)))
         return Accumulated(sums, placed(grads), new.model_state), None
 
-    zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), jax.eval_shape(function, model_state, *first))
-    total, _ = jax.lax.scan(add, Accumulated(zeros.sums, placed(zeros.grads), model_state), (microbatches, keys))
+    inputs = rows_of(microbatches), keys, jnp.arange(len(keys))
+    start = neutral(jax.eval_shape(for_microbatch, model_state, jax.tree.map(lambda leaf: leaf[0], inputs)))
+    total, _ = jax.lax.scan(add, Accumulated(start.sums, placed(start.grads), model_state), inputs)
     return total._replace(grads=placed(total.grads))

@@ -146,6 +146,7 @@ def prepare(
             layers=settings.layers,
             batch=batch,
             zero=settings.zero,
+            ema=settings.ema,
             precision=settings.precision,
             compiler=settings.compiler,
             report=settings.report,

@@ -16,6 +16,7 @@ from zerojax.pipeline.protocol import Pipeline
 from zerojax.pipeline.scan import scan_layers
 from zerojax.pipeline.stack import is_under
 from zerojax.sharding.axes import DATA
+from zerojax.shared import unwrapped
 from zerojax.tracing.autocast import autocast, autocast_jaxpr
 from zerojax.tracing.graph import Graph, to_graph
 from zerojax.tracing.pieces import Piece, find_pieces
@@ -31,7 +32,7 @@ class MicrobatchLoss:
 
     def __init__(self, spec: StepSpec, loss_fn: LossFn, *, evaluating: bool) -> None:
         self.spec, self.loss_fn, self.evaluating = spec, loss_fn, evaluating
-        self._jitted = jax.jit(self._on_arrays(loss_fn))
+        self._jitted = jax.jit(self._on_arrays(self._with_unwrapped_batch))
 
     def read(self, arrays: ModelArrays, microbatch: PyTree, key: Any) -> tuple[Graph, list[Piece]]:
         """The loss's graph and its layers. Only the arguments' shapes and dtypes matter."""
@@ -56,6 +57,11 @@ class MicrobatchLoss:
             return runner.run(graph, pieces, graph.bind(arrays, microbatch, key))
 
         return loss if rewriting_helps(spec) else as_written
+
+    def _with_unwrapped_batch(self, model: Any, batch: PyTree, key: jax.Array) -> Any:
+        """A `Pipeline` unwraps the batch for each of its parts."""
+        is_in_parts = isinstance(self.loss_fn, Pipeline) and not self.loss_fn.overrides_call
+        return self.loss_fn(model, batch if is_in_parts else unwrapped(batch), key)
 
     def _on_arrays(self, loss_fn: LossFn) -> ArrayLoss:
         adapter = self.spec.adapter

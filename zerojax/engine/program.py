@@ -1,5 +1,6 @@
 """The engine's jitted functions, which take and return the state as it is stored."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from zerojax.engine.step import Health, make_evaluation_step, make_train_step
 from zerojax.kernels.norm_backends import choose_kernel
 from zerojax.loss import LossFn
 from zerojax.params.adapters import ModelArrays
+from zerojax.params.copies import model_copier
 from zerojax.pipeline.lockstep import GuardedJit, can_deadlock
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.stored import make_stored, pack, shardings, unpack, unpack_resident
@@ -44,12 +46,14 @@ class Program:
         self.placements: State = jax.tree.map(lambda array: array.placement, self.arrays)
         self.model_placements = ModelArrays(self.placements.params, self.placements.model)
         self.abstract_state: State = jax.tree.map(StateArray.abstract, self.arrays)
+        averaged = self.model_placements._replace(params=self.placements.params | self.placements.ema)
+        self.copy_model, self.copy_average = (model_copier(spec.adapter, x) for x in (self.model_placements, averaged))
         self._norm_kernel = choose_kernel(spec.optimizer_config.norm_backend, spec.mesh)
         self._options = compiler_options(spec.compiler, platform_of(spec.mesh))
         self._everywhere = NamedSharding(spec.mesh, PartitionSpec())
-        self.step, self.evaluate = (
+        self.step, self.evaluate, self.evaluate_average = (
             GuardedJit(jit, spec.mesh) if can_deadlock(spec.mesh) else jit(False)
-            for jit in (self.jit_step, self._jit_evaluation)
+            for jit in (self.jit_step, *(functools.partial(self._jit_evaluation, ema) for ema in (False, True)))
         )
 
     def with_spec(self, spec: StepSpec) -> "Program":
@@ -90,8 +94,8 @@ class Program:
         outputs = shardings(self.placements), self._everywhere, self._everywhere
         return jax.jit(step, out_shardings=outputs, donate_argnums=0, compiler_options=self._options or None)
 
-    def _jit_evaluation(self, lockstep: bool) -> jax.stages.Wrapped:
-        evaluation_step = make_evaluation_step(self._evaluation_loss, lockstep)
+    def _jit_evaluation(self, ema: bool, lockstep: bool) -> jax.stages.Wrapped:
+        evaluation_step = make_evaluation_step(self._evaluation_loss, ema, lockstep)
 
         def evaluate(state: State, batch: PyTree) -> dict[str, Any]:
             with tracing_for(self._options):

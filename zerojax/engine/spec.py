@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from zerojax.config.schema import (
     BatchConfig,
     CompilerConfig,
+    EmaConfig,
     LayersConfig,
     OptimizerConfig,
     PrecisionConfig,
@@ -45,6 +46,7 @@ class StepSpec:
     layers: LayersConfig
     batch: BatchConfig  # with `rows_per_device` resolved
     zero: ZeroConfig
+    ema: EmaConfig
     precision: PrecisionConfig
     compiler: CompilerConfig
     report: ReportConfig

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from zerojax.checkpoint.arrays import APPLIED, MODEL_STATE, StateArray
+from zerojax.checkpoint.arrays import APPLIED, AVERAGE, MODEL_STATE, StateArray
 from zerojax.checkpoint.manifest import STATE, WEIGHTS
 from zerojax.engine.precision import first_scale
 from zerojax.engine.spec import StepSpec
@@ -28,6 +28,7 @@ class State(NamedTuple):
     step: jax.Array  # the number of steps so far, skipped ones too
     skipped_in_a_row: jax.Array  # overflows do not count while the loss scale can still fall
     loss_scale: Arrays  # empty unless float16 has a dynamic scale
+    ema: Arrays  # the moving average of each trained parameter, if `ema.decay` is set
 
 
 def first_state(spec: StepSpec, arrays: ModelArrays) -> State:
@@ -44,6 +45,7 @@ def first_state(spec: StepSpec, arrays: ModelArrays) -> State:
         step=jnp.zeros((), jnp.int32),
         skipped_in_a_row=jnp.zeros((), jnp.int32),
         loss_scale=first_scale(spec.precision.loss_scale) if spec.scales_loss else {},
+        ema={} if spec.ema.decay is None else {path: params[path].copy() for path in spec.trained},
     )
 
 
@@ -77,6 +79,10 @@ def describe_state(spec: StepSpec, logical: State) -> State:
         placement = zero_placements(leaf.shape, spec.mesh, spec.zero).master.on_device()
         return StateArray(STATE, MODEL_STATE + path, leaf.dtype, placement)
 
+    def of_average(path: str, leaf: Any) -> Any:
+        """It has no owner, since it outlasts a change of its parameter's optimizer group."""
+        return StateArray(STATE, AVERAGE + path, leaf.dtype, spec.params[path].placements.moments)
+
     def everywhere(name: str, leaf: Any) -> Any:
         return StateArray(STATE, name, leaf.dtype, replicated(leaf.shape, spec.mesh))
 
@@ -92,4 +98,5 @@ def describe_state(spec: StepSpec, logical: State) -> State:
         step=everywhere("step", logical.step),
         skipped_in_a_row=everywhere("skipped_in_a_row", logical.skipped_in_a_row),
         loss_scale={name: everywhere(f"loss_scale/{name}", leaf) for name, leaf in logical.loss_scale.items()},
+        ema={path: of_average(path, leaf) for path, leaf in logical.ema.items()},
     )

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from zerojax.config.schema import BatchConfig
+from zerojax.engine.averaging import next_average, with_averaged_weights
+from zerojax.engine.batches import in_batch_order
 from zerojax.engine.gradients import accumulate_fn, batch_count
 from zerojax.engine.losses import MicrobatchLoss
 from zerojax.engine.precision import float16_sum_factor, next_scale
@@ -14,6 +17,7 @@ from zerojax.errors import ConfigError
 from zerojax.kernels.norm import power_sums
 from zerojax.kernels.norm_backends import Kernel
 from zerojax.loss import LossSums
+from zerojax.metrics import over_per_row, without_kinds
 from zerojax.offload.update import update_in_pieces
 from zerojax.optim.clipping import clip
 from zerojax.optim.optimizer import update_all
@@ -51,7 +55,7 @@ def make_train_step(
         elif spec.precision.accumulate == "float16":
             factor = float16_sum_factor(batch_count(loss, state, batch))
         sums, grads, model_state = accumulate(state, batch, factor)
-        means, divisor = _means(sums, _STEP_METRICS), factor * sums.count
+        means, divisor = _metrics(sums, spec.batch, _STEP_METRICS), factor * sums.count
 
         # Take the norm. The kernel reads the sums as they lie; their divisor is fused into the update.
         grads = {
@@ -77,6 +81,7 @@ def make_train_step(
             step=state.step + 1,
             skipped_in_a_row=jnp.where(applied | scale_may_help, 0, state.skipped_in_a_row + 1),
             loss_scale=loss_scale,
+            ema=next_average(spec, state.ema, params, applied),
         )
 
         metrics = {
@@ -95,17 +100,17 @@ def make_train_step(
     return train_step
 
 
-def make_evaluation_step(loss: MicrobatchLoss, lockstep: bool) -> Callable[[State, PyTree], dict[str, Any]]:
-    accumulate = accumulate_fn(loss, lockstep)
+def make_evaluation_step(loss: MicrobatchLoss, ema: bool, lockstep: bool) -> Callable[[State, PyTree], dict[str, Any]]:
+    spec, accumulate = loss.spec, accumulate_fn(loss, lockstep)
 
     def evaluation_step(state: State, batch: PyTree) -> dict[str, Any]:
-        sums = accumulate(state, batch, 1.0).sums
-        return _means(sums, _EVALUATION_METRICS) | {"count": sums.count}
+        sums = accumulate(with_averaged_weights(spec, state) if ema else state, batch, 1.0).sums
+        return _metrics(sums, spec.batch, _EVALUATION_METRICS) | {"count": sums.count}
 
     return evaluation_step
 
 
-def _means(sums: LossSums, reserved: tuple[str, ...]) -> dict[str, Any]:
+def _metrics(sums: LossSums, config: BatchConfig, reserved: tuple[str, ...]) -> dict[str, Any]:
     if taken := [name for name in sums.metrics if name in reserved]:
         raise ConfigError(f"the loss has a metric named '{taken[0]}', which the engine reports itself; rename it")
-    return sums.means()
+    return without_kinds(over_per_row(lambda array: in_batch_order(array, config), sums.means()))

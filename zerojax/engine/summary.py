@@ -56,7 +56,7 @@ def summarize(program: Program) -> Summary:
         rows.append((name, str(param.shape), update.group, _rate(update), placement, format_bytes(held[path])))
     sizes = {
         "weights": _bytes((arrays.params, arrays.working)),
-        "optimizer": _bytes(arrays.optimizer),
+        "optimizer": _bytes((arrays.optimizer, arrays.ema)),
         "model_state": _bytes(arrays.model),
         "gradients": sum(
             param.placements.accumulator.bytes_per_device(spec.precision.accumulate) for param in spec.trained.values()

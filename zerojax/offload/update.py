@@ -8,7 +8,7 @@ skipped step they make no trips.
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from zerojax.trees import Arrays
 
 _PIECE_ELEMENTS = 2**22  # on a device
 
+T = TypeVar("T")
 _WeightsAndMoments = tuple[jax.Array, ...]
 
 
@@ -59,7 +60,7 @@ def _update_param(
     count: jax.Array,
     applied: jax.Array,
 ) -> _WeightsAndMoments:
-    path, length = param.paths[0], param.shape[0] if param.shape else 1
+    path = param.paths[0]
     stored = [param.placements.master, *[param.placements.moments] * len(arrays[1:])]
 
     def update_piece(start: Any, size: int, arrays: _WeightsAndMoments) -> _WeightsAndMoments:
@@ -73,13 +74,18 @@ def _update_param(
         new = [weight[path] + scales * updates[path], *jax.tree.leaves(after.groups)]
         if param.update.is_per_layer:
             new = [jnp.where(scales != 0, value, was) for value, was in zip(new, old, strict=True)]
-        return tuple(_write_rows(*each, start) for each in zip(arrays, stored, new, strict=True))
+        return tuple(write_rows(*each, start) for each in zip(arrays, stored, new, strict=True))
 
+    return over_pieces(param, update_piece, arrays, applied)
+
+
+def over_pieces(param: ParamSpec, update: Callable[[Any, int, T], T], arrays: T, applied: jax.Array) -> T:
+    """Runs `update(start, size, arrays)` for each piece of `param`, if the step is `applied`."""
     rows = _rows_in_a_piece(param)
-    pieces, left_over = divmod(length, rows)
-    arrays = loop(jnp.where(applied, pieces, 0), pieces, lambda i, now: update_piece(i * rows, rows, now), arrays)
+    pieces, left_over = divmod(param.shape[0] if param.shape else 1, rows)
+    arrays = loop(jnp.where(applied, pieces, 0), pieces, lambda i, now: update(i * rows, rows, now), arrays)
     if left_over:
-        arrays = run_if(applied, lambda _, now: update_piece(pieces * rows, left_over, now), (), arrays)
+        arrays = run_if(applied, lambda _, now: update(pieces * rows, left_over, now), (), arrays)
     return arrays
 
 
@@ -108,7 +114,7 @@ def _rows_in_a_piece(param: ParamSpec) -> int:
     return min(shape[0], 2 ** (rows.bit_length() - 1))  # a TPU moves whole tiles
 
 
-def _write_rows(array: jax.Array, placement: Placement, piece: jax.Array, start: Any) -> jax.Array:
+def write_rows(array: jax.Array, placement: Placement, piece: jax.Array, start: Any) -> jax.Array:
     is_whole = piece.shape == placement.shape
     placement = placement if is_whole else placement.rows(len(piece))
     piece = placement.pack(piece) if placement.host else placement.constrain(piece)

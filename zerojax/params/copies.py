@@ -1,6 +1,6 @@
 """Copies of the weights for the user, which the donation of the engine's buffers leaves readable."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -42,15 +42,15 @@ class Params(Mapping[str, np.ndarray]):
         return f"Params({ {path: self._placements[path].shape for path in self} })"
 
 
-def copy_model(adapter: ModelAdapter, placements: ModelArrays, stored: ModelArrays) -> Any:
-    """The model in the form and dtypes it came in, sharded as the `stored` arrays are where shapes divide."""
+def model_copier(adapter: ModelAdapter, placements: ModelArrays) -> Callable[[ModelArrays], Any]:
+    """From stored arrays to the model in the form and dtypes it came in, sharded as they are where shapes divide."""
 
     def logical(stored: ModelArrays) -> ModelArrays:
         arrays = unpack(placements, stored)
         return _copy(arrays._replace(params=adapter.in_given_dtypes(arrays.params)))
 
-    even = jax.tree.map(Placement.unpadded, placements)
-    return adapter.join(jax.jit(logical, out_shardings=shardings(even))(stored))
+    copy = jax.jit(logical, out_shardings=shardings(jax.tree.map(Placement.unpadded, placements)))
+    return lambda stored: adapter.join(copy(stored))
 
 
 @jax.jit

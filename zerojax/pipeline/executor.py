@@ -20,6 +20,7 @@ from jax.typing import DTypeLike
 
 from zerojax.loops import loop, run_if
 from zerojax.loss import LossSums
+from zerojax.metrics import combine, neutral
 from zerojax.pipeline.schedules import IDLE, Schedule, layers_per_stage
 from zerojax.sharding.axes import Dim
 from zerojax.sharding.hints import constrain, shard_rows
@@ -105,8 +106,8 @@ class Stage(NamedTuple):
             d_outputs=_zero_activations(dx, unit_slots),
             past=_zeros(kept, past_slots, layers, schedule.chunks),
             d_past=_zeros(d_kept, layers, schedule.chunks, dtype=jnp.float32),
-            sums=_zeros(sums),
-            block_sums=_zeros(block_sums),
+            sums=neutral(sums),
+            block_sums=neutral(block_sums),
             d_outer=zero_grads(self.outer, accumulators.outer),
             d_stacked=zero_grads(self.stacked, accumulators.stacked),
         )
@@ -124,7 +125,7 @@ class Stage(NamedTuple):
             earlier = self._earlier_chunks(past, past_slot, index, chunk)
             y, kept, sums = work.block(_get(self.stacked, index), x, earlier, self._first_layer + index, unit)
             inputs = _put(inputs, x if has_backward else None, slot, index, move=to_host)
-            return y, inputs, _put(past, kept, past_slot, index, chunk), _add(block_sums, sums)
+            return y, inputs, _put(past, kept, past_slot, index, chunk), combine(block_sums, sums)
 
         x, inputs, past, block_sums = self._over_layers(unit, layer, (x, carry.inputs, carry.past, carry.block_sums))
 
@@ -132,7 +133,7 @@ class Stage(NamedTuple):
             """The loss's own backward runs at once, so that nothing of it, such as logits, is kept."""
             (outer, x, unit), (sums, d_outer, d_outputs) = inputs, state
             if not has_backward:
-                return _add(sums, work.after(outer, x, unit)), d_outer, d_outputs
+                return combine(sums, work.after(outer, x, unit)), d_outer, d_outputs
 
             def total(trained: Arrays, x: PyTree) -> tuple[jax.Array, LossSums]:
                 own = work.after(outer | trained, x, unit)
@@ -140,7 +141,7 @@ class Stage(NamedTuple):
 
             _, pull_back, own = jax.vjp(total, {path: outer[path] for path in d_outer}, x, has_aux=True)
             grads, dx = pull_back(self.factor)
-            return _add(sums, own), self._accumulate_outer(d_outer, grads), _put(d_outputs, shard_rows(dx), slot)
+            return combine(sums, own), self._accumulate_outer(d_outer, grads), _put(d_outputs, shard_rows(dx), slot)
 
         sums, d_outer, d_outputs = self._on_stage(
             self.schedule.stages - 1, unit, finish, (self.outer, x, unit), (carry.sums, carry.d_outer, carry.d_outputs)

@@ -66,7 +66,7 @@ class GuardedJit:
 
     def _program(self, state: PyTree, batch: PyTree) -> tuple[jax.stages.Lowered, jax.stages.Compiled]:
         leaves, structure = jax.tree.flatten(batch)
-        signature = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+        signature = structure, *((leaf.shape, leaf.dtype, leaf.sharding) for leaf in leaves)
         if signature not in self._programs:
             compiled = (lowered := self._jit(False).lower(state, batch)).compile()
             hlo = compiled.as_text()

@@ -12,8 +12,10 @@ from jax.typing import ArrayLike
 
 from zerojax.errors import ConfigError, format_list
 from zerojax.loss import LossSums, checked_metrics, checked_scalar
+from zerojax.metrics import to_arrays
 from zerojax.pipeline.stack import LayerStack
 from zerojax.sharding import gather, shard_rows
+from zerojax.shared import rows_in, unwrapped
 from zerojax.trees import Arrays, PyTree
 
 # What is folded into a unit's key for each part. Layer i takes `_FIRST_BLOCK + i`.
@@ -57,7 +59,8 @@ class BlockSums:
 
     Attributes:
         total: a scalar that is added to the loss's total, and differentiated with it.
-        metrics: sums by name. They may be arrays, such as a count for each expert.
+        metrics: sums by name. They may be arrays, such as a count for each expert. A `Sum`, a `Max` or a
+            `PerRow` is not divided by the count.
     """
 
     total: ArrayLike = 0.0
@@ -104,7 +107,7 @@ class BoundParts:
         """The output of `unit.layer`, what it keeps if the sequence is cut, and its sums if it returns any."""
         assert unit.layer is not None
         result, sums = _split_off_sums(
-            self._call(self.parts.block, gather(weights), unit, _FIRST_BLOCK + unit.layer, x)
+            self._call(self.parts.block, gather(weights), unit, _FIRST_BLOCK + unit.layer, x), rows_in(unit.whole)
         )
         if self.parts.keeps and not (isinstance(result, tuple) and len(result) == 2):
             raise ConfigError(f"a Pipeline with keeps needs a block that returns (x, kept); got {_describe(result)}")
@@ -129,7 +132,9 @@ class BoundParts:
     def _call(self, function: Callable[..., Any], weights: Arrays, unit: Unit, part: Any, *x: PyTree) -> Any:
         key, streams = jax.random.split(jax.random.fold_in(unit.key, part))
         with self.stack.rebuilt(weights, self.model_state, unit.layer, streams, evaluating=self.evaluating) as model:
-            return function(model, *x, dataclasses.replace(unit, key=key))
+            return function(
+                model, *x, dataclasses.replace(unit, key=key, batch=unwrapped(unit.batch), whole=unwrapped(unit.whole))
+            )
 
 
 def add_block_sums(sums: LossSums, of_blocks: LossSums | None) -> LossSums:
@@ -141,12 +146,12 @@ def add_block_sums(sums: LossSums, of_blocks: LossSums | None) -> LossSums:
     return LossSums(sums.total + of_blocks.total, sums.count, sums.metrics | of_blocks.metrics)
 
 
-def _split_off_sums(result: Any) -> tuple[Any, LossSums | None]:
+def _split_off_sums(result: Any, rows: int) -> tuple[Any, LossSums | None]:
     if not (isinstance(result, tuple) and len(result) > 1 and isinstance(result[-1], BlockSums)):
         return result, None
     *rest, sums = result
     total = checked_scalar(sums.total, "BlockSums.total", ".sum()")
-    metrics = jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), checked_metrics(sums.metrics))
+    metrics = to_arrays(checked_metrics(sums.metrics), rows, lambda total: total)
     return rest[0] if len(rest) == 1 else tuple(rest), LossSums(total, jnp.float32(0), metrics)
 
 

@@ -11,6 +11,7 @@ from zerojax.loss import Loss, to_sums
 from zerojax.pipeline.parts import Parts, add_block_sums
 from zerojax.pipeline.remat import POLICIES
 from zerojax.pipeline.scan import scan_layers
+from zerojax.shared import rows_in
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,7 +48,7 @@ class Pipeline(Parts):
         result, block_sums = scan_layers(self, model, batch, key, remat=self.remat_of(model))
         if block_sums is None:
             return result
-        sums = add_block_sums(to_sums(result, len(jax.tree.leaves(batch)[0]))[0], block_sums)
+        sums = add_block_sums(to_sums(result, rows_in(batch))[0], block_sums)
         mean, metrics = (means := sums.means())["loss"], {name: means[name] for name in sums.metrics}
         if isinstance(result, Loss):
             return Loss(sums.total, sums.count, metrics)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from zerojax.loss import LossSums
+from zerojax.metrics import combine_stacked
 from zerojax.offload.reading import LayerReader
 from zerojax.params.adapters import split
 from zerojax.pipeline.parts import BoundParts, Parts, Unit
@@ -56,5 +57,5 @@ def scan_layers(
         x, sums = jax.lax.scan(layer, x, frozen)
         layers, sums_by_scan = jax.tree.map(lambda leaf: leaf[frozen_layers:], layers), [sums]
     x, sums = jax.lax.scan(layer, x, layers)
-    sums = jax.tree.map(lambda *by_layer: jnp.concatenate(by_layer).sum(0), *sums_by_scan, sums)
+    sums = combine_stacked(jax.tree.map(lambda *by_layer: jnp.concatenate(by_layer), *sums_by_scan, sums))
     return bound.after(outer, x, unit), sums

@@ -17,14 +17,16 @@ from jax.typing import DTypeLike
 
 from zerojax.compat import allow_printing_in_stages
 from zerojax.loss import LossSums, to_sums
+from zerojax.metrics import combine_stacked
 from zerojax.params.spec import ParamSpecs, trained
 from zerojax.pipeline.executor import Accumulators, ResultShapes, Stage, Work
 from zerojax.pipeline.lockstep import STAGES_SCOPE
 from zerojax.pipeline.parts import BoundParts, add_block_sums
 from zerojax.pipeline.schedules import Schedule, layers_per_stage
-from zerojax.pipeline.units import make_unit
+from zerojax.pipeline.units import make_unit, spread_per_row
 from zerojax.sharding.axes import PIPELINE
 from zerojax.sharding.placement import Placement
+from zerojax.shared import rows_of
 from zerojax.trees import Arrays, PyTree
 
 _VMAPPED_STAGES = "vmapped_stages"  # the name of the `vmap` that stands for the pipeline axis in lock-step
@@ -82,7 +84,7 @@ def run_stages(
 
     with jax.named_scope(STAGES_SCOPE):
         *totals, d_stacked = _over_stages(on_a_stage, lockstep)((jnp.arange(schedule.stages), stacked), shared)
-    sums, block_sums, d_outer = jax.tree.map(lambda by_stage: by_stage.sum(0), totals)
+    sums, block_sums, d_outer = combine_stacked(totals)
     d_stacked = {path: _from_stages(grad, summed[path]) for path, grad in d_stacked.items()}
     grads = {path: summed[path].constrain(grad) for path, grad in (d_outer | d_stacked).items()}
     return add_block_sums(sums, block_sums), grads
@@ -92,16 +94,18 @@ def _work(bound: BoundParts, chunks: int, shared: _Shared) -> Work:
     """Each part is jitted so that it is traced once, though the executor calls it in several places."""
     bound = dataclasses.replace(bound, model_state=shared.model_state)
     unit = functools.partial(make_unit, shared.microbatches, shared.keys, chunks)
-    rows = jax.tree.leaves(shared.microbatches)[0].shape[1]
+    count, rows = jax.tree.leaves(rows_of(shared.microbatches))[0].shape[:2]
 
     def before(weights: Arrays, number: jax.Array) -> PyTree:
         return bound.before(weights, unit(number))
 
     def block(weights: Arrays, x: PyTree, past: PyTree, layer: jax.Array, number: jax.Array) -> tuple[Any, ...]:
-        return bound.block(weights, x, dataclasses.replace(unit(number), past=past, layer=layer))
+        y, kept, sums = bound.block(weights, x, dataclasses.replace(unit(number), past=past, layer=layer))
+        return y, kept, spread_per_row(sums, shared.microbatches, count, chunks, number)
 
     def after(weights: Arrays, x: PyTree, number: jax.Array) -> LossSums:
-        return to_sums(bound.after(weights, x, unit(number)), rows / chunks)[0]
+        sums = to_sums(bound.after(weights, x, unit(number)), rows, chunks)[0]
+        return spread_per_row(sums, shared.microbatches, count, chunks, number)
 
     return Work(jax.jit(before), jax.jit(block), jax.jit(after))
 

@@ -28,6 +28,7 @@ from zerojax.plan.report import Plan, advise, gpu_notes
 from zerojax.plan.targets import Target, parse_target
 from zerojax.plan.traffic import overlap, traffic
 from zerojax.sharding.mesh import abstract_mesh, make_mesh
+from zerojax.shared import over_rows
 from zerojax.trees import PyTree
 
 _UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -62,6 +63,7 @@ def plan(
     if missing and settings.precision.compute == "auto":  # an abstract mesh cannot say what its GPUs can do
         settings = load_config(settings, f"precision.compute={half_dtype(hardware.capability)}")
     program, _ = prepare(model, loss_fn, settings, optimizer=optimizer, mesh=mesh)
+    batch = batches.marked(batch)
     batches.check_rows(rows := batches.count_rows(batch), program.spec.batch, mesh)
     if not missing:
         with _on_target(program):
@@ -137,10 +139,15 @@ def _on_target(program: Program) -> Iterator[None]:
 
 
 def _batch_shapes(batch: PyTree, program: Program) -> PyTree:
-    rows = batches.row_sharding(batches.count_rows(batch), program.spec.mesh)
-    return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype), sharding=rows), batch
-    )
+    mesh = program.spec.mesh
+    rows = batches.row_sharding(batches.count_rows(batch), mesh)
+
+    def shape(leaf: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+        return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding)
+
+    all_shared = jax.tree.map(lambda leaf: shape(leaf, batches.shared_sharding(leaf, mesh)), batch)
+    return over_rows(lambda leaf: shape(leaf, rows), all_shared)
 
 
 def _lower(program: Program, batch: PyTree, *, lockstep: bool = False) -> tuple[jax.stages.Lowered, bool]:

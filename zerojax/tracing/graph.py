@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from zerojax.params.adapters import ModelArrays
+from zerojax.shared import rows_of
 from zerojax.tracing.paths import LayerPaths
 from zerojax.trees import PyTree
 
@@ -35,7 +36,7 @@ class Value:
     param: str | None = None  # its path, if it is a parameter itself
     uses_weights: bool = False
     uses_batch: bool = False
-    uses_state: bool = False  # the model's state, or the random key
+    uses_state: bool = False  # the model's state, the random key, or a shared part of the batch
     sources: frozenset[Source] = frozenset()  # if it is made of weights and constants alone, those weights
     is_output: bool = False
     consumers: list["Op"] = dataclasses.field(default_factory=list)
@@ -104,10 +105,10 @@ def to_graph(jaxpr: Any, arguments: tuple[ModelArrays, PyTree, Any], result: PyT
     inputs = (params, state), batch, key = jax.tree.unflatten(jax.tree.structure(arguments), leaves)
     for path, value in params.items():
         value.param, value.uses_weights, value.sources = path, True, frozenset([Source(path)])
-    for value in jax.tree.leaves(batch):
+    for value in jax.tree.leaves(rows_of(batch)):
         value.uses_batch = True
-    for value in [*state.values(), key]:
-        value.uses_state = True
+    for value in [*state.values(), key, *jax.tree.leaves(batch)]:
+        value.uses_state = not value.uses_batch
     builder = _Builder(paths)
     outputs = builder.inline(jaxpr, leaves)
     for value in outputs:

@@ -43,7 +43,7 @@ def keeping_rows_sharded(known: Mapping[Value, Any], rows: int) -> Evaluator:
     """An evaluator under which XLA moves the weights of a product or a look-up, and not its activations."""
 
     def finish(op: Op, result: Any) -> Any:
-        reads_weights = any(value.sources for value in op.inputs) and op.outputs[0].uses_batch
+        reads_weights = not all(value.uses_batch for value in op.inputs[:2]) and op.outputs[0].uses_batch
         return shard_by_rows(result, rows) if reads_weights and op.name in (*PRODUCTS, "gather") else result
 
     return Evaluator(known, finish)

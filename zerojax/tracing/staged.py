@@ -19,6 +19,7 @@ from zerojax.params.spec import CUSTOM, FROZEN, ParamSpec, ParamSpecs, UpdateSpe
 from zerojax.pipeline.stack import LayerStack
 from zerojax.sharding.axes import PIPELINE, Dim
 from zerojax.sharding.zero import ZeroPlacements, zero_placements
+from zerojax.shared import rows_of, with_rows
 from zerojax.tracing.cutting import StageCut
 from zerojax.tracing.graph import Evaluator, Value, sliced_from
 from zerojax.tracing.parts import TracedParts
@@ -62,7 +63,7 @@ def run_plain_loss(
         for name, weight in weights.items()
     }
     stack = LayerStack(adapter, "", len(cut.layers), frozenset(cut.stacked))
-    parts = TracedParts(cut_here, stack, arrays.state, jax.tree.leaves(microbatches)[0].shape[1])
+    parts = TracedParts(cut_here, stack, arrays.state, jax.tree.leaves(rows_of(microbatches))[0].shape[1])
     sums, grads = run_stages(parts, specs, weights, (microbatches, changing))
     if not grads:
         return sums, {}, state_after
@@ -100,9 +101,10 @@ def _states(cut: StageCut, state: Arrays, microbatches: PyTree, keys: jax.Array)
     changing = {path: value for path, value in graph.outputs[1].items() if value is not graph.inputs[0].state[path]}
 
     def advance(before: Arrays, inputs: tuple[PyTree, jax.Array]) -> tuple[Arrays, Arrays]:
-        return Evaluator(graph.bind(ModelArrays({}, state | before), *inputs))(changing), before
+        known = graph.bind(ModelArrays({}, state | before), with_rows(microbatches, inputs[0]), inputs[1])
+        return Evaluator(known)(changing), before
 
-    last, by_microbatch = jax.lax.scan(advance, {path: state[path] for path in changing}, (microbatches, keys))
+    last, by_microbatch = jax.lax.scan(advance, {path: state[path] for path in changing}, (rows_of(microbatches), keys))
     return state | last, by_microbatch
 
 

@@ -17,7 +17,7 @@ from zerojax.config.schema.engine import (
 )
 from zerojax.config.schema.fields import NUMBER, Section
 from zerojax.config.schema.model import LoraConfig, ModelConfig
-from zerojax.config.schema.optimizer import MuonConfig, NormBackend, OptimizerConfig, Rule, ScheduleConfig
+from zerojax.config.schema.optimizer import EmaConfig, MuonConfig, NormBackend, OptimizerConfig, Rule, ScheduleConfig
 from zerojax.config.schema.trainer import CheckpointConfig, DataConfig, EvalConfig, RunConfig, SampleConfig
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "CompilerConfig",
     "Config",
     "DataConfig",
+    "EmaConfig",
     "EvalConfig",
     "LayersConfig",
     "LoraConfig",
@@ -62,6 +63,7 @@ class Config(Section):
     compiler: CompilerConfig = CompilerConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
+    ema: EmaConfig = EmaConfig()
     report: ReportConfig = ReportConfig()
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()

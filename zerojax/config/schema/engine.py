@@ -67,6 +67,9 @@ class BatchConfig(Section):
     microbatches: Count = 1
     """Each batch is split into this many microbatches, whose gradients are accumulated before one update. More
     microbatches need less memory for activations."""
+    group: Count = 1
+    """This many consecutive rows [always share a microbatch](loops.md#rows-that-belong-together), such as the chosen
+    and the rejected answer to one prompt."""
     rows_per_device: Count | None = None
     """Each device processes this many rows in one microbatch. If `batch.size` is unset, it is computed from this;
     otherwise `batch.microbatches` is. Either way, the training result can then depend on the number of devices."""

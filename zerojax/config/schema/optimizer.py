@@ -115,6 +115,14 @@ class OptimizerConfig(Section):
     learning rate, weight decay or optimizer."""
 
 
+class EmaConfig(Section):
+    """An exponential moving average of the weights."""
+
+    decay: Fraction | None = None
+    """After each applied update, the [average](loops.md#a-moving-average-of-the-weights) becomes `decay` times itself
+    plus 1 - `decay` times the weights. If this is null, no average is kept."""
+
+
 class ScheduleConfig(Section):
     """The learning-rate schedule: an optional delay, then a warm-up, then a decay."""
 
