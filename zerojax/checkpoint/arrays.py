@@ -1,6 +1,8 @@
 """The record of one array of the training state. Its name in a checkpoint depends on neither layout nor grouping."""
 
+import collections
 import dataclasses
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
@@ -27,11 +29,38 @@ class StateArray:
 
     @property
     def record(self) -> ArrayRecord:
-        return ArrayRecord(shape=self.placement.shape, dtype=self.dtype.name)
+        plain = self.plain()
+        return ArrayRecord(shape=plain.placement.shape, dtype=plain.dtype.name)
+
+    @property
+    def is_key(self) -> bool:
+        return jax.dtypes.issubdtype(self.dtype, jax.dtypes.prng_key)
+
+    def plain(self) -> "StateArray":
+        """The array as a checkpoint holds it. NumPy has no dtype for random keys, so they are saved as their bits."""
+        if not self.is_key:
+            return self
+        bits = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(self.placement.shape, self.dtype))
+        placement = dataclasses.replace(self.placement, shape=bits.shape)
+        return dataclasses.replace(self, dtype=bits.dtype, placement=placement)
+
+    def to_plain(self, value: jax.Array) -> jax.Array:
+        return jax.random.key_data(value) if self.is_key else value
+
+    def from_plain(self, value: jax.Array) -> jax.Array:
+        return jax.random.wrap_key_data(value, dtype=self.dtype) if self.is_key else value  # type: ignore[arg-type]
 
     def abstract(self) -> jax.ShapeDtypeStruct:
         """Its shape, dtype and sharding as it is stored."""
         return jax.ShapeDtypeStruct(self.placement.stored_shape, self.dtype, sharding=self.placement.stored_sharding)
+
+
+def with_unique_names(arrays: Iterable[StateArray]) -> Iterator[StateArray]:
+    """Two leaves can have one path, as in `{"a/b": x, "a": {"b": y}}`. The second is then named `a/b#2`."""
+    seen: collections.Counter[str] = collections.Counter()
+    for array in arrays:
+        seen[array.name] += 1
+        yield array if seen[array.name] == 1 else dataclasses.replace(array, name=f"{array.name}#{seen[array.name]}")
 
 
 def training(update: UpdateSpec) -> Training:

@@ -7,7 +7,6 @@ folder is deleted. A folder with a marker is ignored. A folder without one is ei
 
 import contextlib
 import itertools
-import json
 import logging
 import os
 import pathlib
@@ -17,11 +16,12 @@ from collections.abc import Iterator
 from etils import epath
 
 from zerojax.checkpoint import manifest as manifests
-from zerojax.checkpoint.manifest import WEIGHTS, Manifest
+from zerojax.checkpoint.manifest import REPAIR, WEIGHTS, Manifest
 from zerojax.compat import forget_listings
 from zerojax.errors import CheckpointError, ZerojaxError
 
 MANIFEST = "manifest.json"
+ABANDONED = "abandoned"
 _MARKER = ".incomplete"
 _NAME = re.compile(r"(0|[1-9]\d*)(?:\.([1-9]\d*))?")  # the step, then its generation: how often it was overwritten
 _log = logging.getLogger("zerojax")
@@ -59,7 +59,7 @@ def resolve(directory: PathLike) -> epath.Path:
 
 def complete_folders(root: epath.Path) -> dict[int, epath.Path]:
     """Returns the newest complete folder of each step, in the order of the steps."""
-    return {step: root / name for step, _, name in _committed_folders(root)}
+    return {step: root / name for step, _, name in committed_folders(root)}
 
 
 def find(root: epath.Path, step: int | None) -> epath.Path:
@@ -80,39 +80,38 @@ def find(root: epath.Path, step: int | None) -> epath.Path:
 def open_folder(folder: epath.Path) -> Manifest:
     """Reads a step's manifest, and checks that every file that it lists is there with the right size."""
     found = _file_sizes(folder)
-    fix = "restore it from a copy, or delete that step's folder to fall back on an earlier one"
     if MANIFEST not in found:
-        raise CheckpointError(f"{folder / MANIFEST} is missing; {fix}")
+        raise CheckpointError(f"{folder / MANIFEST} is missing; {REPAIR}")
     manifest = manifests.parse((folder / MANIFEST).read_bytes(), folder / MANIFEST)
     if folder.name.partition(".")[0] != str(manifest.step):
         raise CheckpointError(f"{folder} holds step {manifest.step}; give it its own name back, or move it away")
     for name, size in manifest.files.items():
         if found.get(name) != size:
             fault = f"has {found[name]} bytes, not {size}" if name in found else "is missing"
-            raise CheckpointError(f"{folder / name} {fault}; {fix}")
+            raise CheckpointError(f"{folder / name} {fault}; {REPAIR}")
     return manifest
 
 
 def begin(root: epath.Path, step: int) -> epath.Path:
     """Creates a folder for `step`, marked as incomplete. An earlier save of that step stays until the commit."""
     root.mkdir(parents=True, exist_ok=True)
-    for marker in _list_names(root):  # left by interrupted saves and deletions
+    for marker in list_names(root):  # left by interrupted saves and deletions
         if marker.endswith(_MARKER) and _NAME.fullmatch(name := marker.removesuffix(_MARKER)):
             discard(root / name)
-    earlier = [generation for other, generation, _ in _committed_folders(root) if other == step]
-    taken = _list_names(root)  # includes the user's own files
+    earlier = [generation for other, generation, _ in committed_folders(root) if other == step]
+    taken = list_names(root)  # includes the user's own files
     names = (
         f"{step}.{generation}" if generation else str(step) for generation in itertools.count(max(earlier, default=0))
     )
     folder = root / next(name for name in names if name not in taken)
-    _write(_marker(folder), "")
+    write_durably(_marker(folder), b"")
     folder.mkdir()
     return folder
 
 
 def has_marker(folder: epath.Path) -> bool:
     """Whether this process sees the marker that `begin` wrote. An object store would not show the empty folder."""
-    return _marker(folder).name in _list_names(folder.parent)
+    return _marker(folder).name in list_names(folder.parent)
 
 
 def commit(folder: epath.Path, manifest: Manifest) -> None:
@@ -122,25 +121,24 @@ def commit(folder: epath.Path, manifest: Manifest) -> None:
         parents = {str(parent) for file in sizes for parent in epath.Path(file).parents}
         for name in [*sizes, *parents]:
             _sync(folder / name)
-    _write(folder / MANIFEST, json.dumps(manifest.model_dump() | {"files": sizes}, indent=1))
+    write_durably(folder / MANIFEST, manifests.serialize(manifest.model_copy(update={"files": sizes})))
     _marker(folder).unlink()
     _sync(folder.parent)
 
 
-def prune(root: epath.Path, step: int, keep: int | None) -> None:
-    """Removes overwritten checkpoints, and all but the newest `keep` of the steps up to and including `step`."""
-    current = complete_folders(root)
-    old = [other for other in current if other <= step][:-keep] if keep else []
-    for other, _, name in _committed_folders(root):
-        if (other in old or name != current[other].name) and _has_valid_manifest(root / name):
-            discard(root / name)
+def abandon_after(root: epath.Path, step: int) -> list[epath.Path]:
+    """Marks the checkpoints after `step` so that they are neither loaded nor removed, and returns their folders."""
+    later = [root / name for other, _, name in committed_folders(root) if other > step]
+    for folder in later:
+        write_durably(folder / ABANDONED, f"The run went back to step {step}. This folder can be deleted.\n".encode())
+    return later
 
 
 def discard(folder: epath.Path) -> None:
     """Deletes a step's folder, or unlinks it if it is a symlink. A failure harms no checkpoint, so it only warns."""
     try:
         if not has_marker(folder):
-            _write(_marker(folder), "")
+            write_durably(_marker(folder), b"")
         if not is_remote(folder) and pathlib.Path(folder).is_symlink():
             pathlib.Path(folder).unlink()
         elif folder.exists():
@@ -148,14 +146,6 @@ def discard(folder: epath.Path) -> None:
         _marker(folder).unlink()
     except Exception as error:
         _log.warning("could not remove %s: %s", folder, error)
-
-
-def _has_valid_manifest(folder: epath.Path) -> bool:
-    try:
-        manifests.parse((folder / MANIFEST).read_bytes(), folder)
-    except (CheckpointError, OSError):
-        return False
-    return True
 
 
 @contextlib.contextmanager
@@ -170,19 +160,20 @@ def as_checkpoint_error(context: str) -> Iterator[None]:
         raise CheckpointError(f"{context}: {cause}") from None if isinstance(error, ZerojaxError) else error
 
 
-def _committed_folders(root: epath.Path) -> list[tuple[int, int, str]]:
+def committed_folders(root: epath.Path) -> list[tuple[int, int, str]]:
     """Returns `(step, generation, name)` for each checkpoint folder that has no marker, oldest first."""
-    names = _list_names(root)
+    names = list_names(root)
     matches = (match for name in names if name + _MARKER not in names and (match := _NAME.fullmatch(name)))
     return sorted((int(match[1]), int(match[2] or 0), match[0]) for match in matches if _is_checkpoint(root / match[0]))
 
 
 def _is_checkpoint(folder: epath.Path) -> bool:
-    """Tells a checkpoint, even a damaged one, from a user's folder that happens to have a number as its name."""
-    return (folder / MANIFEST).exists() or (folder / WEIGHTS / "_METADATA").exists()
+    """Tells a checkpoint, even a damaged one, from an abandoned one and from a user's folder named by a number."""
+    has_parts = (folder / MANIFEST).exists() or (folder / WEIGHTS / "_METADATA").exists()
+    return has_parts and not (folder / ABANDONED).exists()
 
 
-def _list_names(root: epath.Path) -> set[str]:
+def list_names(root: epath.Path) -> set[str]:
     forget_listings(root)
     return {path.name for path in root.iterdir()} if root.is_dir() else set()
 
@@ -203,8 +194,8 @@ def _file_sizes(folder: epath.Path) -> dict[str, int]:
     return dict(sorted(below(folder, "")))
 
 
-def _write(path: epath.Path, text: str) -> None:
-    path.write_text(text)
+def write_durably(path: epath.Path, contents: bytes) -> None:
+    path.write_bytes(contents)
     _sync(path)
     _sync(path.parent)
 

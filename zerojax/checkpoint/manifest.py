@@ -1,5 +1,6 @@
 """The schema of `manifest.json`, which lists what a checkpoint contains."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,8 @@ from zerojax.errors import CheckpointError, format_list
 FORMAT_VERSION = 1
 WEIGHTS = "weights"
 STATE = "state"
+ATTACHMENTS = "attachments"
+REPAIR = "restore it from a copy, or delete that step's folder to fall back on an earlier one"
 
 
 class ArrayRecord(pydantic.BaseModel, frozen=True):
@@ -35,23 +38,45 @@ class Manifest(pydantic.BaseModel, frozen=True):
     Attributes:
         step: how many times `Engine.step` had been called.
         rows_seen: the total number of rows in those steps' batches, which is the position in the data.
+        applied_updates: how many of those steps were not skipped. None if an older version saved it.
         config: the engine's whole config.
         extra: what the caller passed to `Engine.save`.
         arrays: the shape, dtype and checksum of each array, by item (`weights` or `state`) and then by name.
         training: each parameter's optimizer group and frozen layers.
         tables: the parameters that the loss was seen to use as embeddings, which Muon leaves to AdamW.
+        attachments: the SHA-256 of each file that the caller passed to `Engine.save`.
         files: the size in bytes of every other file.
+        digest: the SHA-256 of all the other fields. None if an older version saved it.
     """
 
     format_version: int = FORMAT_VERSION
     step: pydantic.NonNegativeInt
     rows_seen: pydantic.NonNegativeInt
+    applied_updates: pydantic.NonNegativeInt | None = None
     config: dict[str, Any]
     extra: Any = None
     arrays: dict[str, dict[str, ArrayRecord]]
     training: dict[str, Training]
     tables: tuple[str, ...] = ()
+    attachments: dict[str, str] = {}
     files: dict[str, int] = {}
+    digest: str | None = None
+
+    @property
+    def updates(self) -> int:
+        """`applied_updates`, or the step where that is not recorded."""
+        return self.step if self.applied_updates is None else self.applied_updates
+
+
+def serialize(manifest: Manifest) -> bytes:
+    fields = json.loads(json.dumps(manifest.model_dump()))
+    return json.dumps(fields | {"digest": _digest(fields)}, indent=1).encode()
+
+
+def _digest(fields: Mapping[str, Any]) -> str:
+    """It covers the values and not the text, so a change of line endings or indentation is no damage."""
+    others = {name: value for name, value in fields.items() if name != "digest"}
+    return hashlib.sha256(json.dumps(others, sort_keys=True).encode()).hexdigest()
 
 
 def parse(text: str | bytes, origin: object) -> Manifest:
@@ -63,11 +88,14 @@ def parse(text: str | bytes, origin: object) -> Manifest:
                 f"{origin} has format version {version}, and this zerojax reads up to version {FORMAT_VERSION}; "
                 "upgrade zerojax"
             )
+        # The two fields came together, so a manifest with only one of them has lost the other.
+        if fields.keys() & {"digest", "applied_updates"} and fields.get("digest") != _digest(fields):
+            raise ValueError("its contents do not match its digest")
         manifest = Manifest.model_validate(fields)
         if manifest.arrays.keys() != {WEIGHTS, STATE} or manifest.training.keys() != manifest.arrays[WEIGHTS].keys():
             raise ValueError("its tables of arrays do not agree")
     except (ValueError, KeyError, TypeError) as error:
-        raise CheckpointError(f"{origin} is damaged: {' '.join(str(error).split())[:200]}") from None
+        raise CheckpointError(f"{origin} is damaged: {' '.join(str(error).split())[:200]}; {REPAIR}") from None
     return manifest
 
 

@@ -85,7 +85,7 @@ def create(folder: epath.Path) -> None:
 
 def write(folder: epath.Path, arrays: Mapping[str, Pieces], leader: int) -> None:
     """Writes this process's pieces into the existing `folder`. Orbax refuses arrays with no elements."""
-    tree = {_key(name): pieces for name, pieces in arrays.items() if math.prod(pieces.shape)}
+    tree = {_key(name): _storable(pieces) for name, pieces in arrays.items() if math.prod(pieces.shape)}
     _handler(leader).save(folder, args=ocp.args.PyTreeSave(tree))
 
 
@@ -104,6 +104,14 @@ def read(folder: epath.Path, regions: Mapping[str, Collection[Region]]) -> dict[
     arguments = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), restore_args=wanted, partial_restore=True)
     tree = _handler(jax.process_index()).restore(folder, args=arguments)
     return {name: tree[_key(name)] for name in regions}
+
+
+def _storable(pieces: Pieces) -> Pieces:
+    """TensorStore lacks some of the one-byte dtypes, and may change the unused bits of those that are narrower."""
+    if pieces.dtype.itemsize > 1 or (hasattr(ts, pieces.dtype.name) and jax.dtypes.itemsize_bits(pieces.dtype) == 8):
+        return pieces
+    values = {region: piece.view(np.uint8) for region, piece in pieces.values.items()}
+    return dataclasses.replace(pieces, dtype=np.dtype(np.uint8), values=values)
 
 
 def _aligned_empty(region: Region, dtype: np.dtype) -> np.ndarray:

@@ -20,7 +20,11 @@ class Pieces:
 
 def checksum(pieces: Iterable[np.ndarray]) -> int:
     """Sums the elements' bit patterns modulo 2**32. Unlike a CRC, this does not depend on how the array is sharded."""
-    return sum(int(piece.view(f"u{min(piece.itemsize, 8)}").sum(dtype=np.uint32)) for piece in pieces) % 2**32
+    return sum(int(_bits(piece).sum(dtype=np.uint32)) for piece in pieces) % 2**32
+
+
+def _bits(piece: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(piece).view("u8") if piece.itemsize > 8 else piece.view(f"u{piece.itemsize}")
 
 
 def combine_checksums(checksums: Iterable[Mapping[str, Mapping[str, int]]], item: str, name: str) -> int:

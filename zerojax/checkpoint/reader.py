@@ -1,15 +1,17 @@
 """Reads each process's shards of a checkpoint into host memory, and verifies their checksums across processes."""
 
 import dataclasses
+import hashlib
 import math
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
 from zerojax.checkpoint import background, directory
-from zerojax.checkpoint.manifest import Manifest
+from zerojax.checkpoint.manifest import ATTACHMENTS, REPAIR, Manifest
 from zerojax.checkpoint.pieces import checksum, combine_checksums
 from zerojax.checkpoint.writer import TRANSFER_SECONDS
 from zerojax.errors import CheckpointError, format_list
@@ -47,6 +49,11 @@ class CheckpointReader:
 
         return background.submit(open_together).result()
 
+    @classmethod
+    def open_alone(cls, path: directory.PathLike, step: int | None) -> "CheckpointReader":
+        """For this process only, whatever the others are doing."""
+        return cls.open(path, step, Hosts((jax.process_index(),)), seconds=1)
+
     def read(self, request: Request) -> Values:
         def read_together() -> Values:
             with directory.as_checkpoint_error(f"could not load {self.folder}"):
@@ -56,6 +63,18 @@ class CheckpointReader:
 
         return background.submit(read_together).result()
 
+    def attachments(self, prefix: str = "") -> dict[str, bytes]:
+        """The attached files whose names start with `prefix`, by the rest of their names. One process may call it."""
+        found = {}
+        for name, digest in self.manifest.attachments.items():
+            if name.startswith(prefix):
+                with directory.as_checkpoint_error(f"could not read {(path := self.folder / ATTACHMENTS / name)}"):
+                    contents = path.read_bytes()
+                if hashlib.sha256(contents).hexdigest() != digest:
+                    raise CheckpointError(f"{path} is damaged: its checksum is wrong; {REPAIR}")
+                found[name.removeprefix(prefix)] = contents
+        return found
+
     def _read(self, request: Request) -> Values:
         from zerojax.checkpoint import orbax_io  # Orbax takes a second to import
 
@@ -64,7 +83,10 @@ class CheckpointReader:
             records = self.manifest.arrays[item]
             stored = {name: parts for name, parts in regions.items() if math.prod(records[name].shape)}
             with directory.as_checkpoint_error(f"{self.folder / item} is damaged"):
-                values[item] = {name: dict(p.values) for name, p in orbax_io.read(self.folder / item, stored).items()}
+                values[item] = {
+                    name: {region: piece.view(jnp.dtype(records[name].dtype)) for region, piece in read.values.items()}
+                    for name, read in orbax_io.read(self.folder / item, stored).items()
+                }
             for name in regions.keys() - stored.keys():
                 values[item][name] = dict.fromkeys(
                     regions[name], np.zeros(records[name].shape, jnp.dtype(records[name].dtype))

@@ -41,7 +41,7 @@ def restore(
     match, arrays = match_arrays(reader, list(arrays), params, weights_only), dict(arrays)
     request: dict[str, dict[str, Any]] = {WEIGHTS: {}, STATE: {}}
     for array in match.loaded:
-        request[str(array.item)][array.name] = local_regions(array.placement)
+        request[str(array.item)][array.name] = local_regions(array.plain().placement)
     for path, name in match.counts.items():
         mesh = params[path].placements.master.sharding.mesh
         request[STATE][name] = local_regions(replicated(reader.manifest.arrays[STATE][name].shape, mesh))
@@ -57,7 +57,9 @@ def restore(
         _delete(arrays[array])
     for array in match.loaded:
         _delete(arrays[array])
-        arrays[array] = from_regions(_adapted(array, read[str(array.item)].pop(array.name), params), array.placement)
+        values = _adapted(array, read[str(array.item)].pop(array.name), params)
+        arrays[array] = array.from_plain(from_regions(values, array.plain().placement))
+        del values  # frees this array's host memory before the next one is placed
     if match.fresh:
         arrays |= zip(match.fresh, first_values(arrays, match.fresh), strict=True)
     for note in match.notes if reader.hosts.is_leader else ():

@@ -1,6 +1,7 @@
 """Takes the state to host memory and hands it to the checkpoint writer."""
 
 import concurrent.futures
+import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -32,6 +33,7 @@ def save(
     rows_seen: int,
     config: dict[str, Any],
     extra: Any,
+    attachments: Mapping[str, bytes],
     tables: frozenset[str],
     keep: int | None,
     overwrite: bool,
@@ -44,10 +46,17 @@ def save(
         extra = json.loads(json.dumps(extra, default=_as_number))
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"extra should be made of dicts, lists, strings and numbers: {error}") from None
-    items = _on_the_host({array: value for array, value in arrays.items() if array.item}, params, mesh)
+    for name, contents in attachments.items():
+        if not isinstance(name, str) or {"", ".", ".."} & set(name.split("/")) or not isinstance(contents, bytes):
+            raise CheckpointError(f"attachments should map relative file names to bytes, and {name!r} does not")
+    applied = next(int(value) for array, value in arrays.items() if (array.item, array.name) == (STATE, APPLIED))
+    plain = {array.plain(): array.to_plain(value) for array, value in arrays.items() if array.item}
+    items = _on_the_host(plain, params, mesh, applied)
     manifest = Manifest(
         step=step,
         rows_seen=rows_seen,
+        applied_updates=applied,
+        attachments={name: hashlib.sha256(contents).hexdigest() for name, contents in attachments.items()},
         config=config,
         extra=extra,
         tables=tuple(sorted(tables)),
@@ -57,11 +66,13 @@ def save(
         },
         training={path: training(param.update) for path, param in params.items()},
     )
-    return writer.save(directory, manifest, items, Hosts.of(mesh), keep=keep, overwrite=overwrite, seconds=seconds)
+    return writer.save(
+        directory, manifest, items, dict(attachments), Hosts.of(mesh), keep=keep, overwrite=overwrite, seconds=seconds
+    )
 
 
 def _on_the_host(
-    arrays: Mapping[StateArray, jax.Array], params: ParamSpecs, mesh: Mesh
+    arrays: Mapping[StateArray, jax.Array], params: ParamSpecs, mesh: Mesh, applied: int
 ) -> dict[str, dict[str, Pieces]]:
     """The pieces that this process writes, by item and name."""
     items: dict[str, dict[str, Pieces]] = {WEIGHTS: {}, STATE: {}}
@@ -70,7 +81,6 @@ def _on_the_host(
         filled = {region: piece for region, piece in pieces.items() if piece.size}
         shard_shape = value.sharding.shard_shape(value.shape)
         items[str(array.item)][array.name] = Pieces(array.placement.shape, array.dtype, shard_shape, filled)
-    applied = next(int(value) for array, value in arrays.items() if (array.item, array.name) == (STATE, APPLIED))
     for path, name in count_names(params).items():
         count = to_count(params[path].update, applied)
         own = {region: count for region, is_first in local_regions(replicated(count.shape, mesh)).items() if is_first}

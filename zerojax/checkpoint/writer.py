@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import jax
 from etils import epath
 
-from zerojax.checkpoint import background, directory
-from zerojax.checkpoint.manifest import WEIGHTS, Manifest, differences
+from zerojax.checkpoint import background, directory, retention
+from zerojax.checkpoint.manifest import ATTACHMENTS, WEIGHTS, Manifest, differences
 from zerojax.checkpoint.pieces import Pieces, checksum, combine_checksums
 from zerojax.errors import CheckpointError, format_list
 from zerojax.hosts import Hosts
@@ -27,6 +27,7 @@ def save(
     path: directory.PathLike,
     manifest: Manifest,
     items: Items,
+    attachments: Mapping[str, bytes],
     hosts: Hosts,
     *,
     keep: int | None,
@@ -51,7 +52,7 @@ def save(
     def write() -> None:
         try:
             with directory.as_checkpoint_error(f"{failure}, whose earlier checkpoints are unharmed"):
-                _write(root, manifest, items, hosts, keep, topic)
+                _write(root, manifest, items, attachments, hosts, keep, topic)
         except CheckpointError as error:
             _log.error("%s", error)  # the caller may not look at the future until much later
             raise
@@ -87,15 +88,27 @@ def _check_target(root: epath.Path, manifest: Manifest, overwrite: bool) -> None
         _log.warning("saving step %d in %s, but load will choose its step %d", manifest.step, root, max(folders))
 
 
-def _write(root: epath.Path, manifest: Manifest, items: Items, hosts: Hosts, keep: int | None, topic: str) -> None:
+def _write(
+    root: epath.Path,
+    manifest: Manifest,
+    items: Items,
+    attachments: Mapping[str, bytes],
+    hosts: Hosts,
+    keep: int | None,
+    topic: str,
+) -> None:
     from zerojax.checkpoint import orbax_io  # Orbax takes a second to import
 
     leader = hosts.processes[0]
 
     def begin() -> str:
         folder = directory.begin(root, manifest.step)
-        for item in items:
-            orbax_io.create(folder / item)
+        try:
+            for item in items:
+                orbax_io.create(folder / item)
+        except Exception:
+            directory.discard(folder)
+            raise
         return folder.name
 
     def write_local_pieces() -> None:
@@ -108,6 +121,9 @@ def _write(root: epath.Path, manifest: Manifest, items: Items, hosts: Hosts, kee
             list(pool.map(lambda item: orbax_io.write(folder / item, items[item], leader), items))
 
     def commit() -> None:
+        for name, contents in attachments.items():
+            (folder / ATTACHMENTS / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / ATTACHMENTS / name).write_bytes(contents)
         for item in items:
             orbax_io.finalize(folder / item, leader)
         records = {
@@ -131,4 +147,4 @@ def _write(root: epath.Path, manifest: Manifest, items: Items, hosts: Hosts, kee
         if hosts.is_leader and folder not in directory.complete_folders(root).values():
             directory.discard(folder)  # frees the space, in case the disk is full
         raise
-    hosts.from_leader(topic, lambda: directory.prune(root, manifest.step, keep), TRANSFER_SECONDS)
+    hosts.from_leader(topic, lambda: retention.prune(root, manifest.step, keep), TRANSFER_SECONDS)

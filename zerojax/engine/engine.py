@@ -80,7 +80,15 @@ class Engine:
         """A table of each leaf's shape, group, rate and placement, with bytes per device."""
         return summarize(self._program)
 
-    def save(self, directory: PathLike, *, keep: int | None = None, extra: Any = None, overwrite: bool = False) -> None:
+    def save(
+        self,
+        directory: PathLike,
+        *,
+        keep: int | None = None,
+        extra: Any = None,
+        attachments: Mapping[str, bytes] | None = None,
+        overwrite: bool = False,
+    ) -> None:
         """Copies the state to host memory, and writes it as this step's checkpoint in the background.
 
         Every process must call it. It first waits for the previous save, and raises if that failed.
@@ -89,6 +97,7 @@ class Engine:
             directory: a local path or a `gs://` one, which holds a folder for each step.
             keep: how many of the newest steps to keep; by default `checkpoint.keep` if the config sets it, else all.
             extra: anything that JSON can hold, scalar arrays too, for `zerojax.read_manifest(directory).extra`.
+            attachments: files to keep in the checkpoint's `attachments` folder, by name. Process 0's are written.
             overwrite: allows a directory with another model's checkpoints, or with another run's of this step.
         """
         self._finish_save()
@@ -102,6 +111,7 @@ class Engine:
             rows_seen=self._rows_seen,
             config=self.config.model_dump(mode="json"),
             extra=extra,
+            attachments=attachments or {},
             tables=self._program.spec.tables,
             keep=settings.keep if keep is None and "keep" in settings.model_fields_set else keep,
             overwrite=overwrite,

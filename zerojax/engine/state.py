@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from zerojax.checkpoint.arrays import APPLIED, MODEL_STATE, StateArray
+from zerojax.checkpoint.arrays import APPLIED, MODEL_STATE, StateArray, with_unique_names
 from zerojax.checkpoint.manifest import STATE, WEIGHTS
 from zerojax.engine.precision import first_scale
 from zerojax.engine.spec import StepSpec
@@ -63,6 +63,8 @@ def describe_state(spec: StepSpec, logical: State) -> State:
         return StateArray(item, path, leaf.dtype, placement, owner=path)
 
     def of_optimizer(slot: Slot, leaf: Any) -> StateArray:
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):  # keys cannot be padded
+            return StateArray(STATE, slot.name, leaf.dtype, replicated(leaf.shape, spec.mesh), slot.owner)
         owner = spec.params.get(slot.owner or "")
         is_like_owner = owner is not None and owner.shape == leaf.shape
         placement = (
@@ -81,7 +83,8 @@ def describe_state(spec: StepSpec, logical: State) -> State:
         return StateArray(STATE, name, leaf.dtype, replicated(leaf.shape, spec.mesh))
 
     leaves, structure = jax.tree.flatten(logical.optimizer.groups)
-    groups = jax.tree.unflatten(structure, map(of_optimizer, spec.optimizer.slots(logical.optimizer.groups), leaves))
+    records = map(of_optimizer, spec.optimizer.slots(logical.optimizer.groups), leaves)
+    groups = jax.tree.unflatten(structure, with_unique_names(records))
     placements = {path: param.placements for path, param in spec.params.items()}
     return State(
         params={path: of_param(WEIGHTS, path, x, placements[path].master) for path, x in logical.params.items()},

@@ -1,0 +1,47 @@
+"""Decides which checkpoints to remove, sparing those that a diverged run would have to go back to."""
+
+import contextlib
+from collections.abc import Mapping
+
+from etils import epath
+
+from zerojax.checkpoint import directory
+from zerojax.checkpoint import manifest as manifests
+from zerojax.checkpoint.manifest import Manifest
+from zerojax.errors import CheckpointError
+
+
+def prune(root: epath.Path, step: int, keep: int | None) -> None:
+    """Removes overwritten checkpoints, and all but the newest `keep` of the steps up to and including `step`."""
+    current = directory.complete_folders(root)
+    so_far = {other: folder for other, folder in current.items() if other <= step}
+    old = set(list(so_far)[:-keep] if keep else ())
+    if old and (saved := readable_manifests(so_far)):
+        newest = saved[max(saved)]
+        old -= set(before_skips(saved, newest.step, newest.updates))
+    for other, _, name in directory.committed_folders(root):
+        if (other in old or name != current[other].name) and readable_manifests({other: root / name}):
+            directory.discard(root / name)
+
+
+def before_skips(saved: Mapping[int, Manifest], step: int, updates: int) -> list[int]:
+    """The checkpoints to go back to, oldest first, for a run that has applied `updates` in `step` steps.
+
+    The update that ruins the weights is itself applied, and only the steps after it are skipped. So there can be
+    two: the last one whose weights went on to give an update, and one that was saved after the last update but
+    before the skips. There are none if no step has been skipped since.
+    """
+    proven = max((other for other, manifest in saved.items() if manifest.updates < updates), default=0)
+    skips = proven - saved[proven].updates if proven in saved else 0
+    if step - updates <= skips:
+        return []
+    unproven = [other for other, manifest in saved.items() if other > proven and other - manifest.updates == skips]
+    return [proven] * (proven in saved) + unproven
+
+
+def readable_manifests(folders: Mapping[int, epath.Path]) -> dict[int, Manifest]:
+    found = {}
+    for step, folder in folders.items():
+        with contextlib.suppress(CheckpointError, OSError):
+            found[step] = manifests.parse((folder / directory.MANIFEST).read_bytes(), folder)
+    return found
