@@ -5,11 +5,13 @@ import importlib
 import os
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import jax
-from jax._src import clusters, debugging, distributed, xla_bridge
+from jax._src import clusters, debugging, distributed, profiler, xla_bridge
+from jax._src import compilation_cache as cache_entries
 from jax._src import mesh as mesh_context
 from jax._src.cudnn import fused_attention_stablehlo
 from jax.experimental.compilation_cache import compilation_cache
@@ -109,6 +111,29 @@ def avoid_cached_programs_over_gloo(mesh: Mesh) -> None:
 def turn_off_compilation_cache() -> None:
     jax.config.update("jax_enable_compilation_cache", False)
     compilation_cache.reset_cache()
+
+
+def remove_unreadable_cache_entries() -> None:
+    """JAX never replaces an entry that a kill or a full disk has cut short, so it would compile at every start."""
+    read = cache_entries.get_executable_and_time
+
+    def read_or_remove(key: str, *arguments: Any, **options: Any) -> Any:
+        try:
+            return read(key, *arguments, **options)
+        except Exception:
+            with contextlib.suppress(OSError):
+                Path(jax.config.jax_compilation_cache_dir, f"{key}-cache").unlink()
+            raise
+
+    cache_entries.get_executable_and_time = read_or_remove  # type: ignore[assignment]
+
+
+def stop_profile() -> None:
+    """If JAX cannot write a profile, it takes that one to be still running, and refuses to start another."""
+    try:
+        jax.profiler.stop_trace()
+    finally:
+        profiler._profile_state.reset()
 
 
 def forget_listings(path: Any) -> None:

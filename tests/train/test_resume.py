@@ -121,7 +121,8 @@ def test_rewinding_drops_later_lines_and_one_cut_short(tmp_path):
     log.path.write_text('{"step": 1}\n{"step": 2}\n{"step": 3}\n{"step": 4}')
     assert log.last_step() == 3
     log.rewind(2)
-    log.append({"step": 3, "loss": float("nan")})
+    log.add({"step": 3, "loss": float("nan")})
+    log.write()
     assert logged(tmp_path) == [{"step": 1}, {"step": 2}, {"step": 3, "loss": None}]
 
 

@@ -10,7 +10,7 @@ def main(argv: list[str] | None = None) -> int:
         prog="python -m zerojax.export",
         description="Writes a run's model and tokenizer as a folder that transformers loads. LoRA is merged.",
     )
-    parser.add_argument("run_dir", metavar="RUN_DIR", help="the trainer's run.dir")
+    parser.add_argument("run_dir", metavar="RUN_DIR", help="the trainer's run.dir, or the folder of its checkpoints")
     parser.add_argument("out_dir", metavar="OUT_DIR")
     parser.add_argument("--step", type=int, help="by default the newest checkpoint's")
     parser.add_argument("--dtype", choices=DTYPES, default="float32")

@@ -1,25 +1,25 @@
-"""Exports a run from its checkpoints, and from the files that the trainer leaves for that."""
+"""Exports a run from its checkpoints."""
 
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
-import jax
 import numpy as np
 
 from zerojax import hub
 from zerojax.checkpoint.manifest import WEIGHTS
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.errors import ConfigError
-from zerojax.hosts import Hosts
+from zerojax.export.sources import ASSETS, assets_of, open_checkpoint
 from zerojax.tasks import Task, saved_task
 
 DTYPES = ("float32", "bfloat16", "float16")
 
-_ASSETS = ".for-export"
 _ORIGIN = "zerojax.json"
+_ORIGIN_DRAFT = ".zerojax.json"
 
 
 def export(
@@ -32,34 +32,42 @@ def export(
 ) -> int:
     """Writes the model of a trainer's run, by default at its newest checkpoint, and returns that step.
 
-    One process does it, a parameter at a time. An earlier export of the same run is replaced; any other
-    contents of `out_dir` need `overwrite`.
+    `run_dir` may also be the folder of the run's checkpoints, or one step's folder. One process does it, a parameter
+    at a time. An earlier export of the same run is replaced; any other contents of `out_dir` need `overwrite`.
     """
-    run, out = Path(run_dir).expanduser(), Path(out_dir).expanduser()
     if dtype not in DTYPES:
         raise ConfigError(f"an export's dtype should be one of {', '.join(DTYPES)}; got {dtype!r}")
-    if not has_assets(run):
-        raise ConfigError(f"{run} is not a run of python -m zerojax.train; give the folder that was its run.dir")
+    return export_checkpoint(open_checkpoint(run_dir, step), Path(run_dir).expanduser(), out_dir, dtype, overwrite)
+
+
+def export_checkpoint(
+    reader: CheckpointReader,
+    run: Path,
+    out_dir: str | os.PathLike[str],
+    dtype: str = "float32",
+    overwrite: bool = False,
+) -> int:
+    out = Path(out_dir).expanduser()
     check_target(run, out, overwrite)
-    checkpoints = hub.read_json(run / "config.json")["checkpoint"]["dir"] or run / "checkpoints"
-    reader = CheckpointReader.open(checkpoints, step, Hosts((jax.process_index(),)), seconds=1)
     records = reader.manifest.arrays[WEIGHTS]
 
     def read(path: str) -> np.ndarray:
         whole = tuple((0, size) for size in records[path].shape)
         return reader.read({WEIGHTS: {path: {whole: True}}})[WEIGHTS][path][whole]
 
-    out.mkdir(parents=True, exist_ok=True)
-    (out / _ORIGIN).write_text(json.dumps({"run": _identity(run), "step": reader.manifest.step}) + "\n")
-    saved_task(reader.manifest.config).export(records, read, run / _ASSETS, out, dtype)
+    with assets_of(reader, run) as assets:
+        out.mkdir(parents=True, exist_ok=True)
+        (out / _ORIGIN_DRAFT).write_text(json.dumps({"run": _identity(run), "step": reader.manifest.step}) + "\n")
+        (out / _ORIGIN_DRAFT).replace(out / _ORIGIN)
+        saved_task(reader.manifest.config).export(records, read, assets, out, dtype)
     return reader.manifest.step
 
 
 def check_target(run: Path, out: Path, overwrite: bool = False) -> None:
-    if out.resolve() in (run.resolve(), (run / _ASSETS).resolve()) or (out.exists() and not out.is_dir()):
+    if out.resolve() in (run.resolve(), (run / ASSETS).resolve()) or (out.exists() and not out.is_dir()):
         raise ConfigError(f"cannot export to {out}, which is a file or the run's own folder; name a new folder")
     is_own = (out / _ORIGIN).exists() and hub.read_json(out / _ORIGIN).get("run") == _identity(run)
-    if out.exists() and any(out.iterdir()) and not (is_own or overwrite):
+    if out.exists() and any(file.name != _ORIGIN_DRAFT for file in out.iterdir()) and not (is_own or overwrite):
         raise ConfigError(f"{out} is not empty; name a new folder, or run python -m zerojax.export with --overwrite")
 
 
@@ -68,14 +76,12 @@ def _identity(run: Path) -> str:
     return hashlib.sha256(os.fsencode(run.resolve())).hexdigest()[:16]
 
 
-def has_assets(run: Path) -> bool:
-    return (run / _ASSETS).is_dir()
-
-
 def write_assets(run: Path, task: Task) -> None:
     """Keeps the task's files, such as a tokenizer, with the run, so that an export needs nothing else."""
+    for left_by_a_kill in run.glob(".assets-????????"):
+        shutil.rmtree(left_by_a_kill, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=".assets-", dir=run) as scratch:
-        draft, assets = Path(scratch), run / _ASSETS
+        draft, assets = Path(scratch), run / ASSETS
         task.write_assets(draft)
         assets.mkdir(exist_ok=True)
         for stale in {*hub.CONFIGS, *hub.TOKENIZER} - {file.name for file in draft.iterdir()}:

@@ -2,6 +2,7 @@
 
 from zerojax.config import ConfigSource
 from zerojax.engine import Engine
+from zerojax.train.console import guarded_console
 from zerojax.train.settings import trainer_config
 
 __all__ = ["train"]
@@ -15,4 +16,5 @@ def train(*sources: ConfigSource, timeout: float = 300) -> Engine | None:
     """
     from zerojax.train.loop import run  # Grain takes seconds to import
 
-    return run(trainer_config(sources), timeout)
+    with guarded_console():
+        return run(trainer_config(sources), timeout)

@@ -1,6 +1,7 @@
 """The trainer's command line."""
 
 import argparse
+import contextlib
 import re
 import traceback
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from zerojax.offload.limits import lift_pinned_limit
 from zerojax.tasks import resolve_task
 from zerojax.train import cluster
 from zerojax.train.compilation_cache import keep_compiled_programs
+from zerojax.train.console import guarded_console
 from zerojax.train.settings import as_yaml, trainer_config
 
 __all__ = ["keep_compiled_programs", "main"]
@@ -29,7 +31,8 @@ docs/config.md lists every key."""
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_intermixed_args(argv)
-    return run_command(lambda: _train(arguments))
+    with contextlib.nullcontext() if arguments.print_config else guarded_console():
+        return run_command(lambda: _train(arguments))
 
 
 def _train(arguments: argparse.Namespace) -> None:

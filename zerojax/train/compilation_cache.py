@@ -8,9 +8,10 @@ from pathlib import Path
 import jax
 
 from zerojax.checkpoint.directory import is_remote
-from zerojax.compat import turn_off_compilation_cache
+from zerojax.compat import remove_unreadable_cache_entries, turn_off_compilation_cache
 from zerojax.data.cache import cache_home
 from zerojax.hosts import Hosts
+from zerojax.train.side_output import warning_on_failure
 
 _log = logging.getLogger("zerojax")
 
@@ -18,8 +19,9 @@ _log = logging.getLogger("zerojax")
 def keep_compiled_programs() -> None:
     """Turns the cache on, unless the environment already says where it is or that it is off."""
     folder = cache_home() / "compiled"
-    with contextlib.suppress(OSError):  # a read-only home only means compiling again
-        if jax.config.jax_compilation_cache_dir is None:
+    remove_unreadable_cache_entries()
+    if jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir is None:
+        with warning_on_failure(f"the compilation cache {folder}"):  # which only means compiling again
             folder.mkdir(parents=True, exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", str(folder))
 

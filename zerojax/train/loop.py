@@ -3,30 +3,35 @@
 import contextlib
 import logging
 import socket
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from zerojax.checkpoint import read_manifest
+from zerojax.checkpoint.probe import check_writable_and_shared
+from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config import Config
 from zerojax.config.comparing import changed_keys
 from zerojax.data.batches import batches, one_pass
-from zerojax.data.rows import Subset
+from zerojax.data.rows import Batch, Subset
 from zerojax.engine import Engine, initialize
 from zerojax.engine.batches import resolve_batch
-from zerojax.errors import ConfigError, format_list
-from zerojax.export.run import check_target, export, has_assets, write_assets
+from zerojax.errors import ConfigError, DivergedError, PeerError, format_list
+from zerojax.export.run import export_checkpoint, write_assets
 from zerojax.hosts import Hosts
 from zerojax.offload.limits import lift_pinned_limit
 from zerojax.pipeline.units import check_length
 from zerojax.sharding.mesh import make_mesh
 from zerojax.tasks import Task, TaskData, resolve_task
 from zerojax.train.compilation_cache import drop_unless_shared
+from zerojax.train.export_target import check_export
 from zerojax.train.peaks import peak_flops
 from zerojax.train.profiling import Profiler
 from zerojax.train.reporter import Reporter
 from zerojax.train.run_directory import RunDirectory
+from zerojax.train.saves import Saver
+from zerojax.train.side_output import warning_on_failure
 from zerojax.train.stopping import StopRequest
 
 _log = logging.getLogger("zerojax")
@@ -49,16 +54,17 @@ def run(config: Config, seconds: float, *, may_exit: bool = False) -> Engine | N
         hosts.from_leader("claim run.dir", lambda: claim.enter_context(folder.claimed()), seconds)
         step = hosts.from_leader("read run.dir", folder.steps_done, seconds)
         if out := config.run.export:
-            hosts.from_leader("check run.export", lambda: check_target(folder.path, Path(out).expanduser()), seconds)
+            hosts.from_leader("check run.export", lambda: check_export(folder, out), seconds)
         if step >= config.run.steps:
             _say(f"{folder.path} is already finished, at step {step}; raise run.steps to extend it")
-            if out:
-                hosts.from_leader("keep the tokenizer", lambda: _prepare_export(folder, task), _PATIENCE)
+            hosts.from_leader("complete the logs", lambda: folder.complete_logs(step), seconds)
         else:
+            if config.checkpoint.every:
+                check_writable_and_shared(folder.checkpoints, hosts, seconds)
             data = _open_data(task, hosts, seconds)
-            engine = _start(config, task, data, folder, step, hosts, seconds)
+            engine, evaluated = _start(config, task, data, folder, step, hosts, seconds)
             with StopRequest(hosts, seconds, may_exit=may_exit) as stop:
-                step = _run_steps(engine, task, data, folder, stop, step, hosts.is_leader)
+                step = _run_steps(engine, task, data, folder, stop, step, evaluated, hosts.is_leader)
             if step < config.run.steps:
                 saved = (
                     "saved; the same command resumes"
@@ -69,10 +75,14 @@ def run(config: Config, seconds: float, *, may_exit: bool = False) -> Engine | N
                 return engine
             if (text := task.sample(engine)) and hosts.is_leader:
                 _say(f"sample:\n{text}")
-                (folder.path / "sample.txt").write_text(text, "utf-8")
+                with warning_on_failure(folder.path / "sample.txt"):
+                    (folder.path / "sample.txt").write_text(text, "utf-8")
             _say(f"done: {folder.metrics.path}" + f" on {socket.gethostname()}" * (len(hosts.processes) > 1))
         if out:
-            _say(f"exported step {hosts.from_leader('export', lambda: export(folder.path, out), _PATIENCE)} to {out}")
+            exported = hosts.from_leader(
+                "export", lambda: _export(folder, out, config.run.resume_from and step), _PATIENCE
+            )
+            _say(f"exported step {exported} to {out}")
     return engine
 
 
@@ -81,11 +91,12 @@ def _say(text: str) -> None:
         print(text, flush=True)
 
 
-def _prepare_export(folder: RunDirectory, task: Task) -> None:
-    """After a restart, process 0 may be on a host that has the checkpoints, but not the rest of the run's folder."""
-    if not has_assets(folder.path):
-        folder.write_config()
-        write_assets(folder.path, task)
+def _export(folder: RunDirectory, out: str, step: int | None) -> int:
+    try:
+        return export_checkpoint(CheckpointReader.open_alone(folder.checkpoints, step), folder.path, out)
+    except Exception:
+        _log.warning("the model is saved; to export it, run python -m zerojax.export %s %s", folder.checkpoints, out)
+        raise
 
 
 def _open_data(task: Task, hosts: Hosts, seconds: float) -> TaskData:
@@ -98,8 +109,8 @@ def _open_data(task: Task, hosts: Hosts, seconds: float) -> TaskData:
 
 def _start(
     config: Config, task: Task, data: TaskData, folder: RunDirectory, step: int, hosts: Hosts, seconds: float
-) -> Engine:
-    """The engine at `step`, with the folder made ready for the steps after it."""
+) -> tuple[Engine, int]:
+    """The engine at `step` and the last step that was evaluated, with the folder made ready for the steps after it."""
     engine = hosts.all_succeed(
         "build the model",
         lambda: initialize(lambda: task.build(needs_values=not step), task.loss_fn, config),
@@ -111,9 +122,9 @@ def _start(
         _say(f"resuming from step {step} in {folder.checkpoints}")
         if hosts.is_leader and read_manifest(folder.checkpoints, step).extra != {"data": data.fingerprint}:
             _log.warning("the text is not the one that the checkpoint was trained on")
-    hosts.from_leader("start", lambda: folder.start(step, _layout(engine)), seconds)
+    evaluated = hosts.from_leader("start", lambda: folder.start(step, _layout(engine)), seconds)
     hosts.from_leader("keep the tokenizer", lambda: write_assets(folder.path, task), _PATIENCE)
-    return engine
+    return engine, evaluated
 
 
 def _layout(engine: Engine) -> dict[str, Any]:
@@ -140,11 +151,18 @@ def _describe(config: Config, task: Task, data: TaskData) -> str:
 
 
 def _run_steps(
-    engine: Engine, task: Task, data: TaskData, folder: RunDirectory, stop: StopRequest, step: int, logs: bool
+    engine: Engine,
+    task: Task,
+    data: TaskData,
+    folder: RunDirectory,
+    stop: StopRequest,
+    step: int,
+    evaluated: int,
+    logs: bool,
 ) -> int:
     """Steps on from `step` to the end or a signal, and returns the last step, whose checkpoint is complete."""
     config = engine.config
-    rows, every, last = config.batch.size, config.checkpoint.every, config.run.steps
+    rows, last = config.batch.size, config.run.steps
     assert rows
     stream = batches(
         data.training, rows=rows, seed=config.seed, first_row=engine.rows_seen, local_rows=engine.local_rows(rows)
@@ -159,41 +177,70 @@ def _run_steps(
     )
     profiler = Profiler(folder.path, config.report.profile_steps, step + 1, last)
 
+    saver = Saver(engine, folder, reporter, step, {"data": data.fingerprint}, is_leader=logs)
+
     def evaluate() -> None:
-        if data.held_out.size and (step % config.eval.every == 0 or step == last):
+        if data.held_out.size and evaluated < step and (step % config.eval.every == 0 or step == last):
             with reporter.paused():
-                reporter.add_evaluation(step, _held_out_loss(engine, data.held_out, rows))
+                result = _held_out_loss(engine, data.held_out, rows, stop)
+                with stop.deferring_errors():
+                    reporter.add_evaluation(step, result)
 
-    def save() -> None:
-        reporter.flush()  # first, or a resume could find a checkpoint whose step has no line
-        engine.save(folder.checkpoints, keep=config.checkpoint.keep, extra={"data": data.fingerprint})
-
-    saved = step
+    is_stepping = False
     with reporter, contextlib.closing(profiler), contextlib.closing(stream):
-        if not step:
+        try:
             evaluate()
-        while step < last and not stop.agreed():
-            step += 1
-            with profiler.step(step, engine):
-                reporter.add(engine.step(next(stream)))
-            evaluate()
-            if every and step % every == 0:
-                save()
-                saved = step
-        if every and saved < step:
-            save()
-    engine.wait()
+            while step < last:
+                with stop.deferring_errors():
+                    batch = next(stream)
+                if stop.agreed():
+                    break
+                with profiler.step(step + 1, engine):
+                    is_stepping = True
+                    metrics = engine.step(batch)
+                    is_stepping, step = False, step + 1
+                    with stop.deferring_errors():
+                        reporter.add(metrics)
+                        saver.drop_spare(metrics)
+                evaluate()
+                saver.save_if_due(step)
+            saver.finish(step)
+            stop.agreed()  # for an error that was deferred in the last step
+        except DivergedError as error:
+            raise DivergedError(f"{error}. {saver.way_back()}") from None
+        except Exception as error:
+            if stop.has_failed or not (is_stepping or _may_be_a_lost_peer(error)):
+                saver.rescue(step, error)
+            raise
+    if logs and int(engine.state.skipped_in_a_row):
+        _log.warning("the last step was skipped, so the run may have diverged. %s", saver.way_back())
     return step
 
 
-def _held_out_loss(engine: Engine, source: Subset, rows: int) -> dict[str, float]:
+def _may_be_a_lost_peer(error: Exception) -> bool:
+    is_from_a_collective = isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" not in str(error)
+    return jax.process_count() > 1 and (isinstance(error, PeerError) or is_from_a_collective)
+
+
+def _held_out_loss(engine: Engine, source: Subset, rows: int, stop: StopRequest) -> dict[str, float]:
     """The mean `loss` over all that the loss counts in `source`, and that `count`."""
     total = count = 0.0
-    for batch in one_pass(source, rows=rows, local_rows=engine.local_rows(rows)):
+    for batch in _read_together(one_pass(source, rows=rows, local_rows=engine.local_rows(rows)), stop):
         result = engine.evaluate(batch)
         total += float(result["loss"]) * float(result["count"])
         count += float(result["count"])
     return {"loss": total / max(count, 1), "count": round(count)}
+
+
+def _read_together(stream: Iterator[Batch], stop: StopRequest) -> Iterator[Batch]:
+    """Yields a batch only once every process has its own, since the others would wait for ever in a collective."""
+    while True:
+        with stop.deferring_errors():
+            batch = next(stream, None)
+        stop.agreed()
+        if batch is None:
+            return
+        yield batch
 
 
 def _check_hosts_agree(hosts: Hosts, own: dict[str, Any], seconds: float) -> None:

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import jax
 
+from zerojax.compat import stop_profile
 from zerojax.engine import Engine
+from zerojax.train.side_output import warning_on_failure
 
 _log = logging.getLogger("zerojax")
 
@@ -26,8 +28,11 @@ class Profiler:
             return
         if not self._is_on:
             jax.block_until_ready(engine.state)
-            jax.profiler.start_trace(self._folder)
-            self._is_on = True
+            with warning_on_failure(self._folder):
+                jax.profiler.start_trace(self._folder)
+                self._is_on = True
+            if not self._is_on:
+                self._first = self._last = 0
         with jax.profiler.StepTraceAnnotation("train", step_num=step):
             yield
         if step == self._last:
@@ -37,4 +42,5 @@ class Profiler:
     def close(self) -> None:
         if self._is_on:
             self._is_on = False
-            jax.profiler.stop_trace()
+            with warning_on_failure(self._folder):
+                stop_profile()

@@ -8,11 +8,9 @@ from typing import Any, Self
 import jax
 
 from zerojax.errors import DivergedError
-from zerojax.train.curves import draw_losses
 from zerojax.train.progress import Progress
 from zerojax.train.run_directory import RunDirectory
-
-_SECONDS_BETWEEN_PICTURES = 60
+from zerojax.train.run_files import RunFiles
 
 
 class Reporter:
@@ -31,20 +29,16 @@ class Reporter:
         self._folder, self._first_step, self._tensorboard = folder, steps.start, tensorboard
         self._tokens_per_step, self._seconds_at_peak = tokens_per_step, seconds_at_peak
         self._progress = Progress(steps.start, steps.stop - 1, tokens_per_step)
-        self._events: Any = None
+        self._files: RunFiles | None = None
         self._open = contextlib.ExitStack()
         self._running: dict[str, Any] | None = None
-        self._clock = self._drawn = time.perf_counter()
+        self._clock = time.perf_counter()
 
     def __enter__(self) -> Self:
         if self._folder:
+            self._files = RunFiles(self._folder, self._first_step, tensorboard=self._tensorboard)
+            self._open.callback(self._files.close)
             self._open.enter_context(self._progress)
-            if self._tensorboard:
-                from tensorboardX import SummaryWriter
-
-                # TensorBoard hides what an earlier start logged from `purge_step` on.
-                folder, purge = str(self._folder.path / "tensorboard"), self._first_step * (self._first_step > 1)
-                self._events = self._open.enter_context(SummaryWriter(folder, purge_step=purge, flush_secs=10))
         self._clock = time.perf_counter()
         return self
 
@@ -52,19 +46,19 @@ class Reporter:
         with self._open:
             if kind in (None, DivergedError):  # after another error, the last step may never end
                 self._report()
-                self._draw()
 
     def add(self, metrics: dict[str, Any]) -> None:
         """Takes a step that has just started, and reports the one before it, which has ended."""
-        self._report()
-        self._running = metrics
+        try:
+            self._report()
+        finally:
+            self._running = metrics
         if metrics["loss"].is_ready():  # JAX runs small programs on a CPU before it returns
             self._report()
 
     def add_evaluation(self, step: int, result: Mapping[str, float]) -> None:
-        if self._folder:
-            self._folder.evaluations.append({"step": step, **result})
-            self._add_events("eval", step, {"loss": result["loss"]})
+        if self._files:
+            self._files.add_evaluation({"step": step, **result})
             print(f"step {step}: held-out loss {result['loss']:.4f} on {result['count']:,} tokens", flush=True)
 
     @contextlib.contextmanager
@@ -77,29 +71,16 @@ class Reporter:
     def flush(self) -> None:
         """Waits for the last step, and for its lines to reach the disk."""
         with self.paused():
-            if self._folder:
-                self._folder.metrics.sync()
-                self._folder.evaluations.sync()
-            if time.perf_counter() > self._drawn + _SECONDS_BETWEEN_PICTURES:
-                self._draw()
+            if self._files:
+                self._files.sync()
 
     def _report(self) -> None:
         metrics, self._running = self._running, None
-        if metrics and self._folder:
+        if metrics and self._files:
             record = {"step": 0} | {name: value.item() for name, value in jax.device_get(metrics).items()}
             started, self._clock = self._clock, time.perf_counter()
             record["tokens_per_second"] = self._tokens_per_step / (self._clock - started)
             if self._seconds_at_peak:
                 record["mfu"] = self._seconds_at_peak / (self._clock - started)
-            self._folder.metrics.append(record)
+            self._files.add_step(record)
             self._progress.show(record)
-            self._add_events("train", record.pop("step"), record)
-
-    def _add_events(self, group: str, step: int, values: Mapping[str, float]) -> None:
-        for name, value in values.items() if self._events else ():
-            self._events.add_scalar(f"{group}/{name}", float(value), step)
-
-    def _draw(self) -> None:
-        if self._folder:
-            draw_losses(self._folder.metrics, self._folder.evaluations, self._folder.path / "loss.png")
-        self._drawn = time.perf_counter()

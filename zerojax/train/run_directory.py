@@ -1,9 +1,11 @@
 """`run.dir`: its lock, the config of the run that it holds, and the step from which that run resumes."""
 
 import contextlib
+import itertools
 import json
 import logging
 import os
+import shutil
 import socket
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -11,12 +13,15 @@ from typing import Any
 
 import filelock
 
-from zerojax.checkpoint import checkpoint_steps, read_manifest
-from zerojax.checkpoint.directory import is_remote, resolve
+from zerojax.checkpoint import Manifest, checkpoint_steps, read_manifest
+from zerojax.checkpoint.directory import abandon_after, as_checkpoint_error, is_remote, resolve
+from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config.comparing import Change, changed_keys
 from zerojax.config.schema import CheckpointConfig, RunConfig
-from zerojax.errors import ConfigError, format_list
+from zerojax.errors import CheckpointError, ConfigError, format_list
 from zerojax.train.metrics_log import MetricsLog
+from zerojax.train.rate_jumps import warn_of_rate_jump
+from zerojax.train.side_output import warning_on_failure
 
 # Keys that decide speed, memory or what is written, and never the result.
 _FREE_TO_CHANGE = (
@@ -26,6 +31,7 @@ _FREE_TO_CHANGE = (
 # Keys that make it another model, whose checkpoint cannot be resumed. Dropout is not among them.
 _MODEL_IDENTITY = ("seed", "model", "data.tokenizer")
 _OWN_FILES = ("config.json", "layout.json", "metrics.jsonl", "eval.jsonl", "loss.png", "sample.txt")
+_UNWRITTEN = "unwritten/"  # the prefix of the log lines among a checkpoint's attachments
 _log = logging.getLogger("zerojax")
 
 
@@ -40,6 +46,7 @@ class RunDirectory:
                 "put the bucket in checkpoint.dir"
             )
         self._last_step, self._checkpoint_dir, self._settings = run.steps, checkpoint.dir, settings
+        self._resume_from = run.resume_from
         self.path = Path(run.dir).expanduser()
         self.checkpoints = checkpoint.dir or str(self.path / "checkpoints")
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
@@ -58,8 +65,8 @@ class RunDirectory:
 
     def steps_done(self) -> int:
         """The step to go on from: 0 for a new run. Raises if what is here is another run's."""
-        manifest = read_manifest(self.checkpoints) if checkpoint_steps(self.checkpoints) else None
-        logged, earlier = self.metrics.last_step(), self._logged_config()
+        manifest = self._manifest_to_resume()
+        logged, earlier = max(self.metrics.last_step(), 0), self._logged_config()
         if manifest:
             for config in filter(None, (manifest.config, earlier)):
                 changes = self._changes_since(config)
@@ -68,14 +75,34 @@ class RunDirectory:
                 _log.warning(
                     "settings that differ from those of the checkpoint: %s", format_list(map(str, changes), 12)
                 )
+            if manifest.step < self._last_step:
+                warn_of_rate_jump(manifest, self._settings)
+                _check_position(manifest)
         elif earlier:  # its steps must be run again, which replaces their lines: only the same run may
             self._refuse(self._changes_since(earlier))
             self._refuse(changed_keys(earlier["checkpoint"], {"dir": self._absolute_checkpoint_dir()}, "checkpoint."))
-        if earlier and not earlier["checkpoint"]["every"] and logged >= self._last_step:
+        if earlier and not (earlier["checkpoint"]["every"] or self._resume_from) and logged >= self._last_step:
             return logged
         if logged and not manifest:
             _log.warning("%s has no checkpoint, so its %d logged steps start over", self.checkpoints, logged)
         return manifest.step if manifest else 0
+
+    def _manifest_to_resume(self) -> Manifest | None:
+        steps, asked = checkpoint_steps(self.checkpoints), self._resume_from
+        if not asked:
+            return read_manifest(self.checkpoints) if steps else None
+        # A job that is restarted with the same command must not lose what it has done since it went back.
+        with contextlib.suppress(CheckpointError):
+            newest = read_manifest(self.checkpoints)
+            if newest.config["run"].get("resume_from") == asked and not self._changes_since(newest.config):
+                _log.warning("this run has already gone back to step %d, so run.resume_from has no effect", asked)
+                return newest
+        if asked not in steps:
+            raise ConfigError(
+                f"run.resume_from is {asked}, and {self.checkpoints} has no checkpoint of that step; "
+                + (f"choose one of {format_list(map(str, reversed(steps)), 12)}" if steps else "remove that key")
+            )
+        return read_manifest(self.checkpoints, asked)
 
     def _logged_config(self) -> dict[str, Any] | None:
         """The config of the run that wrote the metrics, if there are any. Raises if a file here is not a run's."""
@@ -90,20 +117,63 @@ class RunDirectory:
             )
         return config if is_a_run and self.metrics.path.exists() and self.metrics.path.stat().st_size else None
 
-    def start(self, step: int, layout: Mapping[str, Any]) -> None:
-        """Records the config and the `layout`, and drops what was logged after `step`."""
-        self.write_config()
-        self._write_json("layout.json", layout)
-        self.metrics.rewind(step)
-        self.evaluations.rewind(step or -1)  # a new start evaluates step 0 again
-
-    def write_config(self) -> None:
+    def start(self, step: int, layout: Mapping[str, Any]) -> int:
+        """Records the config and the `layout`, and rewinds to `step`. Returns the last step that was evaluated."""
+        if self._resume_from:
+            self._set_aside(step)
         checkpoint = self._settings["checkpoint"] | {"dir": self._absolute_checkpoint_dir()}
         self._write_json("config.json", self._settings | {"checkpoint": checkpoint})
+        with warning_on_failure(self.path / "layout.json"):
+            self._write_json("layout.json", layout)
+        unwritten = self._attached_logs(step) if step else {}
+        self.metrics.rewind(step, unwritten.get(self.metrics.path.name, b""))
+        # A new start evaluates step 0 again.
+        return self.evaluations.rewind(step or -1, unwritten.get(self.evaluations.path.name, b""))
+
+    def unwritten_logs(self) -> dict[str, bytes]:
+        """The lines that the logs could not take so far, as attachments for a checkpoint."""
+        logs = (self.metrics, self.evaluations)
+        return {_UNWRITTEN + log.path.name: lines for log in logs if (lines := log.unwritten())}
+
+    def complete_logs(self, step: int) -> None:
+        """Writes the lines that a finished run had to leave in its last checkpoint."""
+        unwritten = self._attached_logs(step) if step in checkpoint_steps(self.checkpoints) else {}
+        for log in (self.metrics, self.evaluations):
+            if (lines := unwritten.get(log.path.name)) and (self.path / "config.json").exists():
+                with warning_on_failure(log.path):
+                    log.rewind(max(step, log.last_step()), lines)
+                    log.write()
+
+    def own_paths(self) -> list[Path]:
+        checkpoints = [] if is_remote(self.checkpoints) else [Path(self.checkpoints).expanduser()]
+        return [*checkpoints, *(self.path / name for name in (*_OWN_FILES, "tensorboard", "profile"))]
+
+    def _attached_logs(self, step: int) -> dict[str, bytes]:
+        return CheckpointReader.open_alone(self.checkpoints, step).attachments(_UNWRITTEN)
+
+    def _set_aside(self, step: int) -> None:
+        """Keeps the checkpoints and the logs from after `step`, where no later start takes them for the run's."""
+        if max(checkpoint_steps(self.checkpoints)) == step:
+            return
+        copies = next(path for n in itertools.count(1) if not (path := self.path / f"abandoned-{n}").exists())
+        copies.mkdir()
+        for path in (self.metrics.path, self.evaluations.path, self.path / "config.json"):
+            if path.is_file():
+                shutil.copy(path, copies)
+        with as_checkpoint_error(f"could not set aside the checkpoints after step {step} in {self.checkpoints}"):
+            names = [folder.name for folder in abandon_after(resolve(self.checkpoints), step)]
+        _log.warning(
+            "going back to step %d: the checkpoints %s in %s are marked as abandoned and can be deleted, and the logs "
+            "so far are copied to %s",
+            *(step, format_list(names, 12), self.checkpoints, copies),
+        )
 
     def _write_json(self, name: str, contents: Any) -> None:
         draft = self.path / f".{name}"
-        draft.write_text(json.dumps(contents, indent=2) + "\n")
+        try:
+            draft.write_text(json.dumps(contents, indent=2) + "\n")
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path / name)) from None
         draft.replace(self.path / name)
 
     def _absolute_checkpoint_dir(self) -> str | None:
@@ -119,6 +189,17 @@ class RunDirectory:
                 f"run.dir {self.path} holds another model's run, or another run of this one ({listed}); "
                 "choose another run.dir, or use that run's settings to resume it"
             )
+
+
+def _check_position(manifest: Manifest) -> None:
+    """Without a digest, arithmetic is the only check there is on the position in the data."""
+    rows = manifest.config["batch"]["size"]
+    if not manifest.digest and rows and manifest.rows_seen != manifest.step * rows:
+        _log.warning(
+            "the checkpoint has seen %d rows, not %d steps x %d; unless batch.size was changed during the run, "
+            "rows_seen in its manifest.json is damaged",
+            *(manifest.rows_seen, manifest.step, rows),
+        )
 
 
 @contextlib.contextmanager
@@ -139,5 +220,6 @@ def _locked(folder: Path, key: str) -> Iterator[None]:
             ) from None
         except OSError as error:
             _log.warning("cannot lock %s (%s), so nothing keeps a second trainer out of it", folder, error)
-        holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+        with contextlib.suppress(OSError):  # it only serves the message above
+            holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
         yield

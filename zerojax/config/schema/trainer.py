@@ -79,6 +79,9 @@ class RunConfig(Section):
     dir: Text = "runs/tiny"
     """The trainer writes its [logs and other files](trainer.md#files-in-rundir) to this folder, and resumes the run
     that it finds there."""
+    resume_from: Count | None = None
+    """The trainer [goes back](trainer.md#going-back-to-an-earlier-step) to the checkpoint of this step, and sets later
+    ones aside. If it is null, the trainer resumes from the newest checkpoint."""
     export: Text | None = None
     """At the end of the run, the trainer [exports](fine-tuning.md#export) the model to this folder in Hugging Face's
     format. If it is null, nothing is exported."""
@@ -91,8 +94,9 @@ class CheckpointConfig(Section):
     """The trainer saves a checkpoint at this interval of steps, and also at the end and when a signal stops it. 0 turns
     all of these off."""
     keep: Count = 3
-    """After each save, only this many of the newest checkpoints are kept. The default applies only to the trainer:
-    `engine.save` keeps every checkpoint unless this key or its own `keep` argument is set."""
+    """After each save, only this many of the newest checkpoints are kept, along with the
+    [last from before any skipped steps](checkpoints.md#which-checkpoints-are-kept). The default applies only to the
+    trainer: `engine.save` keeps every checkpoint unless this key or its own `keep` argument is set."""
     dir: Text | None = None
     """The trainer saves its checkpoints in this local folder or `gs://` path. If it is null, they go to `checkpoints`
     in `run.dir`."""

@@ -1,0 +1,76 @@
+"""Finds what an export is made from: a checkpoint, and the task's assets, such as its tokenizer."""
+
+import contextlib
+import json
+import logging
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+
+from zerojax.checkpoint import directory
+from zerojax.checkpoint.reader import CheckpointReader
+from zerojax.config import load_config
+from zerojax.errors import ConfigError
+from zerojax.hosts import Hosts
+from zerojax.tasks import resolve_task
+
+ASSETS = ".for-export"  # in `run.dir`
+_ATTACHED = "export/"  # in a checkpoint
+_log = logging.getLogger("zerojax")
+
+
+def open_checkpoint(source: directory.PathLike, step: int | None) -> CheckpointReader:
+    """`source` is a run's folder, a folder of checkpoints, or one step's folder."""
+    root = directory.resolve(source)
+    if (root / directory.MANIFEST).exists() and (own := root.name.partition(".")[0]).isdecimal():
+        reader = CheckpointReader(root, directory.open_folder(root), Hosts((jax.process_index(),)))
+        if step not in (None, reader.manifest.step):
+            raise ConfigError(f"{source} is the checkpoint of step {own}; give {root.parent} to export step {step}")
+        return reader
+    elsewhere = None
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        elsewhere = json.loads((root / "config.json").read_bytes())["checkpoint"]["dir"]
+    for folder in filter(None, (elsewhere, root / "checkpoints", root)):
+        if directory.checkpoint_steps(folder):
+            return CheckpointReader.open_alone(folder, step)
+    if elsewhere or (root / ASSETS).exists():
+        raise ConfigError(
+            f"{elsewhere or root / 'checkpoints'} holds no complete checkpoint of the run in {source}; "
+            "if the checkpoints have moved, give their folder"
+        )
+    raise ConfigError(
+        f"{source} is not a run of python -m zerojax.train; give the folder that was its run.dir or its checkpoint.dir"
+    )
+
+
+def as_attachments(run: Path) -> dict[str, bytes]:
+    """The assets in a run's folder, for its checkpoints to carry."""
+    files = (file for file in (run / ASSETS).rglob("*") if file.is_file())
+    return {_ATTACHED + file.relative_to(run / ASSETS).as_posix(): file.read_bytes() for file in sorted(files)}
+
+
+@contextlib.contextmanager
+def assets_of(reader: CheckpointReader, run: Path) -> Iterator[Path]:
+    """A folder with the checkpoint's assets. Older checkpoints have none, so the run's folder or the config serves."""
+    attached = reader.attachments(_ATTACHED)
+    around = [Path(reader.folder).parents[1]] if reader.folder.parent.name == "checkpoints" else []
+    if not attached and (kept := [folder / ASSETS for folder in (run, *around) if (folder / ASSETS).is_dir()]):
+        yield kept[0]
+        return
+    with tempfile.TemporaryDirectory(prefix="zerojax-assets-") as scratch:
+        for name, contents in attached.items():
+            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(scratch, name).write_bytes(contents)
+        if not attached:
+            _rebuild_assets(reader, Path(scratch))
+        yield Path(scratch)
+
+
+def _rebuild_assets(reader: CheckpointReader, folder: Path) -> None:
+    extra = reader.manifest.extra
+    if not isinstance(extra, dict) or "data" not in extra:
+        raise ConfigError(f"{reader.folder} is not a run of python -m zerojax.train, so its model is unknown")
+    _log.warning("%s holds no tokenizer, so the one that its config names is used", reader.folder)
+    resolve_task(load_config(reader.manifest.config))[1].write_assets(folder)

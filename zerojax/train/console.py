@@ -1,0 +1,84 @@
+"""Standard output and standard error that may be closed, full or unread without harm to a run."""
+
+import contextlib
+import io
+import logging
+import os
+import select
+import sys
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from zerojax.train.side_output import SideOutput
+
+_WRITE_SECONDS = 3.0
+_CLOSE_SECONDS = 5.0
+_log = logging.getLogger("zerojax")
+
+
+@contextlib.contextmanager
+def guarded_console() -> Iterator[None]:
+    for descriptor in (0, 1, 2):
+        try:
+            os.fstat(descriptor)
+        except OSError:  # else the next file to be opened would take its number, and get what C++ code prints
+            os.open(os.devnull, os.O_RDWR)
+    with (
+        _GuardedStream(sys.stderr, "standard error") as errors,
+        contextlib.redirect_stderr(errors),
+        _GuardedStream(sys.stdout, "standard output") as output,
+        contextlib.redirect_stdout(output),
+    ):
+        yield
+
+
+class _GuardedStream(io.TextIOBase):
+    """A healthy stream has its text by the time `write` returns, so the two streams stay in order."""
+
+    def __init__(self, stream: TextIO | None, name: str) -> None:
+        self._stream, self._name, self._has_failed = stream, name, False
+        self._output = None
+        # Any other stream is a notebook's or a caller's own, which may care what thread writes to it.
+        if stream is not None and not stream.closed and any(stream is own for own in (sys.__stdout__, sys.__stderr__)):
+            with contextlib.suppress(OSError):
+                stream.flush()
+            self._output = SideOutput(name, "training goes on, and lines may be missing")
+
+    @property
+    def encoding(self) -> Any:  # type: ignore[override]
+        return getattr(self._stream, "encoding", None) or "utf-8"
+
+    def isatty(self) -> bool:
+        return self._stream is not None and not self._stream.closed and self._stream.isatty()
+
+    def fileno(self) -> int:
+        return super().fileno() if self._stream is None else self._stream.fileno()
+
+    def write(self, text: str) -> int:
+        if self._output:
+            data = text.encode(self.encoding, "backslashreplace")
+            self._output.submit(lambda: self._write_unbuffered(data))
+            self._output.wait(_WRITE_SECONDS)
+        elif self._stream is not None:
+            try:
+                self._stream.write(text)
+                self._stream.flush()
+            except (OSError, ValueError) as error:
+                if not self._has_failed:
+                    self._has_failed = True
+                    _log.warning("could not write %s: %s; training goes on", self._name, error)
+        return len(text)
+
+    def __exit__(self, *_: object) -> None:
+        """A logging handler may have kept this stream, so from here on it writes straight through."""
+        if self._output:
+            self._output.close(_CLOSE_SECONDS)
+        self._output = None
+
+    def _write_unbuffered(self, data: bytes) -> None:
+        """Python would try again at exit to write what is left in a buffer, and then fail or hang."""
+        while data:
+            try:
+                data = data[os.write(self.fileno(), data) :]
+            except BlockingIOError:
+                select.select([], [self.fileno()], [])

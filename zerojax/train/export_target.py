@@ -1,0 +1,33 @@
+"""Checks at the start of a run that `run.export` can be written at its end."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+from zerojax.errors import ConfigError
+from zerojax.export.run import check_target
+from zerojax.train.run_directory import RunDirectory
+
+
+def check_export(folder: RunDirectory, target: str) -> None:
+    """Writes a file there, and leaves nothing behind."""
+    out = Path(target).expanduser()
+    if "://" in target:
+        raise ConfigError(f"run.export {target} must be a local folder; copy it to the bucket afterwards")
+    missing: list[Path] = []
+    try:
+        check_target(folder.path, out)
+        if taken := [own for own in folder.own_paths() if own.resolve().is_relative_to(out.resolve())]:
+            raise ConfigError(f"run.export {out} would hold {taken[0]}, which the run writes; name another folder")
+        missing = [path for path in (out, *out.parents) if not path.exists()]
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=out, buffering=0) as file:
+            file.write(b"probe")
+    except OSError as error:
+        raise ConfigError(
+            f"cannot write to run.export {out}: {error.strerror}; free some space, or name a writable folder"
+        ) from None
+    finally:
+        for path in missing:
+            with contextlib.suppress(OSError):
+                path.rmdir()

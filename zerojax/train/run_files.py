@@ -1,0 +1,75 @@
+"""Writes a run's logs, events and plot, each on its own thread."""
+
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from zerojax.train.curves import LossPlot
+from zerojax.train.metrics_log import MetricsLog
+from zerojax.train.run_directory import RunDirectory
+from zerojax.train.side_output import SideOutput
+
+_SECONDS_BETWEEN_PICTURES = 60.0
+_SYNC_SECONDS = 5.0
+_CLOSE_SECONDS = 30.0  # for all of them together
+_log = logging.getLogger("zerojax")
+
+
+class RunFiles:
+    def __init__(self, folder: RunDirectory, first_step: int, *, tensorboard: bool) -> None:
+        self._folder, self._events = folder, None
+        self._plot = LossPlot(folder.metrics, folder.evaluations, folder.path / "loss.png")
+        self._drawn = time.monotonic()
+        kept = "training goes on, and the lines are kept, in checkpoints too, until they can be written"
+        self._logs = {log: SideOutput(log.path, kept) for log in (folder.metrics, folder.evaluations)}
+        self._drawing = SideOutput(folder.path / "loss.png", "training goes on, and the plot will be out of date")
+        self._outputs = [*self._logs.values(), self._drawing]
+        if tensorboard:
+            from zerojax.train.events import EventLog  # tensorboardX is slow to import
+
+            self._events = EventLog(folder.path / "tensorboard", first_step)
+            self._eventing = SideOutput(folder.path / "tensorboard", "training goes on, and some steps will be missing")
+            self._outputs.insert(-1, self._eventing)
+
+    def add_step(self, record: Mapping[str, Any]) -> None:
+        self._add(self._folder.metrics, record, "train", {name: x for name, x in record.items() if name != "step"})
+
+    def add_evaluation(self, record: Mapping[str, Any]) -> None:
+        self._add(self._folder.evaluations, record, "eval", {"loss": record["loss"]})
+
+    def sync(self) -> None:
+        """Gives the logs a few seconds to reach the disk, and now and then starts a new picture."""
+        for log, output in self._logs.items():
+            output.submit(log.sync)
+        for output in self._logs.values():
+            output.wait(_SYNC_SECONDS)
+        if time.monotonic() > self._drawn + _SECONDS_BETWEEN_PICTURES and not self._drawing.is_behind:
+            self._drawn = time.monotonic()
+            self._drawing.submit(self._plot.draw)
+
+    def close(self) -> None:
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for log, output in self._logs.items():
+            output.submit(log.write)
+        if self._events:
+            self._eventing.submit(self._events.close)
+        for output in self._outputs:
+            if output is self._drawing:  # only now are the logs complete
+                output.submit(self._plot.draw)
+            output.close(max(round(deadline - time.monotonic()), _SYNC_SECONDS))
+        for log in self._logs:
+            if count := log.unwritten().count(b"\n"):
+                _log.warning(
+                    "%s lacks its last %d lines; once it can be written, the same command adds those that the newest "
+                    "checkpoint holds",
+                    log.path,
+                    count,
+                )
+
+    def _add(self, log: MetricsLog, record: Mapping[str, Any], group: str, scalars: Mapping[str, float]) -> None:
+        log.add(record)
+        if not self._logs[log].is_behind:  # else a waiting job takes this line too, or the next one does
+            self._logs[log].submit(log.write)
+        if events := self._events:
+            self._eventing.submit(lambda: events.add(group, record["step"], scalars))

@@ -1,0 +1,103 @@
+"""The trainer's checkpoints: what they carry, when older ones go, and what is saved when the run fails."""
+
+import contextlib
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from zerojax.checkpoint import background, directory, retention
+from zerojax.engine import Engine
+from zerojax.errors import CheckpointError, DivergedError
+from zerojax.export.sources import as_attachments
+from zerojax.train.reporter import Reporter
+from zerojax.train.run_directory import RunDirectory
+from zerojax.train.side_output import warning_on_failure
+
+_log = logging.getLogger("zerojax")
+
+
+class Saver:
+    """Every process makes the same calls."""
+
+    def __init__(
+        self, engine: Engine, folder: RunDirectory, reporter: Reporter, step: int, extra: Any, *, is_leader: bool
+    ) -> None:
+        self._engine, self._folder, self._reporter, self._extra = engine, folder, reporter, extra
+        self._settings, self._is_leader = engine.config.checkpoint, is_leader
+        self._root = directory.resolve(folder.checkpoints)
+        self._assets = as_attachments(folder.path) if is_leader and self._settings.every else {}
+        self._first_step = self._saved = step
+        self._has_a_spare = False
+
+    def save_if_due(self, step: int) -> None:
+        if self._settings.every and step % self._settings.every == 0 and step < self._engine.config.run.steps:
+            # These weights may already be ruined, which only the next step shows. Until then another checkpoint stays.
+            self._save(step, max(self._settings.keep, 2))
+            self._has_a_spare = self._settings.keep == 1
+
+    def drop_spare(self, metrics: Mapping[str, Any] | None = None) -> None:
+        """Takes the `metrics` of the step after a save, if there was one."""
+        has_a_spare, self._has_a_spare = self._has_a_spare, False
+        if has_a_spare and self._is_leader and not (metrics and metrics["skipped"]):
+            step = self._saved
+            background.submit(lambda: self._prune(step))
+
+    def finish(self, step: int) -> None:
+        """Returns once `step` has a complete checkpoint."""
+        if self._settings.every and self._saved < step:
+            self._has_a_spare = False
+            self._save(step, self._settings.keep)
+        self.drop_spare()
+        self._engine.wait()
+        background.submit(lambda: None).result()
+
+    def rescue(self, step: int, error: Exception) -> None:
+        """Tries to save `step` before the run ends with `error`, and says how that went."""
+        if not self._settings.every or step == self._first_step:
+            return
+        try:
+            if not self._settle() or isinstance(error, CheckpointError):
+                self._saved = self._first_step
+            if self._saved < step:
+                self._save(step, self._settings.keep)
+                with contextlib.suppress(DivergedError):
+                    self._engine.wait()
+            outcome = f"saved step {step} before stopping; once the error below is mended, the same command resumes"
+        except Exception as second:  # the first error is the one to end with
+            outcome = f"could not save step {step} before stopping ({second})"
+        if self._is_leader:
+            _log.warning("%s", outcome)
+
+    def way_back(self) -> str:
+        """Where a run that is skipping its steps can go back to."""
+        self._settle()
+        state, saved = self._engine.state, retention.readable_manifests(directory.complete_folders(self._root))
+        steps = retention.before_skips(saved, int(state.step), int(state.optimizer.applied))
+        if not steps:
+            return "There is no checkpoint from before the skipped steps, so start again in another run.dir"
+        advice = (
+            f"The last checkpoint from before the skipped steps is step {steps[-1]} in {self._folder.checkpoints}; "
+            f"add run.resume_from={steps[-1]} to go back to it"
+        )
+        if len(steps) > 1:
+            advice += f", or run.resume_from={steps[0]} if its own update did the harm"
+        return advice
+
+    def _save(self, step: int, keep: int) -> None:
+        self._reporter.flush()  # first, so that each line up to this step is either on the disk or attached
+        attachments = self._assets | self._folder.unwritten_logs()
+        self._engine.save(self._folder.checkpoints, keep=keep, extra=self._extra, attachments=attachments)
+        self._saved = step
+
+    def _settle(self) -> bool:
+        """Waits for the save in progress, and returns whether it succeeded. It has logged its own failure."""
+        try:
+            with contextlib.suppress(DivergedError):
+                self._engine.wait()
+        except CheckpointError:
+            return False
+        return True
+
+    def _prune(self, step: int) -> None:
+        with warning_on_failure(self._root):
+            retention.prune(self._root, step, self._settings.keep)
