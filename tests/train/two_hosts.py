@@ -12,7 +12,7 @@ import zerojax
 from tests.common import SGD, assert_close, assert_same_bits, normal
 from tests.pipeline.test_llama import gradient, layout
 from tests.pipeline.test_protocol import FILTERS, filters, plain_filters, signals
-from zerojax.checkpoint import orbax_io
+from zerojax.checkpoint import directory, orbax_io, probe
 from zerojax.hosts import Hosts
 from zerojax.train.compilation_cache import drop_unless_shared
 from zerojax.trees import by_path
@@ -53,6 +53,13 @@ assert sum(float(result["loss"]) * float(result["count"]) for result in results)
 
 assert float(together.step(own[0])["loss"]) == pytest.approx(float(alone.step(batches[0])["loss"]))
 assert_close(together.params, alone.params)
+
+# A folder is refused if one host does not see what the other writes there.
+probe.check_writable_and_shared("shared", Hosts.of(), 60)
+with pytest.MonkeyPatch.context() as patch, pytest.raises(zerojax.CheckpointError, match="do not share that folder"):
+    patch.setattr(probe, "_VISIBLE_SECONDS", 0)
+    patch.setattr(directory, "list_names", (lambda _: set()) if rank else directory.list_names)
+    probe.check_writable_and_shared("shared", Hosts.of(), 60)
 
 # Each host reads its own columns of the padded weight, and no more.
 together.save("shared")

@@ -16,9 +16,12 @@ def prune(root: epath.Path, step: int, keep: int | None) -> None:
     current = directory.complete_folders(root)
     so_far = {other: folder for other, folder in current.items() if other <= step}
     old = set(list(so_far)[:-keep] if keep else ())
-    if old and (saved := readable_manifests(so_far)):
+    if keep and old and (saved := readable_manifests(so_far)):
         newest = saved[max(saved)]
-        old -= set(before_skips(saved, newest.step, newest.updates))
+        if spared := set(before_skips(saved, newest.step, newest.updates)):
+            # Saves during skipped steps all hold the same weights, so each replaces the last and not an older one.
+            repeats = {other for other in saved if saved[other].updates == newest.updates} - {newest.step} - spared
+            old = ({*[other for other in so_far if other not in repeats][:-keep]} | repeats) - spared
     for other, _, name in directory.committed_folders(root):
         if (other in old or name != current[other].name) and readable_manifests({other: root / name}):
             directory.discard(root / name)

@@ -1,10 +1,12 @@
 """Exports a run from its checkpoints."""
 
+import contextlib
 import hashlib
 import json
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ import numpy as np
 from zerojax import hub
 from zerojax.checkpoint.manifest import WEIGHTS
 from zerojax.checkpoint.reader import CheckpointReader
-from zerojax.errors import ConfigError
+from zerojax.errors import ConfigError, ZerojaxError
 from zerojax.export.sources import ASSETS, assets_of, open_checkpoint
 from zerojax.tasks import Task, saved_task
 
@@ -55,7 +57,7 @@ def export_checkpoint(
         whole = tuple((0, size) for size in records[path].shape)
         return reader.read({WEIGHTS: {path: {whole: True}}})[WEIGHTS][path][whole]
 
-    with assets_of(reader, run) as assets:
+    with assets_of(reader, run) as assets, _naming_in_disk_errors(out):
         out.mkdir(parents=True, exist_ok=True)
         (out / _ORIGIN_DRAFT).write_text(json.dumps({"run": _identity(run), "step": reader.manifest.step}) + "\n")
         (out / _ORIGIN_DRAFT).replace(out / _ORIGIN)
@@ -71,6 +73,17 @@ def check_target(run: Path, out: Path, overwrite: bool = False) -> None:
         raise ConfigError(f"{out} is not empty; name a new folder, or run python -m zerojax.export with --overwrite")
 
 
+@contextlib.contextmanager
+def _naming_in_disk_errors(folder: Path) -> Iterator[None]:
+    """A failed write names no file, and safetensors and tokenizers do not even raise an `OSError` for one."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, ZerojaxError) or not (isinstance(error, OSError) or "os error" in str(error).lower()):
+            raise
+        raise OSError(f"cannot write in {folder}: {error}") from None
+
+
 def _identity(run: Path) -> str:
     """An export is often published, so it does not spell out a path."""
     return hashlib.sha256(os.fsencode(run.resolve())).hexdigest()[:16]
@@ -80,7 +93,7 @@ def write_assets(run: Path, task: Task) -> None:
     """Keeps the task's files, such as a tokenizer, with the run, so that an export needs nothing else."""
     for left_by_a_kill in run.glob(".assets-????????"):
         shutil.rmtree(left_by_a_kill, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=".assets-", dir=run) as scratch:
+    with _naming_in_disk_errors(run), tempfile.TemporaryDirectory(prefix=".assets-", dir=run) as scratch:
         draft, assets = Path(scratch), run / ASSETS
         task.write_assets(draft)
         assets.mkdir(exist_ok=True)

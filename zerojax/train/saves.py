@@ -7,7 +7,7 @@ from typing import Any
 
 from zerojax.checkpoint import background, directory, retention
 from zerojax.engine import Engine
-from zerojax.errors import CheckpointError, DivergedError
+from zerojax.errors import CheckpointError, DivergedError, format_list
 from zerojax.export.sources import as_attachments
 from zerojax.train.reporter import Reporter
 from zerojax.train.run_directory import RunDirectory
@@ -79,8 +79,8 @@ class Saver:
             f"The last checkpoint from before the skipped steps is step {steps[-1]} in {self._folder.checkpoints}; "
             f"add run.resume_from={steps[-1]} to go back to it"
         )
-        if len(steps) > 1:
-            advice += f", or run.resume_from={steps[0]} if its own update did the harm"
+        if earlier := [str(other) for other in reversed(saved) if other < steps[-1]]:
+            advice += f". If the loss had already risen by then, choose an earlier one: {format_list(earlier)}"
         return advice
 
     def _save(self, step: int, keep: int) -> None:
