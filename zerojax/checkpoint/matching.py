@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from zerojax.checkpoint.arrays import MODEL_STATE, StateArray, training
 from zerojax.checkpoint.counts import count_names
-from zerojax.checkpoint.manifest import STATE, WEIGHTS, Manifest, Training, differences
+from zerojax.checkpoint.manifest import STATE, WEIGHTS, ArrayRecord, Training, differences
+from zerojax.checkpoint.naming import Selection, saved_keys
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.errors import CheckpointError, format_list
 from zerojax.params.spec import CUSTOM, FROZEN, ParamSpecs
@@ -20,31 +21,23 @@ class Match(NamedTuple):
 
 
 def match_arrays(
-    reader: CheckpointReader,
-    arrays: Sequence[StateArray],
-    params: ParamSpecs,
-    former: frozenset[str],
-    weights_only: bool,
+    reader: CheckpointReader, arrays: Sequence[StateArray], params: ParamSpecs, selection: Selection
 ) -> Match:
-    """Raises unless the checkpoint is of the model that `arrays` belong to.
-
-    Args:
-        former: the paths that an older checkpoint may have as weights, and that are now state or no array at all.
-    """
-    manifest, former = reader.manifest, former & reader.manifest.arrays[WEIGHTS].keys()
-    moved = {array.name: path for array in arrays if (path := array.name.removeprefix(MODEL_STATE)) in former}
-    weights = {path: record for path, record in manifest.arrays[WEIGHTS].items() if path not in former}
-    state = manifest.arrays[STATE] | {name: manifest.arrays[WEIGHTS][path] for name, path in moved.items()}
-    manifest = manifest.model_copy(update={"arrays": {WEIGHTS: weights, STATE: state}})
-    notes = _check_model(reader.folder, manifest, arrays, weights_only)
-    if settings := sorted(former - set(moved.values())):
-        notes.append(f"settings that were saved as weights keep the model's own values: {format_list(settings, 12)}")
-    same_group = {path for path, param in params.items() if manifest.training[path].group == param.update.group}
+    """Raises unless the checkpoint is of the model that `arrays` belong to, or of a part of it if that will do."""
+    manifest, weights_only = reader.manifest, selection.weights_only
+    keys, notes = saved_keys(manifest, {(str(array.item), array.name) for array in arrays}, selection)
+    records: dict[str, dict[str, ArrayRecord]] = {WEIGHTS: {}, STATE: {}}
+    for (item, name), (saved_item, saved_name) in keys.items():
+        records[item][name] = manifest.arrays[saved_item][saved_name]
+    notes += _check_model(reader.folder, records, arrays, selection)
+    groups = {path: saved.group for path, saved in manifest.training.items()}
+    same_group = {path for path, param in params.items() if groups.get(path) == param.update.group}
 
     def is_saved(array: StateArray) -> bool:
+        saved = records[array.item].get(array.name) if array.item else None
         if array.item != STATE:
-            return array.item == WEIGHTS
-        fits = str(manifest.arrays[STATE].get(array.name)) == str(array.record)
+            return saved is not None and saved.shape == array.record.shape
+        fits = str(saved) == str(array.record)
         return fits and (array.owner is None or array.owner in same_group)
 
     loaded = [array for array in arrays if is_saved(array) and (array.is_model or not weights_only)]
@@ -52,28 +45,33 @@ def match_arrays(
     counts = {}
     if not weights_only:
         counts = {path: name for path, name in count_names(params).items() if path in same_group}
-        unused = manifest.arrays[STATE].keys() - {array.name for array in loaded} - set(counts.values())
+        unused = records[STATE].keys() - {array.name for array in loaded} - set(counts.values())
         notes += _changes_of_training(manifest.training, params) or _changes_of_form(fresh, unused)
-    saved = manifest.arrays[WEIGHTS]
-    narrowed = {path: param.dtype.name for path, param in params.items() if param.dtype != "float32"}
-    if rounded := [path for path in narrowed if saved[path].dtype == "float32"]:
+    narrowed = {x.name: x.dtype.name for x in loaded if x.item == WEIGHTS and x.dtype != "float32"}
+    if rounded := [path for path in narrowed if records[WEIGHTS][path].dtype == "float32"]:
         notes.append(f"rounded to precision.frozen {narrowed[rounded[0]]}: {format_list(rounded, 12)}")
-    where = {x: (WEIGHTS, moved[x.name]) if x.name in moved else (str(x.item), x.name) for x in loaded}
-    return Match(where, fresh, counts, notes)
+    if not any(array.item == WEIGHTS for array in loaded):
+        raise CheckpointError(
+            f"{reader.folder} has none of the model's weights; {'; '.join(notes)}; replace the start of the saved "
+            "paths with rename={'old/': 'new/'}"
+        )
+    return Match({array: keys[str(array.item), array.name] for array in loaded}, fresh, counts, notes)
 
 
-def _check_model(folder: object, manifest: Manifest, arrays: Sequence[StateArray], weights_only: bool) -> list[str]:
-    """Returns a note for each part of the model's state that a load of weights alone passes over."""
-    saved = manifest.arrays
+def _check_model(
+    folder: object, saved: Mapping[str, Mapping[str, ArrayRecord]], arrays: Sequence[StateArray], selection: Selection
+) -> list[str]:
+    """Returns a note for each part of the model that the load passes over."""
     saved_state = {name: record for name, record in saved[STATE].items() if name.startswith(MODEL_STATE)}
     in_weights, in_state = (
         differences(records, {own.name: own.record for own in arrays if own.is_model and own.item == item}, item)
         for item, records in ((WEIGHTS, saved[WEIGHTS]), (STATE, saved_state))
     )
-    if in_weights or (in_state and not weights_only):
-        fix = "build the model as it was saved" + ("" if in_weights else ", or load with weights_only=True")
+    if (in_weights and selection.strict) or (in_state and not selection.weights_only):
+        fix = "build the model as it was saved, or load with weights_only=True" + " and strict=False" * bool(in_weights)
         raise CheckpointError(f"{folder} is of another model; {'; '.join(in_weights + in_state)}; {fix}")
-    return [f"model state that is not loaded, {difference}" for difference in in_state]
+    kinds = {"weights that are": in_weights, "model state that is": in_state}
+    return [f"{kind} not loaded, {difference}" for kind, found in kinds.items() for difference in found]
 
 
 def _changes_of_training(saved: Mapping[str, Training], params: ParamSpecs) -> list[str]:

@@ -11,6 +11,7 @@ from zerojax.checkpoint.arrays import APPLIED, StateArray
 from zerojax.checkpoint.counts import count_names, from_count
 from zerojax.checkpoint.manifest import STATE, WEIGHTS
 from zerojax.checkpoint.matching import match_arrays
+from zerojax.checkpoint.naming import Selection
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.params.spec import CUSTOM, ParamSpecs
 from zerojax.sharding.placement import replicated
@@ -29,9 +30,7 @@ def restore(
     arrays: Mapping[StateArray, Any],
     params: ParamSpecs,
     first_values: Callable[[dict[StateArray, jax.Array], list[StateArray]], list[jax.Array]],
-    *,
-    former_parameters: frozenset[str],
-    weights_only: bool,
+    selection: Selection,
 ) -> Restored:
     """The state in `reader`'s checkpoint. Those of `arrays` that it replaces are deleted, unless this raises.
 
@@ -39,16 +38,16 @@ def restore(
         arrays: the present state, with None for an array that does not exist yet.
         first_values: makes the arrays that the checkpoint lacks, from the loaded weights.
     """
-    match, arrays = match_arrays(reader, list(arrays), params, former_parameters, weights_only), dict(arrays)
+    match, arrays = match_arrays(reader, list(arrays), params, selection), dict(arrays)
     request: dict[str, dict[str, Any]] = {WEIGHTS: {}, STATE: {}}
     for array, (item, name) in match.loaded.items():
-        request[item][name] = local_regions(array.placement)
+        request[item][name] = local_regions(array.plain().placement)
     for path, name in match.counts.items():
         mesh = params[path].placements.master.sharding.mesh
         request[STATE][name] = local_regions(replicated(reader.manifest.arrays[STATE][name].shape, mesh))
     read = reader.read(request)
     since = {}
-    if not weights_only:
+    if not selection.weights_only:
         counts = {path: next(iter(read[STATE][name].values())) for path, name in match.counts.items()}
         applied = int(read[STATE][APPLIED][()])
         since = {path: from_count(counts.get(path, 0), params[path].update, applied) for path in count_names(params)}
@@ -58,7 +57,9 @@ def restore(
         _delete(arrays[array])
     for array, (item, name) in match.loaded.items():
         _delete(arrays[array])
-        arrays[array] = from_regions(_adapted(array, read[item].pop(name), params), array.placement)
+        values = _adapted(array, read[item].pop(name), params)
+        arrays[array] = array.from_plain(from_regions(values, array.plain().placement))
+        del values  # frees this array's host memory before the next one is placed
     if match.fresh:
         arrays |= zip(match.fresh, first_values(arrays, match.fresh), strict=True)
     for note in match.notes if reader.hosts.is_leader else ():

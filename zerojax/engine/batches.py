@@ -25,7 +25,11 @@ def marked(batch: PyTree) -> PyTree:
         is_scalar = isinstance(node, int | float) or (_is_numeric(node) and not node.shape)
         return Shared(_as_arrays(node.tree if is_shared(node) else node)) if is_shared(node) or is_scalar else node
 
-    return jax.tree.map(mark, batch, is_leaf=is_shared)
+    # A list of numbers is likelier to be rows than scalars, so it is left for `count_rows` to refuse.
+    def is_whole(node: Any) -> bool:
+        return is_shared(node) or (isinstance(node, list) and all(map(np.isscalar, node)))
+
+    return jax.tree.map(mark, batch, is_leaf=is_whole)
 
 
 def _as_arrays(tree: PyTree) -> PyTree:

@@ -12,17 +12,20 @@ from jax.sharding import Mesh
 from zerojax.checkpoint import restoring, saving
 from zerojax.checkpoint.arrays import StateArray
 from zerojax.checkpoint.directory import PathLike
+from zerojax.checkpoint.naming import Selection
 from zerojax.checkpoint.reader import CheckpointReader
+from zerojax.compat import is_tracing
 from zerojax.config import Config
 from zerojax.engine import batches
 from zerojax.engine.program import Program
 from zerojax.engine.skips import SkipWatch
-from zerojax.engine.state import State
+from zerojax.engine.state import State, weights_of
 from zerojax.engine.summary import Summary, summarize
+from zerojax.errors import ConfigError
 from zerojax.hosts import Hosts
 from zerojax.interrupts import uninterrupted
 from zerojax.params.adapters import ModelArrays
-from zerojax.params.copies import Params, copy_model
+from zerojax.params.copies import Params, stored_params
 from zerojax.params.spec import UpdateSpec
 from zerojax.pipeline.schedules import Schedule
 from zerojax.trees import PyTree
@@ -39,11 +42,12 @@ class Engine:
         self._knows_tables = False
         self._skips = self._new_watch()
         self._saving: concurrent.futures.Future[None] | None = None
-        self._params: weakref.ref[Params] | None = None
+        self._views: weakref.WeakValueDictionary[bool, Params] = weakref.WeakValueDictionary()  # by whether averaged
 
     def step(self, batch: PyTree) -> dict[str, Any]:
         """One update from a pytree of arrays with rows first: the global batch, or this process's rows.
 
+        The batch may also hold scalars and `zerojax.Shared` trees, which the loss gets whole.
         Returns `loss`, `grad_norm` (before clipping), `lr`, `skipped`, `step` and the loss's metrics,
         as arrays that may still be in the making: this waits for the previous step, never its own.
         A non-finite gradient or a count of zero skips the update.
@@ -62,13 +66,17 @@ class Engine:
         self._skips.follow(health)  # only now, so that the devices go from one step straight to the next
         return metrics
 
-    def evaluate(self, batch: PyTree) -> dict[str, Any]:
-        """`loss`, `count` and metrics from `eval_fn`, with NNX modules in evaluation mode. Changes nothing."""
+    def evaluate(self, batch: PyTree, *, ema: bool = False) -> dict[str, Any]:
+        """`loss`, `count` and metrics from `eval_fn`, with modules in evaluation mode. Changes nothing.
+
+        With `ema`, the loss gets the moving average of the weights.
+        """
+        self._check_average(ema)
         with jax.set_mesh(self.mesh):
+            batch = batches.place(batches.marked(batch), self.config.batch, self.mesh)
+            evaluate = self._program.evaluate_average if ema else self._program.evaluate
             # Waited for, since a long queue of sharded programs can deadlock CPU devices.
-            return jax.block_until_ready(
-                self._program.evaluate(self._state, batches.place(batch, self.config.batch, self.mesh))
-            )
+            return jax.block_until_ready(evaluate(self._state, batch))
 
     def lower(self, batch: PyTree) -> jax.stages.Lowered:
         """The step for batches like `batch`, which may hold `jax.ShapeDtypeStruct`s."""
@@ -80,7 +88,15 @@ class Engine:
         """A table of each leaf's shape, group, rate and placement, with bytes per device."""
         return summarize(self._program)
 
-    def save(self, directory: PathLike, *, keep: int | None = None, extra: Any = None, overwrite: bool = False) -> None:
+    def save(
+        self,
+        directory: PathLike,
+        *,
+        keep: int | None = None,
+        extra: Any = None,
+        attachments: Mapping[str, bytes] | None = None,
+        overwrite: bool = False,
+    ) -> None:
         """Copies the state to host memory, and writes it as this step's checkpoint in the background.
 
         Every process must call it. It first waits for the previous save, and raises if that failed.
@@ -89,6 +105,7 @@ class Engine:
             directory: a local path or a `gs://` one, which holds a folder for each step.
             keep: how many of the newest steps to keep; by default `checkpoint.keep` if the config sets it, else all.
             extra: anything that JSON can hold, scalar arrays too, for `zerojax.read_manifest(directory).extra`.
+            attachments: files to keep in the checkpoint's `attachments` folder, by name. Process 0's are written.
             overwrite: allows a directory with another model's checkpoints, or with another run's of this step.
         """
         self._finish_save()
@@ -102,6 +119,7 @@ class Engine:
             rows_seen=self._rows_seen,
             config=self.config.model_dump(mode="json"),
             extra=extra,
+            attachments=attachments or {},
             tables=self._program.spec.tables,
             keep=settings.keep if keep is None and "keep" in settings.model_fields_set else keep,
             overwrite=overwrite,
@@ -117,15 +135,30 @@ class Engine:
         self._finish_save()
         self._skips.follow(None)
 
-    def load(self, directory: PathLike, step: int | None = None, *, weights_only: bool = False) -> int:
+    def load(
+        self,
+        directory: PathLike,
+        step: int | None = None,
+        *,
+        weights_only: bool = False,
+        strict: bool = True,
+        rename: Mapping[str, str] | None = None,
+    ) -> int:
         """Loads a checkpoint saved under any layout, by default the newest, and returns its step.
 
-        Every process must call it. With `weights_only` it loads the parameters and the model's state,
-        and leaves the optimizer, the step and the data position as they are.
+        Every process must call it.
+
+        Args:
+            weights_only: loads the parameters and the model's state, and leaves the optimizer, the step and the data
+                position as they are. The next two need it.
+            strict: if false, loads the weights whose paths and shapes match, and logs a warning that lists the rest.
+            rename: replaces prefixes of the saved paths, as in `{"old/": "new/"}`. The longest that fits applies.
 
         Raises:
             CheckpointError: leaving the engine as it was.
         """
+        selection = Selection(weights_only, strict, rename or {}, self._program.spec.adapter.former_parameters)
+        selection.check()
         self._finish_save()
         reader = CheckpointReader.open(directory, step, Hosts.of(self.mesh), self.config.checkpoint.timeout_seconds)
         with jax.set_mesh(self.mesh), uninterrupted():
@@ -135,14 +168,7 @@ class Engine:
             program = program if weights_only else program.with_tables(frozenset(manifest.tables))
             jax.block_until_ready(self._state)
             arrays, spec = self._arrays_for(program), program.spec
-            arrays, since = restoring.restore(
-                reader,
-                arrays,
-                spec.params,
-                program.first_values,
-                former_parameters=spec.adapter.former_parameters,
-                weights_only=weights_only,
-            )
+            arrays, since = restoring.restore(reader, arrays, spec.params, program.first_values, selection)
             # When each parameter's moments began is a constant of the step, which compiles again if that has changed.
             if any(spec.params[path].update.since != value for path, value in since.items()):
                 program = program.with_spec(spec.trained_since(since))
@@ -150,7 +176,22 @@ class Engine:
             if not weights_only:
                 self._rows_seen, self._skips = manifest.rows_seen, self._new_watch()
                 self._knows_tables = manifest.step > 0
+            else:
+                self._start_average_anew()
         return reader.manifest.step
+
+    def set_params(self, values: Mapping[str, Any]) -> None:
+        """Replaces the master weights at these paths with arrays of the same shapes, and keeps the optimizer's state.
+
+        Every process must call it with the same values.
+        """
+        with jax.set_mesh(self.mesh):
+            masters, working = stored_params(values, self._program.spec.params, self._program.spec.compute_dtype)
+            with uninterrupted():
+                self._detach_params()
+                state = self._state
+                self._state = state._replace(params=state.params | masters, working=state.working | working)
+                self._start_average_anew()
 
     def local_rows(self, rows: int) -> np.ndarray:
         """The indices of the rows that this process passes to `step`, of a global batch of `rows`."""
@@ -168,21 +209,22 @@ class Engine:
 
         Each look-up makes a NumPy copy; with several processes, all must make the same look-ups.
         """
-        params = self._params() if self._params else None
-        if params is None:
-            params = Params(self._state.params, self._program.placements.params)  # type: ignore[arg-type]
-            self._params = weakref.ref(params)
-        return params
+        return self._view(ema=False)
+
+    @property
+    def ema_params(self) -> Mapping[str, np.ndarray]:
+        """Like `params`, but the moving average that `ema.decay` asks for."""
+        return self._view(ema=True)
 
     @property
     def model(self) -> Any:
         """A copy of the model in the form it came in."""
-        with jax.set_mesh(self.mesh):
-            return copy_model(
-                self._program.spec.adapter,
-                self._program.model_placements,
-                ModelArrays(self._state.params, self._state.model),
-            )
+        return self._copy(ema=False)
+
+    @property
+    def ema_model(self) -> Any:
+        """Like `model`, but with the moving average of the weights."""
+        return self._copy(ema=True)
 
     @property
     def state(self) -> State:
@@ -209,7 +251,38 @@ class Engine:
     def mesh(self) -> Mesh:
         return self._program.spec.mesh
 
+    def _view(self, *, ema: bool) -> Params:
+        self._check_average(ema)
+        if (view := self._views.get(ema)) is None:
+            view = self._views[ema] = Params(
+                *(weights_of(each, ema) for each in (self._state, self._program.placements))
+            )
+        return view
+
+    def _copy(self, *, ema: bool) -> Any:
+        if is_tracing():
+            raise ConfigError(
+                "engine.model cannot be read inside a loss or another jitted function; read it before the step and "
+                "pass it in the batch, as in {'x': x, 'teacher': zerojax.Shared(other_engine.model)}"
+            )
+        self._check_average(ema)
+        with jax.set_mesh(self.mesh):
+            copy = self._program.copy_average if ema else self._program.copy_model
+            return copy(ModelArrays(weights_of(self._state, ema), self._state.model))
+
+    def _check_average(self, is_wanted: bool) -> None:
+        if is_wanted and self.config.ema.decay is None:
+            raise ConfigError("this engine keeps no moving average of its weights; set ema.decay, for example to 0.999")
+
+    def _start_average_anew(self) -> None:
+        """Weights that are replaced before the first update are the first weights, from which the average starts."""
+        if self._state.ema and not int(self._state.optimizer.applied):
+            wanted = self._program.arrays.ema
+            values = self._program.first_values(self._program.by_record(self._state), list(wanted.values()))
+            self._state = self._state._replace(ema=dict(zip(wanted, values, strict=True)))
+
     def _place_for_training(self, batch: PyTree) -> PyTree:
+        batch = batches.marked(batch)
         batches.check_rows(batches.global_rows(batch, self.config.batch, self.mesh), self.config.batch, self.mesh)
         batch = batches.place(batch, self.config.batch, self.mesh)
         tables = self._program.inspect(batch).tables
@@ -234,9 +307,9 @@ class Engine:
         return {array: arrays.get(array) for array in jax.tree.leaves(program.arrays)}
 
     def _detach_params(self) -> None:
-        if params := self._params and self._params():
-            params.detach()
-        self._params = None
+        for view in self._views.values():
+            view.detach()
+        self._views.clear()
 
     def _finish_save(self) -> None:
         if self._saving is not None:

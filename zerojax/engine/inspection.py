@@ -14,6 +14,7 @@ from zerojax.tracing.graph import Graph
 from zerojax.tracing.paths import AUTO
 from zerojax.tracing.pieces import Piece
 from zerojax.tracing.rewriting import group_into_scans
+from zerojax.tracing.rows import find_comparison
 
 
 class Inspection(NamedTuple):
@@ -23,14 +24,21 @@ class Inspection(NamedTuple):
 
 
 def is_worth_inspecting(spec: StepSpec) -> bool:
-    """A `Pipeline` names its own layers, so it is read only if Muon's routing is in doubt."""
+    """A `Pipeline` names its own layers, so it is read only for Muon's routing or for rows that it compares."""
     has_guesses = any(param.form == "unknown" and param.update.group == "muon" for param in spec.params.values())
-    return spec.stack is None or has_guesses or bool(_ambiguous(spec))
+    return spec.stack is None or has_guesses or bool(_ambiguous(spec)) or spec.batch.microbatches > 1
 
 
 def inspect(spec: StepSpec, graph: Graph, pieces: list[Piece]) -> Inspection:
     """Raises if the loss lacks the layers that the config names, or cannot be cut into the pipeline's stages."""
     _warn_with_matrix_rules(spec, graph)
+    if spec.batch.microbatches > 1 and (op := find_comparison(graph, spec.batch.group)):
+        warnings.warn(
+            f"the loss compares rows with each other at {op.line}, but sees only one of {spec.batch.microbatches} "
+            "microbatches at a time. If the rows that belong together are consecutive, set batch.group to their "
+            f"number, which is now {spec.batch.group}. If each row needs all the others, set batch.microbatches to 1",
+            stacklevel=1,
+        )
     if spec.stack is None and spec.layers.path not in (AUTO, None) and not pieces:
         raise ConfigError(
             f"layers.path '{spec.layers.path}' gives no layers that the loss runs one after another; it should match "

@@ -13,7 +13,7 @@ from zerojax.engine.gradients import first_microbatch
 from zerojax.engine.inspection import Inspection, inspect, is_worth_inspecting
 from zerojax.engine.losses import MicrobatchLoss
 from zerojax.engine.spec import StepSpec
-from zerojax.engine.state import State, describe_state, first_state
+from zerojax.engine.state import State, describe_state, first_state, weights_of
 from zerojax.engine.step import Health, make_evaluation_step, make_train_step
 from zerojax.kernels.norm_backends import choose_kernel
 from zerojax.loss import LossFn
@@ -46,7 +46,7 @@ class Program:
         self.placements: State = jax.tree.map(lambda array: array.placement, self.arrays)
         self.model_placements = ModelArrays(self.placements.params, self.placements.model)
         self.abstract_state: State = jax.tree.map(StateArray.abstract, self.arrays)
-        averaged = self.model_placements._replace(params=self.placements.params | self.placements.ema)
+        averaged = self.model_placements._replace(params=weights_of(self.placements, True))
         self.copy_model, self.copy_average = (model_copier(spec.adapter, x) for x in (self.model_placements, averaged))
         self._norm_kernel = choose_kernel(spec.optimizer_config.norm_backend, spec.mesh)
         self._options = compiler_options(spec.compiler, platform_of(spec.mesh))

@@ -1,4 +1,4 @@
-"""Copies of the weights for the user, which the donation of the engine's buffers leaves readable."""
+"""Copies of the weights from the user, and for the user, which outlast the donation of the engine's buffers."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from zerojax.errors import nearest
+from zerojax.errors import ConfigError, nearest
 from zerojax.params.adapters import ModelAdapter, ModelArrays
+from zerojax.params.spec import ParamSpecs
 from zerojax.sharding.placement import Placement
 from zerojax.sharding.stored import shardings, unpack
-from zerojax.sharding.transfer import to_host
+from zerojax.sharding.transfer import to_devices, to_host
 from zerojax.trees import Arrays
 
 
@@ -40,6 +41,24 @@ class Params(Mapping[str, np.ndarray]):
 
     def __repr__(self) -> str:
         return f"Params({ {path: self._placements[path].shape for path in self} })"
+
+
+def stored_params(values: Mapping[str, Any], params: ParamSpecs, compute_dtype: np.dtype) -> tuple[Arrays, Arrays]:
+    """The user's `values` as master weights and as working copies. A shared weight may go by any of its paths."""
+    if not isinstance(values, Mapping):
+        raise ConfigError(f"set_params takes a dict from paths to arrays, as engine.params is; got {type(values)}")
+    names, masters, working = {alias: path for path, param in params.items() for alias in param.paths}, {}, {}
+    for alias, value in values.items():
+        if alias not in names:
+            raise ConfigError(f"set_params: no parameter {alias!r}; the nearest is {nearest(str(alias), names)[0]!r}")
+        path, value = names[alias], value if isinstance(value, jax.Array) else np.asarray(value)
+        param, is_real = params[path], value.dtype.kind in "fiuV"  # NumPy takes bfloat16 for a void
+        if value.shape != param.shape or not is_real:
+            raise ConfigError(f"set_params: {alias} should be real and {param.shape}; got {value.dtype} {value.shape}")
+        masters[path] = to_devices(value := value.astype(param.dtype), param.placements.master, param.dtype)
+        if param.placements.working:
+            working[path] = to_devices(value, param.placements.working, compute_dtype)
+    return masters, working
 
 
 def model_copier(adapter: ModelAdapter, placements: ModelArrays) -> Callable[[ModelArrays], Any]:

@@ -5,9 +5,12 @@ its author looped over them.
 """
 
 import dataclasses
+import functools
 import math
 import posixpath
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -61,6 +64,7 @@ class Op:
     eqn: Any = None
     index: int | None = None
     outputs: list[Value] = dataclasses.field(default_factory=list)
+    call: Any = None  # the equation that called the jitted function of a library from which this one was inlined
 
     @property
     def name(self) -> str:
@@ -75,6 +79,21 @@ class Op:
         """Whether it keeps its place in the loss's order. Other operations run wherever their results are needed."""
         return self.has_effects or any(value.is_activation for value in self.outputs)
 
+    @property
+    def line(self) -> str:
+        """The user's file and line that it comes from."""
+        own = (frame for frame in self._frames if not _is_in_a_library(frame.file_name))
+        return next((f"{frame.file_name}, line {frame.line_num}" for frame in own), "an unknown line")
+
+    @property
+    def is_in_a_norm(self) -> bool:
+        return any(frame.file_name.endswith(("normalization.py", "_batch_norm.py")) for frame in self._frames)
+
+    @property
+    def _frames(self) -> list[Any]:
+        traceback = (self.call or self.eqn).source_info.traceback
+        return traceback.frames if traceback else []
+
     def apply(self, arrays: Sequence[Any]) -> list[Any]:
         if self.eqn is None:
             return [jnp.stack(arrays) if self.index is None else jax.lax.index_in_dim(arrays[0], self.index, 0, False)]
@@ -82,6 +101,12 @@ class Op:
         with self.eqn.ctx.manager, jax.named_scope(scope or "loss"):
             results = primitive.bind(*arrays, **primitive.get_bind_params(self.eqn.params))
         return list(results) if primitive.multiple_results else [results]
+
+
+@functools.cache
+def _is_in_a_library(file: str | None) -> bool:
+    folders = (sys.modules[name].__path__[0] for name in ("jax", "flax", "optax", "equinox") if name in sys.modules)
+    return any(Path(file or "").is_relative_to(folder) for folder in folders)
 
 
 class Graph(NamedTuple):
@@ -143,7 +168,12 @@ class _Builder:
     def _add_equation(self, eqn: Any, inputs: list[Value]) -> list[Value]:
         name = eqn.primitive.name
         if name == "jit" or (name == "remat2" and self._spans_layers(inputs)):
-            return self.inline(eqn.params["jaxpr"], inputs)
+            first, outputs = len(self.ops), self.inline(eqn.params["jaxpr"], inputs)
+            # JAX caches a function's jaxpr, which has the lines of whoever called it first.
+            if _is_in_a_library(getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"]).debug_info.func_filename):
+                for op in self.ops[first:]:
+                    op.call = eqn
+            return outputs
         if name == "scan" and self._is_over_layers(eqn, inputs):
             return self._unroll(eqn, inputs)
         return self._add(Op(inputs, eqn), [variable.aval for variable in eqn.outvars])
