@@ -195,7 +195,7 @@ def warnings_of(compare, group, recwarn):
         np.ones((3, 3)), lambda w, x, key: compare(x @ w), SGD, "batch.microbatches=2", f"batch.group={group}"
     )
     for rows in (16, 32):
-        engine._place_for_training(np.ones((rows, 3), np.float32))
+        engine.lower(np.ones((rows, 3), np.float32))
     return [str(warning.message) for warning in recwarn if "compares rows" in str(warning.message)]
 
 

@@ -73,6 +73,7 @@ def check(name, *config, devices):
     return engine
 
 
+@pytest.mark.filterwarnings("error:the loss compares rows")
 @pytest.mark.parametrize(
     ("name", "config", "found"),
     [

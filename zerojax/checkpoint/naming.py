@@ -32,7 +32,7 @@ def saved_keys(manifest: Manifest, wanted: Collection[Key], selection: Selection
     """For each array under the model's name for it, where it is saved. Also gives a note on what is passed over."""
     keys: dict[Key, Key] = {}
     settings, used = [], set()
-    for item, name in ((item, name) for item in (WEIGHTS, STATE) for name in manifest.arrays[item]):
+    for item, name in ((each, saved) for each in (WEIGHTS, STATE) for saved in manifest.arrays[each]):
         prefix, new_name = _renamed(item, name, selection.rename)
         key = (item, new_name)
         used.add(prefix)

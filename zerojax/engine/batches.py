@@ -145,7 +145,7 @@ def place(batch: PyTree, config: BatchConfig, mesh: Mesh) -> PyTree:
         if isinstance(leaf, jax.ShapeDtypeStruct):
             return jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), dtype, sharding=sharding)
         if isinstance(leaf, jax.Array) and (_is_global(leaf) or not mesh.is_multi_process):
-            return jax.device_put(leaf.astype(dtype) if leaf.weak_type else leaf, sharding)  # type: ignore[attr-defined]
+            return jax.device_put(_strongly_typed(leaf), sharding)
         # A copy, since the transfer is asynchronous and a loader may reuse its buffer.
         copy = np.array(leaf, dtype)
         if mesh.is_multi_process:
@@ -174,7 +174,7 @@ def _put_shared(leaf: Any, mesh: Mesh) -> Any:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding)
     if isinstance(leaf, jax.Array) and (_is_global(leaf) or not mesh.is_multi_process):
-        return jax.device_put(leaf.astype(dtype) if leaf.weak_type else leaf, sharding)  # type: ignore[attr-defined]
+        return jax.device_put(_strongly_typed(leaf), sharding)
     if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         with jax.set_mesh(None):
             bits = jax.random.key_data(leaf)
@@ -210,6 +210,11 @@ def in_batch_order(by_microbatch: jax.Array, config: BatchConfig) -> jax.Array:
     rows, count = len(by_microbatch), count_microbatches(len(by_microbatch), config)
     grouped = by_microbatch.reshape(count, rows // count // config.group, config.group, *by_microbatch.shape[1:])
     return grouped.swapaxes(0, 1).reshape(by_microbatch.shape)
+
+
+def _strongly_typed(array: jax.Array) -> jax.Array:
+    """A weak type in one batch and not in the next would compile the step twice."""
+    return array.astype(array.dtype) if jax.typeof(array).weak_type else array
 
 
 def _is_numeric(leaf: Any) -> bool:

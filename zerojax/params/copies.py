@@ -68,7 +68,10 @@ def model_copier(adapter: ModelAdapter, placements: ModelArrays) -> Callable[[Mo
         arrays = unpack(placements, stored)
         return _copy(arrays._replace(params=adapter.in_given_dtypes(arrays.params)))
 
-    copy = jax.jit(logical, out_shardings=shardings(jax.tree.map(Placement.unpadded, placements)))
+    even = jax.tree.map(Placement.unpadded, placements)
+    for path in (record.path for record in adapter.records if record.key_impl):  # a key's bits must stay together
+        even.state[path] = even.state[path].without(*even.state[path].sharding.mesh.axis_names)
+    copy = jax.jit(logical, out_shardings=shardings(even))
     return lambda stored: adapter.join(copy(stored))
 
 

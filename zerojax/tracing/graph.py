@@ -91,7 +91,7 @@ class Op:
 
     @property
     def _frames(self) -> list[Any]:
-        traceback = (self.call or self.eqn).source_info.traceback
+        traceback = self.eqn and (self.call or self.eqn).source_info.traceback
         return traceback.frames if traceback else []
 
     def apply(self, arrays: Sequence[Any]) -> list[Any]:
@@ -138,12 +138,23 @@ def to_graph(jaxpr: Any, arguments: tuple[ModelArrays, PyTree, Any], result: PyT
     outputs = builder.inline(jaxpr, leaves)
     for value in outputs:
         value.is_output = True
-    ops = _without_dead_code(builder.ops, outputs)
+    ops = without_dead_code(builder.ops, outputs)
     for op in ops:
         for value in op.inputs:
             value.consumers.append(op)
     constants = [value for value in builder.closed_over.values() if value.consumers]
     return Graph(ops, inputs, jax.tree.unflatten(jax.tree.structure(result), outputs), constants)
+
+
+def look_inside(op: Op) -> tuple[list[Op], list[Value]] | None:
+    """The operations and results of a call that the graph keeps whole, such as a function with a custom derivative."""
+    if op.name not in ("custom_jvp_call", "custom_vjp_call", "remat2"):
+        return None
+    builder = _Builder(LayerPaths({}, frozenset()))
+    outputs = builder.inline_call(op.eqn, op.inputs)
+    for inner in builder.ops:
+        inner.call = op.call or inner.call
+    return without_dead_code(builder.ops, outputs), outputs
 
 
 class _Builder:
@@ -165,15 +176,19 @@ class _Builder:
             values.update(zip(eqn.outvars, self._add_equation(eqn, [*map(read, eqn.invars)]), strict=True))
         return [*map(read, inner.outvars)]
 
+    def inline_call(self, eqn: Any, inputs: list[Value]) -> list[Value]:
+        jaxpr, first = eqn.params.get("call_jaxpr") or eqn.params["jaxpr"], len(self.ops)
+        outputs = self.inline(jaxpr, inputs)
+        # JAX caches a function's jaxpr, which has the lines of whoever called it first.
+        if _is_in_a_library(getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_filename):
+            for op in self.ops[first:]:
+                op.call = eqn
+        return outputs
+
     def _add_equation(self, eqn: Any, inputs: list[Value]) -> list[Value]:
         name = eqn.primitive.name
         if name == "jit" or (name == "remat2" and self._spans_layers(inputs)):
-            first, outputs = len(self.ops), self.inline(eqn.params["jaxpr"], inputs)
-            # JAX caches a function's jaxpr, which has the lines of whoever called it first.
-            if _is_in_a_library(getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"]).debug_info.func_filename):
-                for op in self.ops[first:]:
-                    op.call = eqn
-            return outputs
+            return self.inline_call(eqn, inputs)
         if name == "scan" and self._is_over_layers(eqn, inputs):
             return self._unroll(eqn, inputs)
         return self._add(Op(inputs, eqn), [variable.aval for variable in eqn.outvars])
@@ -227,7 +242,7 @@ def _sliced_inputs(scan: Any) -> list[bool]:
     return [outer.aval.ndim > aval.ndim for outer, aval in zip(scan.invars, inner, strict=True)]
 
 
-def _without_dead_code(ops: list[Op], outputs: list[Value]) -> list[Op]:
+def without_dead_code(ops: list[Op], outputs: list[Value]) -> list[Op]:
     needed, kept = set(outputs), []
     for op in reversed(ops):
         if op.has_effects or not needed.isdisjoint(op.outputs):

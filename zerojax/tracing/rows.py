@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 
 from zerojax.shared import rows_of
-from zerojax.tracing.graph import Graph, Op, Value
+from zerojax.tracing.graph import Graph, Op, Value, look_inside, without_dead_code
 
 
 class _Digit(NamedTuple):
@@ -34,30 +34,29 @@ def find_comparison(graph: Graph, group: int) -> Op | None:
     """The first operation on the way to the loss's total that combines different groups, other than by reducing all."""
     rows = jax.tree.leaves(rows_of(graph.inputs[1]))
     digits = {value: (_Digit(0, group, value.aval.shape[0] // group),) for value in rows if value.aval.shape[0] > group}
-    pooled: set[Value] = set()  # made from a reduction over all the rows
-    for op in _leading_to(graph.outputs[0].total, graph):
-        followed, means = [x for x in op.inputs if digits.get(x)], pooled.intersection(op.inputs)
+    return _search(without_dead_code(graph.ops, [graph.outputs[0].total]), digits)
+
+
+def _search(ops: list[Op], digits: dict[Value, _Digits]) -> Op | None:
+    """Adds to `digits` as it goes. A value that has none is made from a reduction over all the rows."""
+    for op in ops:
+        followed, pooled = ([x for x in op.inputs if x in digits and bool(digits[x]) == kind] for kind in (True, False))
         # Dividing by a count of the batch is a way to take a mean, and batch norm is meant to see one microbatch.
-        is_usual = (op.name in ("div", "mul") and not any(x.uses_weights for x in means)) or op.is_in_a_norm
-        if followed and means and not is_usual:
+        takes_a_mean = op.name in ("div", "mul") and not any(value.uses_weights for value in pooled)
+        results: list[_Digits | None] = [() if pooled else None] * len(op.outputs)
+        if followed and (inside := look_inside(op)):
+            if found := _search(inside[0], digits):
+                return found
+            results = [digits.get(value) for value in inside[1]]
+        elif followed and pooled and not takes_a_mean and not op.is_in_a_norm:
             return op
-        try:
-            results = [_follow(op, out, digits) if followed else None for out in op.outputs]
-        except _ComparedError:
-            return op
-        digits |= {out: result for out, result in zip(op.outputs, results, strict=True) if result}
-        pooled |= {
-            out for out, result in zip(op.outputs, results, strict=True) if result == () or (means and not followed)
-        }
+        elif followed:
+            try:
+                results = [_follow(op, out, digits) for out in op.outputs]
+            except _ComparedError:
+                return op
+        digits |= {out: result for out, result in zip(op.outputs, results, strict=True) if result is not None}
     return None
-
-
-def _leading_to(value: Value, graph: Graph) -> list[Op]:
-    needed = {value}
-    for op in reversed(graph.ops):
-        if not needed.isdisjoint(op.outputs):
-            needed.update(op.inputs)
-    return [op for op in graph.ops if not needed.isdisjoint(op.outputs)]
 
 
 def _follow(op: Op, out: Value, digits: dict[Value, _Digits]) -> _Digits | None:
@@ -146,7 +145,7 @@ def _multiplied(op: Op, digits: dict[Value, _Digits]) -> _Digits:
         free = [dim for dim in range(value.aval.ndim) if dim not in (*contracted[side], *batched[side])]
         new = {dim: index for index, dim in enumerate(batched[side])} | {x: offset + i for i, x in enumerate(free)}
         offset += len(free)
-        if value in digits:
+        if digits.get(value):
             results.append(_reduced(digits[value], contracted[side], new.__getitem__))
     if len(set(results)) > 1:
         raise _ComparedError  # as in x @ x.T
@@ -156,7 +155,7 @@ def _multiplied(op: Op, digits: dict[Value, _Digits]) -> _Digits:
 def _gathered(op: Op, digits: dict[Value, _Digits]) -> _Digits | None:
     (source, indices), numbers, after = op.inputs, op.eqn.params["dimension_numbers"], op.outputs[0].aval.shape
     by_index = [dim for dim in range(len(after)) if dim not in numbers.offset_dims]
-    if indices in digits:
+    if digits.get(indices):
         return _moved(digits[indices], by_index.__getitem__) if digits[indices][0].dim < len(by_index) else None
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     whole = [dim for dim in range(source.aval.ndim) if dim not in dropped]
