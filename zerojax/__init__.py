@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from zerojax.checkpoint import Manifest, checkpoint_steps, read_manifest
 from zerojax.config import Config, load_config
 from zerojax.engine import BlockSums, Engine, Loss, Pipeline, Summary, Unit, initialize
-from zerojax.errors import CheckpointError, ConfigError, DivergedError, PeerError, ZerojaxError
+from zerojax.errors import CheckpointError, ConfigError, DataError, DivergedError, PeerError, ZerojaxError
 from zerojax.kernels.norm import global_norm
 from zerojax.optim import clip_by_global_norm, make_optimizer
 from zerojax.sharding import gather, shard_rows
@@ -21,6 +21,7 @@ __all__ = [
     "CheckpointError",
     "Config",
     "ConfigError",
+    "DataError",
     "DivergedError",
     "Engine",
     "Loss",

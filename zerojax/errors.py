@@ -16,6 +16,10 @@ class CheckpointError(ZerojaxError):
     """A checkpoint that cannot be written, or cannot be read into this engine."""
 
 
+class DataError(ZerojaxError):
+    """A file of the data that has changed or gone while a run reads it."""
+
+
 class PeerError(ZerojaxError):
     """Another process of the run has died, failed or not come in time."""
 

@@ -82,7 +82,7 @@ def counted_text(tmp_path, record, *settings):
 def test_the_loss_is_on_replies_and_their_closing_tokens_alone(tmp_path):
     assert counted_text(tmp_path, {"messages": CHAT}) == "yes</s>user\nyes é</s>" * 2
     assert counted_text(tmp_path, {"messages": [*CHAT[:4], CHAT[4] | {"weight": 0}]}) == "yes</s>" * 2
-    with pytest.raises(ConfigError, match="leaves out the text or tool calls of message 1"):
+    with pytest.raises(ConfigError, match=r"is empty: .*line 1\), the chat template leaves out tool calls"):
         counted_text(tmp_path, {"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]})
     assert counted_text(tmp_path, {"prompt": "2+2=", "completion": " 4"}) == " 4</s>" * 2
     assert counted_text(tmp_path, {"body": "a b c", "messages": 0}, "data.text_field=body") == " b c</s>" * 2
@@ -146,7 +146,14 @@ def test_token_files_are_read_where_they_lie_with_their_documents(tmp_path):
         ("a.txt", b"one\ntwo\ncaf\xe9\n", r"a.txt, line 3: not text"),
         ("a.txt.gz", gzip.compress(b"abcdef" * 99)[:-9], r"cannot read .*a.txt.gz"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b"\n', r"a.jsonl, line 3: not valid JSON"),
-        ("a.json", b'[{"text": "a"}]', r"line 1: it holds a list"),
+        ("a.json", b'{"text": "a"}\n[1]', r"line 2: it holds a list"),
+        ("a.json", b'[\n{"text": "a"},\n7]', r"line 3, record 2: it holds a number"),
+        ("a.json", b'[\n{"text": "a"},\n{"text": "b"}\n', r"line 4: not valid JSON \(the array is not closed"),
+        ("a.json", b'[\n{"text": "a"},\n{"text":\n b}]', r"line 4: not valid JSON"),
+        ("a.jsonl", b'{"messages": "[{"}', r"line 1: 'messages' should be a list"),
+        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd\0", "a Zstandard file"),
+        ("a.bin", np.pad(np.int32([20240520, 1, 9]), (0, 257)).tobytes(), "header gives 9 tokens.* it has 1,040"),
+        ("a.bin", np.pad(np.int32([20240520, 1, 7]), (0, 257)).tobytes(), "header gives 7 tokens"),
         ("a.jsonl", b'{"body": "a"}', r"line 1: .* this has 'body'; set data.text_field"),
         ("a.jsonl", b'{"text": null}', r"line 1: 'text' should be a string"),
         ("a.jsonl", rb'{"text": "\ud83d"}', r"line 1: .* surrogate"),

@@ -19,9 +19,14 @@ def batches(source: Subset, *, rows: int, seed: int, first_row: int, local_rows:
         first_row: how many rows of the stream were consumed already.
         local_rows: which rows of each batch this process reads.
     """
-    order = grain.MapDataset.range(source.size).shuffle(seed).repeat()
+    order = row_order(source, seed)
     stream = order[first_row:_STREAM_LENGTH].batch(rows).map(lambda indices: source.read(indices[local_rows]))
     return iter(stream.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=_PREFETCH)))
+
+
+def row_order(source: Subset, seed: int) -> grain.MapDataset:
+    """Returns the endless sequence of the indices that training visits."""
+    return grain.MapDataset.range(source.size).shuffle(seed).repeat()
 
 
 def one_pass(source: Subset, *, rows: int, local_rows: np.ndarray) -> Iterator[Batch]:

@@ -1,8 +1,10 @@
 """A cache of folders, each built atomically by the first process that needs it."""
 
+import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import socket
 import tempfile
@@ -13,6 +15,8 @@ from typing import Any
 import filelock
 
 from zerojax.errors import ConfigError
+
+_DIGEST = re.compile("[0-9a-f]{24}")
 
 
 def cache_home() -> Path:
@@ -64,6 +68,33 @@ def _build(folder: Path, build: Callable[[Path], None]) -> None:
         except OSError:
             if not folder.exists():
                 raise
+
+
+def is_entry(folder: Path) -> bool:
+    """Whether `cached` made this folder, which holds the versions of one entry."""
+    if not _DIGEST.fullmatch(folder.name):
+        return False
+    return all(_DIGEST.fullmatch(child.name) or child.name.startswith(".") for child in folder.iterdir())
+
+
+def read_facts(folder: Path) -> dict[str, Any]:
+    """Returns what `write_facts` was given, after checking that the folder's other files are whole."""
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        facts = json.loads((folder / "facts.json").read_text())
+        if all((folder / name).stat().st_size == size for name, size in facts["sizes"].items()):
+            return facts
+    raise ConfigError(f"the token cache {folder} is damaged; delete that folder, and it will be built again")
+
+
+def write_facts(folder: Path, facts: dict[str, Any]) -> None:
+    sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
+    (folder / "facts.json").write_text(json.dumps(facts | {"sizes": sizes}))
+
+
+def stamp(path: Path) -> list[Any]:
+    """Values that change whenever the file does, even if its modification time is set back."""
+    status = path.stat()
+    return [path, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def _digest(value: Any) -> str:

@@ -1,63 +1,192 @@
-"""Formats a conversation with the model's chat template, and finds the assistant's replies in the result."""
+"""Formats a conversation with the model's chat template, and marks the tokens that the model has to generate."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from zerojax.data.template import Template
+from zerojax.data.conversations import Conversation, Note
+from zerojax.data.marks import left_out
+from zerojax.data.replies import Range, Reply
+from zerojax.data.spellings import count_garbled, count_nulls, spellings
+from zerojax.data.template import Template, TemplateTimeout
 from zerojax.data.tokenizer import Tokenizer
 from zerojax.errors import ConfigError
 
-Messages = Sequence[Mapping[str, Any]]
-
-_PLACEHOLDER = "\ue000"  # a private-use character, which ordinary text does not contain
+_Counted = tuple[int, int, frozenset[int]]  # a range of text in the loss, and the tokens that may end a turn there
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+    """`tool_source` is the template for conversations with tools, if the tokenizer has a separate one."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer, tool_source: str | None = None) -> None:
         self._tokenizer = tokenizer
-        self._added_token_ids = set(tokenizer.inner.get_added_tokens_decoder())
+        added = tokenizer.inner.get_added_tokens_decoder()
+        self._added_ids = frozenset(added)
+        self._special_ids = frozenset(token for token in added if added[token].special)
         self._template = Template(source)
+        self._tool_template = Template(tool_source) if tool_source else self._template
 
-    def render(self, messages: Messages, *, tools: Any = None, open_reply: bool = False) -> str:
-        special = self._tokenizer.special
-        return self._template.render(messages=messages, tools=tools, add_generation_prompt=open_reply, **special)
+    def render(self, messages: Sequence[Mapping[str, Any]], *, tools: Any = None, open_reply: bool = False) -> str:
+        return self._render(Conversation([dict(message) for message in messages], tools), open_reply)
 
-    def encode(self, messages: Messages, tools: Any = None) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the token ids and the loss mask, which covers each reply and the special token that closes it."""
-        text = self.render(messages, tools=tools)
+    def encode(self, conversation: Conversation, note: Note) -> tuple[np.ndarray, np.ndarray, frozenset[int]]:
+        """Returns the token ids, the loss mask, and the tokens with which the model ends its turn."""
+        conversation, text, missing = self._best_spelling(conversation)
         if not text:
             raise ConfigError("the chat template writes nothing; set data.chat_template to a Jinja file that does")
-        encoding = self._tokenizer.inner.encode(text, add_special_tokens=False)
-        ids, (starts, stops) = np.array(encoding.ids, np.uint32), np.reshape(encoding.offsets, (-1, 2)).T
-        loss_mask = np.zeros(len(ids), bool)
-        for index, message in enumerate(messages):
-            if message["role"] == "assistant" and message.get("weight") != 0:
-                start, stop = self._find_reply(text, messages, index, tools)
-                if start == stop and (message.get("tool_calls") or (message.get("content") or "").strip()):
-                    raise ConfigError(
-                        f"the chat template leaves out the text or tool calls of message {index + 1}; set "
-                        "data.chat_template to a Jinja file that writes them"
-                    )
-                closing = (t for t in np.flatnonzero(stops > stop) if ids[t] in self._added_token_ids)
-                if (token := next(closing, None)) is not None and not text[stop : starts[token]].strip():
-                    stop = stops[token]
-                loss_mask |= ((stops > start) | (starts >= start)) & (starts < stop)
-        return ids, loss_mask
+        if (trimmed := self._without_doubled_tokens(conversation, text)) != conversation:
+            conversation, text = trimmed, self._render(trimmed)
+        for kind in dict.fromkeys(missing):
+            note(f"the chat template leaves out {kind}; to train on that, set data.chat_template to one that writes it")
+        tokens = _Tokens(text, self._tokenizer, self._added_ids)
+        loss_mask, stop_tokens = np.zeros(len(tokens.ids), bool), set()
+        for start, stop, may_stop_at in self._counted_ranges(conversation, text, tokens, note):
+            loss_mask |= ((tokens.stops > start) | (tokens.starts >= start)) & (tokens.starts < stop)
+            if (token := tokens.added_token_before(stop)) is not None and tokens.ids[token] in may_stop_at:
+                stop_tokens.add(int(tokens.ids[token]))
+        return tokens.ids, loss_mask, frozenset(stop_tokens)
 
-    def _find_reply(self, text: str, messages: Messages, index: int, tools: Any) -> tuple[int, int]:
-        """Returns the start and stop in `text` of the reply `messages[index]`.
+    def _counted_ranges(
+        self, conversation: Conversation, text: str, tokens: "_Tokens", note: Note
+    ) -> Iterator[_Counted]:
+        messages = conversation.messages
+        indices = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        tagged = self._template_for(conversation).generated_ranges(text, self._values(conversation, False))
+        if len(tagged) == len(messages) > len(indices) and self._are_tagged_alike(conversation, text, tagged):
+            note("the template's generation tags enclose every message, so only the assistant's replies are counted")
+        elif tagged:
+            yield from self._tagged_ranges(conversation, text, tokens, tagged)
+            return
+        for index in filter(conversation.counts, indices):
+            reply = Reply(self._try_render, conversation, index, text)
+            if reply.core:
+                stop = tokens.through_closing_token(reply.stop(), reply.turn_stop)
+                is_closed, has_calls = stop > reply.core[1], bool(messages[index].get("tool_calls"))
+                yield (
+                    reply.start(),
+                    stop,
+                    self._may_stop_at(is_closed and index == indices[-1], is_closed and has_calls),
+                )
 
-        The reply is the text that changes when a placeholder replaces it. Unlike rendering a prefix of the
-        conversation, this also works for templates that rewrite earlier turns.
+    def _tagged_ranges(
+        self, conversation: Conversation, text: str, tokens: "_Tokens", tagged: list[Range]
+    ) -> Iterator[_Counted]:
+        cores = {
+            index: core
+            for index, message in enumerate(conversation.messages)
+            if message["role"] == "assistant" and (message.get("tool_calls") or not conversation.counts(index))
+            if (core := Reply(self._try_render, conversation, index, text).core)
+        }
+        for start, stop in tagged:
+            owners = [index for index, (first, last) in cores.items() if first <= stop and last >= start]
+            if all(map(conversation.counts, owners)):
+                is_closed = tokens.added_token_before(stop) is not None and not tokens.is_before_eos(stop)
+                closed = stop if is_closed else tokens.through_closing_token(stop, lambda: 0)
+                following = min((first for first, _ in tagged if first >= stop), default=None)
+                ends_calls = bool(owners) and (following is None or following > cores[owners[-1]][1])
+                yield start, closed, self._may_stop_at(following is None, ends_calls)
+
+    def _are_tagged_alike(self, conversation: Conversation, text: str, tagged: list[Range]) -> bool:
+        cores = (Reply(self._try_render, conversation, index, text).core for index in range(len(tagged)))
+        return all(core and start <= core[0] <= stop for core, (start, stop) in zip(cores, tagged, strict=True))
+
+    def _may_stop_at(self, is_last: bool, has_calls: bool) -> frozenset[int]:
+        """The tokens that end generation if a reply ends with one.
+
+        Earlier replies do not tell, since gpt-oss closes them with the token that also ends its reasoning. A call may
+        end with a mere tag, such as `</tool_call>`, which is an added token but not a special one.
         """
-        swapped = [*messages[:index], {"role": "assistant", "content": _PLACEHOLDER}, *messages[index + 1 :]]
-        other = self.render(swapped, tools=tools)
-        start = _common_prefix_length(text, other)
-        return start, len(text) - _common_prefix_length(text[start:][::-1], other[start:][::-1])
+        return self._special_ids if has_calls else self._added_ids if is_last else frozenset()
+
+    def _best_spelling(self, conversation: Conversation) -> tuple[Conversation, str, list[str]]:
+        """Returns the first spelling of which the template writes the most, its text, and what that leaves out."""
+        best, fewest, refusals = None, None, []
+        for spelling in spellings(conversation):
+            try:
+                text = self._render(spelling)
+            except TemplateTimeout:
+                raise
+            except ConfigError as error:
+                refusals.append(str(error))
+                continue
+            missing = left_out(spelling, self._try_render)
+            faults = (count_garbled(spelling, text), len(missing), count_nulls(spelling, text))
+            if fewest is None or faults < fewest:
+                best, fewest = (spelling, text, missing), faults
+            if not any(faults):
+                break
+        if best is None:
+            raise ConfigError("; spelled another way, ".join(list(dict.fromkeys(refusals))[:2]))
+        return best
+
+    def _without_doubled_tokens(self, conversation: Conversation, text: str) -> Conversation:
+        """Takes the start and end tokens out of the messages if the template writes its own."""
+        bos, eos = (self._tokenizer.special.get(name, "") for name in ("bos_token", "eos_token"))
+        for index, message in enumerate(conversation.messages):
+            if isinstance(content := message.get("content"), str):
+                if bos and not index and content.startswith(bos) and text.startswith(bos) and text.count(bos) > 1:
+                    content = content.removeprefix(bos)
+                if eos and content.endswith(eos) and 2 * eos in text:
+                    content = content.removesuffix(eos)
+                if content != message["content"]:
+                    conversation = conversation.with_message(index, message | {"content": content})
+        return conversation
+
+    def _template_for(self, conversation: Conversation) -> Template:
+        return self._tool_template if conversation.tools else self._template
+
+    def _values(self, conversation: Conversation, open_reply: bool) -> dict[str, Any]:
+        values = {"messages": conversation.messages, "add_generation_prompt": open_reply}
+        tools = conversation.tools if conversation.tools is not None else conversation.options.get("tools")
+        return {**self._tokenizer.special, **conversation.options, **values, "tools": tools}
+
+    def _render(self, conversation: Conversation, open_reply: bool = False) -> str:
+        return self._template_for(conversation).render(self._values(conversation, open_reply))
+
+    def _try_render(self, conversation: Conversation, open_reply: bool = False) -> str | None:
+        """For conversations that are made up here, which a template has every right to refuse."""
+        try:
+            return self._render(conversation, open_reply)
+        except TemplateTimeout:
+            raise
+        except ConfigError:
+            return None
 
 
-def _common_prefix_length(one: str, other: str) -> int:
-    return len(os.path.commonprefix([one, other]))  # noqa: RUF071
+class _Tokens:
+    """The tokens of a text, with the positions in it at which they start and stop."""
+
+    def __init__(self, text: str, tokenizer: Tokenizer, added_ids: frozenset[int]) -> None:
+        encoding = tokenizer.inner.encode(text, add_special_tokens=False)
+        self._text, self._eos = text, tokenizer.eos
+        self._added = np.array([index for index, token in enumerate(encoding.ids) if token in added_ids], int)
+        self.ids = np.array(encoding.ids, np.uint32)
+        self.starts, self.stops = np.reshape(encoding.offsets, (-1, 2)).T
+
+    def added_token_before(self, position: int) -> int | None:
+        """The index of the added token that the text up to `position` ends with, apart from white space."""
+        earlier = self._added[self.starts[self._added] < position]
+        is_last = len(earlier) and not self._text[self.stops[earlier[-1]] : position].strip()
+        return int(earlier[-1]) if is_last else None
+
+    def is_before_eos(self, position: int) -> bool:
+        return bool(np.any((self.starts == position) & (self.ids == self._eos)))
+
+    def through_closing_token(self, stop: int, turn_stop: Callable[[], int]) -> int:
+        """Extends a reply that ends at `stop` over the added token that closes it, if there is one.
+
+        Other text may come between them only if it is part of the turn, which ends at `turn_stop()`.
+        """
+        later = self._added[self.stops[self._added] > stop]
+        if not len(later):
+            return stop
+        token = later[0]
+        if self._text[stop : self.starts[token]].strip() and self.stops[token] > turn_stop():
+            return stop
+        for distance, following in enumerate(later):  # several tokens may close it, of which the last is the end token
+            if following != token + distance:
+                break
+            if self.ids[following] == self._eos:
+                return int(self.stops[following])
+        return int(self.stops[token])

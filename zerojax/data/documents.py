@@ -1,10 +1,9 @@
-"""Turns text and JSON Lines into spans of tokens, in bounded memory."""
+"""Turns text and records into spans of tokens, in bounded memory."""
 
 import functools
 import itertools
 import json
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,12 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zerojax.config.schema import DataConfig
-from zerojax.data import files
+from zerojax.data import conversations, files
 from zerojax.data.chat import ChatTemplate
+from zerojax.data.conversations import Conversation
+from zerojax.data.notes import Notes
+from zerojax.data.records import read_records
 from zerojax.data.tokenizer import Tokenizer
 from zerojax.errors import ConfigError, format_list
 
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
+_HEADINGS = {"user": "### Instruction:\n", "assistant": "### Response:\n"}  # Alpaca's, for a model with no template
 _BATCH_CHARACTERS = 2**20
 _SPAN_CHARACTERS = 2**16
 # No common tokenizer merges across these places: before a space between words, and after a single line break.
@@ -32,18 +34,24 @@ class Span(NamedTuple):
         starts_document: whether it is the document's first span.
         loss_mask: whether the loss counts its tokens. This is one flag for all of them, or in a chat one for each.
         context: the text just before it, so that the tokenizer does not treat it as the start of a text.
+        starts_file: whether it is the empty span that comes before each file's.
+        stop_tokens: in a chat, the tokens with which the model ends its turn.
     """
 
     content: Any
     starts_document: bool = False
     loss_mask: Any = True
     context: str = ""
+    starts_file: bool = False
+    stop_tokens: frozenset[int] = frozenset()
 
 
 class DocumentReader:
     def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
         self.tokenizer, self._text_field = tokenizer, config.text_field
         self.template = tokenizer.chat_template
+        self.tool_template = None if config.chat_template else tokenizer.named_template("tool_use")
+        self._first_text = tokenizer.decode(tokenizer.first)
         if config.chat_template:
             self.template = "".join(files.read_blocks(Path(config.chat_template).expanduser(), lambda _: None))
 
@@ -54,58 +62,98 @@ class DocumentReader:
                 f"chat messages need a template, and the tokenizer {self.tokenizer.name} has none; set "
                 "data.chat_template to a Jinja file, or data.tokenizer to an instruction-tuned model"
             )
-        return ChatTemplate(self.template, self.tokenizer)
+        return ChatTemplate(self.template, self.tokenizer, self.tool_template)
 
-    def read_files(self, paths: Iterable[Path], advance: Callable[[int], None]) -> Iterator[Span]:
-        return self._tokenize(span for path in paths for span in self._read_file(path, advance))
+    def read_files(self, paths: Iterable[Path], advance: Callable[[int], None], notes: Notes) -> Iterator[Span]:
+        return self._tokenize(span for path in paths for span in self._read_file(path, advance, notes))
 
     def read_text(self, text: str) -> Iterator[Span]:
         return self._tokenize(self._with_special_tokens(_split_text([text])))
 
-    def _read_file(self, path: Path, advance: Callable[[int], None]) -> Iterator[Span]:
-        if files.suffix(path) not in _JSON_LINES:
+    def _read_file(self, path: Path, advance: Callable[[int], None], notes: Notes) -> Iterator[Span]:
+        yield Span([], starts_file=True)
+        if files.suffix(path) not in files.RECORD_SUFFIXES:
             blocks = files.read_blocks(path, advance)
-            if (first := next(blocks, "")).startswith('{"'):
-                warnings.warn(
-                    f"{path} is read as plain text; if it is JSON Lines, end its name in .jsonl", stacklevel=1
-                )
+            if re.match(r'(\[\s*)?\{\s*"', first := next(blocks, "")):
+                notes.add("file", str(path), "what looks like JSON is read as plain text; end its name in .jsonl")
             yield from self._with_special_tokens(_split_text(itertools.chain([first], blocks)))
             return
-        for number, line in enumerate(files.read_lines(path, advance), start=1):
+        for place, record in read_records(path, advance):
             try:
-                line = line.lstrip("\ufeff").strip()  # concatenated files have byte-order marks inside
-                if line and not line.startswith(("#", "//")):
-                    yield from self._read_record(_parse(line))
+                yield from self._read_record(record, functools.partial(notes.add, "record", place))
             except ConfigError as error:
-                raise ConfigError(f"{path}, line {number}: {error}") from None
+                raise ConfigError(f"{place}: {error}") from None
+            except RecursionError:
+                raise ConfigError(f"{place}: it is nested too deeply; remove it") from None
 
-    def _read_record(self, record: dict[str, Any]) -> Iterator[Span]:
-        has_custom_field = self._text_field != "text"
-        if "messages" in record and not has_custom_field:
-            ids, loss_mask = self.chat.encode(_messages(record["messages"]), record.get("tools"))
-            yield Span(ids, True, loss_mask)
-        elif {"prompt", "completion"} <= record.keys() and not has_custom_field:
-            prompt, completion = _text(record, "prompt"), _text(record, "completion")
-            yield from self._with_special_tokens(
-                [Span(prompt, loss_mask=False), Span(completion, context=prompt[-1:] and "\n")], False
-            )
-        elif self._text_field in record:
-            yield from self._with_special_tokens(_split_text([_text(record, self._text_field)]))
+    def _read_record(self, record: dict[str, Any], note: Callable[[str], None]) -> Iterator[Span]:
+        field, given = self._text_field, {key for key, value in record.items() if value is not None}
+        if field != "text":
+            if field not in record:
+                raise self._unknown_form(record)
+            yield from self._read_plain(record)
+        elif "messages" in given:
+            yield from self._read_chat(conversations.from_messages(record, note), note)
+        elif {"prompt", "completion"} <= given:
+            if conversation := conversations.from_prompt(record, note):
+                yield from self._read_chat(conversation, note)
+            else:
+                yield from self._read_completion(*(conversations.text_of(record, k) for k in ("prompt", "completion")))
+        elif field in given:
+            if "conversations" in given or {"instruction", "output"} <= given:
+                note("all of 'text' is trained on; to train on the replies in the other fields alone, remove 'text'")
+            yield from self._read_plain(record)
+        elif given & set(conversations.MESSAGE_FIELDS):
+            yield from self._read_chat(conversations.from_messages(record, note), note)
+        elif conversation := conversations.from_instruction(record, note):
+            yield from self._read_chat(conversation, note) if self.template else self._read_instruction(conversation)
+        elif field in record:
+            yield from self._read_plain(record)
         else:
-            raise ConfigError(
-                f"a record needs '{self._text_field}', 'prompt' and 'completion', or 'messages', and this has "
-                f"{format_list(map(repr, record)) or 'nothing'}; set data.text_field to the one with the text"
-            )
+            raise self._unknown_form(record)
+
+    def _unknown_form(self, record: dict[str, Any]) -> ConfigError:
+        fields = format_list(f"{key!r}{' (null)' * (value is None)}" for key, value in record.items())
+        return ConfigError(
+            f"a record needs '{self._text_field}', 'prompt' and 'completion', 'instruction' and 'output', 'messages' "
+            f"or 'conversations', and this has {fields or 'nothing'}; set data.text_field to the one with the text"
+        )
+
+    def _read_plain(self, record: dict[str, Any]) -> Iterator[Span]:
+        if not isinstance(text := record[self._text_field], str):
+            raise ConfigError(f"'{self._text_field}' should be a string; got {json.dumps(text)[:60]}")
+        return self._with_special_tokens(_split_text([text]))
+
+    def _read_completion(self, prompt: str, completion: str) -> Iterator[Span]:
+        spans = [Span(prompt, loss_mask=False), Span(completion, context="\n")] if prompt else [Span(completion)]
+        return self._with_special_tokens(spans, start_in_loss=False)
+
+    def _read_instruction(self, conversation: Conversation) -> Iterator[Span]:
+        *earlier, reply = conversation.messages
+        turns = [f"{_HEADINGS.get(m['role'], '')}{conversations.text_of(m, 'content')}\n\n" for m in earlier]
+        return self._read_completion("".join(turns) + _HEADINGS["assistant"], conversations.text_of(reply, "content"))
+
+    def _read_chat(self, conversation: Conversation, note: Callable[[str], None]) -> Iterator[Span]:
+        if not any(message["role"] == "assistant" for message in conversation.messages):
+            note("no message has the role 'assistant', so there is nothing to learn; add the reply")
+            return
+        ids, loss_mask, stop_tokens = self.chat.encode(conversation, note)
+        yield Span(ids, True, loss_mask, stop_tokens=stop_tokens)
 
     def _with_special_tokens(self, spans: Iterable[Span], start_in_loss: bool = True) -> Iterator[Span]:
-        has_started = False
+        """Puts the tokenizer's start and end tokens around a document's text, unless the text has them already."""
+        ending = None
         for span in spans:
-            if not has_started:
-                yield Span(self.tokenizer.first, True, start_in_loss)
-            has_started = True
+            if ending is None:
+                has_first = span.content.lstrip().startswith(self._first_text)
+                yield Span([] if has_first else self.tokenizer.first, True, start_in_loss)
+            ending = (ending or "")[-256:] + span.content
             yield span
-        if has_started and self.tokenizer.eos is not None:
-            yield Span([self.tokenizer.eos])
+        eos = self.tokenizer.eos
+        if ending is not None and eos is not None:
+            end_text = self.tokenizer.special["eos_token"]
+            if not (ending.endswith(end_text) or ending.rstrip().endswith(end_text)):
+                yield Span([eos])
 
     def _tokenize(self, spans: Iterable[Span]) -> Iterator[Span]:
         """Replaces each span's text by token ids. It works in batches, which lets the tokenizer use every core."""
@@ -151,36 +199,3 @@ def _split_text(blocks: Iterable[str]) -> Iterator[Span]:
             pending, context = pending[cut:], pending[cut - 1]
     if context or pending.strip():
         yield Span(pending, context=context)
-
-
-def _parse(line: str) -> dict[str, Any]:
-    form = 'each line should be one JSON object, such as {"text": "..."}'
-    try:
-        record = json.loads(line)
-        if re.search(r"(?i)\\ud[89a-f]", line):
-            json.dumps(record, ensure_ascii=False).encode()
-    except UnicodeEncodeError:
-        raise ConfigError("it has half of a surrogate pair, which is no character; remove it") from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"not valid JSON ({getattr(error, 'msg', error)}); {form}") from None
-    if not isinstance(record, dict):
-        raise ConfigError(f"it holds a {type(record).__name__}; {form}")
-    return record
-
-
-def _text(record: dict[str, Any], field: str) -> str:
-    if not isinstance(record[field], str):
-        raise ConfigError(f"'{field}' should be a string; got {json.dumps(record[field])[:60]}")
-    return record[field]
-
-
-def _messages(messages: Any) -> list[dict[str, Any]]:
-    def is_message(entry: Any) -> bool:
-        has_content = isinstance(entry, dict) and (isinstance(entry.get("content"), str) or "tool_calls" in entry)
-        return has_content and isinstance(entry.get("role"), str)
-
-    if not isinstance(messages, list) or not all(map(is_message, messages)):
-        raise ConfigError('\'messages\' should be a list such as [{"role": "user", "content": "..."}, ...]')
-    if not any(message["role"] == "assistant" for message in messages):
-        raise ConfigError("no message has the role 'assistant', so there is nothing to learn; add the reply")
-    return messages

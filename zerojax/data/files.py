@@ -1,9 +1,11 @@
-"""Finds the data's files, and reads them as text, whether or not they are gzipped."""
+"""Reads the data's files as text, whether or not they are compressed."""
 
-import glob
+import bz2
 import gzip
+import lzma
+import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -12,35 +14,19 @@ from zerojax.errors import ConfigError
 
 LONGEST_LINE = 2**26  # characters
 _BLOCK = 2**16
-_GZIP_MAGIC = b"\x1f\x8b"
-
-
-def find_files(patterns: str | Sequence[str], key: str) -> list[Path]:
-    """Expands paths, folders and globs into a list of distinct files. Hidden files in folders are skipped."""
-    found: dict[Path, None] = {}
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        path = Path(pattern).expanduser()
-        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-        files = [file for match in matches for file in _files_under(match)]
-        if not files:
-            cause = "it holds no file" if matches else "nothing matches it"
-            raise ConfigError(f"cannot read {key} {pattern}: {cause}; give a file, a folder or a glob")
-        found |= dict.fromkeys(file.absolute() for file in files)
-    return list(found)
-
-
-def _files_under(path: Path) -> list[Path]:
-    if path.is_dir():
-        return [
-            file for child in sorted(path.iterdir()) if not child.name.startswith(".") for file in _files_under(child)
-        ]
-    if not path.is_file():
-        raise ConfigError(f"{path} is a pipe, a device or a broken link; the data must be in files")
-    return [path]
+RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TOKEN_SUFFIXES = (".bin", ".npy")
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {  # by a pattern for the file's first bytes
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+_UNREADABLE = {b"\x28\xb5\x2f\xfd": "Zstandard", b"PK\x03\x04": "ZIP", b"PAR1\x15": "Parquet", b"ARROW1\0": "Arrow"}
 
 
 def suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """The suffix that gives the format, which comes before that of a compression."""
+    return Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())).suffix
 
 
 def read_blocks(path: Path, advance: Callable[[int], None]) -> Iterator[str]:
@@ -56,7 +42,10 @@ def _read(path: Path, advance: Callable[[int], None], read_piece: Callable[[Text
     line, position = 1, 0
     try:
         with path.open("rb") as file:
-            stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
+            head = file.peek(16)
+            if kind := next((name for magic, name in _UNREADABLE.items() if head.startswith(magic)), None):
+                raise ConfigError(f"{path} is not text but a {kind} file; save it as JSON Lines, plain or gzipped")
+            stream = next((unpack(file) for magic, unpack in _DECOMPRESSORS.items() if re.match(magic, head)), file)
             for piece in decode(stream, str(path), read_piece):
                 if len(piece) > LONGEST_LINE:
                     raise ConfigError(f"{path}, line {line}: longer than {LONGEST_LINE:,} characters; split the record")
@@ -64,5 +53,5 @@ def _read(path: Path, advance: Callable[[int], None], read_piece: Callable[[Text
                 advance(file.tell() - position)
                 position = file.tell()
                 yield piece
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise ConfigError(f"cannot read {path}, near line {line}: {error}; replace the file") from None

@@ -1,23 +1,20 @@
 """The parts of a corpus: sequences of tokens, with flags for those that start a document or are not in the loss."""
 
-import array
 import dataclasses
-import functools
-import warnings
-from collections.abc import Iterable, Iterator
+import os
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 
-from zerojax.config.schema import DataConfig
 from zerojax.data.documents import Span
-from zerojax.errors import ConfigError
+from zerojax.errors import DataError
 
 STARTS_DOCUMENT, NOT_IN_LOSS = 1, 2
-TOKEN_SUFFIXES = (".bin", ".npy")
-_BLOCK = 2**20  # tokens
-_LLMC_HEADERS = {20240520: "uint16", 20240801: "uint32"}  # by the first of the 256 int32s in an llm.c header
+BLOCK = 2**20  # tokens that are read at a time in a pass over a whole part
 
 
 class Part(Protocol):
@@ -29,7 +26,7 @@ class Part(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Tokenized:
-    """The tokens of all the text files of a corpus, concatenated."""
+    """The tokens of a text, in memory."""
 
     tokens: np.ndarray
     flags: np.ndarray
@@ -41,10 +38,75 @@ class Tokenized:
         return self.tokens[start:stop], self.flags[start:stop]
 
 
-def write_spans(spans: Iterable[Span], dtype: np.dtype, tokens: BinaryIO, flags: BinaryIO) -> dict[str, int]:
-    """Writes the arrays of a `Tokenized`, and returns its numbers of `documents`, `chats` and `uncounted` tokens."""
+class CachedText:
+    """The tokens of all the text files of a corpus, concatenated in a folder of the cache.
+
+    Its files are held open, so that a run goes on if another run replaces the entry.
+    """
+
+    def __init__(self, folder: Path, dtype: np.dtype) -> None:
+        self._folder, self._dtype = folder, dtype
+        self._descriptors = {name: os.open(folder / name, os.O_RDONLY) for name in ("tokens", "flags")}
+        for descriptor in self._descriptors.values():
+            weakref.finalize(self, os.close, descriptor)
+        self._length = os.fstat(self._descriptors["flags"]).st_size
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        count = max(0, min(stop, self._length) - start)
+        return self._read("tokens", self._dtype, start, count), self._read("flags", np.dtype(np.uint8), start, count)
+
+    def _read(self, name: str, dtype: np.dtype, start: int, count: int) -> np.ndarray:
+        try:
+            contents = os.pread(self._descriptors[name], count * dtype.itemsize, start * dtype.itemsize)
+            if len(contents) == count * dtype.itemsize:
+                return np.frombuffer(contents, dtype)
+            fault = "was truncated"
+        except OSError as error:
+            fault = f"became unreadable ({error.strerror})"
+        raise DataError(
+            f"the token cache's file {self._folder / name} {fault} during the run; delete its folder, and start the "
+            "run again"
+        )
+
+
+class Summary(NamedTuple):
+    """What one pass over some tokens finds. The range of ids includes 0."""
+
+    smallest: int
+    largest: int
+    checksum: str
+
+
+def blocks(part: Part, start: int, stop: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    return (part.read(first, min(first + BLOCK, stop)) for first in range(start, stop, BLOCK))
+
+
+def summarize(blocks: Iterable[Sequence[np.ndarray]]) -> Summary:
+    """Each block is an array of ids, followed by their flags if those are stored too."""
+    smallest = largest = count = checksum = 0
+    for ids, *flags in blocks:
+        smallest, largest, count = min(smallest, int(ids.min())), max(largest, int(ids.max())), count + len(ids)
+        for array in (ids, *flags):
+            checksum = zlib.crc32(array.data, checksum)
+    return Summary(smallest, largest, f"{count}:{checksum:08x}")
+
+
+def write_spans(spans: Iterable[Span], dtype: np.dtype, tokens: BinaryIO, flags: BinaryIO) -> dict[str, Any]:
+    """Writes the tokens and their flags.
+
+    Returns:
+        The numbers of `documents`, `chats` and `uncounted` tokens, the chats' `stop_tokens`, and the `file_starts`.
+    """
     documents, chats, uncounted, starts = 0, 0, 0, False
+    stop_tokens: set[int] = set()
+    file_starts = []
     for span in spans:
+        if span.starts_file:
+            file_starts.append(flags.tell())
+        stop_tokens |= span.stop_tokens
         starts |= span.starts_document
         chats += isinstance(span.loss_mask, np.ndarray)
         if len(span.content):
@@ -56,94 +118,5 @@ def write_spans(spans: Iterable[Span], dtype: np.dtype, tokens: BinaryIO, flags:
             tokens.write(np.asarray(span.content, dtype).tobytes())
             flags.write(span_flags.tobytes())
             documents, starts = documents + starts, False
-    return {"documents": documents, "chats": chats, "uncounted": uncounted}
-
-
-@dataclasses.dataclass(frozen=True)
-class TokenFile:
-    """A `.bin` or `.npy` file of token ids, read in place. A document ends at `eos`, or with a row of a 2D array."""
-
-    path: Path
-    dtype: np.dtype
-    offset: int
-    shape: tuple[int, ...]
-    eos: int | None
-    modified: int  # part of the key of `_mapped`, so that a replaced file is mapped again
-
-    @classmethod
-    def open(cls, path: Path, config: DataConfig, vocab_size: int, eos: int | None) -> "TokenFile":
-        try:
-            modified = path.stat().st_ctime_ns
-            with path.open("rb") as file:
-                head = file.read(4096)
-            if path.suffix.lower() == ".gz":
-                raise ValueError("it is mapped into memory, so it cannot be compressed")
-            if head.startswith(b"\x93NUMPY") or path.suffix.lower() == ".npy":
-                mapped = np.lib.format.open_memmap(path, "r")
-                if mapped.dtype.kind not in "iu" or mapped.ndim not in (1, 2) or mapped.shape[1:] == (1,):
-                    raise ValueError(f"it holds {mapped.dtype} {mapped.shape}, not integers in one dim or in rows")
-                if not mapped.flags.c_contiguous:
-                    raise ValueError("it is in Fortran order, so pass it through np.ascontiguousarray")
-                return cls(path, mapped.dtype, mapped.offset, mapped.shape, eos, modified)
-            declared = _LLMC_HEADERS.get(int.from_bytes(head[:4], "little"))
-            usual = "uint16" if vocab_size <= 2**16 else "uint32"
-            dtype = np.dtype(declared or (usual if config.token_dtype == "auto" else config.token_dtype))
-            offset = 1024 if declared else 0
-            count, left_over = divmod(path.stat().st_size - offset, dtype.itemsize)
-            if left_over:
-                raise ValueError(
-                    f"its size is no multiple of {dtype}'s, so it is cut short or data.token_dtype is wrong"
-                )
-            first = np.frombuffer(head, dtype, len(head) // dtype.itemsize)[offset // dtype.itemsize :]
-            if len(first) >= 16 and first.any() and not first[1::2].any():
-                raise ValueError(f"read as {dtype}, every second id is 0, so data.token_dtype should be a wider type")
-            return cls(path, dtype, offset, (count,), eos, modified)
-        except (OSError, ValueError, EOFError) as error:
-            raise ConfigError(f"cannot read the token file {path}: {error}") from None
-
-    def __len__(self) -> int:
-        return self.shape[0] * (self.shape[1] if len(self.shape) > 1 else 1)
-
-    def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        tokens = _mapped(self)[start:stop]
-        starts = np.arange(start, start + len(tokens)) % self.shape[-1] == 0
-        if self.eos is not None:
-            starts[1:] |= tokens[:-1] == self.eos
-        return tokens, starts * np.uint8(STARTS_DOCUMENT)
-
-    def blocks(self) -> Iterator[np.ndarray]:
-        """Yields the tokens in blocks. It avoids the memory map, whose pages would stay in this process's memory."""
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            while len(block := np.fromfile(file, self.dtype, _BLOCK)):
-                yield block
-
-
-@functools.lru_cache(maxsize=128)  # each holds a file open
-def _mapped(file: TokenFile) -> np.ndarray:
-    return np.memmap(file.path, file.dtype, "r", file.offset, len(file))
-
-
-def pack_documents(part: Part, length: int) -> np.ndarray:
-    """Packs whole documents into rows, and returns the start and stop of each row as an array [rows, 2].
-
-    Only a document that is longer than a row is split. Rows with no token in the loss are dropped.
-    """
-    bounds, start, split_count = array.array("q"), 0, 0
-    while start < len(part) - 1:
-        flags = part.read(start, start + length + 2)[1]
-        later_starts = np.flatnonzero(flags[1:] & STARTS_DOCUMENT) + 1
-        ends_document = len(flags) <= length + 1 or len(later_starts)
-        size = len(flags) if len(flags) <= length + 1 else later_starts[-1] if len(later_starts) else length + 1
-        split_count += int(not ends_document and flags[0] & STARTS_DOCUMENT)
-        if not flags[1:size].all():
-            bounds.extend((start, start + size))
-        # A split document's next row starts with this row's last target.
-        start += size if ends_document else length
-    if split_count:
-        warnings.warn(
-            f"{split_count:,} examples are longer than data.sequence_length {length}, so their ends are trained on "
-            "without their beginnings; raise it to keep them whole",
-            stacklevel=2,
-        )
-    return np.reshape(bounds, (-1, 2))
+    counts = {"documents": documents, "chats": chats, "uncounted": uncounted}
+    return counts | {"stop_tokens": sorted(stop_tokens), "file_starts": file_starts}

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from zerojax.data.corpus import Corpus
-from zerojax.data.parts import STARTS_DOCUMENT, pack_documents
+from zerojax.data.packing import packed_rows
+from zerojax.data.parts import STARTS_DOCUMENT
 from zerojax.errors import ConfigError
 
 Batch = dict[str, np.ndarray]
@@ -22,13 +23,14 @@ class Rows:
 
     def __init__(self, corpus: Corpus, length: int) -> None:
         self.corpus, self.length = corpus, length
-        self._packed = pack_documents(corpus.parts[0], length) if corpus.has_prompts else None
+        self._packed = packed_rows(corpus, length) if corpus.has_prompts else None
         counts = [-(-(len(part) - 1) // length) for part in corpus.parts]
         if self._packed is not None:
             counts[0] = len(self._packed)
         self._first_rows = np.cumsum([0, *counts])
         if not len(self):
-            raise ConfigError(f"{corpus.name} is empty: it has no token to predict; give it some text")
+            cause = "; ".join(corpus.notes) or "give it some text"
+            raise ConfigError(f"{corpus.name} is empty: it has no token to predict; {cause}")
 
     def __len__(self) -> int:
         return int(self._first_rows[-1])
@@ -42,7 +44,7 @@ class Rows:
         flags = np.full(tokens.shape, STARTS_DOCUMENT, np.uint8)
         for row, index in enumerate(indices):
             if index != NO_ROW:
-                ids, row_flags = self._row(index)
+                ids, row_flags = self.row(index)
                 tokens[row, : len(ids)], flags[row, : len(ids)] = ids, row_flags
         # A document's first token is not a target, since it would be predicted from another document.
         batch = {"tokens": tokens[:, :-1], "targets": tokens[:, 1:], "mask": flags[:, 1:] == 0}
@@ -50,7 +52,8 @@ class Rows:
             batch["segments"] = np.cumsum(flags[:, :-1] & STARTS_DOCUMENT, axis=1, dtype=np.int32)
         return batch
 
-    def _row(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def row(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a row's tokens with its last target and without padding, and their flags."""
         part = int(np.searchsorted(self._first_rows, index, "right")) - 1
         if part == 0 and self._packed is not None:
             return self.corpus.parts[0].read(*self._packed[index])

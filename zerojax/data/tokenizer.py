@@ -30,6 +30,7 @@ class Tokenizer:
     Attributes:
         size: one more than the largest id.
         first: the ids that the tokenizer puts at the start of a document, such as a BOS token.
+        bos: the id that starts a document, or None.
         eos: the id that ends a document, or None.
         special: the text of `bos_token`, `eos_token` and the like.
     """
@@ -45,6 +46,8 @@ class Tokenizer:
         self.eos = self.inner.token_to_id(self.special["eos_token"]) if "eos_token" in self.special else None
         probe = self.inner.encode("a")
         self.first: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
+        named_bos = self.inner.token_to_id(self.special["bos_token"]) if "bos_token" in self.special else None
+        self.bos: int | None = self.first[0] if self.first else named_bos
 
     def encode(self, text: str) -> list[int]:
         """Returns the ids of `text`, preceded by those that start a document."""
@@ -64,9 +67,13 @@ class Tokenizer:
         if self._folder and (file := self._folder / "chat_template.jinja").exists():
             return file.read_text("utf-8")
         template = self._settings.get("chat_template")
-        if isinstance(template, list):
-            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
-        return template
+        return self.named_template("default") if isinstance(template, list) else template
+
+    def named_template(self, name: str) -> str | None:
+        """One of the chat templates of a tokenizer that lists several."""
+        listed = self._settings.get("chat_template")
+        entries = listed if isinstance(listed, list) else []
+        return next((entry["template"] for entry in entries if entry["name"] == name), None)
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -26,6 +26,8 @@ from zerojax.sharding.transfer import Region, Streamed, slices
 INDEX = "model.safetensors.index.json"
 ONE_FILE = "model.safetensors"
 _FLOATS = ("F64", "F32", "F16", "BF16")
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_COMPARED_ROWS = 4096
 
 
 class _Tensor(NamedTuple):
@@ -57,7 +59,7 @@ def load_pretrained(
     settings = resolve(given)
     if settings.optimizer != given.optimizer:
         warnings.warn("to train the adapters alone, pass initialize zerojax.models.resolve(config)", stacklevel=2)
-    build = pretrained_builder(settings.model, settings.seed, dtype)
+    build = pretrained_builder(with_stored_head(settings.model), settings.seed, dtype)
     return build() if in_builder() else sharded_model(build, dtype, devices)
 
 
@@ -83,6 +85,32 @@ def resolve(config: ConfigSource) -> Config:
     if config.model.lora and (rule := lora.freeze_base(config.model.lora)) not in config.optimizer.rules:
         config = load_config(config, {"optimizer": {"rules": [*config.optimizer.rules, rule]}})
     return config
+
+
+def with_stored_head(config: ModelConfig) -> ModelConfig:
+    """Unties the head if the weights hold one that differs from the embedding, as a merged LoRA's may."""
+    assert config.pretrained
+    tensors = _list_tensors(config.pretrained) if config.tie_embeddings else {}
+    if not {_HEAD, _EMBEDDING} <= tensors.keys() or _are_equal(tensors, _HEAD, _EMBEDDING):
+        return config
+    warnings.warn(
+        f"{config.pretrained} sets tie_word_embeddings, but its {_HEAD} differs from its embedding, so the two are "
+        "kept apart; to tie them, remove that tensor",
+        stacklevel=2,
+    )
+    return config.model_copy(update={"tie_embeddings": False})
+
+
+def _are_equal(tensors: Mapping[str, _Tensor], *names: str) -> bool:
+    def rows(name: str, start: int) -> np.ndarray:
+        with safetensors.safe_open(tensors[name].file, "numpy") as opened:
+            return np.asarray(opened.get_slice(name)[start : min(start + _COMPARED_ROWS, shape[0])], np.float32)
+
+    shape = tensors[names[0]].shape
+    if not shape or any(tensors[name].shape != shape or tensors[name].dtype not in _FLOATS for name in names):
+        return False
+    starts = range(0, shape[0], _COMPARED_ROWS)
+    return all(np.array_equal(rows(names[0], start), rows(name, start)) for name in names[1:] for start in starts)
 
 
 def _list_tensors(name: str) -> dict[str, _Tensor]:
@@ -124,7 +152,7 @@ def _with_weights(model: Llama, tensors: Mapping[str, _Tensor], dtype: np.dtype)
 
 
 def _check(wanted: Mapping[str, tuple[int, ...]], tensors: Mapping[str, _Tensor], config: ModelConfig) -> None:
-    spare = ("rotary_emb.inv_freq", *["lm_head.weight"] * config.tie_embeddings)  # both follow from the rest
+    spare = ("rotary_emb.inv_freq", *[_HEAD] * config.tie_embeddings)  # both follow from the rest
     faults = {
         "lack": [name for name in wanted if name not in tensors],
         "have the unknown": [name for name in tensors if name not in wanted and not name.endswith(spare)],

@@ -5,9 +5,9 @@ import functools
 import json
 import logging
 import math
-import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,8 +17,11 @@ from zerojax import hub
 from zerojax.config.schema import DataConfig, EvalConfig, ModelConfig, SampleConfig
 from zerojax.data import Dataset, Tokenizer, open_dataset
 from zerojax.data.documents import DocumentReader
+from zerojax.data.identity import DataIdentity
+from zerojax.data.showing import show_rows
 from zerojax.data.tokenizer import BYTES
 from zerojax.engine import Engine
+from zerojax.errors import ConfigError
 from zerojax.loss import LossFn
 from zerojax.models import Llama, conventions, generate, language_model_loss
 from zerojax.models.exporting import write_model
@@ -42,6 +45,7 @@ class LanguageTask:
     evaluation: EvalConfig = dataclasses.field(default_factory=EvalConfig)
     sampling: SampleConfig = dataclasses.field(default_factory=SampleConfig)
     seed: int = 0
+    outputs: Sequence[str] = ()  # the folders that the run writes to, which hold no data
 
     @property
     def loss_fn(self) -> LossFn:
@@ -57,7 +61,7 @@ class LanguageTask:
 
     @functools.cached_property
     def _dataset(self) -> Dataset:
-        return open_dataset(self.data, self.evaluation, self.tokenizer, self.model.vocab_size)
+        return open_dataset(self.data, self.evaluation, self.tokenizer, self.model.vocab_size, outputs=self.outputs)
 
     def build(self, *, needs_values: bool) -> Llama:
         if self.model.pretrained and needs_values:
@@ -75,7 +79,11 @@ class LanguageTask:
         if self.sampling.tokens:
             check_prompt(self._prompt(), self.model.vocab_size)
         tokens = dataset.training.rows.corpus.tokens
-        return TaskData(dataset.training, dataset.held_out, dataset.fingerprint, f"{tokens:,} tokens")
+        held_out = DataIdentity(dataset.held_out.rows.corpus)
+        return TaskData(dataset.training, dataset.held_out, dataset.identity, held_out, f"{tokens:,} tokens")
+
+    def show_rows(self, count: int) -> str:
+        return show_rows(self._dataset.training, count, self.seed, self._decode)
 
     def flops_per_row(self, updates: Mapping[str, UpdateSpec]) -> float:
         return self.tokens_per_row * flops_per_token(self.model, updates, self.tokens_per_row)
@@ -84,7 +92,7 @@ class LanguageTask:
         """A prompt and its continuation."""
         if not self.sampling.tokens:
             return None
-        prompt, tokenizer = self._prompt(), self.tokenizer
+        prompt = self._prompt()
         try:
             new = generate(
                 engine.model,
@@ -92,16 +100,30 @@ class LanguageTask:
                 self.sampling.tokens,
                 temperature=self.sampling.temperature,
                 seed=self.seed,
-                stop=[tokenizer.eos],
+                stop=[self.tokenizer.eos, *self._turn_ends()],
             )
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             _log.warning("no sample, since a copy of the model does not fit beside the engine; set sample.tokens to 0")
             return None
+        return self._decode(prompt + new)
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        tokenizer = self.tokenizer
         if tokenizer.name == BYTES and self.model.vocab_size > tokenizer.size:  # token files, of an unknown tokenizer
-            return " ".join(map(str, prompt + new))
-        return "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in tokenizer.decode(prompt + new))
+            return " ".join(map(str, ids))
+        return "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in tokenizer.decode(ids))
+
+    def _turn_ends(self) -> Sequence[int]:
+        """The tokens with which the data teaches the model to end its turn."""
+        if not (self.data.path and (self.data.chat_template or self.tokenizer.chat_template)):
+            return ()
+        try:
+            return self._dataset.training.rows.corpus.stop_tokens
+        except ConfigError as error:  # a finished run is exported even if its data is gone
+            _log.warning("the export may not stop at the end of a turn, since the data cannot be read: %s", error)
+            return ()
 
     def _prompt(self) -> list[int]:
         """`sample.prompt`, or else the first held-out row's prompt or its first few tokens."""
@@ -123,18 +145,36 @@ class LanguageTask:
         if self.data.chat_template and (template := DocumentReader(self.data, tokenizer).template):
             (folder / "chat_template.jinja").write_text(template, "utf-8")
         settings = conventions.to_hugging_face(self.model, length)
+        generation = {}
         if self.model.pretrained:
             source = hub.fetch(self.model.pretrained, hub.CONFIGS)
             settings = hub.read_json(source / "config.json")
+            if settings.get("tie_word_embeddings") and not self.model.tie_embeddings:
+                settings["tie_word_embeddings"] = False
             if length > (settings.get("max_position_embeddings") or math.inf):
                 settings["max_position_embeddings"] = length
             if (source / "generation_config.json").exists() and not self.data.tokenizer:
-                shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
+                generation = hub.read_json(source / "generation_config.json")
         if self.data.tokenizer or not self.model.pretrained:
             settings |= {"bos_token_id": next(iter(tokenizer.first), None), "eos_token_id": tokenizer.eos}
-        (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        if turn_ends := self._turn_ends():
+            generation = generation or {k: settings[k] for k in ("bos_token_id", "pad_token_id") if k in settings}
+            known = generation.get("eos_token_id", settings.get("eos_token_id"))
+            generation["eos_token_id"] = _with_ids(known, turn_ends)
+            # Some converters and servers read only config.json.
+            settings["eos_token_id"] = _with_ids(settings.get("eos_token_id"), turn_ends)
+        for name, contents in {"config.json": settings, "generation_config.json": generation}.items():
+            if contents:
+                (folder / name).write_text(json.dumps(contents, indent=2) + "\n")
 
     def export(
         self, paths: Iterable[str], read: Callable[[str], np.ndarray], assets: Path, out: Path, dtype: str
     ) -> None:
         write_model(self.model, paths, read, assets, out, dtype)
+
+
+def _with_ids(known: Any, added: Sequence[int]) -> int | list[int]:
+    """Adds ids to a setting of transformers that is null, one id or a list of them."""
+    listed = known if isinstance(known, list) else [] if known is None else [known]
+    ids = list(dict.fromkeys([*listed, *added]))
+    return ids if len(ids) > 1 else ids[0]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from zerojax.data.identity import DataIdentity
 from zerojax.data.rows import Subset
 from zerojax.engine import Engine
 from zerojax.loss import LossFn
@@ -16,7 +17,8 @@ from zerojax.trees import PyTree
 class TaskData(NamedTuple):
     training: Subset
     held_out: Subset  # with no rows if there is no evaluation
-    fingerprint: str  # equal on all hosts and after a resume, if the data is the same
+    identity: DataIdentity  # of the training data, to compare among hosts and with a checkpoint's
+    held_out_identity: DataIdentity
     amount: str  # for the log, such as "1,000 tokens"
 
 
@@ -34,6 +36,9 @@ class Task(Protocol):
         """`jax.ShapeDtypeStruct`s like a batch of the data, found without reading it."""
 
     def open_data(self) -> TaskData: ...
+
+    def show_rows(self, count: int) -> str:
+        """The first rows that training visits, for a person to read."""
 
     def flops_per_row(self, updates: Mapping[str, UpdateSpec]) -> float:
         """The arithmetic that a training step needs for each row, when the parameters are updated like this."""

@@ -41,7 +41,7 @@ def run(config: Config, seconds: float, *, may_exit: bool = False) -> Engine | N
     given = config.model_dump(mode="json", exclude={"data": {"path", "cache_dir"}, "eval": {"path"}})
     _check_hosts_agree(hosts, given, seconds)  # the same text may lie elsewhere on each host
     drop_unless_shared(hosts, seconds)
-    config, task = hosts.all_succeed("fetch the model", lambda: resolve_task(config), _PATIENCE)
+    config, task = hosts.all_succeed("fetch the model", lambda: resolve_task(config, for_training=True), _PATIENCE)
     batch = resolve_batch(config.batch, make_mesh(config.mesh, None, config.pipeline.stages))
     config = config.model_copy(update={"batch": batch})
     folder, engine = RunDirectory(config.run, config.checkpoint, config.model_dump(mode="json")), None
@@ -56,6 +56,8 @@ def run(config: Config, seconds: float, *, may_exit: bool = False) -> Engine | N
                 hosts.from_leader("keep the tokenizer", lambda: _prepare_export(folder, task), _PATIENCE)
         else:
             data = _open_data(task, hosts, seconds)
+            if config.report.rows:
+                _say(task.show_rows(config.report.rows))
             engine = _start(config, task, data, folder, step, hosts, seconds)
             with StopRequest(hosts, seconds, may_exit=may_exit) as stop:
                 step = _run_steps(engine, task, data, folder, stop, step, hosts.is_leader)
@@ -90,9 +92,8 @@ def _prepare_export(folder: RunDirectory, task: Task) -> None:
 
 def _open_data(task: Task, hosts: Hosts, seconds: float) -> TaskData:
     data = hosts.all_succeed("read the data", task.open_data, _PATIENCE)
-    _check_hosts_agree(
-        hosts, {"the text's fingerprint": data.fingerprint, "held-out rows": data.held_out.size}, seconds
-    )
+    for identity in (data.identity, data.held_out_identity):
+        identity.check_hosts_agree(hosts, seconds)
     return data
 
 
@@ -109,8 +110,8 @@ def _start(
     if step:
         engine.load(folder.checkpoints, step)
         _say(f"resuming from step {step} in {folder.checkpoints}")
-        if hosts.is_leader and read_manifest(folder.checkpoints, step).extra != {"data": data.fingerprint}:
-            _log.warning("the text is not the one that the checkpoint was trained on")
+        if hosts.is_leader and (change := data.identity.change_since(read_manifest(folder.checkpoints, step).extra)):
+            _log.warning("%s", change)
     hosts.from_leader("start", lambda: folder.start(step, _layout(engine)), seconds)
     hosts.from_leader("keep the tokenizer", lambda: write_assets(folder.path, task), _PATIENCE)
     return engine
@@ -166,7 +167,7 @@ def _run_steps(
 
     def save() -> None:
         reporter.flush()  # first, or a resume could find a checkpoint whose step has no line
-        engine.save(folder.checkpoints, keep=config.checkpoint.keep, extra={"data": data.fingerprint})
+        engine.save(folder.checkpoints, keep=config.checkpoint.keep, extra=data.identity.record())
 
     saved = step
     with reporter, contextlib.closing(profiler), contextlib.closing(stream):

@@ -164,6 +164,9 @@ class ReportConfig(Section):
     """If true, `engine.summary()` includes a diagram of the pipeline's schedule."""
     tensorboard: bool = True
     """If true, the trainer also writes its metrics as TensorBoard events, to `tensorboard/` in `run.dir`."""
+    rows: CountOrZero = 0
+    """Before it trains, the trainer [prints](data.md#seeing-the-rows) this many of the first rows as text, with the
+    tokens that the loss counts marked."""
     profile_steps: tuple[Count, Count] | None = None
     """Given `[first, last]`, the trainer records a JAX profile of those steps in `profile/` in `run.dir`. If it is
     null, nothing is profiled."""

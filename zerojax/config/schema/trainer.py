@@ -30,7 +30,7 @@ class DataConfig(Section):
     folder, or with one token per byte if it is `bytes`. If it is null, the tokenizer of `model.pretrained` is used, or
     `bytes` without one."""
     text_field: Text = "text"
-    """In a JSON Lines file, the text of each record is read from this field."""
+    """In a JSON or JSON Lines file, the text of each record is read from this field."""
     chat_template: Text | None = None
     """Conversations are formatted with the Jinja template in this file. If it is null, the tokenizer's own chat
     template is used."""

@@ -1,0 +1,130 @@
+"""Expands paths, folders and globs into the files that are data."""
+
+import functools
+import glob
+import itertools
+import re
+import warnings
+from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
+
+from zerojax.data import cache, files
+from zerojax.errors import ConfigError, format_list
+
+# The trainer leaves one of these in the folder of a run, of its checkpoints and of an export.
+_OUTPUT_MARKERS = (".lock-holder", ".for-export", "zerojax.json")
+_RUN_FILES = re.compile(
+    r"(config|layout)\.json|(metrics|eval)\.jsonl|loss\.png|sample\.txt|checkpoints|tensorboard|profile"
+)
+_ABOUT_THE_DATA = re.compile(
+    r"(?i)(readme|licen[cs]e|copying|notice|changelog|citation|authors|(md5|sha\d*|check)sums?|data(set)?[-_]?card)"
+    r"([-_.].*)?|.*\.(md5|sha\d+)|dataset_(infos?|dict)\.json"
+)
+
+
+def find_files(patterns: str | Sequence[str], key: str, outputs: Sequence[Path] = ()) -> list[Path]:
+    """Returns each file once, however many paths or links lead to it. A file that is named itself is always taken.
+
+    Args:
+        key: the config key that `patterns` came from, for messages.
+        outputs: folders that the run writes to.
+    """
+    found: dict[Hashable, Path] = {}
+    links = []
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        try:
+            for file in _expand(Path(pattern).expanduser(), f"{key} {pattern}", outputs):
+                if found.setdefault(file_key(file), file) != file:
+                    links.append(str(file))
+        except OSError as error:
+            raise ConfigError(f"cannot read {key} {pattern}: {error}; make it readable, or name other files") from None
+    if links:
+        warnings.warn(f"{key} leads to some files twice, and each is read once: {format_list(links, 3)}", stacklevel=1)
+    return list(found.values())
+
+
+def file_key(path: Path) -> Hashable:
+    """A value that is equal for all the names of one file or folder."""
+    status = path.stat()
+    return (status.st_dev, status.st_ino, status.st_size) if status.st_ino else path.resolve()
+
+
+def _expand(path: Path, name: str, outputs: Sequence[Path]) -> list[Path]:
+    if path.is_file():
+        return [path.absolute()]
+    root = path if path.exists() else Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
+    walk = _Walk(root, outputs)
+    matches = [path] if path.exists() else sorted(set(walk.matches(str(path))))
+    found = [file.absolute() for match in matches for file in walk.files(match)]
+    if not found:
+        cause = "it holds no file, apart from what the trainer writes" if matches else "nothing matches it"
+        raise ConfigError(f"cannot read {name}: {cause}; give a file, a folder or a glob")
+    return _without_documentation(list(dict.fromkeys(found)), name)
+
+
+def _without_documentation(found: list[Path], name: str) -> list[Path]:
+    """Among plain text a README may be part of the corpus, but beside records or tokens it describes them."""
+    about = {file for file in found if _ABOUT_THE_DATA.fullmatch(file.name)}
+    structured = {file for file in found if files.suffix(file) in (*files.RECORD_SUFFIXES, *files.TOKEN_SUFFIXES)}
+    about -= {file for file in structured if not file.name.startswith("dataset_")}  # such as authors.jsonl
+    if not structured - about:
+        return found
+    if about:
+        listed = format_list(map(str, sorted(about)), 3)
+        warnings.warn(f"{name}: left out {listed}; to train on such a file, name it in the list", stacklevel=1)
+    if plain := [str(file) for file in found if file not in structured and file not in about]:
+        warnings.warn(
+            f"{name} has plain text beside its records or tokens, which is read too: {format_list(plain, 3)}; "
+            "to leave it out, use a glob such as *.jsonl",
+            stacklevel=1,
+        )
+    return [file for file in found if file not in about]
+
+
+class _Walk:
+    """Walks the folders below `root`, without what is hidden or what zerojax has written."""
+
+    def __init__(self, root: Path, outputs: Sequence[Path]) -> None:
+        self._around = {root.resolve(), *root.resolve().parents}
+        self._root = root
+        self._outputs = {folder.expanduser().resolve() for folder in outputs}
+        self._is_output_folder = functools.cache(self._check_output_folder)
+
+    def matches(self, pattern: str) -> Iterator[Path]:
+        """Like a recursive `glob`, which would follow links that form a cycle almost forever."""
+        parts = Path(pattern).parts
+        if "**" not in parts:
+            yield from map(Path, glob.glob(pattern))  # noqa: PTH207
+            return
+        split = parts.index("**")
+        for top in self.matches(str(Path(*parts[:split]))):
+            for folder in filter(Path.is_dir, self._below(top, ())):
+                yield from self.matches(str(Path(glob.escape(str(folder)), *parts[split + 1 :])))
+
+    def files(self, match: Path) -> Iterator[Path]:
+        between = itertools.takewhile(lambda path: path != self._root, [match, *match.parents])
+        for path in () if any(map(self._is_output, between)) else self._below(match, ()):
+            if path.is_file():
+                yield path
+            elif not path.is_dir():
+                raise ConfigError(f"{path} is a pipe, a device or a broken link; the data must be in files")
+
+    def _below(self, path: Path, above: tuple[Hashable, ...]) -> Iterator[Path]:
+        if not path.is_dir():
+            yield path
+        elif (key := file_key(path)) not in above:
+            yield path
+            for child in sorted(path.iterdir()):
+                if not child.name.startswith(".") and not self._is_output(child):
+                    yield from self._below(child, (*above, key))
+
+    def _is_output(self, path: Path) -> bool:
+        if path.is_dir() and self._is_output_folder(path) and path.resolve() not in self._around:
+            return True
+        # A run's folder may be the data's own, and then only the trainer's files and checkpoints in it are left out.
+        is_named_so = _RUN_FILES.fullmatch(path.name) or (path.name.isdigit() and (path / "manifest.json").exists())
+        return bool(is_named_so) and self._is_output_folder(path.parent)
+
+    def _check_output_folder(self, folder: Path) -> bool:
+        is_marked = any((folder / marker).exists() for marker in _OUTPUT_MARKERS)
+        return is_marked or folder.resolve() in self._outputs or cache.is_entry(folder)

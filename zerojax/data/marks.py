@@ -1,0 +1,107 @@
+"""Puts marks into a conversation. Where they come out in a template's text shows what it wrote, and where."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from zerojax.data.conversations import Conversation, Message, is_parts, parsed, with_function
+
+MARK = "\ue000"  # a private-use character, which ordinary text does not contain
+_NUMBERED = re.compile(r"(?i)(?:\ue000|\\ue000)(\d+)_")  # a template may write it as JSON's escape
+_TAG = re.compile(r"(<[^<>\s]{1,40}>)")
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought")
+
+NewMark = Callable[[str], str]  # returns a mark, given a name for the kind of thing that it goes into
+
+
+def left_out(conversation: Conversation, render: Callable[[Conversation], str | None]) -> list[str]:
+    """Returns the kind of each piece of the conversation that `render` does not write."""
+    kinds: list[str] = []
+
+    def new_mark(kind: str) -> str:
+        kinds.append(kind)
+        return f"{MARK}{len(kinds) - 1}_"
+
+    messages = [mark_names(mark_message(message, new_mark), new_mark) for message in conversation.messages]
+    tools = conversation.tools and [
+        _mark_name(tool, lambda: new_mark("the list of tools")) for tool in conversation.tools
+    ]
+    options = dict(conversation.options)
+    if options.get("documents"):
+        options["documents"] = _mark_values(options["documents"], lambda: new_mark("text of 'documents'"))
+    text = render(conversation._replace(messages=messages, tools=tools, options=options))
+    written = set(map(int, _NUMBERED.findall(text or "")))
+    return [kind for number, kind in enumerate(kinds) if number not in written and text is not None]
+
+
+def mark_message(message: Message, new_mark: NewMark) -> Message:
+    """Marks the text, the reasoning and the arguments of calls."""
+    marked, content = dict(message), message.get("content")
+    kind = "the system prompt" if message["role"] == "system" else f"text of the role '{message['role']}'"
+
+    def mark_part(part: Any) -> Any:
+        if not isinstance(part, dict):
+            return _mark_values(part, lambda: new_mark(kind))
+        texts = {key: part[key] for key in ("text", "content", "value", "thinking") if isinstance(part.get(key), str)}
+        return part | {k: _mark_text(v, "reasoning" if k == "thinking" else kind, new_mark) for k, v in texts.items()}
+
+    def mark_arguments(function: dict[str, Any]) -> dict[str, Any]:
+        arguments = function.get("arguments")
+        if not isinstance(values := parsed(arguments), dict):
+            return function | {"arguments": _mark_values(arguments, lambda: new_mark("tool calls"))}
+        if isinstance(arguments, dict) and any(value and isinstance(value, str) for value in arguments.values()):
+            mark = new_mark("tool calls")
+            return function | {"arguments": {key: _mark_values(v, lambda: mark) for key, v in arguments.items()}}
+        added = {MARK: new_mark("tool calls")}
+        if isinstance(arguments, dict):
+            return function | {"arguments": arguments | added}
+        item = ", " * bool(values) + json.dumps(added, ensure_ascii=False)[1:-1]
+        head, brace, tail = str(arguments).rpartition("}")
+        return function | {"arguments": head + item + brace + tail}
+
+    if isinstance(content, str):
+        marked["content"] = _mark_text(content, kind, new_mark)
+    elif isinstance(content, list) and (is_parts(content) or message["role"] == "assistant"):
+        marked["content"] = [mark_part(part) for part in content]
+    elif content is not None:
+        marked["content"] = _mark_values(content, lambda: new_mark(kind))
+    # Data sets often repeat the reasoning under the names that several templates read.
+    thoughts: dict[str, str] = {}
+    for field in _REASONING_FIELDS:
+        if isinstance(text := message.get(field), str):
+            if text not in thoughts:
+                thoughts[text] = _mark_text(text, "reasoning", new_mark)
+            marked[field] = thoughts[text]
+    if message.get("tool_calls"):
+        marked["tool_calls"] = [with_function(call, mark_arguments) for call in message["tool_calls"]]
+    return marked
+
+
+def mark_names(message: Message, new_mark: NewMark) -> Message:
+    """Marks the names of the tools that the message calls."""
+    calls = [_mark_name(call, lambda: new_mark("tool calls")) for call in message.get("tool_calls") or ()]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _mark_name(item: dict[str, Any], new_mark: Callable[[], str]) -> dict[str, Any]:
+    return with_function(item, lambda function: function | {"name": f"{function.get('name', '')}{new_mark()}"})
+
+
+def _mark_text(text: str, kind: str, new_mark: NewMark) -> str:
+    """Marks both ends of each stretch between tags. Templates look for tags, and trim the white space around them."""
+    pieces = _TAG.split(text)
+    reasoning_ends = pieces.index("</think>") if "</think>" in pieces else -1
+    for index in range(0, len(pieces), 2):
+        if core := pieces[index].strip():
+            name = "reasoning" if index < reasoning_ends else kind
+            pieces[index] = pieces[index].replace(core, f"{new_mark(name)}{core}{new_mark(name)}", 1)
+    return "".join(pieces)
+
+
+def _mark_values(value: Any, new_mark: Callable[[], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: item if key == "type" else _mark_values(item, new_mark) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_mark_values(item, new_mark) for item in value]
+    return value + new_mark() if isinstance(value, str) and value else value
