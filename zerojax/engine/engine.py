@@ -227,6 +227,11 @@ class Engine:
         return self._copy(ema=True)
 
     @property
+    def abstract_model(self) -> Any:
+        """The model with a `jax.ShapeDtypeStruct` for each array, which takes no memory."""
+        return self._program.spec.adapter.abstract(self._program.model_shapes)
+
+    @property
     def state(self) -> State:
         """The live pytree of every array that the engine keeps, as stored; valid until the next step."""
         return self._state

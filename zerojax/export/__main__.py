@@ -14,6 +14,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("out_dir", metavar="OUT_DIR")
     parser.add_argument("--step", type=int, help="by default the newest checkpoint's")
     parser.add_argument("--dtype", choices=DTYPES, default="float32")
+    parser.add_argument("--ema", action="store_true", help="the moving average of the weights, from ema.decay")
     parser.add_argument("--overwrite", action="store_true", help="replace a model that OUT_DIR already holds")
     arguments = parser.parse_args(argv)
     return run_command(lambda: print(f"exported step {export(**vars(arguments))} to {arguments.out_dir}"))

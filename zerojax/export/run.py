@@ -12,13 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from zerojax import hub
-from zerojax.checkpoint.manifest import WEIGHTS
+from zerojax.checkpoint.arrays import AVERAGE
+from zerojax.checkpoint.manifest import STATE, WEIGHTS
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.errors import ConfigError, ZerojaxError
 from zerojax.export.sources import ASSETS, assets_of, open_checkpoint
+from zerojax.models.exporting import DTYPES as DTYPES
+from zerojax.models.exporting import check_dtype
 from zerojax.tasks import Task, saved_task
-
-DTYPES = ("float32", "bfloat16", "float16")
 
 _ORIGIN = "zerojax.json"
 _ORIGIN_DRAFT = ".zerojax.json"
@@ -31,15 +32,16 @@ def export(
     step: int | None = None,
     dtype: str = "float32",
     overwrite: bool = False,
+    ema: bool = False,
 ) -> int:
     """Writes the model of a trainer's run, by default at its newest checkpoint, and returns that step.
 
     `run_dir` may also be the folder of the run's checkpoints, or one step's folder. One process does it, a parameter
     at a time. An earlier export of the same run is replaced; any other contents of `out_dir` need `overwrite`.
+    With `ema`, it writes the moving average of the weights.
     """
-    if dtype not in DTYPES:
-        raise ConfigError(f"an export's dtype should be one of {', '.join(DTYPES)}; got {dtype!r}")
-    return export_checkpoint(open_checkpoint(run_dir, step), Path(run_dir).expanduser(), out_dir, dtype, overwrite)
+    check_dtype(dtype)
+    return export_checkpoint(open_checkpoint(run_dir, step), Path(run_dir).expanduser(), out_dir, dtype, overwrite, ema)
 
 
 def export_checkpoint(
@@ -48,14 +50,19 @@ def export_checkpoint(
     out_dir: str | os.PathLike[str],
     dtype: str = "float32",
     overwrite: bool = False,
+    ema: bool = False,
 ) -> int:
     out = Path(out_dir).expanduser()
     check_target(run, out, overwrite)
     records = reader.manifest.arrays[WEIGHTS]
+    averaged = {path for path in records if ema and AVERAGE + path in reader.manifest.arrays[STATE]}
+    if ema and not averaged:
+        raise ConfigError(f"{reader.folder} has no moving average, since its run had no ema.decay; leave out --ema")
 
     def read(path: str) -> np.ndarray:
         whole = tuple((0, size) for size in records[path].shape)
-        return reader.read({WEIGHTS: {path: {whole: True}}})[WEIGHTS][path][whole]
+        item, name = (STATE, AVERAGE + path) if path in averaged else (WEIGHTS, path)
+        return reader.read({item: {name: {whole: True}}})[item][name][whole]
 
     with assets_of(reader, run) as assets, _naming_in_disk_errors(out):
         out.mkdir(parents=True, exist_ok=True)

@@ -3,5 +3,6 @@
 from zerojax.models.llama import Llama, language_model_loss
 from zerojax.models.pretrained import load_pretrained, resolve
 from zerojax.models.sampling import generate
+from zerojax.models.saving import save_pretrained
 
-__all__ = ["Llama", "generate", "language_model_loss", "load_pretrained", "resolve"]
+__all__ = ["Llama", "generate", "language_model_loss", "load_pretrained", "resolve", "save_pretrained"]

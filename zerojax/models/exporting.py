@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,8 +17,28 @@ from zerojax.errors import ConfigError
 from zerojax.models import conventions, lora
 from zerojax.models.pretrained import INDEX, ONE_FILE
 
+DTYPES = ("float32", "bfloat16", "float16")
+
 _FILE_BYTES = 2**31
 _SHARDS = "model-?????-of-?????.safetensors"
+
+
+def check_dtype(dtype: str) -> None:
+    if dtype not in DTYPES:
+        raise ConfigError(f"an export's dtype should be one of {', '.join(DTYPES)}; got {dtype!r}")
+
+
+def hugging_face_settings(config: ModelConfig, length: int | None) -> dict[str, Any]:
+    """The `config.json` for a model that was trained on rows of `length`, which only a pretrained one may omit."""
+    if not config.pretrained:
+        assert length
+        return conventions.to_hugging_face(config, length)
+    settings = hub.read_json(hub.fetch(config.pretrained, hub.CONFIGS) / "config.json")
+    if settings.get("tie_word_embeddings") and not config.tie_embeddings:
+        settings["tie_word_embeddings"] = False
+    if length and length > (settings.get("max_position_embeddings") or length):
+        settings["max_position_embeddings"] = length
+    return settings
 
 
 def write_model(
@@ -34,7 +55,7 @@ def write_model(
         draft = Path(name)
         shutil.copytree(assets, draft, dirs_exist_ok=True)
         (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
-        _write_tensors(_tensors(config, paths, read, dtype), draft)
+        _write_tensors(tensors(config, paths, read, dtype), draft)
         for earlier in [*(out / n for n in (*hub.CONFIGS, *hub.TOKENIZER, INDEX, ONE_FILE)), *out.glob(_SHARDS)]:
             earlier.unlink(missing_ok=True)
         for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
@@ -42,7 +63,7 @@ def write_model(
             file.rename(out / file.name)
 
 
-def _tensors(
+def tensors(
     config: ModelConfig, paths: Iterable[str], read: Callable[[str], np.ndarray], dtype: str
 ) -> Iterator[tuple[str, np.ndarray]]:
     for path in paths:
@@ -56,7 +77,7 @@ def _tensors(
             yield name, np.array(part.T if conventions.is_transposed(path) else part, jnp.dtype(dtype), order="C")
 
 
-def _write_tensors(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> None:
+def _write_tensors(named: Iterator[tuple[str, np.ndarray]], folder: Path) -> None:
     files: list[list[str]] = []
     held: dict[str, np.ndarray] = {}
     total = 0
@@ -66,7 +87,7 @@ def _write_tensors(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> N
         files.append(list(held))
         held.clear()
 
-    for name, tensor in tensors:
+    for name, tensor in named:
         if held and tensor.nbytes + sum(other.nbytes for other in held.values()) > _FILE_BYTES:
             flush()
         held[name] = tensor

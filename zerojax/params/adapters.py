@@ -67,6 +67,10 @@ class ModelAdapter:
         tree = self.structure.unflatten(map(leaf, self.records))
         return tree if self.graph is None else nnx.merge(self.graph, tree)
 
+    def abstract(self, shapes: ModelArrays) -> Any:
+        """The model around `shapes`. Its random keys are left as the shapes of their bits."""
+        return dataclasses.replace(self, records=tuple(x._replace(key_impl=None) for x in self.records)).join(shapes)
+
     def for_loss(self, arrays: ModelArrays, *, evaluating: bool = False) -> Any:
         """The model as a loss function gets it."""
         model = self.join(arrays)

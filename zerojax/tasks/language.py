@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import json
 import logging
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,8 +22,8 @@ from zerojax.data.tokenizer import BYTES
 from zerojax.engine import Engine
 from zerojax.errors import ConfigError
 from zerojax.loss import LossFn
-from zerojax.models import Llama, conventions, generate, language_model_loss
-from zerojax.models.exporting import write_model
+from zerojax.models import Llama, generate, language_model_loss
+from zerojax.models.exporting import hugging_face_settings, write_model
 from zerojax.models.flops import flops_per_token
 from zerojax.models.pretrained import pretrained_builder
 from zerojax.models.sampling import check_prompt
@@ -144,15 +143,9 @@ class LanguageTask:
         tokenizer.save(folder)
         if self.data.chat_template and (template := DocumentReader(self.data, tokenizer).template):
             (folder / "chat_template.jinja").write_text(template, "utf-8")
-        settings = conventions.to_hugging_face(self.model, length)
-        generation = {}
+        settings, generation = hugging_face_settings(self.model, length), {}
         if self.model.pretrained:
             source = hub.fetch(self.model.pretrained, hub.CONFIGS)
-            settings = hub.read_json(source / "config.json")
-            if settings.get("tie_word_embeddings") and not self.model.tie_embeddings:
-                settings["tie_word_embeddings"] = False
-            if length > (settings.get("max_position_embeddings") or math.inf):
-                settings["max_position_embeddings"] = length
             if (source / "generation_config.json").exists() and not self.data.tokenizer:
                 generation = hub.read_json(source / "generation_config.json")
         if self.data.tokenizer or not self.model.pretrained:

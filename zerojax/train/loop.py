@@ -224,13 +224,14 @@ def _may_be_a_lost_peer(error: Exception) -> bool:
 
 
 def _held_out_loss(engine: Engine, source: Subset, rows: int, stop: StopRequest) -> dict[str, float]:
-    """The mean `loss` over all that the loss counts in `source`, and that `count`."""
-    total = count = 0.0
+    """The mean `loss` over what the loss counts in `source`, that `count`, and `ema_loss` if there is an average."""
+    totals, count = dict.fromkeys(["loss", *["ema_loss"] * (engine.config.ema.decay is not None)], 0.0), 0.0
     for batch in _read_together(one_pass(source, rows=rows, local_rows=engine.local_rows(rows)), stop):
-        result = engine.evaluate(batch)
-        total += float(result["loss"]) * float(result["count"])
+        for name in totals:
+            result = engine.evaluate(batch, ema=name == "ema_loss")
+            totals[name] += float(result["loss"]) * float(result["count"])
         count += float(result["count"])
-    return {"loss": total / max(count, 1), "count": round(count)}
+    return {name: total / max(count, 1) for name, total in totals.items()} | {"count": round(count)}
 
 
 def _read_together(stream: Iterator[Batch], stop: StopRequest) -> Iterator[Batch]:

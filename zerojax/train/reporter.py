@@ -59,7 +59,8 @@ class Reporter:
     def add_evaluation(self, step: int, result: Mapping[str, float]) -> None:
         if self._files:
             self._files.add_evaluation({"step": step, **result})
-            print(f"step {step}: held-out loss {result['loss']:.4f} on {result['count']:,} tokens", flush=True)
+            average = f", and {result['ema_loss']:.4f} with the averaged weights" if "ema_loss" in result else ""
+            print(f"step {step}: held-out loss {result['loss']:.4f} on {result['count']:,} tokens{average}", flush=True)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

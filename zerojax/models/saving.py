@@ -1,0 +1,115 @@
+"""Exports the built-in model that a user's own engine or loop holds."""
+
+import json
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from zerojax import hub
+from zerojax.data import Tokenizer
+from zerojax.engine import Engine
+from zerojax.errors import ConfigError, format_list
+from zerojax.hosts import Hosts
+from zerojax.models import exporting
+from zerojax.models.llama import Llama
+from zerojax.sharding.placement import Placement
+from zerojax.sharding.transfer import to_host
+from zerojax.trees import by_path
+
+_SECONDS = 24 * 3600  # that the other processes wait for process 0 to write
+_DEFAULT_LENGTH = 2048
+
+
+def save_pretrained(
+    engine_or_model: Engine | nnx.Module,
+    directory: str | os.PathLike[str],
+    *,
+    ema: bool = False,
+    dtype: str = "float32",
+    tokenizer: Tokenizer | str | os.PathLike[str] | None = None,
+    part: str | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Writes a built-in model as a folder that transformers loads, with LoRA's adapters merged.
+
+    With several processes, all must call it, and process 0 writes.
+
+    Args:
+        engine_or_model: an engine or an NNX module that is, or holds, a `Llama`.
+        ema: writes an engine's moving average of the weights.
+        tokenizer: is saved beside the weights. By default it is that of the pretrained model, if there is one.
+        part: the path of the `Llama`. By default it is the only one, or else the only one that the engine trains.
+        overwrite: allows a folder that is not empty. The files of a model in it are replaced.
+    """
+    exporting.check_dtype(dtype)
+    model, read, trained = _open(engine_or_model, ema)
+    prefix, llama = _find_llama(model, trained, part)
+    config, out, hosts = llama.config, Path(directory).expanduser(), Hosts.of()
+    paths = list(by_path(nnx.state(nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0))), nnx.Param)))
+    if left_out := [path for path in trained if path.removeprefix(prefix) not in paths]:
+        warnings.warn(f"transformers has no place for {format_list(left_out)}, so they are not saved", stacklevel=2)
+
+    def write_assets(assets: Path) -> None:
+        if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not overwrite)):
+            raise ConfigError(f"{out} is a file or is not empty; name a new folder, or pass overwrite=True")
+        source = tokenizer if tokenizer is None or isinstance(tokenizer, Tokenizer) else Tokenizer(tokenizer)
+        settings = exporting.hugging_face_settings(config, None if config.pretrained else _DEFAULT_LENGTH)
+        if source:
+            source.save(assets)
+            settings |= {"bos_token_id": next(iter(source.first), None), "eos_token_id": source.eos}
+        elif config.pretrained:
+            folder = hub.fetch(config.pretrained, [*hub.CONFIGS, *hub.TOKENIZER])
+            for name in (name for name in (*hub.CONFIGS, *hub.TOKENIZER) if (folder / name).exists()):
+                shutil.copyfile(folder / name, assets / name)
+        (assets / "config.json").write_text(json.dumps(settings))
+
+    def write(assets: Path) -> None:
+        if hosts.is_leader:
+            exporting.write_model(config, paths, lambda path: read(prefix + path), assets, out, dtype)
+        else:  # every process takes part in each read
+            for _ in exporting.tensors(config, paths, lambda path: read(prefix + path), dtype):
+                pass
+
+    with tempfile.TemporaryDirectory() as assets:
+        hosts.from_leader("check the export's folder", lambda: write_assets(Path(assets)), _SECONDS)
+        hosts.all_succeed("export", lambda: write(Path(assets)), _SECONDS)
+
+
+def _open(source: Any, ema: bool) -> tuple[Any, Callable[[str], np.ndarray], list[str]]:
+    """The model, a way to read its parameters by path, and the paths of those that are not frozen."""
+    if isinstance(source, Engine):
+        trained = [path for path, update in source.update_specs.items() if update.trainable]
+        return source.abstract_model, (source.ema_params if ema else source.params).__getitem__, trained
+    if ema:
+        raise ConfigError("ema=True needs an engine, which keeps the average; pass the engine and not its model")
+    arrays = by_path(nnx.state(source, nnx.Param)) if isinstance(source, nnx.Module) else {}
+
+    def read(path: str) -> np.ndarray:
+        array = arrays[path]
+        spans_hosts = isinstance(array, jax.Array) and not array.is_fully_addressable
+        return np.asarray(to_host(array, Placement(array.shape, array.sharding)) if spans_hosts else array, np.float32)
+
+    return source, read, list(arrays)
+
+
+def _find_llama(model: Any, trained: list[str], part: str | None) -> tuple[str, Llama]:
+    """The prefix of its parameters' paths, and the module."""
+    modules = nnx.iter_graph(model) if isinstance(model, nnx.Module) else ()
+    found = {"".join(f"{key}/" for key in keys): module for keys, module in modules if isinstance(module, Llama)}
+    if not found:
+        raise ConfigError("save_pretrained needs a zerojax.models.Llama; save any other model with engine.save")
+    if part is not None:
+        chosen = [prefix for prefix in found if prefix.strip("/") == part.strip("/")]
+    else:
+        chosen = [prefix for prefix in found if len(found) == 1 or any(path.startswith(prefix) for path in trained)]
+    if len(chosen) != 1:
+        raise ConfigError(f"say which Llama to save with part=, one of {format_list(repr(x[:-1]) for x in found)}")
+    return chosen[0], found[chosen[0]]
