@@ -57,7 +57,7 @@ def main(name=None, out="dpo-model"):
     config = {"optimizer": {"name": "adamw", "lr": rate / 10}, "batch": {"microbatches": 2, "group": 2}}
     engine = zerojax.initialize(reference, dpo_loss, config)
     shared, losses = {"reference": zerojax.Shared(reference), "beta": 0.5}, []
-    for updates in (0, steps):
+    for updates in (0, min(steps, 10)):
         for _ in range(updates):
             engine.step(training | shared)
         result = engine.evaluate(held_out | shared)

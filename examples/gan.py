@@ -32,9 +32,8 @@ def main():
     for _ in range(400):
         real, noise = random.normal(MEAN, SPREAD, (ROWS, 2)), random.normal(size=(ROWS, 4))
         discriminator.step({"real": real, "noise": noise, "generator": zerojax.Shared(generator.model)})
-        fake = np.asarray(
-            generator.step({"noise": noise, "discriminator": zerojax.Shared(discriminator.model)})["fake"]
-        )
+        metrics = generator.step({"noise": noise, "discriminator": zerojax.Shared(discriminator.model)})
+        fake = np.asarray(metrics["fake"])
         errors.append(np.abs(fake.mean(0) - MEAN).sum() + np.abs(fake.std(0) - SPREAD).sum())
     print(f"the error in the samples' mean and spread falls from {errors[0]:.2f} to {errors[-1]:.2f}")
     return errors

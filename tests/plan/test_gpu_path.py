@@ -79,11 +79,10 @@ def test_chunks_score_their_own_keys_and_their_past_without_a_mask():
 
 
 def test_offload_leaves_the_state_in_host_memory():
-    resident, _ = compiled("h100-1", *PLAIN_ROWS, "data.sequence_length=128")
-    offloaded, program = compiled(
-        "h100-1", *PLAIN_ROWS, "data.sequence_length=128", "zero.offload_optimizer=true", "zero.offload_params=true"
-    )
-    assert offloaded.offloaded_bytes == pytest.approx(12 * resident.parameters, rel=1e-3)
+    settings = [*PLAIN_ROWS, "data.sequence_length=128", "ema.decay=0.99"]
+    resident, _ = compiled("h100-1", *settings)
+    offloaded, program = compiled("h100-1", *settings, "zero.offload_optimizer=true", "zero.offload_params=true")
+    assert offloaded.offloaded_bytes == pytest.approx(16 * resident.parameters, rel=1e-3)
     assert len(matching(program, rf"= f32\[2,{WIDTH},{3 * WIDTH}\]\S*S\(5\)\S* parameter\(")) >= 2 * 3
     assert offloaded.bytes_per_device < resident.bytes_per_device - offloaded.offloaded_bytes / 2
 

@@ -1,13 +1,16 @@
+import json
 import os
 import random
 import signal
 import time
 
 import pytest
+from safetensors.numpy import load_file
 
 from tests.common import finish, start_python
 from tests.train.runs import SMALL, lines, logged, outcome, start, wait_until
 from zerojax import checkpoint_steps, load_config
+from zerojax.export import export
 from zerojax.train.metrics_log import MetricsLog
 from zerojax.train.run_directory import RunDirectory
 
@@ -127,7 +130,7 @@ def test_rewinding_drops_later_lines_and_one_cut_short(tmp_path):
 
 
 def test_a_finished_run_exports_from_a_host_that_has_only_its_checkpoints(train, tmp_path):
-    settings = ["run.steps=2", "checkpoint.dir=shared"]
+    settings = ["run.steps=2", "checkpoint.dir=shared", "ema.decay=1", "eval.every=2", "eval.max_rows=4"]
     assert train(*settings, "run.export=first")[0] == 0
     status, output = train(*settings, "run.dir=on-another-host", "run.export=second")
     assert (status, "already finished" in output) == (0, True), output
@@ -137,3 +140,10 @@ def test_a_finished_run_exports_from_a_host_that_has_only_its_checkpoints(train,
     )
     assert first == second
     assert "model.safetensors" in first
+
+    # With a decay of 1, the average stays at the first weights.
+    before, after = map(json.loads, (tmp_path / "run/eval.jsonl").read_text().splitlines())
+    assert after["ema_loss"] == pytest.approx(before["loss"]) != after["loss"]
+    export("shared", "average", ema=True)
+    norms = [load_file(f"{name}/model.safetensors")["model.norm.weight"] for name in ("average", "first")]
+    assert [bool((norm == 1).all()) for norm in norms] == [True, False]

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
+from flax import nnx
 
 import zerojax
 from tests.common import SGD, assert_close, assert_same_bits, normal
@@ -14,6 +16,7 @@ from tests.pipeline.test_llama import gradient, layout
 from tests.pipeline.test_protocol import FILTERS, filters, plain_filters, signals
 from zerojax.checkpoint import directory, orbax_io, probe
 from zerojax.hosts import Hosts
+from zerojax.models import Llama, language_model_loss, save_pretrained
 from zerojax.train.compilation_cache import drop_unless_shared
 from zerojax.trees import by_path
 
@@ -92,6 +95,28 @@ for rows, size in ((4, None), (2, 2)):
     grads = jax.jit(jax.grad(plain_filters, has_aux=True))(filters(3), signals(rows))[0]
     _, ours = gradient(piped, {name: leaf[piped.local_rows(rows)] for name, leaf in signals(rows).items()})
     assert_close(ours, by_path(grads))
+
+
+# Groups, shared inputs, metrics by row and the average are those of one device.
+def compare(model, batch, key):
+    scores = (batch["x"] @ (model["w"] - batch["other"]["w"])).sum(1) * jax.random.uniform(batch["key"])
+    return jnp.mean(jnp.tanh(batch["beta"] * (scores[0::2] - scores[1::2]))), {"scores": zerojax.PerRow(scores)}
+
+
+results = []
+for teacher, devices, rows in ((other, None, together.local_rows(16)), (alone, jax.local_devices()[:1], np.arange(16))):
+    config = [SGD, "zero.min_shard_size=0", "batch.microbatches=2", "batch.group=2", "ema.decay=0.5"]
+    student = zerojax.initialize(normal(3, w=(9, 13)), compare, config, devices=devices)
+    student.set_params(normal(4, w=(9, 13)))
+    shared = {"other": zerojax.Shared(teacher.model), "beta": 0.1, "key": jax.random.key(1)}
+    results.append({"scores": student.step({"x": x[rows], **shared})["scores"], **student.ema_params})
+assert_close(*results)
+
+llama = zerojax.load_config("model.layers=1", "model.width=8", "model.heads=2", "zero.min_shard_size=0")
+tuned = zerojax.initialize(lambda: Llama(llama.model, nnx.Rngs(0)), language_model_loss, [llama, SGD])
+save_pretrained(tuned, "exported")
+exported = safetensors.numpy.load_file("exported/model.safetensors")["model.embed_tokens.weight"]
+assert_same_bits(exported, tuned.params["embed/embedding"])
 
 # One process saves alone and gets an error. Later both can save.
 if rank == 0:

@@ -198,6 +198,9 @@ def split_microbatches(batch: PyTree, microbatches: int, group: int) -> PyTree:
 
     def one(leaf: jax.Array) -> jax.Array:
         rows, rest = len(leaf) // microbatches, leaf.shape[1:]
+        if microbatches > 1 and rows % (group * row_shards(jax.sharding.get_abstract_mesh())):
+            # Rows must change devices. XLA would do that through a whole copy too, and warn of it.
+            leaf = jax.lax.with_sharding_constraint(leaf, PartitionSpec())
         stacked = leaf.reshape(rows // group, microbatches, group, *rest).swapaxes(0, 1)
         stacked = stacked.reshape(microbatches, rows, *rest)
         return jax.lax.with_sharding_constraint(stacked, partition_spec(None, Dim.ROWS))
