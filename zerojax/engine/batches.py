@@ -42,7 +42,7 @@ def _as_arrays(tree: PyTree) -> PyTree:
             raise ConfigError(f"a Shared should hold a pytree of numeric arrays, but has a {type(leaf).__name__}")
         return leaf if _is_numeric(leaf) else Constant(leaf)
 
-    return structure.unflatten(map(convert, leaf_paths(tree), leaves))
+    return jax.tree.unflatten(structure, map(convert, leaf_paths(tree), leaves))
 
 
 def count_rows(batch: PyTree) -> int:

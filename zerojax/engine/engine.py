@@ -282,7 +282,7 @@ class Engine:
     def _start_average_anew(self) -> None:
         """Weights that are replaced before the first update are the first weights, from which the average starts."""
         if self._state.ema and not int(self._state.optimizer.applied):
-            wanted = self._program.arrays.ema
+            wanted: dict[str, Any] = self._program.arrays.ema
             values = self._program.first_values(self._program.by_record(self._state), list(wanted.values()))
             self._state = self._state._replace(ema=dict(zip(wanted, values, strict=True)))
 

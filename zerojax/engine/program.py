@@ -51,10 +51,12 @@ class Program:
         self._norm_kernel = choose_kernel(spec.optimizer_config.norm_backend, spec.mesh)
         self._options = compiler_options(spec.compiler, platform_of(spec.mesh))
         self._everywhere = NamedSharding(spec.mesh, PartitionSpec())
-        self.step, self.evaluate, self.evaluate_average = (
-            GuardedJit(jit, spec.mesh) if can_deadlock(spec.mesh) else jit(False)
-            for jit in (self.jit_step, *(functools.partial(self._jit_evaluation, ema) for ema in (False, True)))
-        )
+        self.step = self._guarded(self.jit_step)
+        self.evaluate = self._guarded(functools.partial(self._jit_evaluation, False))
+        self.evaluate_average = self._guarded(functools.partial(self._jit_evaluation, True))
+
+    def _guarded(self, jit: Callable[[bool], jax.stages.Wrapped]) -> GuardedJit | jax.stages.Wrapped:
+        return GuardedJit(jit, self.spec.mesh) if can_deadlock(self.spec.mesh) else jit(False)
 
     def with_spec(self, spec: StepSpec) -> "Program":
         program = Program(spec, self.model_shapes, self._loss.loss_fn, self._evaluation_loss.loss_fn)

@@ -78,7 +78,7 @@ def check_prompt(prompt: Sequence[int], vocab_size: int) -> None:
         raise ConfigError(f"a prompt should be one row of token ids below the model's {vocab_size}; got {prompt!r}")
 
 
-def _room(length: int) -> int:
+def _room(length: Any) -> int:
     return max(_LEAST_ROOM, 2 ** int(length - 1).bit_length())
 
 

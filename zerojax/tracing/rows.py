@@ -33,7 +33,9 @@ class _ComparedError(Exception):
 def find_comparison(graph: Graph, group: int) -> Op | None:
     """The first operation on the way to the loss's total that combines different groups, other than by reducing all."""
     rows = jax.tree.leaves(rows_of(graph.inputs[1]))
-    digits = {value: (_Digit(0, group, value.aval.shape[0] // group),) for value in rows if value.aval.shape[0] > group}
+    digits: dict[Value, _Digits] = {
+        value: (_Digit(0, group, value.aval.shape[0] // group),) for value in rows if value.aval.shape[0] > group
+    }
     return _search(without_dead_code(graph.ops, [graph.outputs[0].total]), digits)
 
 
