@@ -152,3 +152,9 @@ def test_a_runs_folder_is_not_taken_for_a_model(tmp_path):
 def test_sizes_that_a_pretrained_model_overrules_are_pointed_out(tmp_path):
     with pytest.warns(UserWarning, match=r"in place of model.layers$"):
         assert resolve({"model": {"pretrained": write(tmp_path), "layers": 9, "width": 16}}).model.layers == 3
+
+
+def test_a_head_that_is_stored_though_marked_as_tied_is_loaded(tmp_path):
+    with pytest.warns(UserWarning, match="lm_head.weight differs"):
+        model = load_pretrained(write(tmp_path, tie_word_embeddings=True))
+    np.testing.assert_array_equal(model.head(), WEIGHTS["lm_head/kernel"])
