@@ -112,6 +112,11 @@ def avoid_cached_programs_over_gloo(mesh: Mesh) -> None:
         turn_off_compilation_cache()
 
 
+def without_callers() -> contextlib.AbstractContextManager[Any]:
+    """A program records the lines that called it, and processes whose programs differ even in those wait for ever."""
+    return importlib.import_module("jax._src.config").traceback_in_locations_limit(0)
+
+
 def turn_off_compilation_cache() -> None:
     jax.config.update("jax_enable_compilation_cache", False)
     compilation_cache.reset_cache()

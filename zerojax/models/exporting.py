@@ -41,10 +41,8 @@ def hugging_face_settings(config: ModelConfig, length: int | None) -> dict[str, 
     return settings
 
 
-def write_model(
-    config: ModelConfig, paths: Iterable[str], read: Callable[[str], np.ndarray], assets: Path, out: Path, dtype: str
-) -> None:
-    """Writes the parameters at `paths`, with adapters merged, beside a copy of the files in `assets`.
+def write_model(named: Iterator[tuple[str, np.ndarray]], assets: Path, out: Path, dtype: str) -> None:
+    """Writes the tensors that `tensors` gives, beside a copy of the files in `assets`.
 
     It holds one parameter and one file's tensors at a time. `config.json` comes last, so a folder that has
     one is whole. Files of an earlier model in `out` are replaced, and others are left alone.
@@ -55,7 +53,7 @@ def write_model(
         draft = Path(name)
         shutil.copytree(assets, draft, dirs_exist_ok=True)
         (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
-        _write_tensors(tensors(config, paths, read, dtype), draft)
+        _write_tensors(named, draft)
         for earlier in [*(out / n for n in (*hub.CONFIGS, *hub.TOKENIZER, INDEX, ONE_FILE)), *out.glob(_SHARDS)]:
             earlier.unlink(missing_ok=True)
         for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
@@ -66,6 +64,7 @@ def write_model(
 def tensors(
     config: ModelConfig, paths: Iterable[str], read: Callable[[str], np.ndarray], dtype: str
 ) -> Iterator[tuple[str, np.ndarray]]:
+    """The parameters at `paths` by their names in transformers, with adapters merged."""
     for path in paths:
         if lora.is_adapter(path):
             continue

@@ -1,5 +1,6 @@
 """Exports the built-in model that a user's own engine or loop holds."""
 
+import collections
 import json
 import os
 import shutil
@@ -72,11 +73,12 @@ def save_pretrained(
         (assets / "config.json").write_text(json.dumps(settings))
 
     def write(assets: Path) -> None:
-        if hosts.is_leader:
-            exporting.write_model(config, paths, lambda path: read(prefix + path), assets, out, dtype)
-        else:  # every process takes part in each read
-            for _ in exporting.tensors(config, paths, lambda path: read(prefix + path), dtype):
-                pass
+        named = exporting.tensors(config, paths, lambda path: read(prefix + path), dtype)
+        try:
+            if hosts.is_leader:
+                exporting.write_model(named, assets, out, dtype)
+        finally:  # every process takes part in each read, even if process 0's disk has failed
+            collections.deque(named, maxlen=0)
 
     with tempfile.TemporaryDirectory() as assets:
         hosts.from_leader("check the export's folder", lambda: write_assets(Path(assets)), _SECONDS)

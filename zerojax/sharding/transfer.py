@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from zerojax.compat import without_callers
 from zerojax.sharding.placement import Placement, replicated
 
 Region = tuple[tuple[int, int], ...]
@@ -96,7 +97,7 @@ def to_devices(logical: Any, placement: Placement, dtype: DTypeLike) -> jax.Arra
 def to_host(stored: jax.Array, placement: Placement) -> np.ndarray:
     """A NumPy copy in the logical shape. If `stored` spans processes, all of them must call this."""
     if not stored.is_fully_addressable:
-        with jax.set_mesh(placement.sharding.mesh):  # type: ignore[arg-type]
+        with jax.set_mesh(placement.sharding.mesh), without_callers():  # type: ignore[arg-type]
             return np.array(_whole(stored, placement).addressable_data(0))
     host = np.empty(placement.shape, stored.dtype)
     for region, values in to_regions([stored], [placement])[0].items():

@@ -23,7 +23,7 @@ from zerojax.engine import Engine
 from zerojax.errors import ConfigError
 from zerojax.loss import LossFn
 from zerojax.models import Llama, generate, language_model_loss
-from zerojax.models.exporting import hugging_face_settings, write_model
+from zerojax.models.exporting import hugging_face_settings, tensors, write_model
 from zerojax.models.flops import flops_per_token
 from zerojax.models.pretrained import pretrained_builder
 from zerojax.models.sampling import check_prompt
@@ -163,7 +163,7 @@ class LanguageTask:
     def export(
         self, paths: Iterable[str], read: Callable[[str], np.ndarray], assets: Path, out: Path, dtype: str
     ) -> None:
-        write_model(self.model, paths, read, assets, out, dtype)
+        write_model(tensors(self.model, paths, read, dtype), assets, out, dtype)
 
 
 def _with_ids(known: Any, added: Sequence[int]) -> int | list[int]:
