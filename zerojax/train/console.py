@@ -6,6 +6,7 @@ import logging
 import os
 import select
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any, TextIO
 
@@ -33,11 +34,12 @@ def guarded_console() -> Iterator[None]:
 
 
 class _GuardedStream(io.TextIOBase):
-    """A healthy stream has its text by the time `write` returns, so the two streams stay in order."""
+    """It passes on whole lines, so that threads do not mix theirs, and waits for each, so that they stay in order."""
 
     def __init__(self, stream: TextIO | None, name: str) -> None:
         self._stream, self._name, self._has_failed = stream, name, False
         self._output = None
+        self._line = threading.local()
         # Any other stream is a notebook's or a caller's own, which may care what thread writes to it.
         if stream is not None and not stream.closed and any(stream is own for own in (sys.__stdout__, sys.__stderr__)):
             with contextlib.suppress(OSError):
@@ -55,6 +57,15 @@ class _GuardedStream(io.TextIOBase):
         return super().fileno() if self._stream is None else self._stream.fileno()
 
     def write(self, text: str) -> int:
+        self._line.text = getattr(self._line, "text", "") + text
+        if "\n" in text or "\r" in text:
+            self.flush()
+        return len(text)
+
+    def flush(self) -> None:
+        text, self._line.text = getattr(self._line, "text", ""), ""
+        if not text:
+            return
         if self._output:
             data = text.encode(self.encoding, "backslashreplace")
             self._output.submit(lambda: self._write_unbuffered(data))
@@ -67,10 +78,10 @@ class _GuardedStream(io.TextIOBase):
                 if not self._has_failed:
                     self._has_failed = True
                     _log.warning("could not write %s: %s; training goes on", self._name, error)
-        return len(text)
 
     def __exit__(self, *_: object) -> None:
         """A logging handler may have kept this stream, so from here on it writes straight through."""
+        self.flush()
         if self._output:
             self._output.close(_CLOSE_SECONDS)
         self._output = None

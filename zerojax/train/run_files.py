@@ -52,8 +52,6 @@ class RunFiles:
         deadline = time.monotonic() + _CLOSE_SECONDS
         for log, output in self._logs.items():
             output.submit(log.write)
-        if self._events:
-            self._eventing.submit(self._events.close)
         for output in self._outputs:
             if output is self._drawing:  # only now are the logs complete
                 output.submit(self._plot.draw)
