@@ -149,7 +149,8 @@ def main(kills, seed):
             if counts["kills"] < kills:
                 fills = disturb(trainer, run, chance, startup_seconds)
             status, output = trainer.status(), trainer.output
-            assert "Traceback" not in output, output
+            if "Traceback" in output:
+                print(output)
             assert status in (0, -signal.SIGKILL) or (fills and status in (1, -signal.SIGTERM)), (status, output)
             assert status != 1 or re.search(r"(?s)error: .*File too large", output), output
             if re.search(r"step \d+/", output):  # it got as far as training, so it has verified and loaded the arrays
@@ -160,6 +161,7 @@ def main(kills, seed):
             assert step >= before, f"{run} fell back from step {before} to {step}:\n{output}"
             is_killed = status == -signal.SIGKILL
             counts["starts"] += 1
+            counts["starts that printed a traceback"] += "Traceback" in output
             counts["kills"] += is_killed
             counts["kills with a save or a removal unfinished"] += is_killed and any(run.glob("*/*.incomplete"))
             counts["kills after the disk filled"] += is_killed and fills
@@ -171,6 +173,7 @@ def main(kills, seed):
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
     print(*(f"{count:5} {name}" for name, count in counts.items()), sep="\n")
     print(f"{time.monotonic() - began:.0f} s, and {used.ru_utime + used.ru_stime:.0f} s of CPU time")
+    assert not counts["starts that printed a traceback"]
 
 
 if __name__ == "__main__":

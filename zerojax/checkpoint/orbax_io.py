@@ -6,9 +6,11 @@ the processes, because Orbax's checkpointers keep waiting for a process that has
 """
 
 import asyncio
+import contextlib
 import dataclasses
+import logging
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -86,7 +88,8 @@ def create(folder: epath.Path) -> None:
 def write(folder: epath.Path, arrays: Mapping[str, Pieces], leader: int) -> None:
     """Writes this process's pieces into the existing `folder`. Orbax refuses arrays with no elements."""
     tree = {_key(name): _storable(pieces) for name, pieces in arrays.items() if math.prod(pieces.shape)}
-    _handler(leader).save(folder, args=ocp.args.PyTreeSave(tree))
+    with _without_logged_tracebacks():
+        _handler(leader).save(folder, args=ocp.args.PyTreeSave(tree))
 
 
 def finalize(folder: epath.Path, leader: int) -> None:
@@ -104,6 +107,21 @@ def read(folder: epath.Path, regions: Mapping[str, Collection[Region]]) -> dict[
     arguments = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), restore_args=wanted, partial_restore=True)
     tree = _handler(jax.process_index()).restore(folder, args=arguments)
     return {name: tree[_key(name)] for name in regions}
+
+
+@contextlib.contextmanager
+def _without_logged_tracebacks() -> Iterator[None]:
+    """Orbax's threads log the traceback of a failed write, whose error is then raised to the caller anyway."""
+
+    def has_no_traceback(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    log = logging.getLogger("absl")
+    log.addFilter(has_no_traceback)
+    try:
+        yield
+    finally:
+        log.removeFilter(has_no_traceback)
 
 
 def _storable(pieces: Pieces) -> Pieces:
