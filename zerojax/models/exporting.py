@@ -41,7 +41,13 @@ def hugging_face_settings(config: ModelConfig, length: int | None) -> dict[str, 
     return settings
 
 
-def write_model(named: Iterator[tuple[str, np.ndarray]], assets: Path, out: Path, dtype: str) -> None:
+def write_model(
+    config: ModelConfig, paths: Iterable[str], read: Callable[[str], np.ndarray], assets: Path, out: Path, dtype: str
+) -> None:
+    write_folder(tensors(config, paths, read, dtype), assets, out, dtype)
+
+
+def write_folder(named: Iterator[tuple[str, np.ndarray]], assets: Path, out: Path, dtype: str) -> None:
     """Writes the tensors that `tensors` gives, beside a copy of the files in `assets`.
 
     It holds one parameter and one file's tensors at a time. `config.json` comes last, so a folder that has

@@ -76,7 +76,7 @@ def save_pretrained(
         named = exporting.tensors(config, paths, lambda path: read(prefix + path), dtype)
         try:
             if hosts.is_leader:
-                exporting.write_model(named, assets, out, dtype)
+                exporting.write_folder(named, assets, out, dtype)
         finally:  # every process takes part in each read, even if process 0's disk has failed
             collections.deque(named, maxlen=0)
 
