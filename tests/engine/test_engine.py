@@ -141,7 +141,7 @@ def test_an_engine_works_under_the_callers_own_mesh():
         (net_batch(0, 0), "the batch has no rows"),
         ({}, "the batch has no rows"),
         (net_batch(0, 8) | {"y": np.ones(16)}, "'x' has 8, 'y' has 16"),
-        (net_batch(0, 8) | {"epoch": 3}, "'epoch' is a int"),
+        (net_batch(0, 8) | {"split": "train"}, "'split' is a str"),
         (net_batch(0, 8) | {"name": np.array(["a"] * 8)}, "'name' has shape .* dtype <U1"),
     ],
 )

@@ -113,8 +113,8 @@ def test_a_block_can_print(capfd):
 
 def test_a_step_with_stages_is_compiled_once_for_each_shape_of_batch(compilations):
     chex.clear_trace_counter()
-    # One trace finds the shapes of the parts' results, and one is inside the stages.
-    before = chex.assert_max_traces(lambda model, unit: unit.batch @ model["lift"], n=2)
+    # One trace looks for rows that are compared, one finds the shapes of the parts' results, and one is in the stages.
+    before = chex.assert_max_traces(lambda model, unit: unit.batch @ model["lift"], n=3)
     engine = make(MODEL, pipeline_of(BLOCKS["centre"][0], before=before), SGD, layout(2, 2), devices=4)
     for _ in range(3):
         engine.step(BATCH)
