@@ -49,7 +49,8 @@ def to_arrays(metrics: PyTree, rows: int, weigh: Callable[[jax.Array], jax.Array
         array = jnp.asarray(value, jnp.result_type(value))
         if kind is PerRow and array.shape[:1] != (rows,):
             raise ConfigError(
-                f"a PerRow metric should have the microbatch's {rows} rows first, but has shape {array.shape}"
+                f"a PerRow metric should have the microbatch's {rows} rows first, but has shape {array.shape}; "
+                "repeat a value that is for a group of rows, as in jnp.repeat(margins, 2)"
             )
         if kind is None or jnp.issubdtype(array.dtype, jnp.floating):
             return array.astype(jnp.float32) if kind else weigh(array.astype(jnp.float32))

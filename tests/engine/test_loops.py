@@ -159,6 +159,7 @@ def test_a_shared_tree_may_hold_keys_settings_and_functions():
     ("change", "message"),
     [
         ({"table": np.ones(3)}, "'table' has 3.*wrap what is not rows in zerojax.Shared"),
+        ({"beta": 3 * 10**9}, "the integer 3000000000, which is too large"),
         ({"id": list(range(ROWS))}, "'id/0' is a int; convert it with np.asarray"),
         ({"x": np.ones((6, 7)), "id": np.arange(6)}, "2 microbatches x 1 data shards, in groups of 2; try 4 or 8"),
     ],
@@ -185,6 +186,8 @@ COMPARISONS = {  # each with the groups that it keeps within
     "contrastive": (contrastive, None),
     "distances": (lambda z: jnp.mean((z[:, None] - z[None]) ** 2), None),
     "centred": (lambda z: jnp.mean((z - z.mean(0)) ** 2), None),
+    "matched means": (lambda z: jnp.sum((z.mean(0) - 1) ** 2), None),
+    "largest": (lambda z: z.max(0).sum(), None),
     "rolled": (lambda z: jnp.mean(z * jnp.roll(z, 1, 0)), None),
 }
 
@@ -215,7 +218,7 @@ def test_a_loss_that_compares_rows_is_warned_of_once_with_its_line(name, recwarn
         lambda z: jnp.cumsum(z.T.reshape(-1).reshape(3, -1), 0).mean(),
         lambda z: jnp.subtract(*jnp.split(jnp.concatenate([z, z**2]), 2)).mean(),
         lambda z: jax.lax.map(jnp.sum, z.reshape(2, -1)).sum(),
-        lambda z: nnx.BatchNorm(3, rngs=nnx.Rngs(0))(z).max(),
+        lambda z: nnx.BatchNorm(3, rngs=nnx.Rngs(0))(z).sum(),
     ],
 )
 def test_rows_that_are_only_rearranged_or_reduced_get_no_warning(loss, recwarn):
@@ -245,7 +248,10 @@ def test_the_average_skips_with_the_step_and_survives_a_checkpoint_in_another_la
     "config", [["zero.stage=1", "precision.compute=bfloat16"], ["pipeline.stages=2", "zero.offload_params=true"]]
 )
 def test_set_params_gives_the_engine_that_started_from_those_weights(config):
-    new = {"stack": jnp.asarray(MODEL["stack"][::-1]), "frozen": list(range(7))}
+    new = {
+        "stack": jax.device_put(MODEL["stack"][::-1].astype(jnp.bfloat16), jax.devices()[7]),
+        "frozen": list(range(7)),
+    }
     engine, expected = (
         make(m, IN_PARTS, BASE, *config, devices=4) for m in (MODEL, MODEL | new | {"frozen": np.arange(7.0)})
     )

@@ -36,6 +36,8 @@ def _as_arrays(tree: PyTree) -> PyTree:
     settings, (leaves, structure) = equinox.module_paths(tree), jax.tree.flatten(tree)
 
     def convert(path: str, leaf: Any) -> Any:
+        if isinstance(leaf, int | np.int64) and abs(int(leaf)) > np.iinfo(jax.dtypes.canonicalize_dtype(int)).max:
+            raise ConfigError(f"the batch has the integer {leaf}, which is too large for JAX's; pass it as a float")
         if isinstance(leaf, int | float) and path not in settings:
             return np.asarray(leaf)
         if isinstance(leaf, nnx.Module) or hasattr(leaf, "shape") != _is_numeric(leaf):

@@ -1,6 +1,7 @@
 """Generates tokens from the Llama: one pass over the prompts, and then a token at a time over a cache."""
 
 import functools
+import warnings
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -48,6 +49,12 @@ def generate(
         top_k: draws only from this many of the likeliest tokens.
         top_p: then draws only from the fewest likeliest tokens whose probabilities add up to this.
     """
+    if not isinstance(model, Llama):
+        raise ConfigError(f"generate takes a zerojax.models.Llama, such as engine.model; got a {type(model).__name__}")
+    if temperature == 0 and (top_k or top_p):
+        warnings.warn(
+            "top_k and top_p have no effect at temperature 0; set temperature, for example to 1", stacklevel=2
+        )
     vocab_size = model.config.vocab_size
     is_batch = isinstance(prompt, Sequence | np.ndarray | jax.Array) and len(prompt) > 0 and np.ndim(prompt[0]) > 0
     prompts: list[Any] = list(prompt) if is_batch else [prompt]

@@ -51,7 +51,8 @@ def stored_params(values: Mapping[str, Any], params: ParamSpecs, compute_dtype: 
     for alias, value in values.items():
         if alias not in names:
             raise ConfigError(f"set_params: no parameter {alias!r}; the nearest is {nearest(str(alias), names)[0]!r}")
-        path, value = names[alias], value if isinstance(value, jax.Array) else np.asarray(value)
+        spans_hosts = isinstance(value, jax.Array) and not value.is_fully_addressable
+        path, value = names[alias], value if spans_hosts else np.asarray(value)
         param, is_real = params[path], value.dtype.kind in "fiuV"  # NumPy takes bfloat16 for a void
         if value.shape != param.shape or not is_real:
             raise ConfigError(f"set_params: {alias} should be real and {param.shape}; got {value.dtype} {value.shape}")

@@ -1,7 +1,7 @@
 """Follows the rows of the batch through a loss, to find where it compares rows that microbatches may part.
 
 Rows are followed as whole groups of `batch.group`. Where an operation hides which elements belong to which group, they
-are no longer followed, so this may miss a comparison but should not report one that is not there.
+are no longer followed, so this may miss a comparison.
 """
 
 import math
@@ -24,6 +24,7 @@ class _Digit(NamedTuple):
 
 _Digits = tuple[_Digit, ...]
 _ALONG_DIMS = ("rev", "sort", "top_k", "split", "unstack", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
+_NONLINEAR = ("integer_pow", "square", "pow", "abs", "sqrt", "rsqrt", "exp", "log", "log1p", "tanh", "max", "min")
 
 
 class _ComparedError(Exception):
@@ -31,7 +32,7 @@ class _ComparedError(Exception):
 
 
 def find_comparison(graph: Graph, group: int) -> Op | None:
-    """The first operation on the way to the loss's total that combines different groups, other than by reducing all."""
+    """The first operation on the way to the loss that combines different groups, other than by adding them all up."""
     rows = jax.tree.leaves(rows_of(graph.inputs[1]))
     digits: dict[Value, _Digits] = {
         value: (_Digit(0, group, value.aval.shape[0] // group),) for value in rows if value.aval.shape[0] > group
@@ -45,12 +46,14 @@ def _search(ops: list[Op], digits: dict[Value, _Digits]) -> Op | None:
         followed, pooled = ([x for x in op.inputs if x in digits and bool(digits[x]) == kind] for kind in (True, False))
         # Dividing by a count of the batch is a way to take a mean, and batch norm is meant to see one microbatch.
         takes_a_mean = op.name in ("div", "mul") and not any(value.uses_weights for value in pooled)
+        is_spread_over_rows = followed and pooled and not takes_a_mean
+        is_used_as_a_value = is_spread_over_rows or _is_nonlinear_in(op, [x for x in pooled if x.uses_weights])
         results: list[_Digits | None] = [() if pooled else None] * len(op.outputs)
         if followed and (inside := look_inside(op)):
             if found := _search(inside[0], digits):
                 return found
             results = [digits.get(value) for value in inside[1]]
-        elif followed and pooled and not takes_a_mean and not op.is_in_a_norm:
+        elif is_used_as_a_value and not op.is_in_a_norm:
             return op
         elif followed:
             try:
@@ -59,6 +62,13 @@ def _search(ops: list[Op], digits: dict[Value, _Digits]) -> Op | None:
                 return op
         digits |= {out: result for out, result in zip(op.outputs, results, strict=True) if result is not None}
     return None
+
+
+def _is_nonlinear_in(op: Op, means: list[Value]) -> bool:
+    """Whether `op` makes of these something that the mean over microbatches does not give, as a square does."""
+    if op.name in ("mul", "dot_general"):
+        return len(means) == 2
+    return bool(means) and (op.name in _NONLINEAR or (op.name == "div" and op.inputs[1] in means))
 
 
 def _follow(op: Op, out: Value, digits: dict[Value, _Digits]) -> _Digits | None:
@@ -81,6 +91,8 @@ def _follow(op: Op, out: Value, digits: dict[Value, _Digits]) -> _Digits | None:
     if op.name == "slice":
         return _sliced(op, own)
     if "axes" in params and op.name.startswith(("reduce_", "arg")):
+        if op.name != "reduce_sum" and first.uses_weights and not dims.isdisjoint(params["axes"]):
+            raise _ComparedError
         return _reduced(own, params["axes"], lambda dim: dim - sum(axis < dim for axis in params["axes"]))
     if op.name in _ALONG_DIMS:
         along = params.get("dimensions", [params.get("dimension", params.get("axis", len(before) - 1))])
@@ -164,7 +176,7 @@ def _gathered(op: Op, digits: dict[Value, _Digits]) -> _Digits | None:
     if all(digit.dim in whole for digit in digits[source]):
         return _moved(digits[source], lambda dim: numbers.offset_dims[whole.index(dim)])
     (digit, *others), taken = digits[source], after[by_index[0]] if by_index else 1
-    if others or 1 < taken < digit.count:
+    if others or 1 < taken < digit.count or (taken > 1 and indices.uses_state):  # such as a random permutation
         raise _ComparedError
     # With as many indices as rows, this is nearly always x[jnp.arange(len(x)), labels].
     return (digit._replace(dim=by_index[0]),) if taken == source.aval.shape[digit.dim] else None
