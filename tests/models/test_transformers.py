@@ -101,9 +101,8 @@ def test_a_chat_has_the_tokens_that_transformers_gives_it(transformers, tmp_path
         transformers.AutoTokenizer.from_pretrained(name),
         dataset(path, f"data.tokenizer={name}", vocab_size=49152),
     )
-    assert data.training.rows.corpus.parts[0].tokens.tolist() == tokenizer.apply_chat_template(
-        CHAT[1:], return_dict=False
-    )
+    (part,) = data.training.rows.corpus.parts
+    assert part.read(0, len(part))[0].tolist() == tokenizer.apply_chat_template(CHAT[1:], return_dict=False)
     batch = everything(data.training)
     assert tokenizer.decode(batch["targets"][batch["mask"]]) == " yes <|im_end|>user\nyes é<|im_end|>"
 
