@@ -152,6 +152,11 @@ class LayerRunner:
                 masters, activations = jax.lax.optimization_barrier((masters, activations))
             inputs |= zip(flowing, activations, strict=True)
             inputs |= {value: self._own_copy(value, x, masters) for value, x in inputs.items() if value.sources}
+            if masters:  # transposed, this makes XLA finish a layer's weight gradients before it goes to the next layer
+                tied = flowing + [
+                    value for value in inputs if value.param in masters and is_trained(value, self.params)
+                ]
+                inputs |= zip(tied, jax.lax.optimization_barrier([inputs[value] for value in tied]), strict=True)
             return self._run(piece, inputs, [piece.made[value] for value in piece.results])
 
         results = jax.checkpoint(layer, policy=self._policy(piece))(outer(piece.inputs))
