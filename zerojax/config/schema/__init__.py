@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from zerojax.config.schema.data import DataConfig, EvalConfig
 from zerojax.config.schema.engine import (
     BatchConfig,
     CompilerConfig,
@@ -18,7 +19,7 @@ from zerojax.config.schema.engine import (
 from zerojax.config.schema.fields import NUMBER, Section
 from zerojax.config.schema.model import LoraConfig, ModelConfig
 from zerojax.config.schema.optimizer import EmaConfig, MuonConfig, NormBackend, OptimizerConfig, Rule, ScheduleConfig
-from zerojax.config.schema.trainer import CheckpointConfig, DataConfig, EvalConfig, RunConfig, SampleConfig
+from zerojax.config.schema.trainer import CheckpointConfig, RunConfig, SampleConfig
 
 __all__ = [
     "BatchConfig",
