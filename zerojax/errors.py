@@ -33,6 +33,19 @@ def nearest(word: str, known: Iterable[str], count: int = 1) -> list[str]:
     return difflib.get_close_matches(word, list(known), n=count, cutoff=0.0)
 
 
+def close_match(word: str, known: Iterable[str]) -> str | None:
+    """The member of `known` that `word` misspells, shortens or extends by whole words, if there is one."""
+    word, names = word.lower().replace("-", "_"), list(known)
+    if misspelt := difflib.get_close_matches(word, names, n=1, cutoff=0.75):
+        return misspelt[0]
+
+    def is_related(name: str) -> bool:
+        shorter, longer = sorted((word, name), key=len)
+        return f"_{shorter}_" in f"_{longer}_" or (len(shorter) > 2 and longer.startswith(shorter))
+
+    return next(iter(nearest(word, filter(is_related, names))), None)
+
+
 def divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 

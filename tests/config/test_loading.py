@@ -59,6 +59,11 @@ def test_json_with_tabs_loads_in_any_common_encoding(tmp_path, encoding):
     [
         ({"optimiser": {}}, "unknown key 'optimiser'; did you mean 'optimizer'"),
         ("zero.stag=1", "'zero.stag=1': unknown key 'zero.stag'; did you mean 'zero.stage'"),
+        ("batch_size=1", "did you mean 'batch.size'"),
+        ("model.num_layers=1", "did you mean 'model.layers'"),
+        ("schedule.warmup=1", "did you mean 'schedule.warmup_s"),
+        ("data.shuffle=1", "unknown key 'data.shuffle'; the keys of data are path, "),
+        ("optimizer.dampening=1", "unknown key 'optimizer.dampening'; the keys of optimizer are"),
         ("lr=1", "did you mean 'optimizer.lr'"),
         ({"optimizer": {"rules": [{"match": "a", "lr_scal": 0}]}}, r"rules\[0\].lr_scal'.*rules.lr_scale"),
         (

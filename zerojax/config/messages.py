@@ -7,7 +7,7 @@ from pydantic_core import ErrorDetails
 
 from zerojax.config.schema import Config
 from zerojax.config.schema.fields import all_keys
-from zerojax.errors import nearest
+from zerojax.errors import close_match
 
 _MESSAGES = {
     "missing": "is missing",
@@ -26,7 +26,7 @@ def explain(error: ErrorDetails, layers: Sequence[tuple[str, Mapping[str, Any]]]
     name = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
     value = error["input"]
     if error["type"] == "extra_forbidden":
-        message = f"unknown key '{name}'; did you mean '{_nearest_key(keys)}'?"
+        message = f"unknown key '{name}'; {_hint(keys)}"
     else:
         cause = _MESSAGES.get(error["type"]) or error["msg"].removeprefix("Input ")
         message = f"{name}: {cause.removeprefix('Value error, ')}"
@@ -45,12 +45,16 @@ def _has_key(node: Any, keys: Sequence[str | int]) -> bool:
     return keys[0] in node and _has_key(node[keys[0]], keys[1:])
 
 
-def _nearest_key(keys: Sequence[str | int]) -> str:
+def _hint(keys: Sequence[str | int]) -> str:
+    """The key that was likely meant, or else the keys that there are."""
     *parents, word = (key for key in keys if isinstance(key, str))
     known = [key for key, _ in all_keys(Config)]
     siblings = {key[-1]: key for key in known if list(key[:-1]) == parents}
-    best = nearest(word.lower(), siblings)[0]
-    # A real key in the wrong section is likelier than a wild misspelling of one in this section.
-    elsewhere = [key for key in known if key[-1] == word]
-    is_typo = best.startswith(word) or word.startswith(best)
-    return ".".join(elsewhere[0] if elsewhere and not is_typo else siblings[best])
+    best = close_match(word, siblings)
+    # A real key in the wrong section, or with _ for its dot, is likelier than a loose likeness in this section.
+    elsewhere = [key for key in known if word in (key[-1], "_".join(key))]
+    if elsewhere and not (best and best.startswith(word)):
+        return f"did you mean '{'.'.join(elsewhere[0])}'?"
+    if best:
+        return f"did you mean '{'.'.join(siblings[best])}'?"
+    return f"the keys of {'.'.join(parents) or 'a config'} are {', '.join(siblings)}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from zerojax.config.deepspeed.document import Document
 from zerojax.config.schema import Config
-from zerojax.errors import ConfigError, nearest
+from zerojax.errors import ConfigError, close_match
 
 
 def _with_prefix(prefix: str, names: str) -> list[str]:
@@ -121,15 +121,17 @@ def report_unread_keys(document: Document) -> None:
             if key in BLOCKS or any(name.startswith(f"{key}.") for name in known):
                 errors.append(f"{where}{key} should be a block of keys and values; got {document.peek(key)!r}")
             else:
-                errors.append(
-                    f"{where}'{key}' is unknown, or not for this type; did you mean '{nearest(key, known)[0]}'?"
-                )
+                parent, _, word = key.rpartition(".")
+                names = {name.rpartition(".")[2]: name for name in sorted(known, key=lambda n: n.startswith(parent))}
+                hint = f"did you mean '{names[near]}'?" if (near := close_match(word, names)) else "remove it"
+                errors.append(f"{where}'{key}' is unknown, or not for this type; {hint}")
         elif top in Config.model_fields and top not in BLOCKS:
             unknown[
                 f"{where}'{top}' is not DeepSpeed's, and is ignored; give zerojax's keys in a source of their own"
             ] = None
         elif top not in BLOCKS:
-            unknown[f"{where}the unknown key '{top}' is ignored; the nearest is '{nearest(top, TOP_LEVEL)[0]}'"] = None
+            hint = f"; the nearest is '{near}'" if (near := close_match(top, TOP_LEVEL)) else ""
+            unknown[f"{where}the unknown key '{top}' is ignored{hint}"] = None
     if errors:
         raise ConfigError("\n".join(errors))
     for message in unknown:
