@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from zerojax.checkpoint import Manifest, checkpoint_steps, read_manifest
+from zerojax.checkpoint import Manifest, best_step, checkpoint_steps, read_manifest
 from zerojax.config import Config, load_config
 from zerojax.engine import BlockSums, Engine, Loss, Pipeline, Summary, Unit, initialize
 from zerojax.errors import CheckpointError, ConfigError, DataError, DivergedError, PeerError, ZerojaxError
@@ -15,6 +15,7 @@ from zerojax.shared import Shared
 
 if TYPE_CHECKING:
     from zerojax import models
+    from zerojax.tasks import Task
 
 __version__ = "0.2.0"
 
@@ -35,8 +36,10 @@ __all__ = [
     "Shared",
     "Sum",
     "Summary",
+    "Task",
     "Unit",
     "ZerojaxError",
+    "best_step",
     "checkpoint_steps",
     "clip_by_global_norm",
     "gather",
@@ -52,6 +55,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """These load on first use, since people with a model and a loop of their own need nothing in them."""
-    if name in ("data", "export", "models", "plan", "train"):
+    if name in ("data", "export", "models", "plan", "tasks", "train"):
         return importlib.import_module(f"zerojax.{name}")
+    if name == "Task":
+        return importlib.import_module("zerojax.tasks").Task
     raise AttributeError(f"module 'zerojax' has no attribute {name!r}")

@@ -1,11 +1,12 @@
 """The kinds of metric that are not means, and how a tree of metrics is combined over microbatches."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from zerojax.errors import ConfigError
 from zerojax.trees import PyTree
@@ -66,6 +67,24 @@ def combine(tree: PyTree, other: PyTree) -> PyTree:
 def combine_stacked(tree: PyTree) -> PyTree:
     """Combines along each array's first dim."""
     return by_kind(lambda kind, x: x.max(0) if kind is Max else x.sum(0).astype(x.dtype), tree)
+
+
+def over_batches(results: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """Joins evaluations on the host, in 64 bits. Each has its `count`, by which its means are weighted."""
+    listed = [dict(result) for result in results]
+    if not listed:
+        raise ConfigError("there is no batch to evaluate; pass at least one")
+    counts = np.array([result.pop("count") for result in listed], np.float64)
+
+    def join(kind: type | None, *values: np.ndarray) -> Any:
+        if kind is PerRow:
+            return np.concatenate(values)
+        stacked = np.array(values, np.promote_types(values[0].dtype, np.int64))
+        if kind:
+            return stacked.max(0) if kind is Max else stacked.sum(0)
+        return np.tensordot(counts, stacked, 1) / (counts.sum() or 1)
+
+    return without_kinds(by_kind(join, *listed)) | {"count": counts.sum()}
 
 
 def neutral(like: PyTree) -> PyTree:

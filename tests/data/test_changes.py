@@ -112,7 +112,7 @@ def test_outputs_links_and_a_readme_add_nothing_to_the_data(tmp_path, pattern, r
     config = load_config({"data": data, "run": {"dir": tmp_path / run}, "eval": {"every": 0}})
     for _ in range(2):
         with pytest.warns(UserWarning, match="each is read once|left out .*README"):
-            (text,) = resolve_task(config)[1].open_data().training.rows.corpus.parts
+            (text,) = resolve_task(config)[1].open_data(config).training.rows.corpus.parts
         assert text.read(0, len(text))[0].tobytes() == b"set/a.jsonl"
 
 

@@ -72,7 +72,7 @@ def test_without_a_file_the_tiny_config_applies_and_its_trainer_sections_are_the
     ("arguments", "message"),
     [
         (["nowhere.yaml"], "config file nowhere.yaml does not exist"),
-        (["lama3-8b"], "or one of llama3-70b, llama3-8b"),
+        (["lama3-8b"], "llama3-8b, pipeline, "),
         (["optimizer.lrr=1"], "did you mean 'optimizer.lr'"),
         (["graph_harvesting=false"], "graph_harvesting"),
         (["data.path=nowhere.txt"], "cannot read data.path nowhere.txt"),
@@ -101,7 +101,7 @@ def test_help_shows_the_usage(capsys):
 
 def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(monkeypatch, capsys):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    with Progress(1, 122, tokens_per_step=1000) as progress:
+    with Progress(1, 122, 1000, "tokens") as progress:
         for step in (1, 2):
             progress.show({"step": step, "loss": 2.5, "tokens_per_second": 2000})
     assert "loss 2.5000  2,000 tokens/s  0:01:00 left" in capsys.readouterr().out

@@ -15,10 +15,11 @@ from zerojax.train.rate_jumps import warn_of_rate_jump
 FAILING = """
 import sys
 from tests.train.test_keeping_work import failing
-from zerojax.train import cli, loop
+from zerojax.train import cli, evaluation, loop
 
 stream, count, *arguments = sys.argv[1:]
-setattr(loop, stream, failing(getattr(loop, stream), int(count)))
+module = loop if stream == "batches" else evaluation
+setattr(module, stream, failing(getattr(module, stream), int(count)))
 sys.exit(cli.main(arguments))
 """
 
@@ -54,11 +55,11 @@ def test_a_batch_that_cannot_be_read_saves_the_run_and_its_checkpoint_exports_al
 
 @pytest.mark.slow
 def test_a_run_that_failed_in_an_evaluation_resumes_into_the_straight_run(train, tmp_path, monkeypatch):
-    from zerojax.train import loop
+    from zerojax.train import evaluation
 
     settings = ["run.steps=6", "eval.every=2", "eval.max_rows=4"]
     assert train(*settings, "run.dir=straight")[0] == 0
-    monkeypatch.setattr(loop, "one_pass", failing(loop.one_pass, 2))
+    monkeypatch.setattr(evaluation, "one_pass", failing(evaluation.one_pass, 2))
     assert (train(*settings)[0], checkpoint_steps(tmp_path / "run/checkpoints")) == (1, [2])
     assert train(*settings)[0] == 0
     assert outcome(tmp_path / "run") == outcome(tmp_path / "straight")

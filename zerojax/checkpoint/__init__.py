@@ -2,5 +2,6 @@
 
 from zerojax.checkpoint.directory import checkpoint_steps, read_manifest
 from zerojax.checkpoint.manifest import Manifest
+from zerojax.checkpoint.retention import best_step
 
-__all__ = ["Manifest", "checkpoint_steps", "read_manifest"]
+__all__ = ["Manifest", "best_step", "checkpoint_steps", "read_manifest"]

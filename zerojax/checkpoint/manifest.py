@@ -41,6 +41,8 @@ class Manifest(pydantic.BaseModel, frozen=True):
         applied_updates: how many of those steps were not skipped. None if an older version saved it.
         config: the engine's whole config.
         extra: what the caller passed to `Engine.save`.
+        is_best: whether it was saved as the best so far. The newest such checkpoint is never pruned.
+        is_interim: whether it does not count among the checkpoints to keep.
         arrays: the shape, dtype and checksum of each array, by item (`weights` or `state`) and then by name.
         training: each parameter's optimizer group and frozen layers.
         tables: the parameters that the loss was seen to use as embeddings, which Muon leaves to AdamW.
@@ -55,6 +57,8 @@ class Manifest(pydantic.BaseModel, frozen=True):
     applied_updates: pydantic.NonNegativeInt | None = None
     config: dict[str, Any]
     extra: Any = None
+    is_best: bool = False
+    is_interim: bool = False
     arrays: dict[str, dict[str, ArrayRecord]]
     training: dict[str, Training]
     tables: tuple[str, ...] = ()

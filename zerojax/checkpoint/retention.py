@@ -1,4 +1,4 @@
-"""Decides which checkpoints to remove, sparing those that a diverged run would have to go back to."""
+"""Decides which checkpoints to remove, sparing the best and those that a diverged run would have to go back to."""
 
 import contextlib
 from collections.abc import Mapping
@@ -15,16 +15,29 @@ def prune(root: epath.Path, step: int, keep: int | None) -> None:
     """Removes overwritten checkpoints, and all but the newest `keep` of the steps up to and including `step`."""
     current = directory.complete_folders(root)
     so_far = {other: folder for other, folder in current.items() if other <= step}
-    old = set(list(so_far)[:-keep] if keep else ())
-    if keep and old and (saved := readable_manifests(so_far)):
-        newest = saved[max(saved)]
-        if spared := set(before_skips(saved, newest.step, newest.updates)):
+    saved = readable_manifests(so_far) if keep else {}
+    old: set[int] = set()
+    if keep and saved:
+        newest, uncounted = saved[max(saved)], {other for other in saved if saved[other].is_interim}
+        spared = set(before_skips(saved, newest.step, newest.updates))
+        if spared and len(so_far) > keep:
             # Saves during skipped steps all hold the same weights, so each replaces the last and not an older one.
-            repeats = {other for other in saved if saved[other].updates == newest.updates} - {newest.step} - spared
-            old = ({*[other for other in so_far if other not in repeats][:-keep]} | repeats) - spared
+            uncounted |= {other for other in saved if saved[other].updates == newest.updates} - {newest.step} - spared
+        counted = [other for other in so_far if other not in uncounted]
+        old = so_far.keys() - {*counted[-keep:], *spared, newest.step, best_of(saved)}
     for other, _, name in directory.committed_folders(root):
         if (other in old or name != current[other].name) and readable_manifests({other: root / name}):
             directory.discard(root / name)
+
+
+def best_step(checkpoints: directory.PathLike) -> int | None:
+    """The step of the newest checkpoint that was saved with `best=True`, as the trainer saves its best, or None."""
+    with directory.as_checkpoint_error(f"cannot list {checkpoints}"):
+        return best_of(readable_manifests(directory.complete_folders(directory.resolve(checkpoints))))
+
+
+def best_of(saved: Mapping[int, Manifest]) -> int | None:
+    return max((step for step, manifest in saved.items() if manifest.is_best), default=None)
 
 
 def before_skips(saved: Mapping[int, Manifest], step: int, updates: int) -> list[int]:

@@ -36,6 +36,8 @@ def save(
     attachments: Mapping[str, bytes],
     tables: frozenset[str],
     keep: int | None,
+    best: bool,
+    interim: bool,
     overwrite: bool,
     seconds: float,
 ) -> concurrent.futures.Future[None]:
@@ -59,6 +61,8 @@ def save(
         attachments={name: hashlib.sha256(contents).hexdigest() for name, contents in attachments.items()},
         config=config,
         extra=extra,
+        is_best=bool(best),
+        is_interim=bool(interim),
         tables=tuple(sorted(tables)),
         arrays={
             item: {name: ArrayRecord(shape=pieces.shape, dtype=pieces.dtype.name) for name, pieces in named.items()}

@@ -38,6 +38,8 @@ def batches(
 
 def row_order(source: RowSource, seed: int) -> grain.MapDataset:
     """Returns the endless sequence of the indices that training visits."""
+    if hasattr(source, "order"):
+        return source.order(seed)
     return grain.MapDataset.range(source.size).shuffle(seed).repeat()
 
 

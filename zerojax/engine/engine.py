@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -24,6 +24,7 @@ from zerojax.engine.summary import Summary, summarize
 from zerojax.errors import ConfigError
 from zerojax.hosts import Hosts
 from zerojax.interrupts import uninterrupted
+from zerojax.metrics import over_batches, without_kinds
 from zerojax.params.adapters import ModelArrays
 from zerojax.params.copies import Params, stored_params
 from zerojax.params.spec import UpdateSpec
@@ -71,12 +72,11 @@ class Engine:
 
         With `ema`, the loss gets the moving average of the weights.
         """
-        self._check_average(ema)
-        with jax.set_mesh(self.mesh):
-            batch = batches.place(batches.marked(batch), self.config.batch, self.mesh)
-            evaluate = self._program.evaluate_average if ema else self._program.evaluate
-            # Waited for, since a long queue of sharded programs can deadlock CPU devices.
-            return jax.block_until_ready(evaluate(self._state, batch))
+        return without_kinds(self._evaluate(batch, ema))
+
+    def evaluate_all(self, batches: Iterable[PyTree], *, ema: bool = False) -> dict[str, Any]:
+        """What `evaluate` would give for all these batches as one, as NumPy values. They may differ in size."""
+        return over_batches(jax.device_get(self._evaluate(batch, ema)) for batch in batches)
 
     def lower(self, batch: PyTree) -> jax.stages.Lowered:
         """The step for batches like `batch`, which may hold `jax.ShapeDtypeStruct`s."""
@@ -95,6 +95,8 @@ class Engine:
         keep: int | None = None,
         extra: Any = None,
         attachments: Mapping[str, bytes] | None = None,
+        best: bool = False,
+        interim: bool = False,
         overwrite: bool = False,
     ) -> None:
         """Copies the state to host memory, and writes it as this step's checkpoint in the background.
@@ -106,6 +108,8 @@ class Engine:
             keep: how many of the newest steps to keep; by default `checkpoint.keep` if the config sets it, else all.
             extra: anything that JSON can hold, scalar arrays too, for `zerojax.read_manifest(directory).extra`.
             attachments: files to keep in the checkpoint's `attachments` folder, by name. Process 0's are written.
+            best: marks it as the best so far, so that it is kept until a later one is marked.
+            interim: leaves it out of the count of `keep`, so that it displaces no other and the next save removes it.
             overwrite: allows a directory with another model's checkpoints, or with another run's of this step.
         """
         self._finish_save()
@@ -122,6 +126,8 @@ class Engine:
             attachments=attachments or {},
             tables=self._program.spec.tables,
             keep=settings.keep if keep is None and "keep" in settings.model_fields_set else keep,
+            best=best,
+            interim=interim,
             overwrite=overwrite,
             seconds=settings.timeout_seconds,
         )
@@ -255,6 +261,14 @@ class Engine:
     @property
     def mesh(self) -> Mesh:
         return self._program.spec.mesh
+
+    def _evaluate(self, batch: PyTree, ema: bool) -> dict[str, Any]:
+        self._check_average(ema)
+        with jax.set_mesh(self.mesh):
+            batch = batches.place(batches.marked(batch), self.config.batch, self.mesh)
+            evaluate = self._program.evaluate_average if ema else self._program.evaluate
+            # Waited for, since a long queue of sharded programs can deadlock CPU devices.
+            return jax.block_until_ready(evaluate(self._state, batch))
 
     def _view(self, *, ema: bool) -> Params:
         self._check_average(ema)

@@ -95,7 +95,7 @@ def make_train_step(
         if spec.report.leaf_grad_norms:
             metrics |= {f"grad_norm/{path}": param_norms[index] for index, path in enumerate(trained)}
         health = Health(~applied, after.skipped_in_a_row, after.step, sums.count, squares, loss_scale.get("scale"))
-        return after, means | metrics, health
+        return after, without_kinds(means) | metrics, health
 
     return train_step
 
@@ -113,4 +113,4 @@ def make_evaluation_step(loss: MicrobatchLoss, ema: bool, lockstep: bool) -> Cal
 def _metrics(sums: LossSums, config: BatchConfig, reserved: tuple[str, ...]) -> dict[str, Any]:
     if taken := [name for name in sums.metrics if name in reserved]:
         raise ConfigError(f"the loss has a metric named '{taken[0]}', which the engine reports itself; rename it")
-    return without_kinds(over_per_row(lambda array: in_batch_order(array, config), sums.means()))
+    return over_per_row(lambda array: in_batch_order(array, config), sums.means())

@@ -8,11 +8,13 @@ from zerojax.export.run import DTYPES, export
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m zerojax.export",
-        description="Writes a run's model and tokenizer as a folder that transformers loads. LoRA is merged.",
+        description="Writes a run's model and tokenizer as a folder that transformers loads, with LoRA merged. "
+        "The model of your own task is written as safetensors files.",
     )
     parser.add_argument("run_dir", metavar="RUN_DIR", help="the trainer's run.dir, or the folder of its checkpoints")
     parser.add_argument("out_dir", metavar="OUT_DIR")
     parser.add_argument("--step", type=int, help="by default the newest checkpoint's")
+    parser.add_argument("--best", action="store_true", help="the checkpoint with the lowest held-out loss")
     parser.add_argument("--dtype", choices=DTYPES, default="float32")
     parser.add_argument("--ema", action="store_true", help="the moving average of the weights, from ema.decay")
     parser.add_argument("--overwrite", action="store_true", help="replace a model that OUT_DIR already holds")

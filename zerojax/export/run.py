@@ -15,11 +15,13 @@ from zerojax import hub
 from zerojax.checkpoint.arrays import AVERAGE
 from zerojax.checkpoint.manifest import STATE, WEIGHTS
 from zerojax.checkpoint.reader import CheckpointReader
+from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError, ZerojaxError
 from zerojax.export.sources import ASSETS, assets_of, open_checkpoint
+from zerojax.export.tensors import write_tensors
 from zerojax.models.exporting import DTYPES as DTYPES
-from zerojax.models.exporting import check_dtype
-from zerojax.tasks import Task, saved_task
+from zerojax.models.exporting import check_dtype, write_model
+from zerojax.tasks import BaseTask, Task, saved_kind
 
 _ORIGIN = "zerojax.json"
 _ORIGIN_DRAFT = ".zerojax.json"
@@ -33,15 +35,20 @@ def export(
     dtype: str = "float32",
     overwrite: bool = False,
     ema: bool = False,
+    best: bool = False,
 ) -> int:
     """Writes the model of a trainer's run, by default at its newest checkpoint, and returns that step.
 
     `run_dir` may also be the folder of the run's checkpoints, or one step's folder. One process does it, a parameter
     at a time. An earlier export of the same run is replaced; any other contents of `out_dir` need `overwrite`.
-    With `ema`, it writes the moving average of the weights.
+    With `ema`, it writes the moving average of the weights. With `best`, it takes the checkpoint with the lowest
+    held-out loss.
     """
     check_dtype(dtype)
-    return export_checkpoint(open_checkpoint(run_dir, step), Path(run_dir).expanduser(), out_dir, dtype, overwrite, ema)
+    if best and step is not None:
+        raise ConfigError("an export takes either a step or the best checkpoint; leave out --step or --best")
+    reader = open_checkpoint(run_dir, step, best=best)
+    return export_checkpoint(reader, Path(run_dir).expanduser(), out_dir, dtype, overwrite, ema)
 
 
 def export_checkpoint(
@@ -60,15 +67,19 @@ def export_checkpoint(
         raise ConfigError(f"{reader.folder} has no moving average, since its run had no ema.decay; leave out --ema")
 
     def read(path: str) -> np.ndarray:
-        whole = tuple((0, size) for size in records[path].shape)
-        item, name = (STATE, AVERAGE + path) if path in averaged else (WEIGHTS, path)
+        item, name = (STATE, AVERAGE + path) if path in averaged else (WEIGHTS if path in records else STATE, path)
+        whole = tuple((0, size) for size in reader.manifest.arrays[item][name].shape)
         return reader.read({item: {name: {whole: True}}})[item][name][whole]
 
-    with assets_of(reader, run) as assets, _naming_in_disk_errors(out):
+    is_custom = saved_kind(reader.manifest) == Task.kind
+    with contextlib.nullcontext(None) if is_custom else assets_of(reader, run) as assets, _naming_in_disk_errors(out):
         out.mkdir(parents=True, exist_ok=True)
         (out / _ORIGIN_DRAFT).write_text(json.dumps({"run": _identity(run), "step": reader.manifest.step}) + "\n")
         (out / _ORIGIN_DRAFT).replace(out / _ORIGIN)
-        saved_task(reader.manifest.config).export(records, read, assets, out, dtype)
+        if assets:
+            write_model(ModelConfig.model_validate(reader.manifest.config["model"]), records, read, assets, out, dtype)
+        else:
+            write_tensors(reader.manifest, read, out, dtype)
     return reader.manifest.step
 
 
@@ -96,7 +107,7 @@ def _identity(run: Path) -> str:
     return hashlib.sha256(os.fsencode(run.resolve())).hexdigest()[:16]
 
 
-def write_assets(run: Path, task: Task) -> None:
+def write_assets(run: Path, task: BaseTask) -> None:
     """Keeps the task's files, such as a tokenizer, with the run, so that an export needs nothing else."""
     for left_by_a_kill in run.glob(".assets-????????"):
         shutil.rmtree(left_by_a_kill, ignore_errors=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 
-from zerojax.checkpoint import directory
+from zerojax.checkpoint import best_step, directory
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config import load_config
 from zerojax.errors import ConfigError
@@ -21,20 +21,21 @@ _ATTACHED = "export/"  # in a checkpoint
 _log = logging.getLogger("zerojax")
 
 
-def open_checkpoint(source: directory.PathLike, step: int | None) -> CheckpointReader:
+def open_checkpoint(source: directory.PathLike, step: int | None, *, best: bool = False) -> CheckpointReader:
     """`source` is a run's folder, a folder of checkpoints, or one step's folder."""
     root = directory.resolve(source)
     if (root / directory.MANIFEST).exists() and (own := root.name.partition(".")[0]).isdecimal():
         reader = CheckpointReader(root, directory.open_folder(root), Hosts((jax.process_index(),)))
-        if step not in (None, reader.manifest.step):
-            raise ConfigError(f"{source} is the checkpoint of step {own}; give {root.parent} to export step {step}")
+        if best or step not in (None, reader.manifest.step):
+            wanted = "the best" if best else f"step {step}"
+            raise ConfigError(f"{source} is the checkpoint of step {own}; give {root.parent} to export {wanted}")
         return reader
     elsewhere = None
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         elsewhere = json.loads((root / "config.json").read_bytes())["checkpoint"]["dir"]
     for folder in filter(None, (elsewhere, root / "checkpoints", root)):
         if directory.checkpoint_steps(folder):
-            return CheckpointReader.open_alone(folder, step)
+            return CheckpointReader.open_alone(folder, find_best(folder) if best else step)
     if elsewhere or (root / ASSETS).exists():
         raise ConfigError(
             f"{elsewhere or root / 'checkpoints'} holds no complete checkpoint of the run in {source}; "
@@ -43,6 +44,15 @@ def open_checkpoint(source: directory.PathLike, step: int | None) -> CheckpointR
     raise ConfigError(
         f"{source} is not a run of python -m zerojax.train; give the folder that was its run.dir or its checkpoint.dir"
     )
+
+
+def find_best(checkpoints: directory.PathLike) -> int:
+    if (step := best_step(checkpoints)) is None:
+        raise ConfigError(
+            f"no checkpoint in {checkpoints} is marked as the best, which takes a finite held-out loss and "
+            "checkpoint.keep_best; export the newest instead, or choose one with --step"
+        )
+    return step
 
 
 def as_attachments(run: Path) -> dict[str, bytes]:

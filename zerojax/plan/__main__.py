@@ -10,20 +10,19 @@ from zerojax.engine.batches import resolve_batch
 from zerojax.plan import Plan, plan
 from zerojax.plan.targets import parse_target
 from zerojax.sharding.mesh import abstract_mesh
-from zerojax.tasks import resolve_task
+from zerojax.tasks import TaskSource, resolve_task
 from zerojax.train.settings import trainer_config
 
 
-def plan_training(config: Config, target: str) -> Plan:
+def plan_training(config: Config, target: str, source: TaskSource = None) -> Plan:
     """The plan for the trainer's step."""
-    config, task = resolve_task(config, for_shapes_only=True)
+    config, task = resolve_task(config, source, for_shapes_only=True)
     rows = resolve_batch(
         config.batch, abstract_mesh(config.mesh, parse_target(target).devices, config.pipeline.stages)
     ).size
     assert rows
-    return plan(
-        lambda: task.build(needs_values=False), task.loss_fn, config, batch=task.batch_shapes(rows), target=target
-    )
+    model, batch = task.builder(needs_values=False), task.batch_shapes(rows)
+    return plan(model, task.loss_fn, config, batch=batch, target=target, optimizer=task.optimizer)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -34,11 +33,13 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument("sources", nargs="*", metavar="CONFIG | key=value", help="as for python -m zerojax.train")
     parser.add_argument("--target", required=True, help="such as h100-8, t4-1, b200-64, v5p-128 or v6e-16")
+    parser.add_argument("--task", metavar="MODULE:NAME", help="your own task, as for python -m zerojax.train")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_intermixed_args(argv)
 
     def command() -> None:
-        result = plan_training(trainer_config(arguments.sources), arguments.target)
+        config = trainer_config(arguments.sources, has_task=arguments.task is not None)
+        result = plan_training(config, arguments.target, arguments.task)
         print(json.dumps(result.as_json(), indent=2) if arguments.json else result)
 
     return run_command(command)

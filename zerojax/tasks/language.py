@@ -4,15 +4,17 @@ import dataclasses
 import functools
 import json
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 from flax import nnx
 
 from zerojax import hub
+from zerojax.config import Config
 from zerojax.config.schema import DataConfig, EvalConfig, ModelConfig, SampleConfig
 from zerojax.data import Dataset, Tokenizer, open_dataset
 from zerojax.data.documents import DocumentReader
@@ -23,12 +25,13 @@ from zerojax.engine import Engine
 from zerojax.errors import ConfigError
 from zerojax.loss import LossFn
 from zerojax.models import Llama, generate, language_model_loss
-from zerojax.models.exporting import hugging_face_settings, write_model
+from zerojax.models.exporting import hugging_face_settings
 from zerojax.models.flops import flops_per_token
 from zerojax.models.pretrained import pretrained_builder
 from zerojax.models.sampling import check_prompt
 from zerojax.params.spec import UpdateSpec
-from zerojax.tasks.task import TaskData
+from zerojax.pipeline.units import check_length
+from zerojax.tasks.task import BaseTask, TaskData
 from zerojax.trees import PyTree
 
 _PROMPT_TOKENS = 16
@@ -36,8 +39,10 @@ _log = logging.getLogger("zerojax")
 
 
 @dataclasses.dataclass
-class LanguageTask:
-    """`Task` documents its methods."""
+class LanguageTask(BaseTask):
+    """`BaseTask` documents its methods."""
+
+    kind = "language"
 
     model: ModelConfig
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
@@ -45,14 +50,16 @@ class LanguageTask:
     sampling: SampleConfig = dataclasses.field(default_factory=SampleConfig)
     seed: int = 0
     outputs: Sequence[str] = ()  # the folders that the run writes to, which hold no data
+    loss_fn: LossFn = dataclasses.field(default_factory=lambda: language_model_loss)
+    eval_fn: LossFn | None = None
+    optimizer: optax.GradientTransformation | None = None
 
-    @property
-    def loss_fn(self) -> LossFn:
-        return language_model_loss
+    def __post_init__(self) -> None:
+        self.tokens_per_row = self.data.sequence_length
 
-    @property
-    def tokens_per_row(self) -> int:
-        return self.data.sequence_length
+    def resolved(self, config: Config) -> Config:
+        check_length(self.data.sequence_length, config.pipeline.sequence_chunks)
+        return config.model_copy(update={"model": self.model})
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -62,18 +69,21 @@ class LanguageTask:
     def _dataset(self) -> Dataset:
         return open_dataset(self.data, self.evaluation, self.tokenizer, self.model.vocab_size, outputs=self.outputs)
 
-    def build(self, *, needs_values: bool) -> Llama:
-        if self.model.pretrained and needs_values:
-            return pretrained_builder(self.model, self.seed)()
-        return Llama(self.model, nnx.Rngs(self.seed))
+    def builder(self, *, needs_values: bool) -> Callable[[], Llama]:
+        def build() -> Llama:
+            if self.model.pretrained and needs_values:
+                return pretrained_builder(self.model, self.seed)()
+            return Llama(self.model, nnx.Rngs(self.seed))
+
+        return build
 
     def batch_shapes(self, rows: int) -> PyTree:
         """Rows are taken to hold several documents, unless the data is the default text."""
         dtypes = {"tokens": np.int32, "targets": np.int32, "mask": bool}
         dtypes |= {"segments": np.int32} if self.data.path else {}
-        return {name: jax.ShapeDtypeStruct((rows, self.tokens_per_row), dtype) for name, dtype in dtypes.items()}
+        return {name: jax.ShapeDtypeStruct((rows, self.data.sequence_length), dtype) for name, dtype in dtypes.items()}
 
-    def open_data(self) -> TaskData:
+    def open_data(self, config: Config) -> TaskData:
         dataset = self._dataset
         if self.sampling.tokens:
             check_prompt(self._prompt(), self.model.vocab_size)
@@ -81,11 +91,11 @@ class LanguageTask:
         held_out = DataIdentity(dataset.held_out.rows.corpus)
         return TaskData(dataset.training, dataset.held_out, dataset.identity, held_out, f"{tokens:,} tokens")
 
-    def show_rows(self, count: int) -> str:
-        return show_rows(self._dataset.training, count, self.seed, self._decode)
+    def show_rows(self, data: TaskData, count: int, seed: int) -> str:
+        return show_rows(self._dataset.training, count, seed, self._decode)
 
-    def flops_per_row(self, updates: Mapping[str, UpdateSpec]) -> float:
-        return self.tokens_per_row * flops_per_token(self.model, updates, self.tokens_per_row)
+    def count_flops(self, updates: Mapping[str, UpdateSpec]) -> float:
+        return self.data.sequence_length * flops_per_token(self.model, updates, self.data.sequence_length)
 
     def sample(self, engine: Engine) -> str | None:
         """A prompt and its continuation."""
@@ -112,7 +122,7 @@ class LanguageTask:
         tokenizer = self.tokenizer
         if tokenizer.name == BYTES and self.model.vocab_size > tokenizer.size:  # token files, of an unknown tokenizer
             return " ".join(map(str, ids))
-        return "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in tokenizer.decode(ids))
+        return tokenizer.decode(ids)
 
     def _turn_ends(self) -> Sequence[int]:
         """The tokens with which the data teaches the model to end its turn."""
@@ -159,11 +169,6 @@ class LanguageTask:
         for name, contents in {"config.json": settings, "generation_config.json": generation}.items():
             if contents:
                 (folder / name).write_text(json.dumps(contents, indent=2) + "\n")
-
-    def export(
-        self, paths: Iterable[str], read: Callable[[str], np.ndarray], assets: Path, out: Path, dtype: str
-    ) -> None:
-        write_model(self.model, paths, read, assets, out, dtype)
 
 
 def _with_ids(known: Any, added: Sequence[int]) -> int | list[int]:

@@ -1,55 +1,90 @@
-"""The interface between the commands and what they train."""
+"""The interface between the commands and what they train. The built-in task and the user's own both implement it."""
 
-from collections.abc import Callable, Iterable, Mapping
+import abc
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
-import numpy as np
+import optax
 
-from zerojax.data.identity import DataIdentity
-from zerojax.data.rows import Subset
+from zerojax.checkpoint import Manifest
+from zerojax.config import Config
 from zerojax.engine import Engine
+from zerojax.hosts import Hosts
 from zerojax.loss import LossFn
 from zerojax.params.spec import UpdateSpec
 from zerojax.trees import PyTree
 
+if TYPE_CHECKING:  # Grain takes seconds to import
+    from zerojax.data.batches import RowSource
+
+
+class Identity(Protocol):
+    """Tells whether two hosts, or a run and its checkpoint, have the same data."""
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint keeps for `change_since`."""
+
+    def change_since(self, record: Any) -> str | None:
+        """Returns a warning if the data is not that of a checkpoint's `record`."""
+
+    def check_hosts_agree(self, hosts: Hosts, seconds: float) -> None: ...
+
 
 class TaskData(NamedTuple):
-    training: Subset
-    held_out: Subset  # with no rows if there is no evaluation
-    identity: DataIdentity  # of the training data, to compare among hosts and with a checkpoint's
-    held_out_identity: DataIdentity
+    training: "RowSource"
+    held_out: "RowSource"  # with no rows if there is no evaluation
+    identity: Identity  # of the training data
+    held_out_identity: Identity
     amount: str  # for the log, such as "1,000 tokens"
+    has_padding: bool = True  # whether `held_out` gives rows past its end, which the loss does not count
+    has_epochs: bool = True  # false if the training rows never repeat
 
 
-class Task(Protocol):
-    @property
-    def loss_fn(self) -> LossFn: ...
+class BaseTask(abc.ABC):
+    """A model, its loss and its data."""
 
-    @property
-    def tokens_per_row(self) -> int: ...
+    kind: ClassVar[str]  # checkpoints record it, so that an export knows what they hold
+    loss_fn: LossFn
+    eval_fn: LossFn | None = None
+    optimizer: optax.GradientTransformation | None = None
+    tokens_per_row: int | None = None
 
-    def build(self, *, needs_values: bool) -> Any:
-        """The model. Without `needs_values`, its weights are about to be replaced or only their shapes are wanted."""
+    def resolved(self, config: Config) -> Config:
+        """`config` with the keys that the task decides. Raises if the task cannot run with it."""
+        return config
 
+    @abc.abstractmethod
+    def builder(self, *, needs_values: bool) -> Any:
+        """The model for `initialize`. Without `needs_values`, only the shapes of its weights matter."""
+
+    @abc.abstractmethod
     def batch_shapes(self, rows: int) -> PyTree:
-        """`jax.ShapeDtypeStruct`s like a batch of the data, found without reading it."""
+        """`jax.ShapeDtypeStruct`s like a batch of the data, found without reading all of it."""
 
-    def open_data(self) -> TaskData: ...
+    @abc.abstractmethod
+    def open_data(self, config: Config) -> TaskData: ...
 
-    def show_rows(self, count: int) -> str:
+    @abc.abstractmethod
+    def show_rows(self, data: TaskData, count: int, seed: int) -> str:
         """The first rows that training visits, for a person to read."""
 
-    def flops_per_row(self, updates: Mapping[str, UpdateSpec]) -> float:
+    @abc.abstractmethod
+    def count_flops(self, updates: Mapping[str, UpdateSpec]) -> float | None:
         """The arithmetic that a training step needs for each row, when the parameters are updated like this."""
 
+    @abc.abstractmethod
     def sample(self, engine: Engine) -> str | None:
         """Some output of the trained model for a person to read. Every process calls it."""
 
+    @abc.abstractmethod
     def write_assets(self, folder: Path) -> None:
         """Writes all that an export needs besides the weights into the empty `folder`."""
 
-    def export(
-        self, paths: Iterable[str], read: Callable[[str], np.ndarray], assets: Path, out: Path, dtype: str
-    ) -> None:
-        """Writes the model to `out`, from the parameters at `paths` and from what `write_assets` wrote."""
+
+def saved_kind(manifest: Manifest) -> str:
+    """The `kind` of the task that a checkpoint is of. One that does not say is of the built-in task."""
+    return manifest.extra.get("task", "language") if isinstance(manifest.extra, dict) else "language"

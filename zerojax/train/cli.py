@@ -24,6 +24,7 @@ examples:
   python -m zerojax.train configs/tiny.yaml
   python -m zerojax.train configs/tiny.yaml data.path=book.txt run.dir=runs/book optimizer.lr=1e-3
   python -m zerojax.train configs/smollm2.yaml data.path=examples.jsonl
+  python -m zerojax.train --task examples/image_classifier.py:task configs/classifier.yaml
   JAX_NUM_CPU_DEVICES=4 python -m zerojax.train zero.stage=2 batch.microbatches=2 run.dir=runs/four
 
 docs/config.md lists every key."""
@@ -36,9 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(arguments: argparse.Namespace) -> None:
-    config = trainer_config(arguments.sources)
+    has_task = arguments.task is not None
+    config = trainer_config(arguments.sources, has_task=has_task)
     if arguments.print_config:
-        print(as_yaml(resolve_task(config)[0]), end="")
+        print(as_yaml(resolve_task(config, arguments.task)[0], has_task=has_task), end="")
         return
     if not 0 < arguments.timeout < 1e6:
         raise ConfigError(f"--timeout should be a positive number of seconds; got {arguments.timeout:g}")
@@ -47,7 +49,7 @@ def _train(arguments: argparse.Namespace) -> None:
         cluster.join(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.timeout)
         from zerojax.train.loop import run  # Grain takes seconds to import, and a typo should not wait for it
 
-        run(config, arguments.timeout, may_exit=True)
+        run(config, arguments.timeout, arguments.task, arguments.logger, may_exit=True)
     except Exception as error:
         if jax.distributed.is_initialized():
             cluster.fail(_explain(error))
@@ -70,7 +72,8 @@ def _explain(error: Exception) -> str:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m zerojax.train",
-        description="Trains a language model, with metrics and checkpoints in run.dir. The same command again resumes.",
+        description="Trains a language model, or your own task, with metrics and checkpoints in run.dir. "
+        "The same command again resumes.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -79,6 +82,14 @@ def _parser() -> argparse.ArgumentParser:
         nargs="*",
         metavar="CONFIG | key=value",
         help="YAML, JSON or DeepSpeed files and single settings, later over earlier; with no file, the tiny config",
+    )
+    parser.add_argument("--task", metavar="MODULE:NAME", help="a zerojax.Task, or a function that returns one")
+    parser.add_argument(
+        "--logger",
+        metavar="MODULE:NAME",
+        action="append",
+        default=[],
+        help="a function of (step, metrics) that gets each step and evaluation; may be repeated",
     )
     parser.add_argument("--print-config", action="store_true", help="show the native config that results, and stop")
     hosts = parser.add_argument_group("several hosts", "Found without these flags on TPU pods, Slurm and Open MPI.")

@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import os
+import re
 import select
 import sys
 import threading
@@ -14,7 +15,14 @@ from zerojax.train.side_output import SideOutput
 
 _WRITE_SECONDS = 3.0
 _CLOSE_SECONDS = 5.0
+# C0 and C1 controls but tab and newline, the marks that override the direction of text, and lone surrogates.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _log = logging.getLogger("zerojax")
+
+
+def printable(text: str) -> str:
+    """A model's or a file's text without what a terminal would act on, such as escape sequences and returns."""
+    return _CONTROLS.sub("\ufffd", text.replace("\r\n", "\n"))
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import socket
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,19 +13,25 @@ from zerojax.checkpoint.probe import check_writable_and_shared
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config import Config
 from zerojax.config.comparing import changed_keys
-from zerojax.data.batches import batches, one_pass
-from zerojax.data.rows import Batch, Subset
+from zerojax.config.schema import RunConfig
+from zerojax.data.batches import batches
 from zerojax.engine import Engine, initialize
 from zerojax.engine.batches import resolve_batch
 from zerojax.errors import ConfigError, DivergedError, PeerError, format_list
 from zerojax.export.run import export_checkpoint, write_assets
+from zerojax.export.sources import find_best
 from zerojax.hosts import Hosts
 from zerojax.offload.limits import lift_pinned_limit
 from zerojax.pipeline.units import check_length
 from zerojax.sharding.mesh import make_mesh
-from zerojax.tasks import Task, TaskData, resolve_task
+from zerojax.tasks import BaseTask, TaskData, TaskSource, resolve_task
+from zerojax.train.best import best_so_far
 from zerojax.train.compilation_cache import drop_unless_shared
+from zerojax.train.console import printable
+from zerojax.train.epochs import with_steps
+from zerojax.train.evaluation import evaluate_held_out
 from zerojax.train.export_target import check_export
+from zerojax.train.loggers import Logger, find_loggers, weights_and_biases
 from zerojax.train.peaks import peak_flops
 from zerojax.train.profiling import Profiler
 from zerojax.train.reporter import Reporter
@@ -38,35 +44,57 @@ _log = logging.getLogger("zerojax")
 _PATIENCE = 86400  # seconds that a host may take to download, tokenise or export; a dead one is noticed sooner
 
 
-def run(config: Config, seconds: float, *, may_exit: bool = False) -> Engine | None:
+def run(
+    config: Config,
+    seconds: float,
+    source: TaskSource = None,
+    loggers: Sequence[Logger | str] = (),
+    *,
+    may_exit: bool = False,
+) -> Engine | None:
     """Runs or resumes `config` on every process, each waiting at most `seconds` for the others."""
-    check_length(config.data.sequence_length, config.pipeline.sequence_chunks)
+    if source is None:  # before any download
+        check_length(config.data.sequence_length, config.pipeline.sequence_chunks)
     lift_pinned_limit(config.zero)
     hosts = Hosts.of()
     given = config.model_dump(mode="json", exclude={"data": {"path", "cache_dir"}, "eval": {"path"}})
-    _check_hosts_agree(hosts, given, seconds)  # the same text may lie elsewhere on each host
+    # The same text may lie elsewhere on each host.
+    _check_hosts_agree(hosts, given | {"--task": source is not None}, seconds)
     drop_unless_shared(hosts, seconds)
-    config, task = hosts.all_succeed("fetch the model", lambda: resolve_task(config, for_training=True), _PATIENCE)
+    hooks = hosts.all_succeed(
+        "find the loggers", lambda: find_loggers(loggers, config.report.wandb) if hosts.is_leader else [], seconds
+    )
+    config, task = hosts.all_succeed(
+        "make the task", lambda: resolve_task(config, source, for_training=True), _PATIENCE
+    )
     batch = resolve_batch(config.batch, make_mesh(config.mesh, None, config.pipeline.stages))
     config = config.model_copy(update={"batch": batch})
-    folder, engine = RunDirectory(config.run, config.checkpoint, config.model_dump(mode="json")), None
-    with contextlib.ExitStack() as claim:
-        hosts.from_leader("claim run.dir", lambda: claim.enter_context(folder.claimed()), seconds)
-        step = hosts.from_leader("read run.dir", folder.steps_done, seconds)
+    folder, engine, data = _folder(config), None, None
+    with contextlib.ExitStack() as held:
+        hosts.from_leader("claim run.dir", lambda: held.enter_context(folder.claimed()), seconds)
         if out := config.run.export:
             hosts.from_leader("check run.export", lambda: check_export(folder, out), seconds)
+        if config.run.epochs:
+            data = _open_data(config, task, hosts, seconds)
+            config = with_steps(config, data, *hosts.from_leader("find the position", folder.position, seconds))
+            folder = _folder(config)
+        step = hosts.from_leader("read run.dir", lambda: folder.steps_done(task.kind), seconds)
         if step >= config.run.steps:
-            _say(f"{folder.path} is already finished, at step {step}; raise run.steps to extend it")
+            key = "run.epochs" if config.run.epochs else "run.steps"
+            _say(f"{folder.path} is already finished, at step {step}; raise {key} to extend it")
             hosts.from_leader("complete the logs", lambda: folder.complete_logs(step), seconds)
         else:
             if config.checkpoint.every:
                 check_writable_and_shared(folder.checkpoints, hosts, seconds)
-            data = _open_data(task, hosts, seconds)
+            data = data or _open_data(config, task, hosts, seconds)
             if config.report.rows:
-                _say(task.show_rows(config.report.rows))
+                _say(printable(task.show_rows(data, config.report.rows, config.seed)))
+            if wandb := config.report.wandb:
+                start = weights_and_biases(wandb, folder.path, config.model_dump(mode="json"))
+                hosts.from_leader("start W&B", lambda: hooks.append(held.enter_context(start)), _PATIENCE)
             engine, evaluated = _start(config, task, data, folder, step, hosts, seconds)
             with StopRequest(hosts, seconds, may_exit=may_exit) as stop:
-                step = _run_steps(engine, task, data, folder, stop, step, evaluated, hosts.is_leader)
+                step = _run_steps(engine, task, data, folder, stop, step, evaluated, hosts, hooks, seconds)
             if step < config.run.steps:
                 saved = (
                     "saved; the same command resumes"
@@ -75,17 +103,19 @@ def run(config: Config, seconds: float, *, may_exit: bool = False) -> Engine | N
                 )
                 _say(f"stopped by a signal at step {step}: {saved}")
                 return engine
-            if (text := task.sample(engine)) and hosts.is_leader:
+            if (text := printable(task.sample(engine) or "")) and hosts.is_leader:
                 _say(f"sample:\n{text}")
                 with warning_on_failure(folder.path / "sample.txt"):
                     (folder.path / "sample.txt").write_text(text, "utf-8")
             _say(f"done: {folder.metrics.path}" + f" on {socket.gethostname()}" * (len(hosts.processes) > 1))
         if out:
-            exported = hosts.from_leader(
-                "export", lambda: _export(folder, out, config.run.resume_from and step), _PATIENCE
-            )
+            exported = hosts.from_leader("export", lambda: _export(folder, config.run, step), _PATIENCE)
             _say(f"exported step {exported} to {out}")
     return engine
+
+
+def _folder(config: Config) -> RunDirectory:
+    return RunDirectory(config.run, config.checkpoint, config.model_dump(mode="json"))
 
 
 def _say(text: str) -> None:
@@ -93,28 +123,34 @@ def _say(text: str) -> None:
         print(text, flush=True)
 
 
-def _export(folder: RunDirectory, out: str, step: int | None) -> int:
+def _export(folder: RunDirectory, config: RunConfig, last: int) -> int:
+    out = str(config.export)
     try:
+        step = find_best(folder.checkpoints) if config.export_best else config.resume_from and last
         return export_checkpoint(CheckpointReader.open_alone(folder.checkpoints, step), folder.path, out)
     except Exception:
         _log.warning("the model is saved; to export it, run python -m zerojax.export %s %s", folder.checkpoints, out)
         raise
 
 
-def _open_data(task: Task, hosts: Hosts, seconds: float) -> TaskData:
-    data = hosts.all_succeed("read the data", task.open_data, _PATIENCE)
+def _open_data(config: Config, task: BaseTask, hosts: Hosts, seconds: float) -> TaskData:
+    data = hosts.all_succeed("read the data", lambda: task.open_data(config), _PATIENCE)
     for identity in (data.identity, data.held_out_identity):
         identity.check_hosts_agree(hosts, seconds)
+    if config.run.export_best and not data.held_out.size:
+        raise ConfigError("run.export_best needs a held-out loss, and no rows are held out; raise eval.fraction")
     return data
 
 
 def _start(
-    config: Config, task: Task, data: TaskData, folder: RunDirectory, step: int, hosts: Hosts, seconds: float
+    config: Config, task: BaseTask, data: TaskData, folder: RunDirectory, step: int, hosts: Hosts, seconds: float
 ) -> tuple[Engine, int]:
     """The engine at `step` and the last step that was evaluated, with the folder made ready for the steps after it."""
     engine = hosts.all_succeed(
         "build the model",
-        lambda: initialize(lambda: task.build(needs_values=not step), task.loss_fn, config),
+        lambda: initialize(
+            task.builder(needs_values=not step), task.loss_fn, config, eval_fn=task.eval_fn, optimizer=task.optimizer
+        ),
         _PATIENCE,
     )
     _say(f"{engine.summary()}\n{_describe(config, task, data)}")
@@ -139,53 +175,63 @@ def _layout(engine: Engine) -> dict[str, Any]:
     }
 
 
-def _describe(config: Config, task: Task, data: TaskData) -> str:
+def _describe(config: Config, task: BaseTask, data: TaskData) -> str:
     assert config.batch.size
     held_out = f"{data.held_out.size:,} held out" if data.held_out.size else "none held out"
-    if config.eval.every and not data.held_out.size:
+    if config.eval.every and not data.held_out.size and data.has_padding:
         held_out += " (too few; raise eval.fraction or set eval.path)"
+    length = f" x {task.tokens_per_row}" if task.tokens_per_row else ""
+    steps = f"{config.run.steps} steps of {config.batch.size} rows{length}"
+    if not data.has_epochs:
+        return f"data: {data.amount}, and {held_out}; {steps}"
     passes = config.run.steps * config.batch.size / data.training.size
     return (
-        f"data: {data.amount}, {data.training.size:,} rows to train on and {held_out}; "
-        f"{config.run.steps} steps of {config.batch.size} rows x {task.tokens_per_row} make {passes:.3g} passes"
+        f"data: {data.amount}, {data.training.size:,} rows to train on and {held_out}; {steps} make {passes:.3g} passes"
     )
 
 
 def _run_steps(
     engine: Engine,
-    task: Task,
+    task: BaseTask,
     data: TaskData,
     folder: RunDirectory,
     stop: StopRequest,
     step: int,
     evaluated: int,
-    logs: bool,
+    hosts: Hosts,
+    loggers: Sequence[Logger],
+    seconds: float,
 ) -> int:
     """Steps on from `step` to the end or a signal, and returns the last step, whose checkpoint is complete."""
-    config = engine.config
+    config, logs = engine.config, hosts.is_leader
     rows, last = config.batch.size, config.run.steps
     assert rows
     stream = batches(
         data.training, rows=rows, seed=config.seed, first_row=engine.rows_seen, local_rows=engine.local_rows(rows)
     )
-    peak = peak_flops(engine.mesh.devices.flat[0].device_kind)
+    peak, flops = peak_flops(engine.mesh.devices.flat[0].device_kind), task.count_flops(engine.update_specs)
     reporter = Reporter(
         folder if logs else None,
         range(step + 1, last + 1),
-        tokens_per_step=rows * task.tokens_per_row,
-        seconds_at_peak=peak and rows * task.flops_per_row(engine.update_specs) / (peak * engine.mesh.size),
+        rows=rows,
+        tokens_per_row=task.tokens_per_row,
+        seconds_at_peak=peak and flops and rows * flops / (peak * engine.mesh.size),
         tensorboard=config.report.tensorboard,
+        loggers=loggers,
     )
     profiler = Profiler(folder.path, config.report.profile_steps, step + 1, last)
-
-    saver = Saver(engine, folder, reporter, step, data.identity.record(), is_leader=logs)
+    fingerprint, best = data.held_out_identity.fingerprint, None
+    if step and data.held_out.size and config.checkpoint.keep_best:
+        best = hosts.from_leader("find the best step", lambda: best_so_far(folder.checkpoints, fingerprint), seconds)
+    saver = Saver(engine, folder, reporter, step, data.identity.record() | {"task": task.kind}, best, is_leader=logs)
 
     def evaluate() -> None:
         if data.held_out.size and evaluated < step and (step % config.eval.every == 0 or step == last):
             with reporter.paused():
-                result = _held_out_loss(engine, data.held_out, rows, stop)
+                result = evaluate_held_out(engine, data, stop)
                 with stop.deferring_errors():
-                    reporter.add_evaluation(step, result)
+                    reporter.add_evaluation(step, result, None if data.has_padding else data.held_out.size)
+            saver.add_evaluation(step, float(result["loss"]), fingerprint)
 
     is_stepping = False
     with reporter, contextlib.closing(profiler), contextlib.closing(stream):
@@ -213,6 +259,8 @@ def _run_steps(
             if stop.has_failed or not (is_stepping or _may_be_a_lost_peer(error)):
                 saver.rescue(step, error)
             raise
+    if saver.best:
+        _say(f"the best checkpoint is step {saver.best['step']}, with a held-out loss of {saver.best['loss']:.4f}")
     if logs and int(engine.state.skipped_in_a_row):
         _log.warning("the last step was skipped, so the run may have diverged. %s", saver.way_back())
     return step
@@ -221,28 +269,6 @@ def _run_steps(
 def _may_be_a_lost_peer(error: Exception) -> bool:
     is_from_a_collective = isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" not in str(error)
     return jax.process_count() > 1 and (isinstance(error, PeerError) or is_from_a_collective)
-
-
-def _held_out_loss(engine: Engine, source: Subset, rows: int, stop: StopRequest) -> dict[str, float]:
-    """The mean `loss` over what the loss counts in `source`, that `count`, and `ema_loss` if there is an average."""
-    totals, count = dict.fromkeys(["loss", *["ema_loss"] * (engine.config.ema.decay is not None)], 0.0), 0.0
-    for batch in _read_together(one_pass(source, rows=rows, local_rows=engine.local_rows(rows)), stop):
-        for name in totals:
-            result = engine.evaluate(batch, ema=name == "ema_loss")
-            totals[name] += float(result["loss"]) * float(result["count"])
-        count += float(result["count"])
-    return {name: total / max(count, 1) for name, total in totals.items()} | {"count": round(count)}
-
-
-def _read_together(stream: Iterator[Batch], stop: StopRequest) -> Iterator[Batch]:
-    """Yields a batch only once every process has its own, since the others would wait for ever in a collective."""
-    while True:
-        with stop.deferring_errors():
-            batch = next(stream, None)
-        stop.agreed()
-        if batch is None:
-            return
-        yield batch
 
 
 def _check_hosts_agree(hosts: Hosts, own: dict[str, Any], seconds: float) -> None:

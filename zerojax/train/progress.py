@@ -13,10 +13,11 @@ _SMOOTHING = 0.9
 
 
 class Progress:
-    """Shows the step, the loss, tokens a second and the time left."""
+    """Shows the step, the loss, the speed and the time left."""
 
-    def __init__(self, first_step: int, last_step: int, tokens_per_step: int) -> None:
-        self._first_step, self._last_step, self._tokens_per_step = first_step, last_step, tokens_per_step
+    def __init__(self, first_step: int, last_step: int, per_step: int, unit: str) -> None:
+        """A step trains on `per_step` of the `unit`, which is `tokens` or `rows`."""
+        self._first_step, self._last_step, self._per_step, self._unit = first_step, last_step, per_step, unit
         self._seconds_per_step: float | None = None
         self._next_line = 0.0
         self._bar: bars.Progress | None = None
@@ -39,10 +40,10 @@ class Progress:
         step = record["step"]
         status = f"loss {record['loss']:.4f}"
         if step > self._first_step:  # whose time is mostly compilation
-            seconds = self._tokens_per_step / record["tokens_per_second"]
+            seconds = self._per_step / record[f"{self._unit}_per_second"]
             self._seconds_per_step = _SMOOTHING * (self._seconds_per_step or seconds) + (1 - _SMOOTHING) * seconds
             left = datetime.timedelta(seconds=round((self._last_step - step) * self._seconds_per_step))
-            status += f"  {self._tokens_per_step / self._seconds_per_step:,.0f} tokens/s"
+            status += f"  {self._per_step / self._seconds_per_step:,.0f} {self._unit}/s"
             status += f"  {record['mfu']:.0%} MFU" if "mfu" in record else ""
             status += f"  {left} left"
         if self._bar:

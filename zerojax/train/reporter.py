@@ -1,16 +1,22 @@
 """Takes each step's metrics to the logs and the screen, without making the devices wait."""
 
 import contextlib
+import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
+import numpy as np
 
-from zerojax.errors import DivergedError
+from zerojax.errors import DivergedError, format_list
+from zerojax.train.loggers import Logger
 from zerojax.train.progress import Progress
 from zerojax.train.run_directory import RunDirectory
 from zerojax.train.run_files import RunFiles
+from zerojax.trees import by_path
+
+_log = logging.getLogger("zerojax")
 
 
 class Reporter:
@@ -21,14 +27,18 @@ class Reporter:
         folder: RunDirectory | None,
         steps: range,
         *,
-        tokens_per_step: int,
+        rows: int,
+        tokens_per_row: int | None,
         seconds_at_peak: float | None,
         tensorboard: bool,
+        loggers: Sequence[Logger],
     ) -> None:
         """`seconds_at_peak` is how long a step would take at the devices' peak FLOP/s, if that is known."""
-        self._folder, self._first_step, self._tensorboard = folder, steps.start, tensorboard
-        self._tokens_per_step, self._seconds_at_peak = tokens_per_step, seconds_at_peak
-        self._progress = Progress(steps.start, steps.stop - 1, tokens_per_step)
+        self._folder, self._first_step, self._tensorboard, self._loggers = folder, steps.start, tensorboard, loggers
+        self._per_step, self._unit = rows * (tokens_per_row or 1), "tokens" if tokens_per_row else "rows"
+        self._seconds_at_peak = seconds_at_peak
+        self._progress = Progress(steps.start, steps.stop - 1, self._per_step, self._unit)
+        self._left_out: set[str] = set()
         self._files: RunFiles | None = None
         self._open = contextlib.ExitStack()
         self._running: dict[str, Any] | None = None
@@ -36,7 +46,7 @@ class Reporter:
 
     def __enter__(self) -> Self:
         if self._folder:
-            self._files = RunFiles(self._folder, self._first_step, tensorboard=self._tensorboard)
+            self._files = RunFiles(self._folder, self._first_step, self._loggers, tensorboard=self._tensorboard)
             self._open.callback(self._files.close)
             self._open.enter_context(self._progress)
         self._clock = time.perf_counter()
@@ -56,11 +66,18 @@ class Reporter:
         if metrics["loss"].is_ready():  # JAX runs small programs on a CPU before it returns
             self._report()
 
-    def add_evaluation(self, step: int, result: Mapping[str, float]) -> None:
+    def add_evaluation(self, step: int, result: Mapping[str, Any], rows: int | None) -> None:
+        """`rows` is how many were evaluated, unless the loss's count is known to be of tokens."""
         if self._files:
-            self._files.add_evaluation({"step": step, **result})
-            average = f", and {result['ema_loss']:.4f} with the averaged weights" if "ema_loss" in result else ""
-            print(f"step {step}: held-out loss {result['loss']:.4f} on {result['count']:,} tokens{average}", flush=True)
+            record = {"step": step, "loss": 0.0} | self._scalars(result)
+            self._files.add_evaluation(record)
+            amount = f"{rows:,} rows" if rows else f"{record['count']:,} tokens"
+            average = f", and {record['ema_loss']:.4f} with the averaged weights" if "ema_loss" in record else ""
+            others = [
+                f"{name} {x:.4g}" for name, x in record.items() if name not in ("step", "loss", "count", "ema_loss")
+            ]
+            metrics = f"; {format_list(others, 6)}" if others else ""
+            print(f"step {step}: held-out loss {record['loss']:.4f} on {amount}{average}{metrics}", flush=True)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -78,10 +95,19 @@ class Reporter:
     def _report(self) -> None:
         metrics, self._running = self._running, None
         if metrics and self._files:
-            record = {"step": 0} | {name: value.item() for name, value in jax.device_get(metrics).items()}
+            record = {"step": 0} | self._scalars(metrics)
             started, self._clock = self._clock, time.perf_counter()
-            record["tokens_per_second"] = self._tokens_per_step / (self._clock - started)
+            record[f"{self._unit}_per_second"] = self._per_step / (self._clock - started)
             if self._seconds_at_peak:
                 record["mfu"] = self._seconds_at_peak / (self._clock - started)
             self._files.add_step(record)
             self._progress.show(record)
+
+    def _scalars(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        """Nested metrics by path, as Python's numbers."""
+        flat = by_path(dict(metrics))
+        if arrays := {name for name, value in flat.items() if np.ndim(value)} - self._left_out:
+            self._left_out |= arrays
+            _log.warning("the logs hold only scalars, and leave out the metric %s", format_list(sorted(arrays)))
+        scalars = jax.device_get({name: value for name, value in flat.items() if not np.ndim(value)})
+        return {name: np.asarray(value).item() for name, value in scalars.items()}

@@ -19,6 +19,7 @@ from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config.comparing import Change, changed_keys
 from zerojax.config.schema import CheckpointConfig, RunConfig
 from zerojax.errors import CheckpointError, ConfigError, format_list
+from zerojax.tasks import saved_kind
 from zerojax.train.metrics_log import MetricsLog
 from zerojax.train.rate_jumps import warn_of_rate_jump
 from zerojax.train.side_output import warning_on_failure
@@ -63,11 +64,22 @@ class RunDirectory:
                 locks.enter_context(_locked(folder, key))
             yield
 
-    def steps_done(self) -> int:
-        """The step to go on from: 0 for a new run. Raises if what is here is another run's."""
+    def position(self) -> tuple[int, int]:
+        """The steps and the rows that the checkpoint to resume has seen."""
+        steps = checkpoint_steps(self.checkpoints)
+        manifest = (
+            read_manifest(self.checkpoints, self._resume_from if self._resume_from in steps else None)
+            if steps
+            else None
+        )
+        return (manifest.step, manifest.rows_seen) if manifest else (0, 0)
+
+    def steps_done(self, kind: str) -> int:
+        """The step for a task of this `kind` to go on from: 0 for a new run. Raises if this is another run's folder."""
         manifest = self._manifest_to_resume()
         logged, earlier = max(self.metrics.last_step(), 0), self._logged_config()
         if manifest:
+            self._refuse([Change("task", saved_kind(manifest), kind)] if saved_kind(manifest) != kind else [])
             for config in filter(None, (manifest.config, earlier)):
                 changes = self._changes_since(config)
                 self._refuse(c for c in changes if c.is_in(*_MODEL_IDENTITY) and not c.is_in("model.dropout"))
@@ -146,7 +158,7 @@ class RunDirectory:
 
     def own_paths(self) -> list[Path]:
         checkpoints = [] if is_remote(self.checkpoints) else [Path(self.checkpoints).expanduser()]
-        return [*checkpoints, *(self.path / name for name in (*_OWN_FILES, "tensorboard", "profile"))]
+        return [*checkpoints, *(self.path / name for name in (*_OWN_FILES, "tensorboard", "profile", "wandb"))]
 
     def _attached_logs(self, step: int) -> dict[str, bytes]:
         return CheckpointReader.open_alone(self.checkpoints, step).attachments(_UNWRITTEN)

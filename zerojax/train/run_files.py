@@ -1,11 +1,13 @@
-"""Writes a run's logs, events and plot, each on its own thread."""
+"""Writes a run's logs, events and plot, and calls its loggers, each on its own thread."""
 
+import functools
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from zerojax.train.curves import LossPlot
+from zerojax.train.loggers import Logger
 from zerojax.train.metrics_log import MetricsLog
 from zerojax.train.run_directory import RunDirectory
 from zerojax.train.side_output import SideOutput
@@ -17,14 +19,18 @@ _log = logging.getLogger("zerojax")
 
 
 class RunFiles:
-    def __init__(self, folder: RunDirectory, first_step: int, *, tensorboard: bool) -> None:
+    def __init__(self, folder: RunDirectory, first_step: int, loggers: Sequence[Logger], *, tensorboard: bool) -> None:
         self._folder, self._events = folder, None
         self._plot = LossPlot(folder.metrics, folder.evaluations, folder.path / "loss.png")
         self._drawn = time.monotonic()
         kept = "training goes on, and the lines are kept, in checkpoints too, until they can be written"
         self._logs = {log: SideOutput(log.path, kept) for log in (folder.metrics, folder.evaluations)}
         self._drawing = SideOutput(folder.path / "loss.png", "training goes on, and the plot will be out of date")
-        self._outputs = [*self._logs.values(), self._drawing]
+        self._loggers = [
+            (logger, SideOutput(f"to the logger {getattr(logger, '__name__', logger)}", "training goes on"))
+            for logger in loggers
+        ]
+        self._outputs = [*self._logs.values(), *(output for _, output in self._loggers), self._drawing]
         if tensorboard:
             from zerojax.train.events import EventLog  # tensorboardX is slow to import
 
@@ -33,10 +39,10 @@ class RunFiles:
             self._outputs.insert(-1, self._eventing)
 
     def add_step(self, record: Mapping[str, Any]) -> None:
-        self._add(self._folder.metrics, record, "train", {name: x for name, x in record.items() if name != "step"})
+        self._add(self._folder.metrics, record, "train")
 
     def add_evaluation(self, record: Mapping[str, Any]) -> None:
-        self._add(self._folder.evaluations, record, "eval", {"loss": record["loss"]})
+        self._add(self._folder.evaluations, record, "eval")
 
     def sync(self) -> None:
         """Gives the logs a few seconds to reach the disk, and now and then starts a new picture."""
@@ -65,9 +71,14 @@ class RunFiles:
                     count,
                 )
 
-    def _add(self, log: MetricsLog, record: Mapping[str, Any], group: str, scalars: Mapping[str, float]) -> None:
+    def _add(self, log: MetricsLog, record: Mapping[str, Any], group: str) -> None:
         log.add(record)
+        scalars = {
+            name: float(x) for name, x in record.items() if name != "step" and (group, name) != ("eval", "count")
+        }
         if not self._logs[log].is_behind:  # else a waiting job takes this line too, or the next one does
             self._logs[log].submit(log.write)
         if events := self._events:
             self._eventing.submit(lambda: events.add(group, record["step"], scalars))
+        for logger, output in self._loggers:
+            output.submit(functools.partial(logger, record["step"], {f"{group}/{k}": x for k, x in scalars.items()}))

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from zerojax.checkpoint import background, directory, retention
 from zerojax.engine import Engine
 from zerojax.errors import CheckpointError, DivergedError, format_list
 from zerojax.export.sources import as_attachments
+from zerojax.train.best import improves
 from zerojax.train.reporter import Reporter
 from zerojax.train.run_directory import RunDirectory
 from zerojax.train.side_output import warning_on_failure
@@ -20,7 +22,15 @@ class Saver:
     """Every process makes the same calls."""
 
     def __init__(
-        self, engine: Engine, folder: RunDirectory, reporter: Reporter, step: int, extra: Any, *, is_leader: bool
+        self,
+        engine: Engine,
+        folder: RunDirectory,
+        reporter: Reporter,
+        step: int,
+        extra: dict[str, Any],
+        best: dict[str, Any] | None,
+        *,
+        is_leader: bool,
     ) -> None:
         self._engine, self._folder, self._reporter, self._extra = engine, folder, reporter, extra
         self._settings, self._is_leader = engine.config.checkpoint, is_leader
@@ -28,12 +38,26 @@ class Saver:
         self._assets = as_attachments(folder.path) if is_leader and self._settings.every else {}
         self._first_step = self._saved = step
         self._has_a_spare = False
+        self._evaluations: dict[int, dict[str, Any]] = {}  # only the last
+        self.best = best
+
+    def add_evaluation(self, step: int, loss: float, fingerprint: str) -> None:
+        """Takes a held-out loss, which is the same on every process, before its step is saved."""
+        self._evaluations = {step: {"held_out": {"loss": loss if math.isfinite(loss) else None, "data": fingerprint}}}
+        if self._settings.every and self._settings.keep_best and step and improves(loss, self.best):
+            self.best = {"step": step, "loss": loss}
+            if step == self._saved:  # by an earlier start, which ended before this evaluation
+                self._save(step, self._settings.keep, interim=step % self._settings.every > 0)
 
     def save_if_due(self, step: int) -> None:
-        if self._settings.every and step % self._settings.every == 0 and step < self._engine.config.run.steps:
+        if not self._settings.every or step >= self._engine.config.run.steps:
+            return
+        if step % self._settings.every == 0:
             # These weights may already be ruined, which only the next step shows. Until then another checkpoint stays.
             self._save(step, max(self._settings.keep, 2))
             self._has_a_spare = self._settings.keep == 1
+        elif self._is_best(step):
+            self._save(step, self._settings.keep, interim=True)
 
     def drop_spare(self, metrics: Mapping[str, Any] | None = None) -> None:
         """Takes the `metrics` of the step after a save, if there was one."""
@@ -83,10 +107,20 @@ class Saver:
             advice += f". If the loss had already risen by then, choose an earlier one: {format_list(earlier)}"
         return advice
 
-    def _save(self, step: int, keep: int) -> None:
+    def _is_best(self, step: int) -> bool:
+        return self.best is not None and self.best["step"] == step
+
+    def _save(self, step: int, keep: int, *, interim: bool = False) -> None:
         self._reporter.flush()  # first, so that each line up to this step is either on the disk or attached
-        attachments = self._assets | self._folder.unwritten_logs()
-        self._engine.save(self._folder.checkpoints, keep=keep, extra=self._extra, attachments=attachments)
+        self._engine.save(
+            self._folder.checkpoints,
+            keep=keep,
+            extra=self._extra | self._evaluations.get(step, {}),
+            attachments=self._assets | self._folder.unwritten_logs(),
+            best=self._is_best(step),
+            interim=interim,
+            overwrite=step == self._saved,
+        )
         self._saved = step
 
     def _settle(self) -> bool:

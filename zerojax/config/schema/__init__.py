@@ -1,8 +1,8 @@
 """Every config key, with its type, range, default and meaning. docs/config.md is generated from these."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from zerojax.config.schema.data import DataConfig, EvalConfig
 from zerojax.config.schema.engine import (
@@ -14,6 +14,7 @@ from zerojax.config.schema.engine import (
     PipelineConfig,
     PrecisionConfig,
     ReportConfig,
+    WandbConfig,
     ZeroConfig,
 )
 from zerojax.config.schema.fields import NUMBER, Section
@@ -45,8 +46,15 @@ __all__ = [
     "SampleConfig",
     "ScheduleConfig",
     "Section",
+    "WandbConfig",
     "ZeroConfig",
 ]
+
+
+def _task_settings(value: Any) -> Any:
+    if not isinstance(value, dict | None):
+        raise ValueError("holds a task's settings, and never names code to run; use --task module:name for that")
+    return value or {}
 
 
 class Config(Section):
@@ -72,3 +80,10 @@ class Config(Section):
     sample: SampleConfig = SampleConfig()
     run: RunConfig = RunConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    task: Annotated[dict[str, Any], BeforeValidator(_task_settings)] = {}  # noqa: RUF012
+    """This section holds the [settings of your own task](tasks.md#settings), which are the arguments of its function.
+    The task itself is named by `--task`."""
+
+    def __hash__(self) -> int:
+        """A config may be a static argument of `jit`. A task's settings are dicts and lists, so they are left out."""
+        return hash(tuple(value for name, value in self if name != "task"))

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from zerojax.config.schema.fields import (
     NUMBER,
@@ -10,6 +10,8 @@ from zerojax.config.schema.fields import (
     CountOrZero,
     Positive,
     Section,
+    Text,
+    Texts,
 )
 
 
@@ -158,6 +160,26 @@ class CompilerConfig(Section):
         return _Options(options)
 
 
+class WandbConfig(Section):
+    """Where Weights & Biases files a run."""
+
+    project: Text = "zerojax"
+    """The run belongs to this Weights & Biases project."""
+    entity: Text | None = None
+    """The project belongs to this team or user. If it is null, your default one is used."""
+    name: Text | None = None
+    """The run is shown under this name. If it is null, the name is that of the folder `run.dir`."""
+    tags: Texts = ()
+    """The run gets these tags."""
+    offline: bool = False
+    """If true, the run is only written to `wandb/` in `run.dir`, for `wandb sync` to upload later."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_name_is_the_project(cls, value: Any) -> Any:
+        return {} if value is True else {"project": value} if isinstance(value, str) else value
+
+
 class ReportConfig(Section):
     """What the engine and the trainer report about a run."""
 
@@ -167,6 +189,9 @@ class ReportConfig(Section):
     """If true, `engine.summary()` includes a diagram of the pipeline's schedule."""
     tensorboard: bool = True
     """If true, the trainer also writes its metrics as TensorBoard events, to `tensorboard/` in `run.dir`."""
+    wandb: Annotated[WandbConfig | None, BeforeValidator(lambda value: None if value is False else value)] = None
+    """Setting any key of this section also sends the trainer's metrics to [Weights &
+    Biases](trainer.md#other-loggers). A single name is taken as the project."""
     rows: CountOrZero = 0
     """Before it trains, the trainer [prints](data.md#seeing-the-rows) this many of the first rows as text, with the
     tokens that the loss counts marked."""

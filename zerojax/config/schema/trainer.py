@@ -22,6 +22,9 @@ class RunConfig(Section):
     steps: Count = 300
     """The trainer stops after this step, counting the steps before a resume. The learning-rate decay also ends here
     unless `schedule.total_steps` is set, even if you write your own training loop."""
+    epochs: Positive | None = None
+    """If this is set, the trainer makes this many passes over the training rows, rounded up to a whole step, and
+    replaces `run.steps` with that number of steps."""
     dir: Text = "runs/tiny"
     """The trainer writes its [logs and other files](trainer.md#files-in-rundir) to this folder, and resumes the run
     that it finds there."""
@@ -30,7 +33,10 @@ class RunConfig(Section):
     ones aside. If it is null, the trainer resumes from the newest checkpoint."""
     export: Text | None = None
     """At the end of the run, the trainer [exports](fine-tuning.md#export) the model to this folder in Hugging Face's
-    format. If it is null, nothing is exported."""
+    format, or [as plain tensors](tasks.md#export) for your own task. If it is null, nothing is exported."""
+    export_best: bool = False
+    """If true, `run.export` gets the [checkpoint with the lowest held-out loss](trainer.md#the-best-checkpoint) instead
+    of the last."""
 
 
 class CheckpointConfig(Section):
@@ -43,6 +49,9 @@ class CheckpointConfig(Section):
     """After each save, only this many of the newest checkpoints are kept, along with the
     [last from before any skipped steps](checkpoints.md#which-checkpoints-are-kept). The default applies only to the
     trainer: `engine.save` keeps every checkpoint unless this key or its own `keep` argument is set."""
+    keep_best: bool = True
+    """If true, the trainer also saves and keeps the [step with the lowest held-out
+    loss](trainer.md#the-best-checkpoint)."""
     dir: Text | None = None
     """The trainer saves its checkpoints in this local folder or `gs://` path. If it is null, they go to `checkpoints`
     in `run.dir`."""
