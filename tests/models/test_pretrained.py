@@ -114,9 +114,9 @@ def test_each_architecture_comes_back_from_its_export_and_generates_what_its_log
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type 'gpt2' is not implemented"),
+        ({"model_type": "bert"}, "model_type 'bert' is not implemented"),
         ({"hidden_act": "gelu"}, "does not implement hidden_act 'gelu'"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type 'yarn'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "rope_type 'dynamic'"),
         ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

@@ -5,12 +5,14 @@ import json
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 from tests.common import finish, start_python
 from tests.data.opening import dataset, everything, json_lines
 from tests.data.test_formats import CHAT
 from tests.data.tokenizers_for_tests import make_tokenizer
-from zerojax.models import generate, load_pretrained
+from tests.models import recording
+from zerojax.models import generate, load_pretrained, save_pretrained
 from zerojax.train import train as run
 
 pytestmark = pytest.mark.hub
@@ -80,6 +82,45 @@ def test_a_random_model_agrees_as_loaded_and_as_exported_after_lora(transformers
     assert np.abs(after - before).max() > 0.01
 
 
+@pytest.mark.parametrize("name", ["gpt2", "gemma3"])
+def test_a_model_agrees_as_exported_after_lora_with_a_grown_vocabulary(transformers, train, tmp_path, name):
+    recording.their_model(name).save_pretrained(tmp_path / "in", max_shard_size="20KB")
+    settings = ["model.lora={rank: 2, also_train: embed/*}", "data.tokenizer=bytes", "data.sequence_length=32"]
+    settings += ["optimizer.lr=0.1", "run.steps=3", "run.export=out", "eval.every=0", "sample.tokens=0"]
+    engine, tokens = run("model.pretrained=in", *settings), np.random.default_rng(0).integers(256, size=(2, 48))
+    np.testing.assert_allclose(our_logits(engine.model, tokens), their_logits(transformers, "out", tokens), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", recording.VARIANTS)
+def test_a_model_agrees_as_loaded_and_as_exported_with_and_without_its_first_config(transformers, tmp_path, name):
+    recording.their_model(name).save_pretrained(tmp_path / "in")
+    loaded = load_pretrained(tmp_path / "in", devices=jax.devices()[:1])
+    from_scratch = nnx.clone(loaded)
+    from_scratch.config = loaded.config.model_copy(update={"pretrained": None})
+    save_pretrained(loaded, tmp_path / "loaded")
+    save_pretrained(from_scratch, tmp_path / "scratch")
+    ours = our_logits(loaded, recording.TOKENS)
+    for folder in ("in", "loaded", "scratch"):
+        np.testing.assert_allclose(ours, their_logits(transformers, tmp_path / folder, recording.TOKENS), atol=1e-4)
+
+
+def test_a_multimodal_gemma_agrees_on_text(transformers, tmp_path):
+    import torch
+
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(text_config=recording.their_model("gemma3").config, vision_config=vision)
+    theirs = transformers.Gemma3ForConditionalGeneration(config).eval()
+    torch.manual_seed(0)
+    for weight in theirs.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    theirs.save_pretrained(tmp_path / "in")
+    expected = theirs(torch.tensor(recording.TOKENS)).logits.detach().numpy()
+    with pytest.warns(UserWarning, match="only its language model"):
+        save_pretrained(ours := load_pretrained(tmp_path / "in"), tmp_path / "out")
+    np.testing.assert_allclose(our_logits(ours, recording.TOKENS), expected, atol=1e-4)
+    np.testing.assert_allclose(their_logits(transformers, tmp_path / "out", recording.TOKENS), expected, atol=1e-4)
+
+
 def test_a_model_trained_from_scratch_on_bytes_loads_with_its_tokenizer(transformers, train):
     assert train("run.steps=3", "model.architecture=mistral", "run.export=out")[0] == 0
     tokens = np.array([transformers.AutoTokenizer.from_pretrained("out")("naïve text\n")["input_ids"]])
@@ -89,10 +130,11 @@ def test_a_model_trained_from_scratch_on_bytes_loads_with_its_tokenizer(transfor
     )
 
 
-def test_smollm2_agrees(transformers):
-    tokens = np.array([transformers.AutoTokenizer.from_pretrained(SMOL)("The capital of France is")["input_ids"]])
-    ours = our_logits(load_pretrained(SMOL, devices=jax.devices()[:2]), tokens)
-    np.testing.assert_allclose(ours, their_logits(transformers, SMOL, tokens), atol=1e-3, rtol=0)
+@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])
+def test_a_published_model_agrees(transformers, name):
+    tokens = np.array([transformers.AutoTokenizer.from_pretrained(name)("The capital of France is")["input_ids"]])
+    ours = our_logits(load_pretrained(name, devices=jax.devices()[:2]), tokens)
+    np.testing.assert_allclose(ours, their_logits(transformers, name, tokens), atol=1e-3, rtol=0)
 
 
 def test_a_chat_has_the_tokens_that_transformers_gives_it(transformers, tmp_path):

@@ -38,11 +38,7 @@ def causal_attention(
         sight: the attention mask, which gives the chunk's position, the packed documents and the sliding window.
     """
     if kernel := _kernel_for(queries, keys):
-
-        def attend_per_shard(start: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, *segments: Any) -> jax.Array:
-            return kernel(q, k, v, sight._replace(start=start, segments=segments or None))
-
-        return map_rows(attend_per_shard, jnp.asarray(sight.start), queries, keys, values, *sight.segments or ())
+        return _attend_per_shard(kernel, queries, keys, values, sight)
     visible = sight.mask(queries.shape[1], keys.shape[1])
     length, key_length = queries.shape[1], keys.shape[1]
     # Splitting the queries into bands saves work, since a band needs no key past its own end.
@@ -57,6 +53,23 @@ def causal_attention(
         for key_stop in [key_length - length + stop]
     ]
     return jnp.concatenate(outputs, axis=1)
+
+
+def _attend_per_shard(
+    kernel: Callable[..., jax.Array], queries: jax.Array, keys: jax.Array, values: jax.Array, mask: AttentionMask
+) -> jax.Array:
+    """A kernel's window is static, so one that may not apply takes a branch with it and a branch without."""
+    has_window = bool(mask.window and mask.window < keys.shape[1])
+
+    def attend(window: int | None) -> jax.Array:
+        def on_a_shard(start: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, *segments: Any) -> jax.Array:
+            return kernel(q, k, v, AttentionMask(start, segments or None, window))
+
+        return map_rows(on_a_shard, jnp.asarray(mask.start), queries, keys, values, *mask.segments or ())
+
+    if isinstance(mask.is_windowed, bool) or not has_window:
+        return attend(None if mask.is_windowed is False else mask.window)
+    return jax.lax.cond(mask.is_windowed, lambda: attend(mask.window), lambda: attend(None))
 
 
 @jax.named_scope(PLAIN_SCOPE)
@@ -95,7 +108,7 @@ def _kernel_for(queries: jax.Array, keys: jax.Array) -> Callable[..., jax.Array]
         (capability := compute_capability()) >= 8.0
         and queries.dtype in (jnp.bfloat16, jnp.float16)
         and head_width % 8 == 0
-        and head_width <= 128
+        and head_width <= (256 if 9.0 <= capability < 10.0 else 128)
         and length % 2 == key_length % 2 == 0
     ):
         # On Hopper, a deterministic backward pass needs a length x length workspace for each document slot.

@@ -1,4 +1,4 @@
-"""The built-in Llama-family decoder, and Hugging Face's models in it."""
+"""The built-in decoder, and Hugging Face's models in it."""
 
 from zerojax.models.llama import Llama, language_model_loss
 from zerojax.models.pretrained import load_pretrained, resolve

@@ -1,12 +1,14 @@
-"""Hugging Face's names for the built-in models' settings and weights, in both directions."""
+"""Translates between the `model` section and Hugging Face's `config.json`, in both directions."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from zerojax import hub
 from zerojax.config import load_config
 from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError
 from zerojax.families import FAMILIES, Family
+from zerojax.models.rotary import yarn_attention_factor
 
 _KEYS = {
     "layers": "num_hidden_layers",
@@ -21,17 +23,17 @@ _KEYS = {
     "attention_bias": "attention_bias",
     "mlp_bias": "mlp_bias",
     "sliding_window": "sliding_window",
+    "rope_theta": "rope_theta",
 }
-_REQUIRED = list(_KEYS.values())[:5]
+_REQUIRED = list(_KEYS)[:5]
+_STRETCH = {"factor": "factor", "original_length": "original_max_position_embeddings"}
 _SCALING_KEYS = {
-    "factor": "factor",
-    "low_frequency_factor": "low_freq_factor",
-    "high_frequency_factor": "high_freq_factor",
-    "original_length": "original_max_position_embeddings",
+    "linear": {"factor": "factor"},
+    "llama3": _STRETCH | {"low_frequency_factor": "low_freq_factor", "high_frequency_factor": "high_freq_factor"},
+    "yarn": _STRETCH | {key: key for key in ("beta_fast", "beta_slow", "attention_factor", "truncate")},
 }
-# The only values of these keys that the layers implement.
+# The only values of these keys that the layers implement, in any family.
 _SUPPORTED_VALUES = {
-    "hidden_act": ("silu", "swish"),
     "attention_dropout": (0,),
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
@@ -39,97 +41,147 @@ _SUPPORTED_VALUES = {
     "quantization_config": (),
     "auto_map": (),
 }
-_MODULES = {
-    "embed": "model.embed_tokens",
-    "norm": "model.norm",
-    "layers": "model.layers.{}",
-    "attention": "self_attn",
-    "attention_norm": "input_layernorm",
-    "mlp_norm": "post_attention_layernorm",
-    "query_norm": "q_norm",
-    "key_norm": "k_norm",
-    **{name: f"{name[0]}_proj" for name in ("query", "key", "value", "out")},
-    **{name: f"{name}_proj" for name in ("gate", "up", "down")},
-    **dict.fromkeys(("kernel", "scale", "embedding"), "weight"),
-}
+_ARCHITECTURES = {family.model_type or name: name for name, family in FAMILIES.items()}
 
 
-def tensor_names(path: str, layers: int) -> list[str]:
-    """The tensors that make the parameter at `path`: one for each layer of a stack, and otherwise one."""
-    name = ".".join(_MODULES.get(part, part) for part in path.split("/"))
-    return [name.format(layer) for layer in range(layers)] if is_stacked(path) else [name]
+def read_pretrained(name: str) -> dict[str, Any]:
+    """The `model` keys that the model `name`, a folder or a name on the hub, decides."""
+    file = hub.fetch(name, hub.CONFIGS) / "config.json"
+    return from_hugging_face(hub.read_json(file), file)
 
 
-def is_stacked(path: str) -> bool:
-    return path.startswith("layers/")
-
-
-def is_transposed(path: str) -> bool:
-    """Flax stores a kernel as (in, out), and PyTorch as (out, in)."""
-    return path.endswith("/kernel")
+def language_part(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The `config.json` that a multimodal model's language model would have alone. Any other is left as it is."""
+    family, text = FAMILIES.get(str(given.get("model_type"))), given.get("text_config")
+    if not (family and family.model_type and isinstance(text, dict)):
+        return dict(given)
+    shared = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "quantization_config", "auto_map")
+    classes = [name.replace("ConditionalGeneration", "CausalLM") for name in given.get("architectures") or []]
+    own = {"model_type": family.model_type, "architectures": classes or [family.transformers_class]}
+    return text | {key: given[key] for key in shared if given.get(key) is not None} | own
 
 
 def from_hugging_face(given: Mapping[str, Any], origin: object) -> dict[str, Any]:
-    """The `model` keys that a `config.json` decides. Raises if it needs what the Llama does not implement."""
+    """The `model` keys that a `config.json` decides. Raises if it needs what the layers do not implement."""
     if "model_type" not in given and "run" in given:
         raise ConfigError(f"{origin} is a run's; make a model's folder of it with python -m zerojax.export RUN_DIR OUT")
-    architecture = str(given.get("model_type"))
-    if architecture not in FAMILIES:
-        raise ConfigError(f"{origin}: model_type '{architecture}' is not implemented; use one of {', '.join(FAMILIES)}")
-    if missing := [key for key in _REQUIRED if key not in given]:
+    given = language_part(given)
+    if (model_type := str(given.get("model_type"))) not in _ARCHITECTURES:
+        known = ", ".join(_ARCHITECTURES)
+        raise ConfigError(f"{origin}: model_type '{model_type}' is not implemented; use one of {known}")
+    family = FAMILIES[_ARCHITECTURES[model_type]]
+    names = _setting_names(family)
+    settings = {"rms_norm_eps": 1e-6, **family.transformers_defaults, **given, **_rope_settings(given)}
+    if missing := [names[key] for key in _REQUIRED if names[key] not in settings]:
         raise ConfigError(f"{origin} lacks {', '.join(missing)}; fetch it again")
-    family = FAMILIES[architecture]
-    # transformers 5 keeps the base with the scaling, in `rope_parameters`.
-    rope = given.get("rope_scaling") or given.get("rope_parameters") or {}
-    settings = {"rms_norm_eps": 1e-6, **family.transformers_defaults, **given, **rope}
-    scaling = settings.get("rope_type", settings.get("type", "default"))
-    if unsupported := _unsupported(settings, family, scaling):
+    if unsupported := _unsupported(settings, family):
         raise ConfigError(f"{origin}: zerojax does not implement {'; '.join(unsupported)}; use a model without it")
-    model = {key: settings[name] for key, name in _KEYS.items() if name in settings.keys() - family.missing_options}
-    model |= {"architecture": architecture, "rope_theta": settings.get("rope_theta", 10000.0)}
-    if scaling != "default":
-        model["rope_scaling"] = {"name": scaling} | {k: settings[n] for k, n in _SCALING_KEYS.items() if n in settings}
+    model = {key: settings[name] for key, name in names.items() if name in settings}
+    model["architecture"] = _ARCHITECTURES[model_type]
     try:
+        if (scaling := settings["rope_type"]) != "default":
+            values = settings | _implied_by_yarn(given, settings) if scaling == "yarn" else settings
+            keys = _SCALING_KEYS[scaling].items()
+            model["rope_scaling"] = {"name": scaling} | {key: values[name] for key, name in keys if name in values}
+        if "layer_types" in family.options:
+            model["layer_types"] = _layer_types(settings)
         read = load_config({"model": model}).model.spelled_out()
     except ConfigError as error:
         raise ConfigError(f"{origin}: {str(error).removeprefix('config: ')}") from None
-    return read.model_dump(include={*_KEYS, "architecture", "rope_theta", "rope_scaling"})
+    return read.model_dump(exclude={"dropout", "remat", "pretrained", "lora"})
 
 
-def _unsupported(settings: Mapping[str, Any], family: Family, scaling: str) -> list[str]:
+def _setting_names(family: Family) -> dict[str, str]:
+    names = {**_KEYS, **family.setting_names}
+    return {key: name for key, name in names.items() if name and key not in family.missing_options}
+
+
+def _rope_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The rotary settings as one flat dict.
+
+    Transformers 5 keeps the base with the scaling, in `rope_parameters`, which may hold a dict for each type of layer.
+    """
+    rope = given.get("rope_scaling") or given.get("rope_parameters") or {}
+    by_type = given.get("rope_parameters") or {}
+    if by_type.keys() & {"full_attention", "sliding_attention"}:
+        rope = (by_type.get("full_attention") or {}) | (given.get("rope_scaling") or {})
+        sliding = by_type.get("sliding_attention") or {}
+        rope |= {"rope_local_base_freq": sliding["rope_theta"]} if "rope_theta" in sliding else {}
+        plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
+        rope["sliding_rope_scaling"] = {
+            key: sliding[key] for key in plain if sliding.get(key, plain[key]) != plain[key]
+        }
+    return {"rope_type": rope.get("type", "default")} | rope
+
+
+def _implied_by_yarn(given: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that transformers works out for the options of YaRN that are absent or null."""
+    name, longest = _STRETCH["original_length"], settings.get("max_position_embeddings")
+    try:
+        original = given.get(name) or settings.get(name) or longest
+        factor = settings.get("factor") or settings["max_position_embeddings"] / original
+        implied = {name: original, "factor": factor}
+        scales = settings.get("mscale"), settings.get("mscale_all_dim")
+        if settings.get("attention_factor") is None and scales[0] and scales[1]:
+            above, below = (yarn_attention_factor(factor, scale) for scale in scales if scale)
+            implied["attention_factor"] = above / below
+    except (KeyError, TypeError):
+        raise ConfigError(f"YaRN needs numbers for its factor and {name}; fetch it again") from None
+    return implied | {"beta_fast": settings.get("beta_fast") or 32, "beta_slow": settings.get("beta_slow") or 1}
+
+
+def _layer_types(settings: Mapping[str, Any]) -> list[str]:
+    if listed := settings.get("layer_types"):
+        if len(listed) != settings["num_hidden_layers"]:
+            raise ConfigError("layer_types should have one entry for each of num_hidden_layers; fetch it again")
+        return [str(kind).removesuffix("_attention") for kind in listed]
+    if not isinstance(period := settings["sliding_window_pattern"], int) or period < 1:
+        raise ConfigError(f"sliding_window_pattern should be a number of layers; got {period!r}")
+    return [*["sliding"] * (period - 1), "full"][: settings["num_hidden_layers"]]
+
+
+def _unsupported(settings: Mapping[str, Any], family: Family) -> list[str]:
     found = [
         f"{key} {settings[key]!r}"
-        for key, values in _SUPPORTED_VALUES.items()
+        for key, values in {**family.fixed_settings, **_SUPPORTED_VALUES}.items()
         if settings.get(key) not in (None, *values)
     ]
-    if scaling not in ("default", "llama3", "linear"):
-        found.append(f"rope_scaling of rope_type '{scaling}'")
+    if settings["rope_type"] not in ("default", *_SCALING_KEYS):
+        found.append(f"rope_scaling of rope_type '{settings['rope_type']}'")
+    if scaling := settings.get("sliding_rope_scaling"):
+        found.append(f"rope_parameters {scaling} for sliding_attention")
     classes = settings.get("architectures") or []
     found += [f"architectures {name}" for name in classes if name != family.transformers_class]
     kinds = set(settings.get("layer_types") or [])
     slides = (
         settings.get("use_sliding_window") and settings.get("max_window_layers", 28) < settings["num_hidden_layers"]
     )
-    if kinds - {"full_attention"} or (slides and not kinds):
+    if "layer_types" not in family.options and (kinds - {"full_attention"} or (slides and not kinds)):
         found.append("use_sliding_window or layer_types, which give the layers different kinds of attention")
     return found
 
 
 def to_hugging_face(config: ModelConfig, length: int) -> dict[str, Any]:
     """The `config.json` of a model that was trained from scratch on rows of `length`, for transformers 4 and 5."""
-    config, unread = config.spelled_out(), config.family.missing_options
-    scaling = None
-    if rope := config.rope_scaling:
-        keys = _SCALING_KEYS if rope.name == "llama3" else {"factor": "factor"}
-        scaling = {"rope_type": rope.name} | {name: getattr(rope, key) for key, name in keys.items()}
-    return {
-        "architectures": [config.family.transformers_class],
-        "model_type": config.architecture,
-        **{name: getattr(config, key) for key, name in _KEYS.items() if name not in unread},
-        "hidden_act": "silu",
-        "max_position_embeddings": length,
-        "rope_theta": config.rope_theta,
-        "rope_scaling": scaling,
+    config, family = config.spelled_out(), config.family
+    settings = {
+        "architectures": [family.transformers_class],
+        "model_type": family.model_type or config.architecture,
+        **{name: getattr(config, key) for key, name in _setting_names(family).items()},
+        **{name: next(iter(values), None) for name, values in family.fixed_settings.items()},
         "bos_token_id": None,
         "eos_token_id": None,
     }
+    if config.layer_types:
+        settings["layer_types"] = [f"{kind}_attention" for kind in config.layer_types]
+    return settings if config.max_positions else settings | {"max_position_embeddings": length} | rope_keys(config)
+
+
+def rope_keys(config: ModelConfig) -> dict[str, Any]:
+    """The rotary settings of a `config.json`, in the form that transformers 4 and 5 both read."""
+    scaling = None
+    if rope := config.rope_scaling:
+        values = {name: getattr(rope, key) for key, name in _SCALING_KEYS[rope.name].items()}
+        scaling = {"rope_type": rope.name} | {name: value for name, value in values.items() if value is not None}
+    bases = {name: getattr(config, key) for key, name in _setting_names(config.family).items() if "rope_theta" in key}
+    return bases | {"rope_scaling": scaling}

@@ -1,4 +1,4 @@
-"""Writes the Llama's weights as a folder that transformers loads."""
+"""Writes a built-in model's weights as a folder that transformers loads."""
 
 import json
 import shutil
@@ -15,7 +15,8 @@ from zerojax import hub
 from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError
 from zerojax.models import conventions, lora
-from zerojax.models.pretrained import INDEX, ONE_FILE
+from zerojax.models.tensor_names import locate
+from zerojax.models.weight_files import INDEX, ONE_FILE
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -33,9 +34,14 @@ def hugging_face_settings(config: ModelConfig, length: int | None) -> dict[str, 
     if not config.pretrained:
         assert length
         return conventions.to_hugging_face(config, length)
-    settings = hub.read_json(hub.fetch(config.pretrained, hub.CONFIGS) / "config.json")
-    if settings.get("tie_word_embeddings") and not config.tie_embeddings:
-        settings["tie_word_embeddings"] = False
+    settings = conventions.language_part(hub.read_json(hub.fetch(config.pretrained, hub.CONFIGS) / "config.json"))
+    settings |= {"vocab_size": config.vocab_size, "tie_word_embeddings": config.tie_embeddings}
+    if config.rope_scaling and config.rope_scaling.name == "yarn":
+        # It may be new, or have options that follow from max_position_embeddings.
+        replaced = ("rope_parameters", "original_max_position_embeddings")
+        settings = {key: value for key, value in settings.items() if key not in replaced} | conventions.rope_keys(
+            config
+        )
     if length and length > (settings.get("max_position_embeddings") or length):
         settings["max_position_embeddings"] = length
     return settings
@@ -72,14 +78,14 @@ def tensors(
 ) -> Iterator[tuple[str, np.ndarray]]:
     """The parameters at `paths` by their names in transformers, with adapters merged."""
     for path in paths:
-        if lora.is_adapter(path):
+        if lora.is_adapter(path) or path != (location := locate(path, config)).paths[0]:
             continue
-        weight = lora.merged(read, path, config.lora)
+        shares = [lora.merged(read, share, config.lora) for share in location.paths]
+        weight = np.concatenate(shares, -1) if len(shares) > 1 else shares[0]
         if dtype == "float16" and np.abs(weight).max() > np.finfo(np.float16).max:
             raise ConfigError(f"{path} has values beyond float16's range; export as bfloat16 or float32")
-        parts = weight if conventions.is_stacked(path) else [weight]
-        for name, part in zip(conventions.tensor_names(path, config.layers), parts, strict=True):
-            yield name, np.array(part.T if conventions.is_transposed(path) else part, jnp.dtype(dtype), order="C")
+        for name, part in zip(location.names, weight if location.is_stacked else [weight], strict=True):
+            yield name, np.array(part.T if location.is_transposed else part, jnp.dtype(dtype), order="C")
 
 
 def _write_tensors(named: Iterator[tuple[str, np.ndarray]], folder: Path) -> None:

@@ -13,7 +13,8 @@ def flops_per_token(config: ModelConfig, updates: Mapping[str, UpdateSpec], leng
     """Counts the matrix products that the result needs, which leaves out remat, masked scores and frozen weights."""
     trained = {path: np.atleast_1d(t.scales).ravel() != 0 for path, t in updates.items()}
     first = min((live.argmax() for path, live in trained.items() if live.any() and "layers/" in path), default=None)
-    above = 1 if trained["embed/embedding"].any() else 0 if first is None else 1 - first / config.layers
+    trains_inputs = any(live.any() for path, live in trained.items() if path.endswith("/embedding"))
+    above = 1 if trains_inputs else 0 if first is None else 1 - first / config.layers
     head = "embed/embedding" if config.tie_embeddings else "lm_head/kernel"
     # A weight costs a product forward, one for its input's gradient and one for its own.
     products = sum(
@@ -21,7 +22,7 @@ def flops_per_token(config: ModelConfig, updates: Mapping[str, UpdateSpec], leng
         for path, update in updates.items()
         if path.endswith("/kernel") or path == head
     )
-    seen = min(length, config.sliding_window or length)
-    keys = seen - seen * (seen - 1) / (2 * length)  # that a query sees, on average
-    attention = 2 * config.layers * config.heads * (config.spelled_out().head_width or 0) * keys * (1 + 2 * above)
+    seen = np.array([min(length, window or length) for window in config.windows])
+    keys = np.sum(seen - seen * (seen - 1) / (2 * length))  # that a query sees in all the layers, on average
+    attention = 2 * config.heads * (config.spelled_out().head_width or 0) * keys * (1 + 2 * above)
     return float(2 * (products + attention))

@@ -1,5 +1,7 @@
 """The layers that all the built-in families are made of."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -41,9 +43,34 @@ class RMSNorm(nnx.Module):
         self.scale = nnx.Param(jnp.ones(width))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        normal = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return normal.astype(x.dtype) * self.scale[...]
+        return _normalised(x, self.eps).astype(x.dtype) * self.scale[...]
+
+
+class OffsetRMSNorm(nnx.Module):
+    """Multiplies by one plus its scale, in float32, where a small scale is not rounded away."""
+
+    def __init__(self, width: int, config: ModelConfig) -> None:
+        self.eps = config.norm_eps
+        self.scale = nnx.Param(jnp.zeros(width))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return (_normalised(x, self.eps) * (1 + self.scale[...].astype(jnp.float32))).astype(x.dtype)
+
+
+class LayerNorm(nnx.LayerNorm):
+    def __init__(self, width: int, config: ModelConfig) -> None:
+        # The fast variance cancels badly on features with a large mean. The initial values need no random key.
+        super().__init__(width, epsilon=config.norm_eps, use_fast_variance=False, rngs=nnx.Rngs(0))
+
+
+def _normalised(x: jax.Array, eps: float) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    return wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+
+
+def make_norm(width: int, config: ModelConfig) -> Callable[[jax.Array], jax.Array]:
+    """The kind of norm that the config's family uses."""
+    return {"rms": RMSNorm, "offset_rms": OffsetRMSNorm, "layer": LayerNorm}[config.family.norm](width, config)
 
 
 class Attention(nnx.Module):
@@ -52,13 +79,14 @@ class Attention(nnx.Module):
         assert config.head_width and config.kv_heads
         self.head_width = config.head_width
         query_width, key_width = config.heads * self.head_width, config.kv_heads * self.head_width
-        bias = config.attention_bias or config.family.has_qkv_bias
+        out_bias = config.attention_bias or config.family.has_biases
+        bias = out_bias or config.family.has_qkv_bias
         self.query = Projection("query", config.width, query_width, config, rngs, bias=bias)
         self.key = Projection("key", config.width, key_width, config, rngs, bias=bias)
         self.value = Projection("value", config.width, key_width, config, rngs, bias=bias)
-        self.out = Projection("out", query_width, config.width, config, rngs, bias=config.attention_bias)
+        self.out = Projection("out", query_width, config.width, config, rngs, bias=out_bias)
         if config.family.has_qk_norm:
-            self.query_norm, self.key_norm = RMSNorm(self.head_width, config), RMSNorm(self.head_width, config)
+            self.query_norm, self.key_norm = make_norm(self.head_width, config), make_norm(self.head_width, config)
 
     def __call__(self, x: jax.Array, unit: Unit) -> tuple[jax.Array, KeysAndValues]:
         queries, keys, values = (  # [rows, length, heads, head_width]
@@ -67,7 +95,11 @@ class Attention(nnx.Module):
         )
         if self.config.family.has_qk_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
-        queries, keys = rotate(queries, unit.start, self.config), rotate(keys, unit.start, self.config)
+        is_sliding = self._is_sliding(unit.layer)
+        if not self.config.max_positions:
+            gain = (self.head_width / (self.config.query_scalar or self.head_width)) ** 0.5
+            queries = rotate(queries, unit.start, self.config, is_sliding, gain)
+            keys = rotate(keys, unit.start, self.config, is_sliding)
 
         def with_past(own: jax.Array, past: jax.Array) -> jax.Array:  # [chunks, rows, length, ...] -> [rows, all, ...]
             return past.at[unit.chunk].set(own).swapaxes(0, 1).reshape(len(own), -1, *own.shape[2:])
@@ -76,9 +108,17 @@ class Attention(nnx.Module):
             (keys, values) if unit.past is None else jax.tree.map(with_past, (keys, values), unit.past)
         )
         segments = (unit.batch["segments"], unit.whole["segments"]) if "segments" in unit.batch else None
-        mask = AttentionMask(unit.start, segments, self.config.sliding_window)
+        mask = AttentionMask(unit.start, segments, self.config.sliding_window, is_sliding)
         mixed = causal_attention(queries, all_keys, all_values, mask)
         return self.out(mixed.reshape(*x.shape[:2], -1)), (keys, values)
+
+    def _is_sliding(self, layer: jax.Array | None) -> jax.Array | bool:
+        """Whether this layer has a window. It is traced only if the layers differ."""
+        by_layer = [window is not None for window in self.config.windows]
+        if len(set(by_layer)) == 1:
+            return by_layer[0]
+        assert layer is not None
+        return jnp.asarray(by_layer)[layer]
 
     def kept(self, x: jax.Array) -> KeysAndValues:
         """Zeros shaped like the keys and values of `x`."""
@@ -86,13 +126,19 @@ class Attention(nnx.Module):
         return zeros, zeros
 
 
-class SwiGLU(nnx.Module):
+class MLP(nnx.Module):
+    """SwiGLU, GeGLU, or GELU without a gate. GELU is the tanh approximation."""
+
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        mlp_width = config.spelled_out().mlp_width
+        mlp_width, bias = config.spelled_out().mlp_width, config.mlp_bias or config.family.has_biases
         assert mlp_width
-        self.gate = Projection("gate", config.width, mlp_width, config, rngs, bias=config.mlp_bias)
-        self.up = Projection("up", config.width, mlp_width, config, rngs, bias=config.mlp_bias)
-        self.down = Projection("down", mlp_width, config.width, config, rngs, bias=config.mlp_bias)
+        self.kind = config.family.mlp
+        if self.kind != "gelu":
+            self.gate = Projection("gate", config.width, mlp_width, config, rngs, bias=bias)
+        self.up = Projection("up", config.width, mlp_width, config, rngs, bias=bias)
+        self.down = Projection("down", mlp_width, config.width, config, rngs, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down(constrain(jax.nn.silu(self.gate(x)) * self.up(x), Dim.ROWS, Dim.LENGTH, Dim.HIDDEN))
+        activation = jax.nn.silu if self.kind == "swiglu" else jax.nn.gelu
+        hidden = activation(self.up(x)) if self.kind == "gelu" else activation(self.gate(x)) * self.up(x)
+        return self.down(constrain(hidden, Dim.ROWS, Dim.LENGTH, Dim.HIDDEN))

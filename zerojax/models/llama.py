@@ -1,4 +1,4 @@
-"""A Llama-family decoder, with its layers stacked in one set of arrays and scanned."""
+"""The decoder of all the built-in families, with its layers stacked in one set of arrays and scanned."""
 
 import dataclasses
 
@@ -9,28 +9,34 @@ from flax import nnx
 from zerojax.config.schema import ModelConfig
 from zerojax.engine import Loss, Pipeline, Unit
 from zerojax.errors import ConfigError
+from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.kernels.cross_entropy import cross_entropy
-from zerojax.models.layers import INITIALIZER, Attention, KeysAndValues, Projection, RMSNorm, SwiGLU
+from zerojax.models.layers import INITIALIZER, MLP, Attention, KeysAndValues, Projection, make_norm
 from zerojax.sharding import gather
 
 
 class Block(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        self.attention_norm = RMSNorm(config.width, config)
+        self.attention_norm = make_norm(config.width, config)
         self.attention = Attention(config, rngs)
-        self.mlp_norm = RMSNorm(config.width, config)
-        self.mlp = SwiGLU(config, rngs)
+        self.mlp_norm = make_norm(config.width, config)
+        self.mlp = MLP(config, rngs)
         self.dropout = nnx.Dropout(config.dropout)
+        self.has_output_norms = config.family.has_output_norms
+        if self.has_output_norms:
+            self.attention_output_norm = make_norm(config.width, config)
+            self.mlp_output_norm = make_norm(config.width, config)
 
     def __call__(self, x: jax.Array, unit: Unit) -> tuple[jax.Array, KeysAndValues]:
         keys = jax.random.split(unit.key)
         mixed, kept = self.attention(self.attention_norm(x), unit)
-        x = x + self.dropout(mixed, rngs=keys[0])
-        return x + self.dropout(self.mlp(self.mlp_norm(x)), rngs=keys[1]), kept
+        x = x + self.dropout(self.attention_output_norm(mixed) if self.has_output_norms else mixed, rngs=keys[0])
+        update = self.mlp(self.mlp_norm(x))
+        return x + self.dropout(self.mlp_output_norm(update) if self.has_output_norms else update, rngs=keys[1]), kept
 
 
 class Llama(nnx.Module):
-    """RMSNorm, rotary positions, grouped-query attention and SwiGLU. It computes in its weights' dtype.
+    """A decoder of the family that `config.architecture` names, by default a Llama. It computes in its weights' dtype.
 
     >>> from zerojax import load_config
     >>> model = Llama(load_config("model.layers=2").model, nnx.Rngs(0))
@@ -42,9 +48,11 @@ class Llama(nnx.Module):
         self.config = config
         self.embed = nnx.Embed(config.vocab_size, config.width, embedding_init=INITIALIZER, rngs=rngs)
         self.layers = nnx.vmap(lambda key: Block(config, nnx.Rngs(key)))(jax.random.split(rngs.params(), config.layers))
-        self.norm = RMSNorm(config.width, config)
+        self.norm = make_norm(config.width, config)
         head = None if config.tie_embeddings else Projection("lm_head", config.width, config.vocab_size, config, rngs)
         self.lm_head = nnx.data(head)
+        if positions := config.spelled_out().max_positions:
+            self.position_embed = nnx.Embed(positions, config.width, embedding_init=INITIALIZER, rngs=rngs)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Logits [rows, length, vocab] for `tokens` [rows, length], without dropout."""
@@ -57,13 +65,39 @@ class Llama(nnx.Module):
         model.eval()
         return dataclasses.replace(language_model_loss, after=_logits)(model, {"tokens": tokens}, jax.random.key(0))
 
+    def first_input(self, embedded: jax.Array, unit: Unit) -> jax.Array:
+        """The first layer's input, given the embeddings of the unit's tokens."""
+        if self.config.family.scales_embedding:
+            embedded *= self.config.width**0.5
+        if self.config.spelled_out().max_positions:
+            table = gather(self.position_embed.embedding[...])
+            # Only the padding in `generate` can lie beyond the table.
+            embedded += jnp.take(table, _positions(unit, embedded.shape[1]), axis=0, mode="clip")
+        return embedded
+
     def head(self) -> jax.Array:
         """The matrix [width, vocab] that gives the logits."""
         return self.embed.embedding[...].T if self.lm_head is None else self.lm_head.kernel[...]
 
 
+def check_length(config: ModelConfig, length: int, name: str, fix: str) -> None:
+    """Raises if the model has learned fewer positions than `length`, the size of what `name` describes."""
+    if (positions := config.spelled_out().max_positions) and length > positions:
+        other = "" if config.pretrained else ", or raise model.max_positions"
+        raise ConfigError(f"{name} needs {length} positions, and the model has only {positions}; {fix}{other}")
+
+
+def _positions(unit: Unit, length: int) -> jax.Array:
+    """Each token's position in its own document, which is the number of earlier tokens there. [rows or 1, length]."""
+    if "segments" not in unit.batch:
+        return unit.start + jnp.arange(length)[None]
+    own, whole = unit.batch["segments"], unit.whole["segments"]
+    return AttentionMask(unit.start, (own, whole)).mask(length, whole.shape[1]).sum(-1) - 1
+
+
 def _embed(model: Llama, unit: Unit) -> jax.Array:
-    return jnp.take(gather(model.embed.embedding[...]), unit.batch["tokens"], axis=0)
+    check_length(model.config, unit.whole["tokens"].shape[1], "a row of tokens", "shorten the rows")
+    return model.first_input(jnp.take(gather(model.embed.embedding[...]), unit.batch["tokens"], axis=0), unit)
 
 
 def _logits(model: Llama, x: jax.Array, unit: Unit) -> jax.Array:

@@ -1,16 +1,15 @@
-"""Builds the Llama around a Hugging Face model's weights, which stream from their files into their shards."""
+"""Builds the decoder around a Hugging Face model's weights, which stream from their files into their shards."""
 
 import functools
+import logging
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -20,20 +19,13 @@ from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError, format_list
 from zerojax.models import conventions, lora
 from zerojax.models.llama import Llama
+from zerojax.models.tensor_names import EMBEDDING, HEAD, Location, locate
+from zerojax.models.vocabulary import GrownTensor, warn_of_frozen_rows
+from zerojax.models.weight_files import StoredTensor, list_tensors
 from zerojax.params.construction import in_builder, sharded_model
 from zerojax.sharding.transfer import Region, Streamed, slices
 
-INDEX = "model.safetensors.index.json"
-ONE_FILE = "model.safetensors"
-_FLOATS = ("F64", "F32", "F16", "BF16")
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-_COMPARED_ROWS = 4096
-
-
-class _Tensor(NamedTuple):
-    file: Path
-    shape: tuple[int, ...]
-    dtype: str
+_log = logging.getLogger("zerojax")
 
 
 def load_pretrained(
@@ -43,13 +35,13 @@ def load_pretrained(
     dtype: DTypeLike = jnp.float32,
     devices: Sequence[jax.Device] | None = None,
 ) -> Llama:
-    """A Llama, Mistral, Qwen2 or Qwen3 model from the hub or a folder. `model(tokens)` gives logits.
+    """A model of one of the built-in families, from the hub or a folder. `model(tokens)` gives logits.
 
     Each process reads only its own devices' shards. Inside a builder for `initialize`, they go straight to the
     engine's shards. Otherwise the weights are spread over `devices`, by default all.
 
     Args:
-        config: for `model.lora`, `model.remat`, `model.dropout` and `seed`.
+        config: for `model.lora`, `model.remat`, `model.dropout`, a larger `model.vocab_size`, YaRN and `seed`.
 
     Raises:
         ConfigError: if a file is missing or damaged, or the model needs a feature that is not implemented.
@@ -59,15 +51,24 @@ def load_pretrained(
     settings = resolve(given)
     if settings.optimizer != given.optimizer:
         warnings.warn("to train the adapters alone, pass initialize zerojax.models.resolve(config)", stacklevel=2)
-    build = pretrained_builder(with_stored_head(settings.model), settings.seed, dtype)
+    model = with_stored_head(settings.model)
+    warn_of_frozen_rows(settings.model_copy(update={"model": model}))
+    build = pretrained_builder(model, settings.seed, dtype)
     return build() if in_builder() else sharded_model(build, dtype, devices)
 
 
 def pretrained_builder(config: ModelConfig, seed: int, dtype: DTypeLike = jnp.float32) -> Callable[[], Llama]:
-    """The builder for `config.pretrained`, whose sizes `resolve` has filled in. `seed` is for LoRA's adapters."""
+    """The builder for `config.pretrained`, whose sizes `resolve` has filled in. `seed` is for all new weights."""
     assert config.pretrained
-    tensors = _list_tensors(config.pretrained)
-    return lambda: _with_weights(Llama(config, nnx.Rngs(seed)), tensors, np.dtype(dtype))
+    tensors = list_tensors(config.pretrained, config.family)
+    file = hub.fetch(config.pretrained, hub.CONFIGS) / "config.json"
+    if (settings := hub.read_json(file)) != conventions.language_part(settings):
+        warnings.warn(
+            f"{config.pretrained} is multimodal; only its language model is loaded and exported", stacklevel=2
+        )
+    if (old_size := conventions.from_hugging_face(settings, file)["vocab_size"]) < config.vocab_size:
+        _log.info("the vocabulary of %s grows from %d to %d tokens", config.pretrained, old_size, config.vocab_size)
+    return lambda: _with_weights(Llama(config, nnx.Rngs(seed)), tensors, np.dtype(dtype), old_size, seed)
 
 
 def resolve(config: ConfigSource) -> Config:
@@ -77,89 +78,79 @@ def resolve(config: ConfigSource) -> Config:
     """
     config = load_config(config)
     if name := config.model.pretrained:
-        file = hub.fetch(name, hub.CONFIGS) / "config.json"
-        decided, given = conventions.from_hugging_face(hub.read_json(file), file), config.model.model_dump()
+        decided, given = conventions.read_pretrained(name), config.model.model_dump()
+        decided |= _extensions(config.model, decided)
         if ignored := [f"model.{k}" for k in decided if k in config.model.model_fields_set and given[k] != decided[k]]:
             warnings.warn(f"{name} decides the architecture, in place of {format_list(ignored, 12)}", stacklevel=2)
-        config = config.model_copy(update={"model": ModelConfig.model_validate(given | decided)})
+        config = config.model_copy(update={"model": load_config({"model": given | decided}).model})
     if config.model.lora and (rule := lora.freeze_base(config.model.lora)) not in config.optimizer.rules:
         config = load_config(config, {"optimizer": {"rules": [*config.optimizer.rules, rule]}})
     return config
 
 
+def _extensions(config: ModelConfig, decided: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys with which `config` extends its pretrained model: a larger vocabulary, and YaRN."""
+    kept: dict[str, Any] = {}
+    if "vocab_size" in config.model_fields_set and config.vocab_size > decided["vocab_size"]:
+        kept["vocab_size"] = config.vocab_size
+    if (scaling := config.rope_scaling) and scaling.name == "yarn":
+        if "original_length" not in scaling.model_fields_set:
+            raise ConfigError(
+                f"to extend {config.pretrained} with yarn, set model.rope_scaling.original_length to the length that "
+                "it was trained on, which is usually the max_position_embeddings in its config.json"
+            )
+        kept["rope_scaling"] = scaling.model_dump()
+        if decided["rope_scaling"] not in (None, kept["rope_scaling"]):
+            warnings.warn(f"model.rope_scaling replaces the rotary scaling of {config.pretrained}", stacklevel=3)
+    return kept
+
+
 def with_stored_head(config: ModelConfig) -> ModelConfig:
     """Unties the head if the weights hold one that differs from the embedding, as a merged LoRA's may."""
     assert config.pretrained
-    tensors = _list_tensors(config.pretrained) if config.tie_embeddings else {}
-    if not {_HEAD, _EMBEDDING} <= tensors.keys() or _are_equal(tensors, _HEAD, _EMBEDDING):
+    tensors = list_tensors(config.pretrained, config.family) if config.tie_embeddings else {}
+    (head,), (embedding,) = locate(HEAD, config).names, locate(EMBEDDING, config).names
+    if not {head, embedding} <= tensors.keys() or tensors[head].equals(tensors[embedding]):
         return config
     warnings.warn(
-        f"{config.pretrained} sets tie_word_embeddings, but its {_HEAD} differs from its embedding, so the two are "
+        f"{config.pretrained} sets tie_word_embeddings, but its {head} differs from its embedding, so the two are "
         "kept apart; to tie them, remove that tensor",
         stacklevel=2,
     )
     return config.model_copy(update={"tie_embeddings": False})
 
 
-def _are_equal(tensors: Mapping[str, _Tensor], *names: str) -> bool:
-    def rows(name: str, start: int) -> np.ndarray:
-        with safetensors.safe_open(tensors[name].file, "numpy") as opened:
-            return np.asarray(opened.get_slice(name)[start : min(start + _COMPARED_ROWS, shape[0])], np.float32)
-
-    shape = tensors[names[0]].shape
-    if not shape or any(tensors[name].shape != shape or tensors[name].dtype not in _FLOATS for name in names):
-        return False
-    starts = range(0, shape[0], _COMPARED_ROWS)
-    return all(np.array_equal(rows(names[0], start), rows(name, start)) for name in names[1:] for start in starts)
-
-
-def _list_tensors(name: str) -> dict[str, _Tensor]:
-    folder = hub.fetch(name, [INDEX, ONE_FILE])
-    files = [ONE_FILE]
-    if not (folder / ONE_FILE).exists():
-        if not (folder / INDEX).exists():
-            raise ConfigError(
-                f"{name} has no {ONE_FILE} or {INDEX}; zerojax does not open pickled weights, so load them with "
-                "transformers and write them again with save_pretrained"
-            )
-        files = sorted(set(map(str, hub.read_json(folder / INDEX).get("weight_map", {}).values())))
-        if outside := [file for file in files if Path(file).name != file]:
-            raise ConfigError(f"{folder / INDEX} names {format_list(outside)}, outside its folder; fetch it again")
-        folder = hub.fetch(name, files)
-    tensors = {}
-    for file in files:
-        try:
-            with safetensors.safe_open(folder / file, "numpy") as opened:
-                for key in opened.keys():  # noqa: SIM118
-                    view = opened.get_slice(key)
-                    tensors[key] = _Tensor(folder / file, tuple(view.get_shape()), view.get_dtype())
-        except (OSError, safetensors.SafetensorError) as error:
-            raise ConfigError(f"{folder / file} is missing or damaged ({error}); fetch it again") from None
-    return tensors
-
-
-def _with_weights(model: Llama, tensors: Mapping[str, _Tensor], dtype: np.dtype) -> Llama:
+def _with_weights(
+    model: Llama, tensors: Mapping[str, StoredTensor], dtype: np.dtype, old_vocab_size: int, seed: int
+) -> Llama:
     """Swaps the random weights, which the compiler then never computes, for those in the files."""
+    config = model.config
+    variables = {"/".join(map(str, keys)): leaf for keys, leaf in nnx.to_flat_state(nnx.state(model, nnx.Param))}
+    locations = {path: locate(path, config) for path in variables if not lora.is_adapter(path)}
     wanted: dict[str, tuple[int, ...]] = {}
-    for keys, variable in nnx.to_flat_state(nnx.state(model, nnx.Param)):
-        if not lora.is_adapter(path := "/".join(map(str, keys))):
-            names, shape = conventions.tensor_names(path, model.config.layers), tuple(variable.shape)
-            each = shape[conventions.is_stacked(path) :]
-            wanted |= dict.fromkeys(names, each[::-1] if conventions.is_transposed(path) else each)
-            variable.set_raw_value(Streamed(shape, dtype, functools.partial(_read, path, names, tensors)))
-    _check(wanted, tensors, model.config)
+    for path, location in locations.items():
+        *first, last = variables[path].shape[location.is_stacked :]
+        shape = (*first, last * len(location.paths))[:: -1 if location.is_transposed else 1]
+        wanted |= dict.fromkeys(location.names, (old_vocab_size, config.width) if path in (EMBEDDING, HEAD) else shape)
+    _check(wanted, tensors, config)
+    for path, location in locations.items():
+        sources: list[Any] = [tensors[name] for name in location.names]
+        if path in (EMBEDDING, HEAD) and config.vocab_size > old_vocab_size:
+            sources = [GrownTensor(sources[0], (config.vocab_size, config.width), seed)]
+        shape = tuple(variables[path].shape)
+        variables[path].set_raw_value(Streamed(shape, dtype, functools.partial(_read, path, location, sources)))
     return model
 
 
-def _check(wanted: Mapping[str, tuple[int, ...]], tensors: Mapping[str, _Tensor], config: ModelConfig) -> None:
-    spare = ("rotary_emb.inv_freq", *[_HEAD] * config.tie_embeddings)  # both follow from the rest
+def _check(wanted: Mapping[str, tuple[int, ...]], tensors: Mapping[str, StoredTensor], config: ModelConfig) -> None:
+    spare = locate(HEAD, config).names if config.tie_embeddings else []
     faults = {
         "lack": [name for name in wanted if name not in tensors],
-        "have the unknown": [name for name in tensors if name not in wanted and not name.endswith(spare)],
+        "have the unknown": [name for name in tensors if name not in wanted and name not in spare],
         "have": [
             f"{name} as {tensors[name].dtype} {tensors[name].shape}, not floats {shape}"
             for name, shape in wanted.items()
-            if name in tensors and (tensors[name].shape != shape or tensors[name].dtype not in _FLOATS)
+            if name in tensors and (tensors[name].shape != shape or not tensors[name].is_float)
         ],
     }
     if found := [f"{fault} {format_list(names)}" for fault, names in faults.items() if names]:
@@ -169,15 +160,15 @@ def _check(wanted: Mapping[str, tuple[int, ...]], tensors: Mapping[str, _Tensor]
         )
 
 
-def _read(path: str, names: list[str], tensors: Mapping[str, _Tensor], region: Region) -> np.ndarray:
+def _read(path: str, location: Location, sources: Sequence[StoredTensor | GrownTensor], region: Region) -> np.ndarray:
     shape = [stop - start for start, stop in region]
     if 0 in shape:  # a shard that is all padding
         return np.zeros(shape, np.float32)
-    stacked, transposed = conventions.is_stacked(path), conventions.is_transposed(path)
-    index = slices(region[stacked:])
+    *first, (start, stop) = region[location.is_stacked :]
+    offset = location.paths.index(path) * sources[0].shape[-1] // len(location.paths)
+    index = slices((*first, (offset + start, offset + stop)))
 
-    def one(name: str) -> Any:
-        with safetensors.safe_open(tensors[name].file, "numpy") as opened:  # closing it frees the mapped pages
-            return opened.get_slice(name)[index[::-1]].T if transposed else opened.get_slice(name)[index]
+    def one(source: StoredTensor | GrownTensor) -> np.ndarray:
+        return source.read(index[::-1]).T if location.is_transposed else source.read(index)
 
-    return np.stack([one(name) for name in names[slice(*region[0])]]) if stacked else one(names[0])
+    return np.stack([one(source) for source in sources[slice(*region[0])]]) if location.is_stacked else one(sources[0])

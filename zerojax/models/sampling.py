@@ -1,5 +1,6 @@
-"""Generates tokens from the Llama: one pass over the prompts, and then a token at a time over a cache."""
+"""Generates tokens from a built-in model: one pass over the prompts, and then a token at a time over a cache."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Collection, Sequence
@@ -12,7 +13,7 @@ from flax import nnx
 
 from zerojax.engine import Unit
 from zerojax.errors import ConfigError
-from zerojax.models.llama import Llama
+from zerojax.models.llama import Llama, check_length
 
 _LEAST_ROOM = 64  # positions, for the prompts and again for the new tokens
 
@@ -68,7 +69,9 @@ def generate(
         )
     stop = [token for token in (stop if isinstance(stop, Collection) else [stop]) if token is not None]
     is_stop, lengths = np.isin(np.arange(vocab_size), stop), np.array([len(row) for row in prompts], np.int32)
-    # Padded on the left, all the prompts end together. Rotary positions are relative, so the shift changes nothing.
+    check_length(model.config, lengths.max() + new_tokens, f"a prompt with {new_tokens} new_tokens", "ask for fewer")
+    # Padded on the left, all the prompts end together. The shift changes nothing, since rotary positions are relative
+    # and learned ones count from the start of a segment.
     tokens = np.stack([np.pad(np.asarray(row, np.int32), (_room(lengths.max()) - len(row), 0)) for row in prompts])
     sampling = _Sampling(int(new_tokens), float(temperature), min(int(top_k), vocab_size), float(top_p), seed, is_stop)
     model = nnx.clone(model)
@@ -99,13 +102,14 @@ def _complete(graph: Any, state: Any, prompts: jax.Array, lengths: jax.Array, sa
     def run(tokens: jax.Array, start: Any, cache: Any) -> tuple[jax.Array, Any]:
         """The last position's logits, and each layer's keys and values."""
         own = {"segments": jax.lax.dynamic_slice_in_dim(segments, start, tokens.shape[1], 1)}
-        whole = own if cache is None else {"segments": segments}
+        unit = Unit(own, own if cache is None else {"segments": segments}, jax.random.key(0), start, start)
 
-        def layer(x: jax.Array, inputs: tuple[Any, Any]) -> tuple[jax.Array, Any]:
-            weights, past = inputs
-            return nnx.merge(block, weights)(x, Unit(own, whole, jax.random.key(0), start, start, past))
+        def layer(x: jax.Array, inputs: tuple[Any, Any, jax.Array]) -> tuple[jax.Array, Any]:
+            weights, past, index = inputs
+            return nnx.merge(block, weights)(x, dataclasses.replace(unit, past=past, layer=index))
 
-        x, kept = jax.lax.scan(layer, model.embed.embedding[...][tokens], (stack, cache))
+        x = model.first_input(model.embed.embedding[...][tokens], unit)
+        x, kept = jax.lax.scan(layer, x, (stack, cache, jnp.arange(model.config.layers)))
         return jnp.dot(model.norm(x[:, -1]), model.head(), preferred_element_type=jnp.float32), kept
 
     def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:

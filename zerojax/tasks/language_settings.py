@@ -1,12 +1,16 @@
 """Completes the built-in task's config with what the pretrained model and the tokenizer decide."""
 
+import warnings
 from pathlib import Path
+from typing import Any
 
 from zerojax.checkpoint import checkpoint_steps, read_manifest
 from zerojax.config import Config, load_config
-from zerojax.config.schema import ModelConfig
 from zerojax.models import resolve
+from zerojax.models.conventions import read_pretrained
+from zerojax.models.llama import check_length
 from zerojax.models.pretrained import with_stored_head
+from zerojax.models.vocabulary import warn_of_frozen_rows
 from zerojax.tasks.language import LanguageTask
 
 
@@ -19,22 +23,38 @@ def resolve_language_task(
     `for_training`, the weights are fetched too if they decide whether the head is tied.
     """
     config = resolve(config)
-    if for_training and config.model.pretrained and config.model.tie_embeddings:
-        config = config.model_copy(update={"model": _with_head(config)})
+    check_length(config.model, config.data.sequence_length, "data.sequence_length", "lower it")
     outputs = [folder for folder in (config.run.dir, config.checkpoint.dir, config.run.export) if folder]
     task = LanguageTask(config.model, config.data, config.eval, config.sample, config.seed, outputs)
     if config.data.tokenizer or not for_shapes_only:
-        vocab_size = task.tokenizer.size
-        if "vocab_size" not in config.model.model_fields_set:
-            config = load_config(config, {"model": {"vocab_size": vocab_size}})
-            task.model = config.model
+        size, model = task.tokenizer.size, config.model
+        # A model's own tokenizer may list tokens that it has no rows for, as Gemma 3's does for images.
+        has_added_tokens = model.pretrained and config.data.tokenizer and size > model.vocab_size
+        if has_added_tokens or "vocab_size" not in model.model_fields_set:
+            config = load_config(config, {"model": {"vocab_size": size}})
+    if for_training and config.model.pretrained:
+        config = config.model_copy(update={"model": config.model.model_copy(update=_head_and_vocabulary(config))})
+        warn_of_frozen_rows(config)
+    if for_training and (tokens := config.sample.tokens):
+        prompt = len(task.tokenizer.encode(config.sample.prompt)) if config.sample.prompt else 1
+        check_length(config.model, prompt + tokens, f"a prompt with sample.tokens {tokens}", "lower sample.tokens")
+    task.model = config.model
     return config, task
 
 
-def _with_head(config: Config) -> ModelConfig:
-    """A run that resumes keeps the head that it has, and needs no pretrained weights."""
-    checkpoints = config.checkpoint.dir or str(Path(config.run.dir).expanduser() / "checkpoints")
+def _head_and_vocabulary(config: Config) -> dict[str, Any]:
+    """A run that resumes keeps the head that it has, needs no pretrained weights, and does not start to grow."""
+    model, checkpoints = config.model, config.checkpoint.dir or str(Path(config.run.dir).expanduser() / "checkpoints")
+    assert model.pretrained
     if not checkpoint_steps(checkpoints):
-        return with_stored_head(config.model)
-    is_tied = read_manifest(checkpoints).config.get("model", {}).get("tie_embeddings", True)
-    return config.model.model_copy(update={"tie_embeddings": is_tied})
+        return {"tie_embeddings": with_stored_head(model).tie_embeddings}
+    saved = read_manifest(checkpoints).config.get("model", {})
+    kept = {"tie_embeddings": model.tie_embeddings and saved.get("tie_embeddings", True)}
+    size = saved.get("vocab_size", model.vocab_size)
+    if size < model.vocab_size and size == read_pretrained(model.pretrained)["vocab_size"]:
+        warnings.warn(
+            f"the run resumes with its vocabulary of {size} tokens; for {model.vocab_size}, use a new run.dir",
+            stacklevel=3,
+        )
+        kept["vocab_size"] = size
+    return kept

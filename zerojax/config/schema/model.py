@@ -1,4 +1,4 @@
-"""The built-in Llama's section."""
+"""The built-in language model's section."""
 
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -17,12 +17,16 @@ from zerojax.config.schema.fields import (
 from zerojax.families import FAMILIES, OPTIONS, Family
 
 
+def _is_changed(section: Section, key: str) -> bool:
+    return bool(getattr(section, key) != type(section).model_fields[key].default)
+
+
 class RopeScalingConfig(Section):
     """How the rotary frequencies are lowered for sequences longer than the model was first trained on."""
 
-    name: Literal["llama3", "linear"] = "llama3"
-    """`linear` scaling divides every rotary frequency by `factor`. `llama3` scaling divides the low frequencies, keeps
-    the high ones, and interpolates between the two."""
+    name: Literal["llama3", "linear", "yarn"] = "llama3"
+    """`linear` scaling divides every rotary frequency by `factor`. `llama3` and `yarn` scaling divide the low
+    frequencies, keep the high ones, and interpolate between the two. `yarn` also sharpens the attention."""
     factor: Positive = 8.0
     """The rotary frequencies that are scaled are divided by this factor."""
     low_frequency_factor: Positive = 1.0
@@ -32,10 +36,28 @@ class RopeScalingConfig(Section):
     """With `llama3` scaling, a frequency that completes more rotations than this in `original_length` positions is left
     unchanged."""
     original_length: Count = 8192
-    """This is the sequence length, in tokens, that the model was first trained on. Only `llama3` scaling uses it."""
+    """This is the sequence length, in tokens, that the model was first trained on. `linear` scaling ignores it."""
+    beta_fast: Positive = 32.0
+    """With `yarn` scaling, a frequency that completes more rotations than this in `original_length` positions is left
+    unchanged."""
+    beta_slow: Positive = 1.0
+    """With `yarn` scaling, a frequency that completes fewer rotations than this in `original_length` positions is
+    divided by the whole `factor`."""
+    attention_factor: Positive | None = None
+    """With `yarn` scaling, queries and keys are both multiplied by this. If it is null, it is `1 + 0.1 ln(factor)`."""
+    truncate: bool = True
+    """If true, `yarn` scaling widens the range in which it interpolates to the nearest frequencies on either side."""
+
+    @model_validator(mode="after")
+    def _only_yarn_has_its_options(self) -> Self:
+        for option in ("beta_fast", "beta_slow", "attention_factor", "truncate"):
+            if self.name != "yarn" and _is_changed(self, option):
+                raise ValueError(f"{option} needs model.rope_scaling.name yarn")
+        return self
 
 
 Projection = Literal["query", "key", "value", "out", "gate", "up", "down"]
+LayerTypes = Annotated[tuple[Literal["sliding", "full"], ...], BeforeValidator(as_list), AfterValidator(not_empty)]
 
 
 class LoraConfig(Section):
@@ -48,7 +70,7 @@ class LoraConfig(Section):
     targets: Annotated[tuple[Projection, ...], BeforeValidator(as_list), AfterValidator(not_empty)] = get_args(
         Projection
     )
-    """These projections of the attention and the MLP get a LoRA adapter in every layer."""
+    """These projections of the attention and the MLP get a LoRA adapter in every layer. `gpt2` has no `gate`."""
     also_train: Texts = ()
     """Parameters whose paths match one of these [patterns](optimizer.md#rules) are trained along with the LoRA
     adapters. All others are frozen."""
@@ -67,8 +89,7 @@ class ModelConfig(Section):
     """The architecture and sizes of the built-in language model."""
 
     architecture: Literal[*FAMILIES] = "llama"  # type: ignore[valid-type]
-    """This selects the family of the built-in decoder. Compared with `llama`, `mistral` allows a sliding window,
-    `qwen2` adds biases to the queries, keys and values, and `qwen3` applies RMSNorm to the queries and keys."""
+    """This selects the [family](models.md#families) of the built-in decoder."""
     layers: Count = 4
     """The model has this many decoder layers."""
     width: Count = 128
@@ -79,13 +100,17 @@ class ModelConfig(Section):
     """Each attention layer has this many key and value heads, which must divide `model.heads`. If it is null, it equals
     `model.heads`."""
     head_width: Count | None = None
-    """Each attention head has this many features, which must be an even number. If it is null, it is `model.width /
-    model.heads`."""
+    """Each attention head has this many features, which must be an even number for rotary positions. If it is null,
+    it is `model.width / model.heads`."""
     mlp_width: Count | None = None
-    """The hidden layer of each MLP has this many features. If it is null, it is three times `model.width`."""
+    """The hidden layer of each MLP has this many features. If it is null, it is three times `model.width`, or four
+    times for `gpt2`."""
     vocab_size: Count = 256
     """The vocabulary has this many tokens. Unless it is set, the trainer uses the size of the tokenizer's
-    vocabulary."""
+    vocabulary. A pretrained model's vocabulary [grows](models.md#adding-tokens) to this size, and never shrinks."""
+    max_positions: Count | None = None
+    """The model learns an embedding for this many positions, and takes no longer sequence. Only `gpt2` allows this. If
+    it is null, `gpt2` has 1024."""
     rope_theta: Positive = 10000.0
     """The frequencies of the rotary position embeddings (RoPE) are negative powers of this base."""
     rope_scaling: RopeScalingConfig | None = None
@@ -93,13 +118,23 @@ class ModelConfig(Section):
     If it is null, they are not scaled."""
     sliding_window: Count | None = None
     """Each token attends only to this many of the latest positions, including its own. If it is null, it attends to all
-    earlier ones. Only `mistral` allows a window."""
+    earlier ones, or for `gemma3` to 4096. Only `mistral` and `gemma3` allow a window."""
+    layer_types: LayerTypes | None = None
+    """This list, repeated as often as needed, says which layers attend within `model.sliding_window` and which attend
+    to all earlier positions. Only `gemma3` allows this. If it is null, every sixth layer of `gemma3` is `full`."""
+    sliding_rope_theta: Positive | None = None
+    """The `sliding` layers use this rotary base, unscaled, in place of `model.rope_theta` and `model.rope_scaling`.
+    Only `gemma3` allows this. If it is null, `gemma3` uses 10000."""
+    query_scalar: Count | None = None
+    """Attention scores are divided by the square root of this (`query_pre_attn_scalar` in transformers). Only `gemma3`
+    allows this. If it is null, it is `model.head_width`."""
     attention_bias: bool = False
-    """If true, the query, key, value and output projections have biases. Only `llama` and `qwen3` allow this."""
+    """If true, the query, key, value and output projections have biases. Only `llama`, `qwen3` and `gemma3` allow
+    this, and `gpt2` always has them."""
     mlp_bias: bool = False
-    """If true, the projections of the MLP have biases. Only `llama` allows this."""
+    """If true, the projections of the MLP have biases. Only `llama` allows this, and `gpt2` always has them."""
     norm_eps: Positive = 1e-5
-    """RMSNorm adds this to the mean square before it takes the root."""
+    """Each norm adds this to the mean square or the variance before it takes the root."""
     dropout: BelowOne = 0.0
     """In training, dropout at this rate is applied to the outputs of each layer's attention and MLP."""
     tie_embeddings: bool = False
@@ -110,8 +145,8 @@ class ModelConfig(Section):
     only the layer's input. Pipeline stages and sequence chunks always use `full`."""
     pretrained: NameOrFolder | None = None
     """Training starts from this [Hugging Face model](fine-tuning.md#models), given as a name on the hub or a local
-    folder. It determines every `model` key except `dropout`, `remat` and `lora`. If it is null, the weights start from
-    random values."""
+    folder. It determines every `model` key except `dropout`, `remat`, `lora`, a larger `vocab_size` and `yarn` scaling.
+    If it is null, the weights start from random values."""
     lora: LoraConfig | None = None
     """Setting any key of this section trains [low-rank adapters (LoRA)](fine-tuning.md#training-part-of-a-model) and
     freezes the rest of the model. A single number is taken as the rank."""
@@ -120,18 +155,52 @@ class ModelConfig(Section):
     def family(self) -> Family:
         return FAMILIES[self.architecture]
 
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """Each layer's sliding window, or None for a layer that attends to all earlier positions."""
+        config = self.spelled_out()
+        kinds = config.layer_types or ("sliding",) * self.layers
+        return tuple(config.sliding_window if kind == "sliding" else None for kind in kinds)
+
     def spelled_out(self) -> Self:
-        """Returns the same config with the sizes that default to null filled in."""
-        sizes = {"kv_heads": self.heads, "head_width": self.width // self.heads, "mlp_width": 3 * self.width}
-        return self.model_copy(update={key: getattr(self, key) or size for key, size in sizes.items()})
+        """Returns the same config with the keys that default to null filled in, and a type for each layer."""
+        family, head_width = self.family, self.head_width or self.width // self.heads
+        defaults = {"kv_heads": self.heads, "head_width": head_width, "mlp_width": family.mlp_ratio * self.width}
+        defaults |= {"query_scalar": head_width} if "query_scalar" in family.options else {}
+        values: dict[str, Any] = {k: getattr(self, k) or value for k, value in {**defaults, **family.defaults}.items()}
+        if pattern := values.get("layer_types"):
+            values["layer_types"] = tuple(pattern[layer % len(pattern)] for layer in range(self.layers))
+        return self.model_copy(update=values)
 
     @model_validator(mode="after")
     def _architecture_has_the_options(self) -> Self:
         """Refuses options that the architecture lacks in transformers, so that every model can be exported."""
         for option in OPTIONS:
-            if getattr(self, option) and option not in self.family.options:
+            if _is_changed(self, option) and option not in self.family.options:
                 having = [name for name, family in FAMILIES.items() if option in family.options]
                 raise ValueError(f"{option} needs model.architecture {' or '.join(having)}")
+        for key, implied in {"kv_heads": self.heads, "head_width": self.width / self.heads}.items():
+            if self.family.setting_names.get(key, key) is None and getattr(self, key) not in (None, implied):
+                raise ValueError(f"{self.architecture} takes {key} from its width and heads; remove model.{key}")
+        if (
+            self.family.mlp == "gelu"
+            and self.lora
+            and _is_changed(self.lora, "targets")
+            and "gate" in self.lora.targets
+        ):
+            raise ValueError(f"{self.architecture} has no gate; remove it from model.lora.targets")
+        return self
+
+    @model_validator(mode="after")
+    def _layer_types_fit(self) -> Self:
+        if self.layer_types and len(self.layer_types) > self.layers:
+            raise ValueError(
+                f"{len(self.layer_types)} layer_types are more than {self.layers} layers; shorten the list"
+            )
+        if "layer_types" in self.family.options and self.rope_scaling and not self.rope_scaling.truncate:
+            raise ValueError(
+                f"transformers ignores truncate for {self.architecture}; remove model.rope_scaling.truncate"
+            )
         return self
 
     @model_validator(mode="after")
@@ -141,7 +210,7 @@ class ModelConfig(Section):
                 f"width {self.width} does not divide into {self.heads} heads; "
                 "change model.width or model.heads, or set model.head_width"
             )
-        if (self.head_width or self.width // self.heads) % 2:
+        if "rope_theta" in self.family.options and (self.head_width or self.width // self.heads) % 2:
             raise ValueError(
                 "rotary positions need heads of even width; change model.head_width, "
                 f"which defaults to width / heads = {self.width} / {self.heads}"

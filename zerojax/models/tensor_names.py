@@ -1,0 +1,51 @@
+"""Where each parameter of a built-in model lies among the tensors of a Hugging Face checkpoint."""
+
+import re
+from typing import NamedTuple
+
+from zerojax.config.schema import ModelConfig
+from zerojax.families import Family
+
+EMBEDDING, HEAD = "embed/embedding", "lm_head/kernel"
+
+_MODULES = {
+    "embed": "model.embed_tokens",
+    "norm": "model.norm",
+    "layers": "model.layers.{}",
+    "attention": "self_attn",
+    "attention_norm": "input_layernorm",
+    "mlp_norm": "post_attention_layernorm",
+    "query_norm": "q_norm",
+    "key_norm": "k_norm",
+    **{name: f"{name[0]}_proj" for name in ("query", "key", "value", "out")},
+    **{name: f"{name}_proj" for name in ("gate", "up", "down")},
+    **dict.fromkeys(("kernel", "scale", "embedding"), "weight"),
+}
+_FUSED = ("query", "key", "value")
+
+
+class Location(NamedTuple):
+    names: list[str]  # one tensor for each layer of a stack, and otherwise one
+    is_stacked: bool
+    is_transposed: bool  # Flax stores a kernel as (in, out), and PyTorch's Linear as (out, in)
+    paths: list[str]  # the parameters that lie side by side along the tensors' last dim, in equal shares
+
+
+def locate(path: str, config: ModelConfig) -> Location:
+    family, parts, is_stacked = config.family, path.split("/"), path.startswith("layers/")
+    name = ".".join({**_MODULES, **family.module_names}.get(part, part) for part in parts)
+    is_conv1d = family.has_conv1d and is_stacked
+    is_fused = is_conv1d and parts[-2] in _FUSED
+    return Location(
+        names=[name.format(layer) for layer in range(config.layers)] if is_stacked else [name],
+        is_stacked=is_stacked,
+        is_transposed=parts[-1] == "kernel" and not is_conv1d,
+        paths=["/".join([*parts[:-2], own, parts[-1]]) for own in _FUSED] if is_fused else [path],
+    )
+
+
+def usual_name(stored: str, family: Family) -> str:
+    """The name that `locate` gives the tensor that a checkpoint calls `stored`."""
+    for pattern, replacement in family.tensor_aliases.items():
+        stored = re.sub(pattern, replacement, stored)
+    return stored
