@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from zerojax.config.schema import BatchConfig
 from zerojax.errors import ConfigError, format_list
 from zerojax.params import equinox
-from zerojax.sharding.axes import DATA, PIPELINE, ROW_AXES, Dim, partition_spec
+from zerojax.sharding.axes import ROW_AXES, Dim, partition_spec
 from zerojax.sharding.mesh import row_shards
 from zerojax.sharding.zero import sharded
 from zerojax.shared import Constant, Shared, is_shared, over_rows, rows_of
@@ -167,7 +167,7 @@ def shared_sharding(leaf: Any, mesh: Mesh) -> NamedSharding:
     if own is None or own.is_fully_replicated:
         return NamedSharding(mesh, PartitionSpec())
     is_on_mesh = isinstance(own, NamedSharding) and own.mesh == mesh
-    return own if is_on_mesh else sharded(leaf.shape, mesh, (DATA, PIPELINE)).unpadded().sharding
+    return own if is_on_mesh else sharded(leaf.shape, mesh, mesh.axis_names[:0:-1]).unpadded().sharding
 
 
 def _put_shared(leaf: Any, mesh: Mesh) -> Any:

@@ -30,7 +30,6 @@ from zerojax.params.spec import trained
 from zerojax.pipeline.protocol import Pipeline
 from zerojax.pipeline.schedules import make_schedule
 from zerojax.pipeline.stack import LayerStack
-from zerojax.sharding.axes import DATA, PIPELINE
 from zerojax.sharding.mesh import make_mesh, platform_of
 from zerojax.tracing.paths import AUTO, group_by_path
 
@@ -127,7 +126,8 @@ def prepare(
         }
         if optimizer is None:
             rates = run_schedule(settings.schedule, settings.run)
-            joined = from_config(settings.optimizer, rates, (PIPELINE, DATA), trained(params))
+            # All the devices of a replica share Muon's work.
+            joined = from_config(settings.optimizer, rates, mesh.axis_names[1:], trained(params))
         else:
             _warn_of_replaced_keys(settings.optimizer, settings.schedule)
             joined = from_optax(optimizer, trained(params), source.adapter.param_tree)

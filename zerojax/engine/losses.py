@@ -15,7 +15,7 @@ from zerojax.pipeline.parts import add_block_sums
 from zerojax.pipeline.protocol import Pipeline
 from zerojax.pipeline.scan import scan_layers
 from zerojax.pipeline.stack import is_under
-from zerojax.sharding.axes import DATA
+from zerojax.sharding.axes import TENSOR, ZERO_AXES, axis_size
 from zerojax.shared import unwrapped
 from zerojax.tracing.autocast import autocast, autocast_jaxpr
 from zerojax.tracing.graph import Graph, to_graph
@@ -99,6 +99,7 @@ class MicrobatchLoss:
                 batch,
                 key,
                 remat=remat,
+                dims=spec.dims,
                 offload=spec.layers.offload,
                 frozen_layers=0 if self.evaluating else min(first_trained, default=0),
                 read_layer=None if remat == "none" else read_layer,
@@ -110,7 +111,7 @@ class MicrobatchLoss:
 
 def rewriting_helps(spec: StepSpec) -> bool:
     """Whether the config asks for anything that is done layer by layer."""
-    shards_weights = spec.zero.stage == 3 and spec.mesh.shape[DATA] > 1
+    shards_weights = spec.zero.stage == 3 and axis_size(spec.mesh, *ZERO_AXES, TENSOR) > 1
     return shards_weights or spec.zero.offload_params or spec.layers.remat != "none" or spec.layers.offload
 
 

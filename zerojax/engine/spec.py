@@ -1,6 +1,7 @@
 """`StepSpec`: everything about a training step that is decided before an array exists."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 
 import jax.numpy as jnp
@@ -17,13 +18,14 @@ from zerojax.config.schema import (
     ReportConfig,
     ZeroConfig,
 )
+from zerojax.errors import ConfigError, divisors
 from zerojax.optim import groups
 from zerojax.optim.optimizer import Optimizer
 from zerojax.params.adapters import ModelAdapter
 from zerojax.params.spec import FROZEN, ParamInfo, ParamSpec, ParamSpecs, UpdateSpec, trained
 from zerojax.pipeline.schedules import Schedule
 from zerojax.pipeline.stack import LayerStack
-from zerojax.sharding.axes import Dim
+from zerojax.sharding.axes import DATA, TENSOR, Dim, Dims, axis_size
 from zerojax.sharding.zero import zero_placements
 from zerojax.tracing.paths import LayerPaths
 
@@ -54,6 +56,10 @@ class StepSpec:
     @property
     def trained(self) -> ParamSpecs:
         return self.optimizer.params
+
+    @property
+    def dims(self) -> dict[str, Dims]:
+        return {path: param.dims for path, param in self.params.items()}
 
     @property
     def scales_loss(self) -> bool:
@@ -103,6 +109,10 @@ def param_spec(
     compute_dtype: np.dtype,
 ) -> ParamSpec:
     """Completes a parameter's record with its dtype and placements."""
+    if info.units and info.units[0] % (parts := axis_size(mesh, TENSOR)):
+        (count, key), devices = info.units, parts * axis_size(mesh, DATA)
+        sizes = sorted(divisors(math.gcd(count, devices)), key=lambda size: abs(size - parts))
+        raise ConfigError(f"mesh.tensor {parts} does not divide {key} {count}; try {' or '.join(map(str, sizes[:2]))}")
     dims = (Dim.LAYERS, *info.dims[1:]) if is_stacked else info.dims
     dtype = jnp.dtype(frozen_dtype if update.group == FROZEN else "float32")
     needs_cast = dtype == jnp.float32 and compute_dtype != jnp.float32

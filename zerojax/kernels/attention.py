@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,8 @@ from zerojax.compiler import is_deterministic
 from zerojax.kernels import attention_gpu
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.kernels.gpus import compute_capability
-from zerojax.sharding.hints import can_run_per_shard, map_rows
+from zerojax.sharding.axes import Dim
+from zerojax.sharding.hints import can_run_per_shard, map_shards, shard_count
 from zerojax.sharding.mesh import platform_of
 
 PLAIN_SCOPE = "plain_attention"
@@ -37,8 +39,16 @@ def causal_attention(
         values: of the same shape as `keys`.
         sight: the attention mask, which gives the chunk's position, the packed documents and the sliding window.
     """
+    if (copies := shard_count(Dim.HEADS) // math.gcd(shard_count(Dim.HEADS), keys.shape[2])) > 1:
+        keys, values = (jnp.repeat(x, copies, axis=2) for x in (keys, values))  # so that each device has whole groups
     if kernel := _kernel_for(queries, keys):
         return _attend_per_shard(kernel, queries, keys, values, sight)
+    if shard_count(Dim.TOKENS) > 1:
+        return _attend_per_shard(_attend_in_bands, queries, keys, values, sight)
+    return _attend_in_bands(queries, keys, values, sight)
+
+
+def _attend_in_bands(queries: jax.Array, keys: jax.Array, values: jax.Array, sight: AttentionMask) -> jax.Array:
     visible = sight.mask(queries.shape[1], keys.shape[1])
     length, key_length = queries.shape[1], keys.shape[1]
     # Splitting the queries into bands saves work, since a band needs no key past its own end.
@@ -62,10 +72,12 @@ def _attend_per_shard(
     has_window = bool(mask.window and mask.window < keys.shape[1])
 
     def attend(window: int | None) -> jax.Array:
-        def on_a_shard(start: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, *segments: Any) -> jax.Array:
+        def on_a_shard(q: jax.Array, k: jax.Array, v: jax.Array, start: jax.Array, *segments: Any) -> jax.Array:
             return kernel(q, k, v, AttentionMask(start, segments or None, window))
 
-        return map_rows(on_a_shard, jnp.asarray(mask.start), queries, keys, values, *mask.segments or ())
+        heads, segments = (Dim.ROWS, None, Dim.HEADS), mask.segments or ()
+        mapped = map_shards(on_a_shard, [*[heads] * 3, (), *[(Dim.ROWS,)] * len(segments)], heads)
+        return mapped(queries, keys, values, jnp.asarray(mask.start), *segments)
 
     if isinstance(mask.is_windowed, bool) or not has_window:
         return attend(None if mask.is_windowed is False else mask.window)

@@ -1,5 +1,6 @@
 """A language model's head and cross-entropy in one, holding the logits of a few positions at a time."""
 
+import functools
 from typing import Any
 
 import chex
@@ -7,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from zerojax.kernels.cross_entropy_tiled import tiled_total
-from zerojax.sharding.hints import can_run_per_shard, map_rows, zero_group_size
+from zerojax.sharding.axes import TENSOR, Dim
+from zerojax.sharding.hints import can_run_per_shard, constrain, map_shards, shard_count, zero_group_size
 
 _FEWEST_CHUNKS = 8
 _LONGEST_CHUNK = 1024  # positions
@@ -21,23 +23,46 @@ def cross_entropy(hidden: jax.Array, head: jax.Array, targets: jax.Array, weight
     It is differentiable in `hidden` and `head`.
     """
     chex.assert_shape(hidden, (*targets.shape, len(head)))
+    head, weights = head.astype(hidden.dtype), weights.astype(jnp.float32)
+    if not can_run_per_shard(hidden):
+        return _total(None, head, hidden, targets, weights)
+    if shard_count(Dim.TOKENS) > 1:
+        return _over_split_tokens(head, hidden, targets, weights)
     shards = zero_group_size()
-    if head.size >= _LARGEST_WHOLE_HEAD and shards > 1 and head.shape[1] % shards == 0 and can_run_per_shard(hidden):
-        flat = (x.reshape(-1, *x.shape[2:]) for x in (hidden, targets, weights.astype(jnp.float32)))
-        return tiled_total(head.astype(hidden.dtype), *flat)
-    totals = map_rows(
-        lambda *arrays: _total(*arrays)[None], head.astype(hidden.dtype), hidden, targets, weights.astype(jnp.float32)
-    )
-    return totals.sum()
+    if head.size >= _LARGEST_WHOLE_HEAD and shards > 1 and head.shape[1] % shards == 0:
+        return tiled_total(head, *(x.reshape(-1, *x.shape[2:]) for x in (hidden, targets, weights)))
+    rows = (Dim.ROWS,)
+    mapped = map_shards(lambda x, head, *rest: _total(None, head, x, *rest)[None], [rows, (), rows, rows], rows)
+    return mapped(hidden, head, targets, weights).sum()
 
 
-@jax.custom_vjp
-def _total(head: jax.Array, hidden: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
-    return _total_and_gradients(head, hidden, targets, weights)[0]  # the compiler drops the gradients
+def _over_split_tokens(head: jax.Array, hidden: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+    """Each device takes its context shard's positions, and its tensor shard of the vocabulary. No logits move."""
+    vocabulary, parts = head.shape[1], shard_count(Dim.VOCABULARY)
+    padding = [(0, 0), (0, -hidden.shape[1] % shard_count(Dim.TOKENS))]  # with weight zero
+    hidden, targets, weights = (jnp.pad(x, padding + [(0, 0)] * (x.ndim - 2)) for x in (hidden, targets, weights))
+    head = jnp.pad(constrain(head, None, Dim.VOCABULARY), [(0, 0), (0, -vocabulary % parts)])
+
+    def on_a_shard(hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+        if parts > 1:  # transposed, this is the reduce-scatter of the parts of the hidden states' gradient
+            hidden = jax.lax.all_gather(hidden, TENSOR, axis=1, tiled=True)
+        return _total(vocabulary if parts > 1 else None, head, hidden, targets, weights)[None, None]
+
+    tokens, length = (Dim.ROWS, Dim.TOKENS), (Dim.ROWS, Dim.LENGTH)
+    mapped = map_shards(on_a_shard, [tokens, (None, Dim.VOCABULARY), length, length], tokens)
+    return mapped(hidden, head, targets, weights).sum()
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _total(
+    vocabulary: int | None, head: jax.Array, hidden: jax.Array, targets: jax.Array, weights: jax.Array
+) -> jax.Array:
+    """Given the size of the whole `vocabulary`, `head` is a shard of it, and the result is that shard's share."""
+    return _total_and_gradients(vocabulary, head, hidden, targets, weights)[0]  # the compiler drops the gradients
 
 
 def _total_and_gradients(
-    head: jax.Array, hidden: jax.Array, targets: jax.Array, weights: jax.Array
+    vocabulary: int | None, head: jax.Array, hidden: jax.Array, targets: jax.Array, weights: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     """The total is a scalar, so its gradients can be taken while each chunk's logits are at hand.
 
@@ -54,9 +79,19 @@ def _total_and_gradients(
     def one_chunk(d_head: jax.Array, chunk: Any) -> tuple[jax.Array, Any]:
         hidden, targets, weights = chunk
         logits = jnp.dot(hidden, head, preferred_element_type=jnp.float32)
-        log_sums = jax.nn.logsumexp(logits, axis=-1)
-        is_target = jnp.arange(logits.shape[-1]) == targets[:, None]
-        total = jnp.sum(weights * (log_sums - jnp.sum(jnp.where(is_target, logits, 0.0), axis=-1)))
+        ids = jnp.arange(head.shape[1])
+        if vocabulary is None:
+            log_sums = own_log_sums = jax.nn.logsumexp(logits, axis=-1)
+        else:
+            ids += jax.lax.axis_index(TENSOR) * len(ids)
+            logits = jnp.where(ids < vocabulary, logits, -jnp.inf)
+            # One number for each position is all that the shards exchange.
+            log_sums = jax.nn.logsumexp(jax.lax.all_gather(jax.nn.logsumexp(logits, axis=-1), TENSOR), axis=0)
+            own_log_sums = log_sums / jax.lax.axis_size(TENSOR)
+        is_target = ids == targets[:, None]
+        if vocabulary is not None:
+            is_target &= ids < vocabulary
+        total = jnp.sum(weights * (own_log_sums - jnp.sum(jnp.where(is_target, logits, 0.0), axis=-1)))
         d_logits = (weights[:, None] * (jnp.exp(logits - log_sums[:, None]) - is_target)).astype(hidden.dtype)
         d_head += jnp.dot(hidden.T, d_logits, preferred_element_type=jnp.float32)
         return d_head, (total, jnp.dot(d_logits, head.T).astype(hidden.dtype))
@@ -68,7 +103,9 @@ def _total_and_gradients(
     return totals.sum(), (d_head, d_hidden)
 
 
-def _scale_gradients(gradients: tuple[jax.Array, jax.Array], d_total: jax.Array) -> tuple[jax.Array | None, ...]:
+def _scale_gradients(
+    _: Any, gradients: tuple[jax.Array, jax.Array], d_total: jax.Array
+) -> tuple[jax.Array | None, ...]:
     """The head's is narrowed only now: unscaled, a sum over many positions could overflow float16."""
     return *((d_total * gradient).astype(gradients[1].dtype) for gradient in gradients), None, None
 

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from zerojax.sharding.axes import DATA, REPLICA, Dim, partition_spec
+from zerojax.sharding.axes import DATA, REPLICA, ROW_AXES
 from zerojax.sharding.hints import per_shard
 
 _LOGITS_AT_ONCE = 2**26
-_ROWS, _HEAD = partition_spec(Dim.ROWS), PartitionSpec(None, DATA)
+_ROWS, _HEAD = PartitionSpec(ROW_AXES), PartitionSpec(None, DATA)
 
 
 @jax.custom_vjp

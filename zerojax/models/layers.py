@@ -12,12 +12,22 @@ from zerojax.kernels.attention import causal_attention
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.models.lora import LoraAdapter
 from zerojax.models.rotary import rotate
+from zerojax.params.spec import Split
 from zerojax.sharding.axes import Dim
-from zerojax.sharding.hints import constrain
+from zerojax.sharding.hints import constrain, shard_count, shard_tokens
 
 KeysAndValues = tuple[jax.Array, jax.Array]
 
 INITIALIZER = nnx.initializers.normal(0.02)
+
+# Megatron's scheme: the first product of each half of a block is split by its outputs, and the second by its inputs.
+_SPLITS = {
+    **dict.fromkeys(["query", "key", "value"], Split(-1, Dim.HEADS)),
+    "out": Split(-2, Dim.HEADS),
+    **dict.fromkeys(["gate", "up"], Split(-1, Dim.HIDDEN)),
+    "down": Split(-2, Dim.HIDDEN),
+    "lm_head": Split(-1, Dim.VOCABULARY),
+}
 
 
 class Projection(nnx.Linear):
@@ -30,11 +40,21 @@ class Projection(nnx.Linear):
         super().__init__(fan_in, fan_out, use_bias=bias, kernel_init=INITIALIZER, rngs=nnx.Rngs(key))
         lora = config.lora if config.lora and name in config.lora.targets else None
         self.lora = nnx.data(LoraAdapter(fan_in, fan_out, lora, jax.random.fold_in(key, 2)) if lora else None)
+        self.split = _SPLITS[name]._replace(units=(config.heads, "model.heads") if name == "query" else None)
+
+    @property
+    def tensor_splits(self) -> dict[str, Split]:
+        return {"kernel": self.split} | ({"bias": self.split} if self.split.dim == -1 else {})
 
     def __call__(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
         # As one matrix: with two dims to sum over, XLA on a CPU transposes the activations for the kernel's gradient.
-        y = super().__call__(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
-        return y if self.lora is None else y + self.lora(x)
+        # Rows and positions cannot be merged if both are sharded.
+        flat = x if shard_count(Dim.TOKENS) > 1 else x.reshape(-1, x.shape[-1])
+        y = jnp.dot(flat, self.kernel[...]).reshape(*x.shape[:-1], -1)
+        y = y if self.lora is None else y + self.lora(x)
+        # Under tensor parallelism, a product that was split by its inputs is reduce-scattered here, before its bias.
+        y = shard_tokens(y) if self.split.dim == -2 else y
+        return y if self.bias is None else y + self.bias[...]
 
 
 class RMSNorm(nnx.Module):
@@ -63,6 +83,11 @@ class LayerNorm(nnx.LayerNorm):
         super().__init__(width, epsilon=config.norm_eps, use_fast_variance=False, rngs=nnx.Rngs(0))
 
 
+def _with_all_tokens(x: jax.Array) -> jax.Array:
+    """All-gathers the positions that the tensor axis holds apart between blocks, after the norm has run on them."""
+    return constrain(shard_tokens(x), Dim.ROWS, Dim.LENGTH) if shard_count(Dim.HEADS) > 1 else x
+
+
 def _normalised(x: jax.Array, eps: float) -> jax.Array:
     wide = x.astype(jnp.float32)
     return wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
@@ -89,10 +114,8 @@ class Attention(nnx.Module):
             self.query_norm, self.key_norm = make_norm(self.head_width, config), make_norm(self.head_width, config)
 
     def __call__(self, x: jax.Array, unit: Unit) -> tuple[jax.Array, KeysAndValues]:
-        queries, keys, values = (  # [rows, length, heads, head_width]
-            constrain(project(x), Dim.ROWS, Dim.LENGTH, Dim.HEADS).reshape(*x.shape[:2], -1, self.head_width)
-            for project in (self.query, self.key, self.value)
-        )
+        x = _with_all_tokens(x)
+        queries, keys, values = (self._by_head(project(x)) for project in (self.query, self.key, self.value))
         if self.config.family.has_qk_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         is_sliding = self._is_sliding(unit.layer)
@@ -111,6 +134,14 @@ class Attention(nnx.Module):
         mask = AttentionMask(unit.start, segments, self.config.sliding_window, is_sliding)
         mixed = causal_attention(queries, all_keys, all_values, mask)
         return self.out(mixed.reshape(*x.shape[:2], -1)), (keys, values)
+
+    def _by_head(self, projected: jax.Array) -> jax.Array:
+        """[rows, length, heads, head_width]. Key heads that do not divide among the tensor axis are gathered."""
+        heads = projected.shape[-1] // self.head_width
+        projected = constrain(projected, Dim.ROWS, Dim.LENGTH, Dim.HEADS)
+        if heads % shard_count(Dim.HEADS):
+            projected = constrain(projected, Dim.ROWS, Dim.LENGTH)
+        return projected.reshape(*projected.shape[:2], heads, self.head_width)
 
     def _is_sliding(self, layer: jax.Array | None) -> jax.Array | bool:
         """Whether this layer has a window. It is traced only if the layers differ."""
@@ -139,6 +170,7 @@ class MLP(nnx.Module):
         self.down = Projection("down", mlp_width, config.width, config, rngs, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        x = _with_all_tokens(x)
         activation = jax.nn.silu if self.kind == "swiglu" else jax.nn.gelu
         hidden = activation(self.up(x)) if self.kind == "gelu" else activation(self.gate(x)) * self.up(x)
         return self.down(constrain(hidden, Dim.ROWS, Dim.LENGTH, Dim.HIDDEN))

@@ -11,8 +11,8 @@ from zerojax.engine import Loss, Pipeline, Unit
 from zerojax.errors import ConfigError
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.kernels.cross_entropy import cross_entropy
+from zerojax.kernels.lookup import look_up
 from zerojax.models.layers import INITIALIZER, MLP, Attention, KeysAndValues, Projection, make_norm
-from zerojax.sharding import gather
 
 
 class Block(nnx.Module):
@@ -70,9 +70,10 @@ class Llama(nnx.Module):
         if self.config.family.scales_embedding:
             embedded *= self.config.width**0.5
         if self.config.spelled_out().max_positions:
-            table = gather(self.position_embed.embedding[...])
+            table = self.position_embed.embedding[...]
             # Only the padding in `generate` can lie beyond the table.
-            embedded += jnp.take(table, _positions(unit, embedded.shape[1]), axis=0, mode="clip")
+            positions = jnp.minimum(_positions(unit, embedded.shape[1]), len(table) - 1)
+            embedded += look_up(table, jnp.broadcast_to(positions, embedded.shape[:2]))
         return embedded
 
     def head(self) -> jax.Array:
@@ -97,7 +98,7 @@ def _positions(unit: Unit, length: int) -> jax.Array:
 
 def _embed(model: Llama, unit: Unit) -> jax.Array:
     check_length(model.config, unit.whole["tokens"].shape[1], "a row of tokens", "shorten the rows")
-    return model.first_input(jnp.take(gather(model.embed.embedding[...]), unit.batch["tokens"], axis=0), unit)
+    return model.first_input(look_up(model.embed.embedding[...], unit.batch["tokens"]), unit)
 
 
 def _logits(model: Llama, x: jax.Array, unit: Unit) -> jax.Array:

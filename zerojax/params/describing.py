@@ -8,7 +8,7 @@ from typing import Any
 from flax import nnx
 
 from zerojax.params import equinox
-from zerojax.params.spec import Matrix, MatrixForm, ParamInfo
+from zerojax.params.spec import Matrix, MatrixForm, ParamInfo, Split
 from zerojax.sharding.axes import Dim
 from zerojax.trees import leaf_paths
 
@@ -35,7 +35,11 @@ def describe(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Par
         dims = parameters[name].dims
         if len(dims) >= 2 and any(isinstance(layer, nnx.Embed) for _, layer, _ in same):
             dims = (*dims[:-2], Dim.VOCABULARY, None)
-        parameters[name] = ParamInfo((name, *(path for path in paths if path != name)), shapes[name], dims, form)
+        splits = (getattr(layer, "tensor_splits", {}).get(keys[-1]) for keys, layer, _ in same)
+        if split := next((each for each in splits if isinstance(each, Split)), None):
+            dims = tuple(split.meaning if dim == len(dims) + split.dim else None for dim in range(len(dims)))
+        aliases = (path for path in paths if path != name)
+        parameters[name] = ParamInfo((name, *aliases), shapes[name], dims, form, units=split.units if split else None)
     return parameters
 
 

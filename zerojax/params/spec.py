@@ -30,6 +30,14 @@ class Matrix(NamedTuple):
 MatrixForm = Matrix | Literal["no matrix", "unknown"]
 
 
+class Split(NamedTuple):
+    """How a layer asks for one of its parameters to be split by tensor parallelism."""
+
+    dim: int  # from the end, as `nnx.vmap` adds dims in front
+    meaning: Dim
+    units: tuple[int, str] | None = None  # how many whole things that dim holds, and the key that sets this
+
+
 @dataclasses.dataclass(frozen=True)
 class ParamInfo:
     """What the model says of a parameter, before any config is applied."""
@@ -38,6 +46,7 @@ class ParamInfo:
     shape: tuple[int, ...]
     dims: Dims
     form: MatrixForm  # how the layer that owns it multiplies by it
+    units: tuple[int, str] | None = dataclasses.field(default=None, kw_only=True)  # as in `Split`
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,8 +22,7 @@ from zerojax.loops import loop, run_if
 from zerojax.loss import LossSums
 from zerojax.metrics import combine, neutral
 from zerojax.pipeline.schedules import IDLE, Schedule, layers_per_stage
-from zerojax.sharding.axes import Dim
-from zerojax.sharding.hints import constrain, shard_rows
+from zerojax.sharding.hints import constrain, shard_tokens, token_dims
 from zerojax.trees import Arrays, PyTree
 
 
@@ -92,7 +91,7 @@ class Stage(NamedTuple):
             if schedule.has_backward:
                 carry = self._backward(carry, *row[1])
             x, dx = jax.lax.optimization_barrier((carry.x, carry.dx))
-            return carry._replace(x=shard_rows(shift(x, 1)), dx=shard_rows(shift(dx, -1))), None
+            return carry._replace(x=shard_tokens(shift(x, 1)), dx=shard_tokens(shift(dx, -1))), None
 
         def zero_grads(weights: Arrays, specs: Mapping[str, PartitionSpec]) -> Arrays:
             return _sharded(_zeros({path: weights[path] for path in specs}, dtype=accumulators.dtype), specs)
@@ -141,7 +140,7 @@ class Stage(NamedTuple):
 
             _, pull_back, own = jax.vjp(total, {path: outer[path] for path in d_outer}, x, has_aux=True)
             grads, dx = pull_back(self.factor)
-            return combine(sums, own), self._accumulate_outer(d_outer, grads), _put(d_outputs, shard_rows(dx), slot)
+            return combine(sums, own), self._accumulate_outer(d_outer, grads), _put(d_outputs, shard_tokens(dx), slot)
 
         sums, d_outer, d_outputs = self._on_stage(
             self.schedule.stages - 1, unit, finish, (self.outer, x, unit), (carry.sums, carry.d_outer, carry.d_outputs)
@@ -171,7 +170,7 @@ class Stage(NamedTuple):
             d_kept = jax.tree.map(lambda d, like: d.astype(like.dtype), _get(later, chunk), kept)
             grads, dx, d_earlier = pull_back((dx, d_kept, self.factor))
             d_past = _put(d_past, _add(later, d_earlier), index)
-            return shard_rows(dx), d_past, self._accumulate_layer(d_stacked, grads, index)
+            return shard_tokens(dx), d_past, self._accumulate_layer(d_stacked, grads, index)
 
         dx, d_past, d_stacked = self._over_layers(unit, layer, (dx, carry.d_past, carry.d_stacked))
 
@@ -234,8 +233,7 @@ def _zeros(like: PyTree, *leading: int, dtype: Any = None) -> PyTree:
 
 
 def _zero_activations(like: PyTree, *leading: int) -> PyTree:
-    dims = [*[None] * len(leading), Dim.ROWS]
-    return jax.tree.map(lambda zeros: constrain(zeros, *dims[: zeros.ndim]), _zeros(like, *leading))
+    return jax.tree.map(lambda x: constrain(_zeros(x, *leading), *[None] * len(leading), *token_dims(x.shape)), like)
 
 
 def _sharded(arrays: Arrays, specs: Mapping[str, PartitionSpec]) -> Arrays:

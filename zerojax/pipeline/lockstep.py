@@ -14,10 +14,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 from jax.sharding import AbstractMesh, Mesh
 
 from zerojax.hlo import Instruction, instructions
-from zerojax.sharding.axes import PIPELINE
+from zerojax.sharding.axes import CONTEXT, PIPELINE, TENSOR, axis_size
 from zerojax.trees import PyTree
 
 STAGES_SCOPE = "pipeline_stages"
@@ -34,6 +35,30 @@ _log = logging.getLogger("zerojax")
 def can_deadlock(mesh: Mesh | AbstractMesh) -> bool:
     """Whether there are several stages, each of several devices."""
     return 1 < mesh.shape[PIPELINE] < mesh.size
+
+
+def may_abort_partitioner(jaxpr: Any) -> bool:
+    """Whether these parts index an array with an array, on a mesh with a tensor or context axis.
+
+    Under a manual pipeline axis, XLA's partitioner can fail a check on such a gather or scatter if its operands are
+    sharded over different axes, which ends the process. In lock-step no axis is manual.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+
+    def has_indexing(jaxpr: Any) -> bool:
+        return any(
+            (eqn.primitive.name.startswith(("gather", "scatter")) and eqn.invars[1].aval.ndim > 1)
+            or (eqn.primitive.name != "shard_map" and any(map(has_indexing, core.jaxprs_in_params(eqn.params))))
+            for eqn in jaxpr.eqns
+        )
+
+    inner_axes = [axis for axis, size in mesh.shape.items() if size > 1 and axis != PIPELINE]
+    return (
+        mesh.shape[PIPELINE] > 1
+        and axis_size(mesh, CONTEXT, TENSOR) > 1
+        and len(inner_axes) > 1
+        and has_indexing(jaxpr)
+    )
 
 
 def needs_lockstep(hlo: str, mesh: Mesh | AbstractMesh) -> bool:

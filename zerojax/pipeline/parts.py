@@ -14,7 +14,8 @@ from zerojax.errors import ConfigError, format_list
 from zerojax.loss import LossSums, checked_metrics, checked_scalar
 from zerojax.metrics import to_arrays
 from zerojax.pipeline.stack import LayerStack
-from zerojax.sharding import gather, shard_rows
+from zerojax.sharding.axes import Dims
+from zerojax.sharding.hints import constrain, shard_tokens
 from zerojax.shared import rows_in, unwrapped
 from zerojax.trees import Arrays, PyTree
 
@@ -82,12 +83,13 @@ class Parts:
 class BoundParts:
     """The parts as functions of weights by path, with their results checked.
 
-    This is all that ZeRO adds to them, with stages or without: a block gathers its layer's weights, and activations
-    stay sharded by rows.
+    This is all that the layout adds to them, with stages or without: a block gathers its layer's weights over the ZeRO
+    group, and activations stay sharded by rows and positions.
     """
 
     parts: Parts
     stack: LayerStack
+    dims: Mapping[str, Dims]  # of each parameter
     model_state: Arrays
     evaluating: bool = False
 
@@ -101,22 +103,23 @@ class BoundParts:
                 f"Pipeline's before should return floating-point arrays, but returns {_describe(x)}; "
                 "write a number as jnp.zeros(()), and let the blocks take masks and ids from unit.batch"
             )
-        return shard_rows(x)
+        return shard_tokens(x)
 
     def block(self, weights: Arrays, x: PyTree, unit: Unit) -> tuple[PyTree, PyTree, LossSums | None]:
         """The output of `unit.layer`, what it keeps if the sequence is cut, and its sums if it returns any."""
         assert unit.layer is not None
+        gathered = {path: constrain(weight, *self.dims[path][1:]) for path, weight in weights.items()}
         result, sums = _split_off_sums(
-            self._call(self.parts.block, gather(weights), unit, _FIRST_BLOCK + unit.layer, x), rows_in(unit.whole)
+            self._call(self.parts.block, gathered, unit, _FIRST_BLOCK + unit.layer, x), rows_in(unit.whole)
         )
         if self.parts.keeps and not (isinstance(result, tuple) and len(result) == 2):
             raise ConfigError(f"a Pipeline with keeps needs a block that returns (x, kept); got {_describe(result)}")
         y, kept = result if self.parts.keeps else (result, None)
         _check_like(y, x, "what it is given")
         if unit.past is None:
-            return shard_rows(y), None, sums
+            return shard_tokens(y), None, sums
         _check_like(kept, jax.tree.map(lambda past: past[0], unit.past), "what keeps declares")
-        return shard_rows(y), kept, sums
+        return shard_tokens(y), kept, sums
 
     def keeps(self, weights: Arrays, x: PyTree, unit: Unit) -> PyTree:
         keeps = self.parts.keeps

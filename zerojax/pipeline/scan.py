@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from zerojax.params.adapters import split
 from zerojax.pipeline.parts import BoundParts, Parts, Unit
 from zerojax.pipeline.remat import layer_input, remat_policy
 from zerojax.pipeline.stack import LayerStack
+from zerojax.sharding.axes import Dims
 from zerojax.trees import Arrays, PyTree
 
 
@@ -24,6 +26,7 @@ def scan_layers(
     key: jax.Array,
     *,
     remat: str,
+    dims: Mapping[str, Dims] | None = None,
     offload: bool = False,
     frozen_layers: int = 0,
     read_layer: LayerReader | None = None,
@@ -31,6 +34,7 @@ def scan_layers(
     """What `parts.after` returns, and the blocks' sums if they return any.
 
     Args:
+        dims: the meanings of each parameter's dims, if they are not those that the model gives.
         offload: whether each layer's input waits for the backward pass in host memory.
         frozen_layers: how many of the first layers need no gradient. If what comes before them is frozen too, the
             backward pass stops short of them.
@@ -39,7 +43,8 @@ def scan_layers(
     adapter, arrays = split(model)
     stack = LayerStack.of(parts.layers, adapter, arrays.params)
     outer, stacked = stack.divide(arrays.params)
-    bound, unit = BoundParts(parts, stack, arrays.state), Unit(batch, batch, key)
+    dims = dims or {path: info.dims for path, info in adapter.parameters.items()}
+    bound, unit = BoundParts(parts, stack, dims, arrays.state), Unit(batch, batch, key)
 
     @functools.partial(jax.checkpoint, policy=remat_policy(remat, offload), prevent_cse=False)
     def layer(x: PyTree, inputs: tuple[Arrays, jax.Array]) -> tuple[PyTree, LossSums | None]:

@@ -20,7 +20,7 @@ from zerojax.loss import LossSums, to_sums
 from zerojax.metrics import combine_stacked
 from zerojax.params.spec import ParamSpecs, trained
 from zerojax.pipeline.executor import Accumulators, ResultShapes, Stage, Work
-from zerojax.pipeline.lockstep import STAGES_SCOPE
+from zerojax.pipeline.lockstep import STAGES_SCOPE, may_abort_partitioner
 from zerojax.pipeline.parts import BoundParts, add_block_sums
 from zerojax.pipeline.schedules import Schedule, layers_per_stage
 from zerojax.pipeline.units import make_unit, spread_per_row
@@ -73,7 +73,9 @@ def run_stages(
     outer_specs, stacked_specs = stack.divide({path: p.without(PIPELINE).sharding.spec for path, p in summed.items()})
     accumulators = Accumulators(outer_specs, stacked_specs, grad_dtype)
     # Traced outside the stages, so that a part cannot name the pipeline axis and wait there for an idle stage.
-    shapes = jax.eval_shape(functools.partial(_result_shapes, bound, schedule.chunks), shared, stacked)
+    each_part = functools.partial(_result_shapes, bound, schedule.chunks)
+    jaxpr, shapes = jax.make_jaxpr(each_part, return_shape=True)(shared, stacked)
+    lockstep = lockstep or may_abort_partitioner(jaxpr.jaxpr)
 
     def on_a_stage(own: tuple[jax.Array, Arrays], shared: _Shared) -> PyTree:
         index, layers = own
@@ -111,7 +113,7 @@ def _work(bound: BoundParts, chunks: int, shared: _Shared) -> Work:
 
 
 def _result_shapes(bound: BoundParts, chunks: int, shared: _Shared, stacked: Arrays) -> ResultShapes:
-    """Runs each part once, for `jax.eval_shape`."""
+    """Runs each part once, to be traced."""
     work, first, layer = _work(bound, chunks, shared), jnp.int32(0), jax.tree.map(lambda leaf: leaf[0, 0], stacked)
     x, kept = work.before(shared.outer, first), None
     if chunks > 1:

@@ -4,20 +4,29 @@ An "axis" always belongs to the mesh, and a "dim" to an array.
 """
 
 import enum
+import math
 from collections.abc import Mapping
 
-from jax.sharding import PartitionSpec
+import jax
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 REPLICA = "replica"
 PIPELINE = "pipeline"
-DATA = "data"  # the ZeRO group
+DATA = "data"
+# A mesh has the next two only if they are longer than 1.
+CONTEXT = "context"
+TENSOR = "tensor"
+
+ZERO_AXES = (DATA, CONTEXT)
+"""The ZeRO group: devices that need the same weights for different tokens."""
 
 
 class Dim(enum.Enum):
     """What a dim of a parameter or an activation means."""
 
     ROWS = enum.auto()
-    LENGTH = enum.auto()
+    LENGTH = enum.auto()  # the positions of a row, within a layer
+    TOKENS = enum.auto()  # the same between layers, where no other dim is split
     LAYERS = enum.auto()
     HEADS = enum.auto()
     HIDDEN = enum.auto()  # the inner width of an MLP
@@ -29,11 +38,12 @@ Dims = tuple[Dim | None, ...]
 
 MESH_AXES: Mapping[Dim | None, tuple[str, ...]] = {
     Dim.ROWS: (REPLICA, DATA),
-    Dim.LENGTH: (),
+    Dim.LENGTH: (CONTEXT,),
+    Dim.TOKENS: (CONTEXT, TENSOR),
     Dim.LAYERS: (PIPELINE,),
-    Dim.HEADS: (),
-    Dim.HIDDEN: (),
-    Dim.VOCABULARY: (),
+    Dim.HEADS: (TENSOR,),
+    Dim.HIDDEN: (TENSOR,),
+    Dim.VOCABULARY: (TENSOR,),
     None: (),
 }
 """ZeRO is not in this table: it shards one of a parameter's dims that has no axis here."""
@@ -41,9 +51,19 @@ MESH_AXES: Mapping[Dim | None, tuple[str, ...]] = {
 ROW_AXES = MESH_AXES[Dim.ROWS]
 
 
+def axis_size(mesh: Mesh | AbstractMesh, *axes: str) -> int:
+    """The product of the sizes of `axes`, where one that the mesh lacks has size 1."""
+    return math.prod(mesh.shape.get(axis, 1) for axis in axes)
+
+
+def axes_of(dim: Dim | None, mesh: Mesh | AbstractMesh) -> tuple[str, ...]:
+    """The axes of `mesh` over which a dim with this meaning is sharded."""
+    return tuple(axis for axis in MESH_AXES[dim] if axis in mesh.shape)
+
+
 def partition_spec(*dims: Dim | None) -> PartitionSpec:
-    """The sharding of an array whose first dims have these meanings."""
-    return PartitionSpec(*(MESH_AXES[dim] or None for dim in dims))
+    """On the current mesh, the sharding of an array whose first dims have these meanings."""
+    return PartitionSpec(*(axes_of(dim, jax.sharding.get_abstract_mesh()) or None for dim in dims))
 
 
 def axes_by_dim(spec: PartitionSpec, ndim: int) -> list[tuple[str, ...]]:

@@ -4,13 +4,14 @@ None of them changes a result, and each does nothing outside an engine's step. T
 stage, where only the pipeline axis is manual.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 from jax.sharding import PartitionSpec
 
-from zerojax.sharding.axes import DATA, ROW_AXES, Dim, partition_spec
+from zerojax.sharding.axes import ROW_AXES, ZERO_AXES, Dim, Dims, axes_of, axis_size, partition_spec
 from zerojax.sharding.mesh import row_shards
 
 T = TypeVar("T")
@@ -38,7 +39,32 @@ def shard_rows(activations: T) -> T:
     Args:
         activations: a pytree of arrays with rows first. Scalars are left alone.
     """
-    return jax.tree.map(lambda x: constrain(x, Dim.ROWS) if x.ndim else x, activations)
+    return jax.tree.map(lambda x: constrain_rows(x, 0) if x.ndim else x, activations)
+
+
+def constrain_rows(array: jax.Array, dim: int) -> jax.Array:
+    """Shards `dim` as rows. XLA may split the other dims over the context and tensor axes."""
+    if shard_count(Dim.TOKENS) == 1:
+        return constrain(array, *[None] * dim, Dim.ROWS)
+    spec = [ROW_AXES if index == dim else PartitionSpec.UNCONSTRAINED for index in range(array.ndim)]
+    return jax.lax.with_sharding_constraint(array, PartitionSpec(*spec))
+
+
+def shard_tokens(activations: T) -> T:
+    """Shards what passes between layers: by rows, and arrays of [rows, length, ...] also by their positions."""
+    return jax.tree.map(lambda x: constrain(x, *token_dims(x.shape)) if x.ndim else x, activations)
+
+
+def token_dims(shape: tuple[int, ...]) -> tuple[Dim, ...]:
+    """The dims by which `shard_tokens` shards an array. Positions are never split unevenly."""
+    splits = (dim for dim in (Dim.TOKENS, Dim.LENGTH) if len(shape) > 2 and shape[1] % shard_count(dim) == 0)
+    return (Dim.ROWS, *itertools.islice(splits, 1))[: len(shape)]
+
+
+def shard_count(dim: Dim) -> int:
+    """Into how many parts a dim with this meaning is split, which is 1 outside a step."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return axis_size(mesh, *axes_of(dim, mesh)) if _is_in_step() else 1
 
 
 def constrain(tree: T, *dims: Dim | None) -> T:
@@ -52,20 +78,24 @@ def per_shard(function: Callable[..., T], in_specs: Any, out_specs: Any) -> Call
     return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=axes, check_vma=False)
 
 
-def map_rows(function: Callable[..., T], weights: jax.Array, *activations: jax.Array) -> T:
-    """Runs `function(weights, *activations)` on each device's rows, with whole weights.
+def map_shards(function: Callable[..., T], in_dims: Sequence[Dims], out_dims: Dims) -> Callable[..., T]:
+    """`function` on each device's shards of arrays whose first dims have these meanings.
 
-    `function` must treat rows independently and return arrays with rows first. A loop inside it
-    communicates nothing: the weights' gradient is reduced once, after it.
+    The first argument must have rows first. If they do not divide among the devices, and outside a step, the function
+    gets whole arrays. A loop inside it communicates nothing: a weight's gradient is reduced once, after it.
     """
-    if not (_is_in_step() and can_run_per_shard(activations[0])):
-        return function(weights, *activations)
-    rows = partition_spec(Dim.ROWS)
-    return per_shard(function, (PartitionSpec(), *[rows] * len(activations)), rows)(weights, *activations)
+
+    def mapped(*arrays: jax.Array) -> T:
+        if not (_is_in_step() and can_run_per_shard(arrays[0])):
+            return function(*arrays)
+        in_specs = tuple(partition_spec(*dims) for dims in in_dims)
+        return per_shard(function, in_specs, partition_spec(*out_dims))(*arrays)
+
+    return mapped
 
 
 def can_run_per_shard(activations: jax.Array) -> bool:
-    """Whether `map_rows` gives its function one device's arrays. Kernels need that, as XLA cannot partition them."""
+    """Whether `map_shards` gives its function one device's arrays. Kernels need that, as XLA cannot partition them."""
     mesh = jax.sharding.get_abstract_mesh()
     if _is_in_step():
         return len(activations) % row_shards(mesh) == 0
@@ -74,7 +104,7 @@ def can_run_per_shard(activations: jax.Array) -> bool:
 
 def zero_group_size() -> int:
     """The number of devices in a ZeRO group, or 1 outside a step."""
-    return jax.sharding.get_abstract_mesh().shape[DATA] if _is_in_step() else 1
+    return axis_size(jax.sharding.get_abstract_mesh(), *ZERO_AXES) if _is_in_step() else 1
 
 
 def _is_in_step() -> bool:

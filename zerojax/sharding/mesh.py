@@ -1,4 +1,7 @@
-"""The device mesh: `replica` copies of a `pipeline` of stages, each a ZeRO group along `data`."""
+"""The device mesh: `replica` copies of a `pipeline` of stages, each split along `data`, `context` and `tensor`.
+
+The axes are in the order of how much they communicate, and neighbouring devices lie along the last.
+"""
 
 import contextlib
 import math
@@ -12,7 +15,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from zerojax.config.schema import MeshConfig
 from zerojax.errors import ConfigError, divisors
-from zerojax.sharding.axes import DATA, PIPELINE, REPLICA, ROW_AXES
+from zerojax.sharding.axes import CONTEXT, DATA, PIPELINE, REPLICA, ROW_AXES, TENSOR
 
 
 def make_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None, stages: int = 1) -> Mesh:
@@ -27,28 +30,34 @@ def make_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None, s
 
 def abstract_mesh(config: MeshConfig, count: int, stages: int) -> AbstractMesh:
     """The mesh's axes and their sizes for `count` devices."""
+    inner = {axis: size for axis, size in {CONTEXT: config.context, TENSOR: config.tensor}.items() if size > 1}
+    keys = {f"mesh.{axis}": size for axis, size in reversed(inner.items())}
     if config.shards:
-        replicas, left_over = divmod(count, config.shards * stages)
+        replicas, left_over = divmod(count, config.shards * stages * math.prod(inner.values()))
         if left_over or config.replicas not in (1, replicas):
+            given = _product({"mesh.shards": config.shards, **keys, "pipeline.stages": stages})
+            possible = divisors(max(count // stages // math.prod(inner.values()), 1))
             raise ConfigError(
-                f"mesh.shards {config.shards} x pipeline.stages {stages} x mesh.replicas {config.replicas} does not "
-                f"divide the {count} devices; set mesh.shards to one of {divisors(max(count // stages, 1))}, or to null"
+                f"{given} x mesh.replicas {config.replicas} does not divide the {count} devices; set mesh.shards to "
+                f"one of {possible}, or to null"
             )
-        config = MeshConfig(replicas=replicas)
-    if count % config.replicas:
-        raise ConfigError(
-            f"mesh.replicas {config.replicas} does not divide the {count} devices; try one of {divisors(count)}"
-        )
-    each = count // config.replicas
-    if each % stages:
-        held = (
-            f"{count} devices" if config.replicas == 1 else f"{each} devices of each of the {config.replicas} replicas"
-        )
-        raise ConfigError(
-            f"pipeline.stages {stages} does not divide the {held}; try one of {divisors(each)}, or a multiple of "
-            f"{stages * config.replicas} devices (on a CPU, set JAX_NUM_CPU_DEVICES)"
-        )
-    return AbstractMesh((config.replicas, stages, each // stages), (REPLICA, PIPELINE, DATA))
+    else:
+        replicas = config.replicas
+    sizes, left = {"mesh.replicas": replicas, "pipeline.stages": stages, **keys}, count
+    for index, (key, size) in enumerate(sizes.items()):
+        if left % size:
+            others = _product({other: n for other, n in list(sizes.items())[:index] if n > 1})
+            held = f"{left} devices that {others} leaves of {count}" if others else f"{count} devices"
+            raise ConfigError(
+                f"{key} {size} does not divide the {held}; try one of {divisors(left)}, or a multiple of "
+                f"{math.prod(sizes.values())} devices (on a CPU, set JAX_NUM_CPU_DEVICES)"
+            )
+        left //= size
+    return AbstractMesh((replicas, stages, left, *inner.values()), (REPLICA, PIPELINE, DATA, *inner))
+
+
+def _product(sizes: dict[str, int]) -> str:
+    return " x ".join(f"{key} {size}" for key, size in sizes.items())
 
 
 def row_shards(mesh: Mesh | AbstractMesh) -> int:
@@ -64,17 +73,17 @@ def _count_slices(devices: list[jax.Device]) -> int:
 def _within_slices(config: MeshConfig, slices: int, stages: int) -> MeshConfig:
     """Chooses the fewest replicas that keep each ZeRO group inside a slice, unless the config sets the mesh."""
     is_set = config.shards or "replicas" in config.model_fields_set
-    return config if is_set else MeshConfig(replicas=slices // math.gcd(slices, stages))
+    return config if is_set else config.model_copy(update={"replicas": slices // math.gcd(slices, stages)})
 
 
 def _arrange(devices: list[jax.Device], shape: tuple[int, ...]) -> np.ndarray:
     across: list[int] = []  # how many slices each axis spans; the outer axes, which communicate least, go first
     for size in shape:
         across.append(math.gcd(size, _count_slices(devices) // math.prod(across)))
-    if across[-1] > 1:
+    if (spanned := math.prod(across[2:])) > 1:
         warnings.warn(
-            f"each ZeRO group spans {across[-1]} TPU slices, so every layer's weights cross the network between them; "
-            f"unless the model needs that memory, set mesh.replicas to {shape[0] * across[-1]}",
+            f"each ZeRO group spans {spanned} TPU slices, so every layer's weights cross the network between them; "
+            f"unless the model needs that memory, set mesh.replicas to {shape[0] * spanned}",
             stacklevel=2,
         )
     if devices[0].platform == "tpu":
@@ -84,7 +93,7 @@ def _arrange(devices: list[jax.Device], shape: tuple[int, ...]) -> np.ndarray:
             if math.prod(across) > 1:
                 return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
             return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    # Neighbours share a ZeRO group, which communicates most.
+    # The last axes, which communicate most, stay within a host.
     ordered = sorted(devices, key=lambda device: (getattr(device, "slice_index", 0), device.process_index))
     return np.array(ordered).reshape(shape)
 

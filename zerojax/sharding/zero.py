@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from zerojax.config.schema import ZeroConfig
-from zerojax.sharding.axes import DATA, MESH_AXES, PIPELINE, Dim, Dims
+from zerojax.sharding.axes import MESH_AXES, PIPELINE, TENSOR, ZERO_AXES, Dim, Dims, axis_size
 from zerojax.sharding.placement import Placement, round_up
 
 _TOLERABLE_PADDING = 1.05
@@ -39,7 +39,8 @@ def zero_placements(
     """The placements of an array at `config.stage`. docs/zero.md has the table.
 
     Each dim takes the axes that its meaning gives it, and ZeRO shards one of the dims that are left. Under pipeline
-    stages, an array without layers is spread over all the stages too, so that it is stored only once.
+    stages, an array without layers is spread over all the stages too, so that it is stored only once. Likewise,
+    ZeRO also spreads an array that tensor parallelism does not split over the tensor axis.
 
     Args:
         needs_cast: whether the loss reads the array in a narrower dtype than that of the master weights.
@@ -48,7 +49,8 @@ def zero_placements(
     is_large = math.prod(shape) >= max(config.min_shard_size, 2)
     is_offloaded = config.offload_optimizer or config.offload_params
     stage_axes = (PIPELINE,) if is_large and Dim.LAYERS not in dims else ()
-    zero_axes = (DATA,) if is_large and config.stage > 0 else ()
+    is_split = any(TENSOR in MESH_AXES[dim] for dim in dims)
+    zero_axes = (*ZERO_AXES, *[TENSOR] * (not is_split)) if is_large and config.stage > 0 else ()
     # Offload takes an array a few indices of its first dim at a time, and a scan takes a stack one layer at a time.
     # Above rank 2 the first dim may be such a stack even though nothing says so.
     sliced_dims = {0} if is_offloaded or len(shape) > 2 else set()
@@ -87,9 +89,9 @@ def place(
     longer dim, such as a vocabulary, comes before it. `sliced_dims` come last, since each device should hold a part
     of every slice.
     """
-    axes = [tuple(axis for axis in MESH_AXES[dim] if mesh.shape[axis] > 1) for dim in dims]
-    extra = tuple(axis for axis in spread_over if mesh.shape[axis] > 1)
-    free = [index for index, dim in enumerate(dims) if not MESH_AXES[dim]]
+    axes = [tuple(axis for axis in MESH_AXES[dim] if axis_size(mesh, axis) > 1) for dim in dims]
+    extra = tuple(axis for axis in spread_over if axis_size(mesh, axis) > 1)
+    free = [index for index, dim in enumerate(dims) if not axes[index] and dim != Dim.LAYERS]
     shards = math.prod(mesh.shape[axis] for axis in extra)
 
     def cost(index: int) -> tuple[float, bool, float, bool]:

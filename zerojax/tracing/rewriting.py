@@ -19,8 +19,7 @@ from zerojax.config.schema import LayersConfig
 from zerojax.offload.reading import layer_reader, with_grad_sink
 from zerojax.params.spec import ParamSpecs
 from zerojax.pipeline.remat import layer_input, remat_policy
-from zerojax.sharding.axes import Dim
-from zerojax.sharding.hints import constrain, gather
+from zerojax.sharding.hints import constrain_rows, gather
 from zerojax.tracing.autocast import PRODUCTS
 from zerojax.tracing.graph import Evaluator, Graph, Op, Value, sliced_from
 from zerojax.tracing.pieces import Piece, are_the_same
@@ -35,8 +34,8 @@ def shard_by_rows(array: Any, rows: int) -> Any:
     """Shards the dim that holds a microbatch's `rows`, alone or merged with the dims after it."""
     shape = jnp.shape(array)
     if rows > 1 and rows in shape[:2]:
-        return constrain(array, *[None] * shape.index(rows), Dim.ROWS)
-    return constrain(array, Dim.ROWS) if rows > 1 and len(shape) > 1 and shape[0] % rows == 0 else array
+        return constrain_rows(array, shape.index(rows))
+    return constrain_rows(array, 0) if rows > 1 and len(shape) > 1 and shape[0] % rows == 0 else array
 
 
 def keeping_rows_sharded(known: Mapping[Value, Any], rows: int) -> Evaluator:

@@ -40,11 +40,7 @@ _UNSUPPORTED: dict[str, Callable[[Any], bool]] = {
         + _with_prefix("optimizer.params.", "amsgrad maximize dampening eps_inside_sqrt max_grad_norm"),
         _is_true,
     ),
-    **dict.fromkeys(
-        _with_prefix("tensor_parallel.", "autotp_size tp_size tp.tp_size")
-        + _with_prefix("", "sequence_parallel_size expert_parallel.autoep_size expert_parallel.ep_size"),
-        _above_one,
-    ),
+    **dict.fromkeys(_with_prefix("expert_parallel.", "autoep_size ep_size"), _above_one),
     "gradient_allreduce_op": lambda value: value != "mean",
 }
 NO_EFFECT = (
@@ -55,9 +51,7 @@ NO_EFFECT = (
     )
     + _with_prefix("", "flops_profiler comms_logger dump_state log_level disable_python_gc dataloader_drop_last")
     + _with_prefix("", "vocabulary_size seq_parallel_communication_data_type use_data_before_expert_parallelism")
-    + _with_prefix(
-        "", "tensor_parallel sequence_parallel_size expert_parallel hybrid_engine autotuning data_efficiency"
-    )
+    + _with_prefix("", "tensor_parallel expert_parallel hybrid_engine autotuning data_efficiency")
     + _with_prefix(
         "", "checkpoint pipeline communication_data_type data_types.keep_in_fp32_modules optimizer.legacy_fusion"
     )
@@ -85,7 +79,8 @@ BLOCKS = _with_prefix("", "optimizer scheduler fp16 bf16 bfloat16 torch_autocast
 """An unknown key in one of these could change the result, so it is an error."""
 
 TOP_LEVEL = {key.partition(".")[0] for key in (*BLOCKS, *NO_EFFECT, *_UNSUPPORTED)} | {
-    *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"),
+    "sequence_parallel_size",
 }
 
 

@@ -30,7 +30,7 @@ def translate(layers: Sequence[Layer]) -> list[Layer]:
     document = Document([(origin, _modernize(layer)) for origin, layer in layers], priorities)
     leftovers.refuse_unsupported(document)
     document.defaults({"zero.stage": 0, "precision.compute": "float32"})
-    for section in (_translate_batch, _translate_zero, _translate_precision, translate_optimizer):
+    for section in (_translate_batch, _translate_mesh, _translate_zero, _translate_precision, translate_optimizer):
         section(document)
     document.copy("gradient_clipping", "optimizer.clip_norm")
     document.copy("tensorboard.enabled", "report.tensorboard")
@@ -63,6 +63,14 @@ def _translate_batch(document: Document) -> None:
         document.copy(key, native_key)
         if len(given) == 2 and key not in given:
             document.set(min(given, key=document.priority), native_key, UNSET)
+
+
+def _translate_mesh(document: Document) -> None:
+    """DeepSpeed takes both 0 and 1 for an axis that is not used."""
+    sizes = {f"tensor_parallel.{key}": "mesh.tensor" for key in ("tp.tp_size", "tp_size", "autotp_size")}
+    for key, native_key in (sizes | {"sequence_parallel_size": "mesh.context"}).items():
+        if document.number(key, 1) > 1:
+            document.copy(key, native_key)
 
 
 def _translate_zero(document: Document) -> None:

@@ -16,16 +16,22 @@ from zerojax.config.schema.fields import (
 
 
 class MeshConfig(Section):
-    """How the devices are divided into replicas and ZeRO groups."""
+    """How the devices are divided among the kinds of parallelism."""
 
     replicas: Count = 1
     """The devices are divided into this many replicas, each with a full copy of the training state. Within a replica,
-    the devices of one pipeline stage form a [ZeRO group](zero.md) and shard that state among them. If neither `mesh`
-    key is set, a job on [several TPU slices](multi-host.md#tpu-pods) gets enough replicas to keep each group inside a
-    slice."""
+    the devices of one pipeline stage form a [ZeRO group](zero.md) and shard that state among them. If neither this nor
+    `mesh.shards` is set, a job on [several TPU slices](multi-host.md#tpu-pods) gets enough replicas to keep each
+    group inside a slice."""
     shards: Count | None = None
-    """Each ZeRO group has this many devices, and the number of replicas is computed from it. If it is null, the size of
-    a group is computed from `mesh.replicas` instead."""
+    """The mesh's data axis has this many devices, which is the size of a ZeRO group without tensor or context
+    parallelism, and the number of replicas is computed from it. If it is null, the data axis takes the devices that
+    the other axes leave."""
+    tensor: Count = 1
+    """This many devices share each layer's heads, MLP and vocabulary ([tensor parallelism](tensor-parallelism.md))."""
+    context: Count = 1
+    """This many devices share the length of each row ([context parallelism](long-rows.md)). They also shard the
+    training state among them, as part of a ZeRO group."""
 
 
 class ZeroConfig(Section):
