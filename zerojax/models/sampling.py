@@ -69,7 +69,9 @@ def generate(
         )
     stop = [token for token in (stop if isinstance(stop, Collection) else [stop]) if token is not None]
     is_stop, lengths = np.isin(np.arange(vocab_size), stop), np.array([len(row) for row in prompts], np.int32)
-    check_length(model.config, lengths.max() + new_tokens, f"a prompt with {new_tokens} new_tokens", "ask for fewer")
+    check_length(
+        model.config, int(lengths.max()) + new_tokens, f"a prompt with {new_tokens} new_tokens", "ask for fewer"
+    )
     # Padded on the left, all the prompts end together. The shift changes nothing, since rotary positions are relative
     # and learned ones count from the start of a segment.
     tokens = np.stack([np.pad(np.asarray(row, np.int32), (_room(lengths.max()) - len(row), 0)) for row in prompts])
