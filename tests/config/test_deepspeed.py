@@ -191,7 +191,7 @@ def test_two_batch_keys_give_the_third_once_the_mesh_is_known(size, each, steps,
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, "offload_param.device: .* 'nvme'"),
         ({"zero_optimization": {"zenflow": {"topk_ratio": 0.1}}}, "zenflow: zerojax does not have"),
         ({"zero_optimization": {"zero_quantized_weights": True}}, "zero_quantized_weights"),
-        ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel.autotp_size"),
+        ({"expert_parallel": {"autoep_size": 2}}, "expert_parallel.autoep_size"),
         ({"hybrid_engine": {"enabled": True}}, "hybrid_engine"),
         (ds("OneBitAdam", freeze_step=4), "optimizer.type: zerojax does not have 'OneBitAdam'"),
         (ds("Adam", amsgrad=True), "amsgrad"),
@@ -269,3 +269,9 @@ def test_an_optimizers_params_need_its_type_from_some_source(optimizer):
     with pytest.raises(ConfigError, match=r"optimizer.params.lr: is for no optimizer; add optimizer.type"):
         load_config({"optimizer": optimizer})
     assert load_config({"optimizer": optimizer}, "optimizer.name=lion").optimizer.name == "lion"
+
+
+@pytest.mark.parametrize(("size", "expected"), [(4, 4), (0, 1)])
+def test_tensor_and_sequence_parallelism_become_mesh_axes(size, expected):
+    mesh = load_config({"tensor_parallel": {"autotp_size": size}, "sequence_parallel_size": 2}).mesh
+    assert (mesh.tensor, mesh.context) == (expected, 2)

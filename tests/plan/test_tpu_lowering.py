@@ -20,9 +20,10 @@ from zerojax.models import Llama, language_model_loss
 from zerojax.sharding.axes import DATA, PIPELINE, REPLICA, ROW_AXES
 
 
-def tpus(stages=1, shards=1):
+def tpus(stages=1, shards=1, **inner):
     device = AbstractDevice("TPU v6 lite", 1, "tpu")
-    return AbstractMesh((1, stages, shards), (REPLICA, PIPELINE, DATA), (AxisType.Auto,) * 3, abstract_device=device)
+    axes = {REPLICA: 1, PIPELINE: stages, DATA: shards} | {axis: size for axis, size in inner.items() if size > 1}
+    return AbstractMesh((*axes.values(),), (*axes,), (AxisType.Auto,) * len(axes), abstract_device=device)
 
 
 def lowered(mesh, function, *arguments):
@@ -50,10 +51,12 @@ def test_splash_with_a_window_and_for_a_chunk(length, window):
     assert {name.split("_")[2] for name in kernels(text)} == {"fwd", "dq", "dkv"}
 
 
-@pytest.mark.parametrize("settings", [[], ["optimizer.name=muon", *CHUNKS], ["zero.offload_optimizer=true"]], ids=str)
+@pytest.mark.parametrize(
+    "settings", [[], ["optimizer.name=muon", *CHUNKS], ["zero.offload_optimizer=true", "mesh.tensor=2"]], ids=str
+)
 def test_a_whole_step(settings):
     config = config_of(*settings)
-    mesh = tpus(config.pipeline.stages, 2)
+    mesh = tpus(config.pipeline.stages, 2, context=config.mesh.context, tensor=config.mesh.tensor)
     program, _ = prepare(lambda: Llama(config.model, nnx.Rngs(0)), language_model_loss, config, mesh=mesh)
     rows = jax.ShapeDtypeStruct((4, LENGTH), jnp.int32, sharding=NamedSharding(mesh, PartitionSpec(ROW_AXES)))
     batch = dict.fromkeys(("tokens", "targets", "segments"), rows)
