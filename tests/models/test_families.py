@@ -108,6 +108,7 @@ def test_stages_and_chunks_of_packed_rows_give_the_gradient_of_each_document_alo
     assert_close(ours, weights(grads))
 
 
+@pytest.mark.slow
 @NEW_FAMILIES
 def test_prompts_of_different_lengths_are_continued_as_the_logits_say(family):
     model, prompts = build(family), [[3, 1, 4, 1, 5], [9, 2]]

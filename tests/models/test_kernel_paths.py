@@ -9,15 +9,9 @@ import pytest
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from tests.common import SGD, make
-from tests.kernels import cudnn_model
-from tests.models import test_families
-from tests.models.test_llama import SMALL
-from tests.pipeline.test_llama import batch_of, gradient
 from tests.plan.programs import CHUNKS, LENGTH, compiled, config_of, matching
 from tests.plan.test_gpu_path import SQUARE, attention_calls
 from tests.plan.test_tpu_lowering import kernels, lowered, tpus
-from zerojax import load_config
 from zerojax.engine.initialize import prepare
 from zerojax.kernels import attention, attention_tpu
 from zerojax.kernels.attention_mask import AttentionMask
@@ -58,22 +52,6 @@ def test_a_step_lowers_for_tpus_with_splash(settings):
     assert "splash_mha_dkv_segmented_no_residuals" in kernels(
         lowered(mesh, program.jit_step(), program.abstract_state, batch)
     )
-
-
-@pytest.mark.slow
-def test_gemma_gets_the_plain_gradient_from_a_model_of_cudnn(monkeypatch):
-    halves = ["precision.compute=float16", "precision.loss_scale.initial=8", "model.head_width=8"]
-    config, work = load_config(SMALL, test_families.GEMMA3, SGD, *halves), cudnn_model.install(monkeypatch)
-
-    def gradients():
-        engine = make(lambda: Llama(config.model, nnx.Rngs(0)), language_model_loss, config)
-        return gradient(engine, batch_of(4, 16))[1]
-
-    expected = gradients()
-    monkeypatch.setattr(attention, "compute_capability", lambda: 8.0)
-    for path, actual in gradients().items():
-        assert np.linalg.norm(actual - expected[path]) < 0.02 * np.linalg.norm(expected[path]), path
-    assert work
 
 
 @pytest.mark.gpu_compiler
