@@ -151,7 +151,7 @@ def test_token_files_are_read_where_they_lie_with_their_documents(tmp_path):
         ("a.json", b'[\n{"text": "a"},\n{"text": "b"}\n', r"line 4: not valid JSON \(the array is not closed"),
         ("a.json", b'[\n{"text": "a"},\n{"text":\n b}]', r"line 4: not valid JSON"),
         ("a.jsonl", b'{"messages": "[{"}', r"line 1: 'messages' should be a list"),
-        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd\0", "a Zstandard file"),
+        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd\0", r"cannot read .*a.jsonl.zst"),
         ("a.bin", np.pad(np.int32([20240520, 1, 9]), (0, 257)).tobytes(), "header gives 9 tokens.* it has 1,040"),
         ("a.bin", np.pad(np.int32([20240520, 1, 7]), (0, 257)).tobytes(), "header gives 7 tokens"),
         ("a.jsonl", b'{"body": "a"}', r"line 1: .* this has 'body'; set data.text_field"),

@@ -1,10 +1,12 @@
-"""Shuffled batches of next-token examples. The batch of a step depends only on the seed and the sizes."""
+"""Shuffled batches of next-token examples. The batch of a step depends only on the seed, sizes and weights."""
 
 from collections.abc import Iterator
 from typing import Any, Protocol
 
 import grain
 import numpy as np
+
+from zerojax.data.mixture import Mixture
 
 _PREFETCH = 4  # batches
 # Grain divides lengths as floats, so its own infinite length overflows when a batch has one row.
@@ -25,7 +27,7 @@ class RowSource(Protocol):
 def batches(
     source: RowSource, *, rows: int, seed: int, first_row: int, local_rows: np.ndarray
 ) -> grain.DatasetIterator:
-    """Returns an endless, prefetched stream of batches. Each epoch visits every row once, in a new order.
+    """Returns an endless, prefetched stream of batches, whose rows come in `row_order`.
 
     Args:
         first_row: how many rows of the stream were consumed already.
@@ -37,8 +39,20 @@ def batches(
 
 
 def row_order(source: RowSource, seed: int) -> grain.MapDataset:
-    """Returns the endless sequence of the indices that training visits."""
-    return grain.MapDataset.range(source.size).shuffle(seed).repeat()
+    """Returns the endless sequence of the indices that training visits.
+
+    Each epoch visits every row once, in a new order. In a mixture, each source goes through epochs of its own.
+    """
+    if not isinstance(source, Mixture):
+        return grain.MapDataset.range(source.size).shuffle(seed).repeat()
+    seeds = np.random.SeedSequence(seed).generate_state(len(source.sources)).tolist()
+    orders = list(map(row_order, source.sources, seeds))
+
+    def index_at(position: int) -> int:
+        number, drawn = source.draw(position)
+        return source.first_rows[number] + orders[number][drawn]
+
+    return grain.MapDataset.range(_STREAM_LENGTH).map(index_at)
 
 
 def one_pass(source: RowSource, *, rows: int, local_rows: np.ndarray) -> Iterator[Any]:

@@ -14,6 +14,7 @@ from typing import Any
 
 import filelock
 
+from zerojax.data.remote import DataFile, RemoteFile
 from zerojax.errors import ConfigError
 
 _DIGEST = re.compile("[0-9a-f]{24}")
@@ -91,8 +92,10 @@ def write_facts(folder: Path, facts: dict[str, Any]) -> None:
     (folder / "facts.json").write_text(json.dumps(facts | {"sizes": sizes}))
 
 
-def stamp(path: Path) -> list[Any]:
+def stamp(path: DataFile) -> list[Any]:
     """Values that change whenever the file does, even if its modification time is set back."""
+    if isinstance(path, RemoteFile):
+        return [path, path.size, path.version]
     status = path.stat()
     return [path, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 

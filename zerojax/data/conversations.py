@@ -1,5 +1,6 @@
 """Reads the forms in which data sets store a conversation: messages, ShareGPT's, Alpaca's and lists of prompts."""
 
+import itertools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -13,6 +14,11 @@ Note = Callable[[str], None]  # reports a fault of the current record
 MESSAGE_FIELDS = ("messages", "conversations", "conversation")
 _INSTRUCTION_FIELDS = ("instruction", "prompt", "question", "query")
 _REPLY_FIELDS = ("output", "response", "answer", "completion")
+FORMS = [*((field,) for field in MESSAGE_FIELDS), *itertools.product(_INSTRUCTION_FIELDS, _REPLY_FIELDS)]
+OPTIONAL_FIELDS = (
+    *("input", "context", "history", "system", "system_prompt"),
+    *("tools", "functions", "documents", "chat_template_kwargs"),
+)
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model"), "assistant"),

@@ -18,23 +18,25 @@ from zerojax.data.cache import cached, read_facts, stamp, write_facts
 from zerojax.data.documents import DocumentReader
 from zerojax.data.notes import Notes
 from zerojax.data.parts import CachedText, Part, Summary, Tokenized, blocks, summarize, write_spans
+from zerojax.data.remote import DataFile, RemoteFile, size_of
 from zerojax.data.token_files import TokenFile
 from zerojax.errors import ConfigError
 
-_CACHE_VERSION = 3  # increase this when the same files would give other tokens
+_CACHE_VERSION = 4  # increase this when the same files would give other tokens
 
 
 class Corpus(NamedTuple):
     name: str
     parts: list[Part]
     checksums: list[str]  # of each part
-    files: dict[Path, str]  # the checksum of each file's tokens
+    files: dict[DataFile, str]  # the checksum of each file's tokens
     has_boundaries: bool = False  # whether a part can contain several documents
     has_prompts: bool = False  # whether the loss leaves out some tokens
     has_chats: bool = False
     stop_tokens: Sequence[int] = ()  # those that end the assistant's turn in its chats
     notes: Sequence[str] = ()  # what was left out of it
     cache: Path | None = None  # the folder with the tokens of its text
+    shares: Sequence[str] = ()  # in a mixture, each source's fraction of the rows
 
     @property
     def tokens(self) -> int:
@@ -42,7 +44,7 @@ class Corpus(NamedTuple):
 
 
 def read_corpus(
-    name: str, identity: Any, found: Sequence[Path], config: DataConfig, reader: DocumentReader, vocab_size: int
+    name: str, identity: Any, found: Sequence[DataFile], config: DataConfig, reader: DocumentReader, vocab_size: int
 ) -> Corpus:
     """Opens the files `found`.
 
@@ -53,11 +55,8 @@ def read_corpus(
     tokenizer = reader.tokenizer
     dtype = np.min_scalar_type(tokenizer.size - 1)
     text_files = [path for path in found if files.suffix(path) not in files.TOKEN_SUFFIXES]
-    token_files = [
-        TokenFile.open(path, config, vocab_size, tokenizer)
-        for path in found
-        if files.suffix(path) in files.TOKEN_SUFFIXES
-    ]
+    token_paths = [path for path in found if files.suffix(path) in files.TOKEN_SUFFIXES]
+    token_files = [TokenFile.open(_on_disk(path, config), config, vocab_size, tokenizer) for path in token_paths]
     folder = cached(
         config.cache_dir,
         [identity, tokenizer.fingerprint, reader.template, reader.tool_template, config.text_field],
@@ -75,12 +74,12 @@ def read_corpus(
     parts: list[Part] = [CachedText(folder, dtype)] if facts["sizes"]["tokens"] else []
     checksums = [text_summary.checksum] * len(parts)
     by_file = dict(zip(text_files, facts["checksums"], strict=True))
-    for file, summary in zip(token_files, summaries, strict=True):
-        _check_ids(str(file.path), summary, vocab_size)
-        by_file[file.path] = summary.checksum + "".join(f"x{width}" for width in file.shape[1:])
+    for path, file, summary in zip(token_paths, token_files, summaries, strict=True):
+        _check_ids(str(path), summary, vocab_size)
+        by_file[path] = summary.checksum + "".join(f"x{width}" for width in file.shape[1:])
         if len(file) > 1:
             parts.append(file)
-            checksums.append(by_file[file.path])
+            checksums.append(by_file[path])
     return Corpus(
         name,
         parts,
@@ -95,10 +94,26 @@ def read_corpus(
     )
 
 
-def _build(folder: Path, text_files: list[Path], reader: DocumentReader, dtype: np.dtype) -> None:
+def _on_disk(path: DataFile, config: DataConfig) -> Path:
+    """A token file is read a row at a time, so one in a bucket is first copied into the cache."""
+    if not isinstance(path, RemoteFile):
+        return path
+
+    def download(draft: Path) -> None:
+        with _progress(f"downloading {path.name}", path.size) as advance, (draft / path.name).open("wb") as copy:
+            for block in files.read_bytes(path):
+                advance(copy.write(block))
+        write_facts(draft, {})
+
+    folder = cached(config.cache_dir, ["download", path], stamp(path), download)
+    read_facts(folder)
+    return folder / path.name
+
+
+def _build(folder: Path, text_files: list[DataFile], reader: DocumentReader, dtype: np.dtype) -> None:
     notes = Notes()
     with (
-        _progress("tokenising", sum(path.stat().st_size for path in text_files)) as advance,
+        _progress("tokenising", sum(map(size_of, text_files))) as advance,
         (folder / "tokens").open("wb") as tokens,
         (folder / "flags").open("wb") as flags,
     ):

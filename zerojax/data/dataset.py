@@ -1,32 +1,47 @@
 """Splits a run's data into training rows and held-out rows."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from zerojax.config.schema import DataConfig, EvalConfig
+from zerojax.data import remote
 from zerojax.data.corpus import Corpus, python_documentation, read_corpus
 from zerojax.data.documents import DocumentReader
 from zerojax.data.finding import file_key, find_files
 from zerojax.data.identity import DataIdentity
+from zerojax.data.mixture import Mixture
+from zerojax.data.remote import DataFile
 from zerojax.data.rows import Rows, Subset, hold_out
 from zerojax.data.tokenizer import Tokenizer
 from zerojax.errors import ConfigError
 
 
 class Dataset(NamedTuple):
-    training: Subset
-    held_out: Subset  # empty if evaluation is off
+    training: Subset | Mixture
+    held_out: Subset | Mixture  # empty if evaluation is off
     reader: DocumentReader
 
     @property
     def identity(self) -> DataIdentity:
-        return DataIdentity(self.training.rows.corpus)
+        return DataIdentity(self.training.corpus)
 
     @property
     def fingerprint(self) -> str:
         return self.identity.fingerprint
+
+    @property
+    def amount(self) -> str:
+        """The number of tokens, and in a mixture each source's share and training rows, for the log."""
+        tokens = f"{self.training.corpus.tokens:,} tokens"
+        if not isinstance(self.training, Mixture):
+            return tokens
+        sources = (
+            f"{float(100 * share):.3g}% from the {source.size:,} rows of {source.corpus.name.split(' ', 1)[1]}"
+            for source, share in zip(self.training.sources, self.training.shares, strict=True)
+        )
+        return f"{tokens} ({', '.join(sources)})"
 
 
 def open_dataset(
@@ -42,34 +57,75 @@ def open_dataset(
     written = [Path(folder) for folder in (*outputs, config.cache_dir) if folder]
     held_files = find_files(evaluation.path, "eval.path", written) if evaluation.path else []
 
-    def read(key: str, paths: str | Sequence[str], found: list[Path]) -> Corpus:
-        listed = [paths] if isinstance(paths, str) else paths
-        identity = [key, [Path(path).expanduser().absolute() for path in listed], held_files]
-        return read_corpus(f"{key} {', '.join(listed)}", identity, found, config, reader, vocab_size)
+    def read(key: str, paths: Sequence[str], found: list[DataFile]) -> Corpus:
+        places = [path if path.startswith(remote.PREFIX) else Path(path).expanduser().absolute() for path in paths]
+        return read_corpus(f"{key} {', '.join(paths)}", [key, places, held_files], found, config, reader, vocab_size)
 
     if config.path is None:
-        corpus = python_documentation(reader, vocab_size)
+        corpora = [python_documentation(reader, vocab_size)]
     else:
-        held = set(map(file_key, held_files))
-        found = [path for path in find_files(config.path, "data.path", written) if file_key(path) not in held]
+        groups = [[path] for path in _listed(config.path)] if config.weights else [_listed(config.path)]
+        corpora = [read("data.path", *source) for source in _find_sources(groups, held_files, written)]
+    sources = [_whole_rows(corpus, length) for corpus in corpora]
+
+    def mixed(subsets: Sequence[Subset]) -> Subset | Mixture:
+        return Mixture(subsets, config.weights) if config.weights and len(subsets) > 1 else subsets[0]
+
+    if evaluation.every and evaluation.path:
+        others = Rows(read("eval.path", _listed(evaluation.path), held_files), length)
+        return Dataset(mixed([Subset(rows, len(rows)) for rows in sources]), Subset(others, len(others)), reader)
+    training, held_out = zip(*map(hold_out, sources, _held_out_counts(sources, evaluation)), strict=True)
+    return Dataset(mixed(training), mixed(held_out), reader)
+
+
+def _listed(paths: str | Sequence[str]) -> Sequence[str]:
+    return [paths] if isinstance(paths, str) else paths
+
+
+def _find_sources(
+    groups: Sequence[Sequence[str]], held_files: Sequence[DataFile], written: Sequence[Path]
+) -> list[tuple[Sequence[str], list[DataFile]]]:
+    """Returns each source's paths with the files that it trains on."""
+    held, sources = set(map(file_key, held_files)), []
+    owners: dict[Hashable, int] = {}
+    for number, paths in enumerate(groups):
+        found = [file for file in find_files(paths, "data.path", written, held) if file_key(file) not in held]
         if not found:
             raise ConfigError(
-                "every file of data.path is also in eval.path, and so is held out; give eval.path other files"
+                f"every file of data.path {', '.join(paths)} is also in eval.path, and so is held out; give eval.path "
+                "other files"
             )
-        corpus = read("data.path", config.path, found)
+        for file in found:  # one source would train on the rows that the other holds out
+            if (owner := owners.setdefault(file_key(file), number)) != number:
+                raise ConfigError(
+                    f"{file} is in two sources of data.path, {groups[owner][0]} and {paths[0]}; give each file to one "
+                    "source, and raise that one's weight"
+                )
+        sources.append((paths, found))
+    return sources
+
+
+def _whole_rows(corpus: Corpus, length: int) -> Rows:
     rows = Rows(corpus, length)
     if corpus.tokens <= length:
         raise ConfigError(
             f"{corpus.name} has {corpus.tokens} tokens, too few for one row of data.sequence_length "
             f"{length} and its last target; use more text or a shorter sequence"
         )
-    if evaluation.every and evaluation.path:
-        others = Rows(read("eval.path", evaluation.path, held_files), length)
-        return Dataset(Subset(rows, len(rows)), Subset(others, len(others)), reader)
-    count = min(int(evaluation.fraction * len(rows)), evaluation.max_rows) if evaluation.every else 0
-    if evaluation.every and not count and "fraction" in evaluation.model_fields_set:
+    return rows
+
+
+def _held_out_counts(sources: Sequence[Rows], evaluation: EvalConfig) -> list[int]:
+    """The sources share `eval.max_rows` equally, so that other weights hold out the same rows."""
+    if not evaluation.every:
+        return [0] * len(sources)
+    counts = [
+        min(int(evaluation.fraction * len(rows)), len(range(number, evaluation.max_rows, len(sources))))
+        for number, rows in enumerate(sources)
+    ]
+    if not any(counts) and "fraction" in evaluation.model_fields_set:
         raise ConfigError(
-            f"eval.fraction {evaluation.fraction} of the {len(rows)} rows of {corpus.name} is less than one; "
-            "raise it, set eval.path, or set eval.every to 0"
+            f"eval.fraction {evaluation.fraction} of the {len(sources[0])} rows of {sources[0].corpus.name} is less "
+            "than one; raise it, set eval.path, or set eval.every to 0"
         )
-    return Dataset(*hold_out(rows, count), reader)
+    return counts

@@ -1,10 +1,12 @@
 """Turns text and records into spans of tokens, in bounded memory."""
 
+import collections
 import functools
 import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,13 +16,17 @@ from zerojax.config.schema import DataConfig
 from zerojax.data import conversations, files
 from zerojax.data.chat import ChatTemplate
 from zerojax.data.conversations import Conversation
+from zerojax.data.delimited import read_delimited
 from zerojax.data.notes import Notes
 from zerojax.data.records import read_records
+from zerojax.data.remote import DataFile
+from zerojax.data.tables import read_table
 from zerojax.data.tokenizer import Tokenizer
 from zerojax.errors import ConfigError, format_list
 
 _HEADINGS = {"user": "### Instruction:\n", "assistant": "### Response:\n"}  # Alpaca's, for a model with no template
 _BATCH_CHARACTERS = 2**20
+_BATCHES_AT_ONCE = 3
 _SPAN_CHARACTERS = 2**16
 # No common tokenizer merges across these places: before a space between words, and after a single line break.
 _BOUNDARIES = (re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S\n(?=\S)"))
@@ -64,21 +70,27 @@ class DocumentReader:
             )
         return ChatTemplate(self.template, self.tokenizer, self.tool_template)
 
-    def read_files(self, paths: Iterable[Path], advance: Callable[[int], None], notes: Notes) -> Iterator[Span]:
+    def read_files(self, paths: Iterable[DataFile], advance: Callable[[int], None], notes: Notes) -> Iterator[Span]:
         return self._tokenize(span for path in paths for span in self._read_file(path, advance, notes))
 
     def read_text(self, text: str) -> Iterator[Span]:
         return self._tokenize(self._with_special_tokens(_split_text([text])))
 
-    def _read_file(self, path: Path, advance: Callable[[int], None], notes: Notes) -> Iterator[Span]:
+    def _read_file(self, path: DataFile, advance: Callable[[int], None], notes: Notes) -> Iterator[Span]:
         yield Span([], starts_file=True)
-        if files.suffix(path) not in files.RECORD_SUFFIXES:
+        if (suffix := files.suffix(path)) in files.RECORD_SUFFIXES:
+            records = read_records(path, advance)
+        elif suffix in files.CSV_SUFFIXES:
+            records = read_delimited(path, self._text_field, advance, functools.partial(notes.add, "file", str(path)))
+        elif suffix in files.TABLE_SUFFIXES:
+            records = read_table(path, self._text_field, advance)
+        else:
             blocks = files.read_blocks(path, advance)
             if re.match(r'(\[\s*)?\{\s*"', first := next(blocks, "")):
                 notes.add("file", str(path), "what looks like JSON is read as plain text; end its name in .jsonl")
             yield from self._with_special_tokens(_split_text(itertools.chain([first], blocks)))
             return
-        for place, record in read_records(path, advance):
+        for place, record in records:
             try:
                 yield from self._read_record(record, functools.partial(notes.add, "record", place))
             except ConfigError as error:
@@ -156,20 +168,31 @@ class DocumentReader:
                 yield Span([eos])
 
     def _tokenize(self, spans: Iterable[Span]) -> Iterator[Span]:
-        """Replaces each span's text by token ids. It works in batches, which lets the tokenizer use every core."""
-        for batch in _batched(spans):
-            texts = [span for span in batch if isinstance(span.content, str)]
-            encoded = iter(self.tokenizer.encode_all([span.context + span.content for span in texts]))
-            contexts = list({span.context for span in texts})
-            context_ids = dict(zip(contexts, self.tokenizer.encode_all(contexts), strict=True))
-            for span in batch:
-                if isinstance(span.content, str):
-                    ids, context = next(encoded), context_ids[span.context]
-                    splits_cleanly = np.array_equal(ids[: len(context)], context)
-                    span = span._replace(
-                        content=ids[len(context) :] if splits_cleanly else self.tokenizer.encode_all([span.content])[0]
-                    )
-                yield span
+        """Replaces each span's text by token ids.
+
+        The tokenizer spreads a batch over every core, without the GIL. Several batches are under way at once, so that
+        the cores stay busy while this thread reads and writes, and while a batch waits for its longest text.
+        """
+        pending: collections.deque[Future[list[Span]]] = collections.deque()
+        with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
+            for batch in _batched(spans):
+                pending.append(pool.submit(self._encode, batch))
+                if len(pending) == _BATCHES_AT_ONCE:
+                    yield from pending.popleft().result()
+            for future in pending:
+                yield from future.result()
+
+    def _encode(self, batch: list[Span]) -> list[Span]:
+        texts = {index: span for index, span in enumerate(batch) if isinstance(span.content, str)}
+        contexts = list({span.context for span in texts.values()})
+        encoded = self.tokenizer.encode_all([*contexts, *(span.context + span.content for span in texts.values())])
+        context_ids = dict(zip(contexts, encoded, strict=False))
+        for (index, span), ids in zip(texts.items(), encoded[len(contexts) :], strict=True):
+            if len(context := context_ids[span.context]):
+                splits_cleanly = np.array_equal(ids[: len(context)], context)
+                ids = ids[len(context) :] if splits_cleanly else self.tokenizer.encode_all([span.content])[0]
+            batch[index] = Span(ids, *span[1:])
+        return batch
 
 
 def _batched(spans: Iterable[Span]) -> Iterator[list[Span]]:

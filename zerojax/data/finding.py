@@ -5,10 +5,12 @@ import glob
 import itertools
 import re
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from pathlib import Path
 
-from zerojax.data import cache, files
+from zerojax.data import cache, remote
+from zerojax.data.remote import DataFile, RemoteFile
+from zerojax.data.selection import select
 from zerojax.errors import ConfigError, format_list
 
 # The trainer leaves one of these in the folder of a run, of its checkpoints and of an export.
@@ -16,24 +18,23 @@ _OUTPUT_MARKERS = (".lock-holder", ".for-export", "zerojax.json")
 _RUN_FILES = re.compile(
     r"(config|layout)\.json|(metrics|eval)\.jsonl|loss\.png|sample\.txt|checkpoints|tensorboard|profile"
 )
-_ABOUT_THE_DATA = re.compile(
-    r"(?i)(readme|licen[cs]e|copying|notice|changelog|citation|authors|(md5|sha\d*|check)sums?|data(set)?[-_]?card)"
-    r"([-_.].*)?|.*\.(md5|sha\d+)|dataset_(infos?|dict)\.json"
-)
 
 
-def find_files(patterns: str | Sequence[str], key: str, outputs: Sequence[Path] = ()) -> list[Path]:
+def find_files(
+    patterns: str | Sequence[str], key: str, outputs: Sequence[Path] = (), held: Container[Hashable] = ()
+) -> list[DataFile]:
     """Returns each file once, however many paths or links lead to it. A file that is named itself is always taken.
 
     Args:
-        key: the config key that `patterns` came from, for messages.
+        key: the config key that `patterns` came from, which is `data.path` or `eval.path`.
         outputs: folders that the run writes to.
+        held: the `file_key` of each file of `eval.path`.
     """
-    found: dict[Hashable, Path] = {}
+    found: dict[Hashable, DataFile] = {}
     links = []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         try:
-            for file in _expand(Path(pattern).expanduser(), f"{key} {pattern}", outputs):
+            for file in _expand(pattern, key, outputs, held):
                 if found.setdefault(file_key(file), file) != file:
                     links.append(str(file))
         except OSError as error:
@@ -43,42 +44,39 @@ def find_files(patterns: str | Sequence[str], key: str, outputs: Sequence[Path] 
     return list(found.values())
 
 
-def file_key(path: Path) -> Hashable:
+def file_key(path: DataFile) -> Hashable:
     """A value that is equal for all the names of one file or folder."""
+    if isinstance(path, RemoteFile):
+        return path.key
     status = path.stat()
     return (status.st_dev, status.st_ino, status.st_size) if status.st_ino else path.resolve()
 
 
-def _expand(path: Path, name: str, outputs: Sequence[Path]) -> list[Path]:
-    if path.is_file():
-        return [path.absolute()]
-    root = path if path.exists() else Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
-    walk = _Walk(root, outputs)
-    matches = [path] if path.exists() else sorted(set(walk.matches(str(path))))
-    found = [file.absolute() for match in matches for file in walk.files(match)]
+def _expand(pattern: str, key: str, outputs: Sequence[Path], held: Container[Hashable]) -> Sequence[DataFile]:
+    name, path = f"{key} {pattern}", Path(pattern).expanduser()
+    found: list[DataFile]
+    if pattern.startswith(remote.PREFIX):
+        root, listed = remote.list_files(pattern)
+        found, matches = _without_remote_outputs(listed), []
+    elif re.match(r"\w+://", pattern):
+        raise ConfigError(f"cannot read {name}: only local and gs:// paths are read; download the data first")
+    else:
+        top = path if path.exists() else Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
+        root, walk = remote.location(top.absolute()), _Walk(top, outputs)
+        matches = [path] if path.exists() else sorted(set(walk.matches(str(path))))
+        found = list(dict.fromkeys(file.absolute() for match in matches for file in walk.files(match)))
     if not found:
         cause = "it holds no file, apart from what the trainer writes" if matches else "nothing matches it"
         raise ConfigError(f"cannot read {name}: {cause}; give a file, a folder or a glob")
-    return _without_documentation(list(dict.fromkeys(found)), name)
-
-
-def _without_documentation(found: list[Path], name: str) -> list[Path]:
-    """Among plain text a README may be part of the corpus, but beside records or tokens it describes them."""
-    about = {file for file in found if _ABOUT_THE_DATA.fullmatch(file.name)}
-    structured = {file for file in found if files.suffix(file) in (*files.RECORD_SUFFIXES, *files.TOKEN_SUFFIXES)}
-    about -= {file for file in structured if not file.name.startswith("dataset_")}  # such as authors.jsonl
-    if not structured - about:
+    if remote.location(found[0]) == root:  # the file itself was named
         return found
-    if about:
-        listed = format_list(map(str, sorted(about)), 3)
-        warnings.warn(f"{name}: left out {listed}; to train on such a file, name it in the list", stacklevel=1)
-    if plain := [str(file) for file in found if file not in structured and file not in about]:
-        warnings.warn(
-            f"{name} has plain text beside its records or tokens, which is read too: {format_list(plain, 3)}; "
-            "to leave it out, use a glob such as *.jsonl",
-            stacklevel=1,
-        )
-    return [file for file in found if file not in about]
+    return select(found, root, name, for_training=key == "data.path", is_held=lambda file: file_key(file) in held)
+
+
+def _without_remote_outputs(listed: list[RemoteFile]) -> list[DataFile]:
+    """All that the trainer writes to a bucket is checkpoints, each in a folder that is named for its step."""
+    steps = {f.key.parent for f in listed if f.name == "manifest.json" and f.key.parent.name.isdigit()}
+    return [file for file in listed if steps.isdisjoint(file.key.parents)]
 
 
 class _Walk:

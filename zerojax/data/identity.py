@@ -5,12 +5,12 @@ import functools
 import hashlib
 import os
 import zlib
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from zerojax.data.corpus import Corpus
+from zerojax.data.remote import location
 from zerojax.data.token_files import TokenFile
 from zerojax.errors import ConfigError, format_list
 from zerojax.hosts import Hosts
@@ -24,19 +24,20 @@ class DataIdentity:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Depends on the tokens and their order, and not on the names or the encodings of the files."""
+        """Depends on the tokens, their order and weights, and not on the names or the encodings of the files."""
         return f"{self._corpus.tokens}:{hashlib.sha256(' '.join(self._corpus.checksums).encode()).hexdigest()[:16]}"
 
     @functools.cached_property
     def _files(self) -> dict[str, str]:
         """Each file's checksum, by its path from the folder that holds them all, which may be anywhere."""
-        files = self._corpus.files
-        top = Path(os.path.commonpath([path.parent for path in files])) if files else Path()
+        files = {location(file): checksum for file, checksum in self._corpus.files.items()}
+        top = os.path.commonpath([path.parent for path in files]) if files else ""
         return {str(path.relative_to(top)): checksum for path, checksum in files.items()}
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint keeps for `change_since`."""
-        return {"data": self.fingerprint, "data_files": self._files}
+        shares = {"data_shares": list(self._corpus.shares)} if self._corpus.shares else {}
+        return {"data": self.fingerprint, "data_files": self._files} | shares
 
     def change_since(self, record: Any) -> str | None:
         """Returns a warning if the data is not that of a checkpoint's `record`."""
@@ -44,6 +45,12 @@ class DataIdentity:
         changed = "the text is not the one that the checkpoint was trained on"
         if record.get("data") == self.fingerprint:
             return None
+        if (before := record.get("data_shares", [])) != list(self._corpus.shares):
+            was, now = (", ".join(shares) or "unweighted" for shares in (before, self._corpus.shares))
+            message = f"data.weights is not what the checkpoint was trained with: the shares were {was}, and are {now}"
+            if (files := record.get("data_files", self._files)) != self._files:
+                message += f"; also, {_differences(files, self._files, 'is gone', 'is new')}"
+            return message
         if "data_files" in record:
             return f"{changed}: {_differences(record['data_files'], self._files, 'is gone', 'is new')}"
         if record.get("data") == self._fingerprint_of_the_ends():

@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from zerojax.data import files
+from zerojax.data.remote import DataFile
 from zerojax.errors import ConfigError
 
 _FORM = 'the file should hold one JSON object on each line, such as {"text": "..."}, or an array of such objects'
@@ -16,7 +16,7 @@ _KINDS = {list: "a list", str: "a string", bool: "a boolean", type(None): "null"
 _decode = json.JSONDecoder().raw_decode
 
 
-def read_records(path: Path, advance: Callable[[int], None]) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_records(path: DataFile, advance: Callable[[int], None]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields each record, after its place in the file as a message would give it."""
     start = _Cursor(path, lambda _: None)
     is_lines = start.peek() != "[" and not start.starts_with("{\n")
@@ -40,7 +40,7 @@ def check_characters(value: Any, source: str) -> None:
         raise ConfigError("it has half of a surrogate pair, which is no character; remove it") from None
 
 
-def _lines(path: Path, advance: Callable[[int], None]) -> Iterator[tuple[str, Any, str]]:
+def _lines(path: DataFile, advance: Callable[[int], None]) -> Iterator[tuple[str, Any, str]]:
     for number, line in enumerate(files.read_lines(path, advance), start=1):
         line = line.lstrip("\ufeff").strip()
         if line and not line.startswith(("#", "//")):
@@ -51,7 +51,7 @@ def _lines(path: Path, advance: Callable[[int], None]) -> Iterator[tuple[str, An
             yield f"{path}, line {number}", value, line
 
 
-def _values(path: Path, advance: Callable[[int], None]) -> Iterator[tuple[str, Any, str]]:
+def _values(path: DataFile, advance: Callable[[int], None]) -> Iterator[tuple[str, Any, str]]:
     """Yields the objects of a file in which they may span lines, and may be the items of arrays."""
     cursor, count = _Cursor(path, advance), 0
     while cursor.peek():
@@ -68,14 +68,14 @@ def _values(path: Path, advance: Callable[[int], None]) -> Iterator[tuple[str, A
                 )
 
 
-def _invalid(path: Path, line: int, cause: object) -> ConfigError:
+def _invalid(path: DataFile, line: int, cause: object) -> ConfigError:
     return ConfigError(f"{path}, line {line}: not valid JSON ({cause}); {_FORM}")
 
 
 class _Cursor:
     """A position in a file of JSON, which holds little more than one value in memory."""
 
-    def __init__(self, path: Path, advance: Callable[[int], None]) -> None:
+    def __init__(self, path: DataFile, advance: Callable[[int], None]) -> None:
         self._path, self._blocks = path, files.read_blocks(path, advance)
         self._text, self._position, self.line = "", 0, 1
 

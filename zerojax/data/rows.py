@@ -1,6 +1,6 @@
 """Cuts a corpus into rows of next-token examples, and holds some of them out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,17 +40,8 @@ class Rows:
 
         The index `NO_ROW` gives a row of padding.
         """
-        tokens = np.zeros((len(indices), self.length + 1), np.int32)
-        flags = np.full(tokens.shape, STARTS_DOCUMENT, np.uint8)
-        for row, index in enumerate(indices):
-            if index != NO_ROW:
-                ids, row_flags = self.row(index)
-                tokens[row, : len(ids)], flags[row, : len(ids)] = ids, row_flags
-        # A document's first token is not a target, since it would be predicted from another document.
-        batch = {"tokens": tokens[:, :-1], "targets": tokens[:, 1:], "mask": flags[:, 1:] == 0}
-        if self.corpus.has_boundaries:
-            batch["segments"] = np.cumsum(flags[:, :-1] & STARTS_DOCUMENT, axis=1, dtype=np.int32)
-        return batch
+        rows = [None if index == NO_ROW else self.row(index) for index in indices]
+        return make_batch(rows, self.length, self.corpus.has_boundaries)
 
     def row(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns a row's tokens with its last target and without padding, and their flags."""
@@ -61,12 +52,33 @@ class Rows:
         return self.corpus.parts[part].read(start, start + self.length + 1)
 
 
+def make_batch(rows: Sequence[tuple[np.ndarray, np.ndarray] | None], length: int, has_segments: bool) -> Batch:
+    """Pads and stacks the tokens and flags of some rows. None gives a row of padding."""
+    tokens = np.zeros((len(rows), length + 1), np.int32)
+    flags = np.full(tokens.shape, STARTS_DOCUMENT, np.uint8)
+    for number, row in enumerate(rows):
+        if row is not None:
+            tokens[number, : len(row[0])], flags[number, : len(row[0])] = row
+    # A document's first token is not a target, since it would be predicted from another document.
+    batch = {"tokens": tokens[:, :-1], "targets": tokens[:, 1:], "mask": flags[:, 1:] == 0}
+    if has_segments:
+        batch["segments"] = np.cumsum(flags[:, :-1] & STARTS_DOCUMENT, axis=1, dtype=np.int32)
+    return batch
+
+
 class Subset(NamedTuple):
     """A subset of the rows. `pick` maps its indices, from 0 to `size`, to indices of `rows`."""
 
     rows: Rows
     size: int
     pick: Callable[[np.ndarray], np.ndarray] = np.asarray
+
+    @property
+    def corpus(self) -> Corpus:
+        return self.rows.corpus
+
+    def row(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.rows.row(int(self.pick(np.asarray(index))))
 
     def read(self, indices: np.ndarray) -> Batch:
         """Reads a batch. Indices past the end give rows of padding, which the loss ignores."""

@@ -5,18 +5,19 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from zerojax.data.mixture import Mixture
 from zerojax.data.parts import STARTS_DOCUMENT
 from zerojax.data.rows import Subset
 
 
-def show_rows(source: Subset, count: int, seed: int, decode: Callable[[Sequence[int]], str]) -> str:
+def show_rows(source: Subset | Mixture, count: int, seed: int, decode: Callable[[Sequence[int]], str]) -> str:
     """Returns the text of the first `count` rows that training visits, with the tokens that the loss counts marked."""
     from zerojax.data.batches import row_order  # Grain takes seconds to import
 
     lines = ["the first rows; the loss counts what is between ⟦ and ⟧"]
     order = row_order(source, seed)
     for number in range(min(count, source.size)):
-        ids, flags = source.rows.row(int(source.pick(np.asarray(order[number]))))
+        ids, flags = source.row(order[number])
         is_counted = flags == 0
         is_counted[0] = False  # nothing in the row comes before it
         starts = np.flatnonzero(flags[1:] & STARTS_DOCUMENT) + 1

@@ -77,9 +77,8 @@ class LanguageTask:
         dataset = self._dataset
         if self.sampling.tokens:
             check_prompt(self._prompt(), self.model.vocab_size)
-        tokens = dataset.training.rows.corpus.tokens
-        held_out = DataIdentity(dataset.held_out.rows.corpus)
-        return TaskData(dataset.training, dataset.held_out, dataset.identity, held_out, f"{tokens:,} tokens")
+        held_out = DataIdentity(dataset.held_out.corpus)
+        return TaskData(dataset.training, dataset.held_out, dataset.identity, held_out, dataset.amount)
 
     def show_rows(self, count: int) -> str:
         return show_rows(self._dataset.training, count, self.seed, self._decode)
@@ -119,7 +118,7 @@ class LanguageTask:
         if not (self.data.path and (self.data.chat_template or self.tokenizer.chat_template)):
             return ()
         try:
-            return self._dataset.training.rows.corpus.stop_tokens
+            return self._dataset.training.corpus.stop_tokens
         except ConfigError as error:  # a finished run is exported even if its data is gone
             _log.warning("the export may not stop at the end of a turn, since the data cannot be read: %s", error)
             return ()
@@ -127,14 +126,14 @@ class LanguageTask:
     def _prompt(self) -> list[int]:
         """`sample.prompt`, or else the first held-out row's prompt or its first few tokens."""
         text, dataset = self.sampling.prompt, self._dataset
-        corpus = dataset.training.rows.corpus
+        corpus = dataset.training.corpus
         if text and corpus.has_chats:
             chat = dataset.reader.chat.render([{"role": "user", "content": text}], open_reply=True)
             return self.tokenizer.encode_all([chat])[0].tolist()
         if text:
             return self.tokenizer.encode(text)
         batch = (dataset.held_out if dataset.held_out.size else dataset.training).read(np.arange(1))
-        size = batch["mask"][0].argmax() + 1 if corpus.has_prompts else _PROMPT_TOKENS
+        size = batch["mask"][0].argmax() + 1 if corpus.has_prompts and not batch["mask"][0, 0] else _PROMPT_TOKENS
         return batch["tokens"][0, :size].tolist()
 
     def write_assets(self, folder: Path) -> None:

@@ -1,18 +1,31 @@
 """The sections that say what the trainer reads."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from zerojax.config.schema.fields import NUMBER, Count, CountOrZero, NameOrFolder, Paths, Section, Text
+from zerojax.config.schema.fields import (
+    NUMBER,
+    Count,
+    CountOrZero,
+    NameOrFolder,
+    Paths,
+    Positive,
+    Section,
+    Text,
+    as_list,
+)
 
 
 class DataConfig(Section):
     """The trainer's data, and how it is tokenised."""
 
     path: Paths | None = None
-    """The trainer reads its [training data](data.md) from this file, folder or glob, or from a list of them. If it is
-    null, it trains on the documentation that comes with Python."""
+    """The trainer reads its [training data](data.md) from this file, folder or glob, which is local or a `gs://` path,
+    or from a list of them. If it is null, it trains on the documentation that comes with Python."""
+    weights: Annotated[tuple[Positive, ...], BeforeValidator(as_list)] | None = None
+    """The entries of `data.path` are [mixed](data.md#mixtures) in these proportions of rows, with one number for each
+    entry. If it is null, they make one corpus."""
     sequence_length: Count = 128
     """Each row of a batch has this many tokens."""
     tokenizer: NameOrFolder | None = None
@@ -20,7 +33,7 @@ class DataConfig(Section):
     folder, or with one token per byte if it is `bytes`. If it is null, the tokenizer of `model.pretrained` is used, or
     `bytes` without one."""
     text_field: Text = "text"
-    """In a JSON or JSON Lines file, the text of each record is read from this field."""
+    """The text of each record is read from this field, or in a table from this column."""
     chat_template: Text | None = None
     """Conversations are formatted with the Jinja template in this file. If it is null, the tokenizer's own chat
     template is used."""
@@ -30,6 +43,16 @@ class DataConfig(Section):
     cache_dir: Text | None = None
     """Tokenised text is [cached](data.md#the-cache) in this folder. If it is null, the folder is `zerojax` in
     `$XDG_CACHE_HOME` or `~/.cache`."""
+
+    @model_validator(mode="after")
+    def _one_weight_for_each_path(self) -> Self:
+        paths = len(as_list(self.path or ()))
+        if self.weights is not None and len(self.weights) != paths:
+            raise ValueError(
+                f"data.weights needs one number for each entry of data.path, which has {paths}, and it has "
+                f"{len(self.weights)}; for example, data.path=[a.parquet,b.csv] data.weights=[3,1]"
+            )
+        return self
 
 
 class EvalConfig(Section):
