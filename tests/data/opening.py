@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pyarrow as pa
 
 from zerojax import load_config
 from zerojax.data import Tokenizer, open_dataset
@@ -23,3 +24,8 @@ def everything(subset):
 def json_lines(path, *records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
+
+
+def table_of(records):
+    """A column for each field of any record."""
+    return pa.Table.from_struct_array(pa.array(records))

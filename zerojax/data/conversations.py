@@ -14,7 +14,11 @@ Note = Callable[[str], None]  # reports a fault of the current record
 MESSAGE_FIELDS = ("messages", "conversations", "conversation")
 _INSTRUCTION_FIELDS = ("instruction", "prompt", "question", "query")
 _REPLY_FIELDS = ("output", "response", "answer", "completion")
-FORMS = [*((field,) for field in MESSAGE_FIELDS), *itertools.product(_INSTRUCTION_FIELDS, _REPLY_FIELDS)]
+FORMS = [
+    ("prompt", "completion"),
+    *((field,) for field in MESSAGE_FIELDS),
+    *itertools.product(_INSTRUCTION_FIELDS, _REPLY_FIELDS),
+]
 OPTIONAL_FIELDS = (
     *("input", "context", "history", "system", "system_prompt"),
     *("tools", "functions", "documents", "chat_template_kwargs"),
