@@ -17,7 +17,9 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
-ROUNDS, SPEED_MEGABYTES = 3, 30
+import numpy as np
+
+ROUNDS, SPEED_MEGABYTES = 5, 10
 FORMATS = ("txt", "jsonl.zst", "csv", "parquet", "arrow")
 
 
@@ -48,6 +50,11 @@ def write(path, megabytes, characters):
                 file.writelines(texts)
 
 
+def clocks():
+    """The time, and the CPU time of this process and its children."""
+    return np.array([time.perf_counter(), sum(os.times()[:4])])
+
+
 def run_zerojax(path, name, cache):
     import pyarrow.parquet  # noqa: F401
 
@@ -55,10 +62,10 @@ def run_zerojax(path, name, cache):
     from zerojax.data import Tokenizer, open_dataset
 
     config, tokenizer = zerojax.load_config({"data": {"path": path, "cache_dir": cache}}), Tokenizer(name)
-    start = time.perf_counter()
+    start = clocks()
     data = open_dataset(config.data, config.eval, tokenizer, tokenizer.size)
-    seconds = time.perf_counter() - start
-    return seconds, data.training.corpus.tokens
+    seconds = clocks() - start
+    return *seconds, data.training.corpus.tokens
 
 
 def run_datasets(path, name, cache, processes):
@@ -69,15 +76,15 @@ def run_datasets(path, name, cache, processes):
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, model_max_length=2**30)
     data = datasets.Dataset.from_parquet(path, cache_dir=cache)
-    start = time.perf_counter()
+    start = clocks()
     data = data.map(
         lambda batch: {"ids": tokenizer(batch["text"], return_attention_mask=False)["input_ids"]},
         batched=True,
         num_proc=int(processes) or None,
         remove_columns=["text"],
     )
-    seconds = time.perf_counter() - start
-    return seconds, compute.sum(compute.list_value_length(data.data["ids"])).as_py()
+    seconds = clocks() - start
+    return *seconds, compute.sum(compute.list_value_length(data.data["ids"])).as_py()
 
 
 def in_child(function, *arguments):
@@ -107,9 +114,11 @@ def speed(name="openai-community/gpt2"):
                     loads.append(os.getloadavg()[0])
         print(f"documents of {characters} characters, {cores} cores, load {min(loads):.1f} to {max(loads):.1f}")
         for label, runs in results.items():
-            (seconds, tokens), every = min(runs), ", ".join(f"{run[0]:.1f}" for run in runs)
+            times, cpu_times, (tokens, *_) = zip(*runs, strict=True)
             print(
-                f"  {label:28} {SPEED_MEGABYTES / seconds:.1f} MB/s at best ({every} s), {tokens:,} tokens", flush=True
+                f"  {label:28} {SPEED_MEGABYTES / min(times):.2f} MB/s at best, {min(cpu_times):.1f} s of CPU, "
+                f"{tokens:,} tokens ({', '.join(f'{seconds:.1f}' for seconds in times)} s)",
+                flush=True,
             )
 
 

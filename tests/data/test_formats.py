@@ -66,6 +66,13 @@ def test_a_long_text_gets_the_tokens_that_it_has_in_one_piece(tmp_path, kind):
     assert tokens_of(tmp_path / "long.txt", f"data.tokenizer={tmp_path}/t") == [*tokenizer.encode(TEXT).ids, 1]
 
 
+def test_a_models_config_gives_the_end_token_that_its_tokenizer_does_not_name(tmp_path):
+    make_tokenizer(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    (tmp_path / "config.json").write_text('{"eos_token_id": 1}')
+    assert (Tokenizer(tmp_path).eos, Tokenizer(tmp_path, eos_from_config=True).eos) == (None, 1)
+
+
 def test_the_byte_tokenizer_is_the_same_in_its_exported_form():
     text = "".join(map(chr, range(1, 400))) + "🙂"
     assert Tokenizer().inner.encode(text).ids == list(text.encode())

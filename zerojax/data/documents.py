@@ -134,6 +134,8 @@ class DocumentReader:
     def _read_plain(self, record: dict[str, Any]) -> Iterator[Span]:
         if not isinstance(text := record[self._text_field], str):
             raise ConfigError(f"'{self._text_field}' should be a string; got {json.dumps(text)[:60]}")
+        if len(text) < _SPAN_CHARACTERS:  # most records, for which splitting would only cost time
+            return self._with_special_tokens([Span(text)] if text.strip() else [])
         return self._with_special_tokens(_split_text([text]))
 
     def _read_completion(self, prompt: str, completion: str) -> Iterator[Span]:

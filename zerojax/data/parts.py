@@ -106,17 +106,17 @@ def write_spans(spans: Iterable[Span], dtype: np.dtype, tokens: BinaryIO, flags:
     for span in spans:
         if span.starts_file:
             file_starts.append(flags.tell())
-        stop_tokens |= span.stop_tokens
         starts |= span.starts_document
-        chats += isinstance(span.loss_mask, np.ndarray)
-        if len(span.content):
-            span_flags = np.zeros(len(span.content), np.uint8)
+        if isinstance(span.loss_mask, np.ndarray):
+            chats, stop_tokens = chats + 1, stop_tokens | span.stop_tokens
+        if size := len(span.content):
+            span_flags = bytearray(size)
             if span.loss_mask is not True:
-                span_flags[:] = np.where(span.loss_mask, 0, NOT_IN_LOSS)
-                uncounted += int(np.count_nonzero(span_flags))
+                np.frombuffer(span_flags, np.uint8)[:] = np.where(span.loss_mask, 0, NOT_IN_LOSS)
+                uncounted += span_flags.count(NOT_IN_LOSS)
             span_flags[0] |= STARTS_DOCUMENT * starts
             tokens.write(np.asarray(span.content, dtype).tobytes())
-            flags.write(span_flags.tobytes())
+            flags.write(span_flags)
             documents, starts = documents + starts, False
     counts = {"documents": documents, "chats": chats, "uncounted": uncounted}
     return counts | {"stop_tokens": sorted(stop_tokens), "file_starts": file_starts}

@@ -26,6 +26,7 @@ class Tokenizer:
 
     Args:
         name: a model's folder or its name on the Hugging Face hub, or `"bytes"` for one token per byte.
+        eos_from_config: whether the model's `config.json` gives the end token if the tokenizer names none, as GPT-2's.
 
     Attributes:
         size: one more than the largest id.
@@ -35,13 +36,17 @@ class Tokenizer:
         special: the text of `bos_token`, `eos_token` and the like.
     """
 
-    def __init__(self, name: str | os.PathLike[str] = BYTES) -> None:
+    def __init__(self, name: str | os.PathLike[str] = BYTES, *, eos_from_config: bool = False) -> None:
         self.name = name = os.fspath(name)
         self._folder = None if name == BYTES else hub.fetch(name, hub.TOKENIZER)
         self.inner = _byte_tokenizer() if self._folder is None else _read(self._folder / "tokenizer.json")
         self._settings = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
         named = {k: v.get("content") if isinstance(v, dict) else v for k, v in self._settings.items()}
         self.special = {key: text for key, text in named.items() if key.endswith("_token") and isinstance(text, str)}
+        if eos_from_config and "eos_token" not in self.special and self._folder:
+            eos = hub.read_json(hub.fetch(name, hub.CONFIGS) / "config.json").get("eos_token_id")
+            if isinstance(eos, int) and eos in (added := self.inner.get_added_tokens_decoder()):
+                self.special["eos_token"] = added[eos].content
         self.size = max(self.inner.get_vocab().values()) + 1
         self.eos = self.inner.token_to_id(self.special["eos_token"]) if "eos_token" in self.special else None
         probe = self.inner.encode("a")

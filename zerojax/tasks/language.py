@@ -56,7 +56,7 @@ class LanguageTask:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.data.tokenizer or self.model.pretrained or BYTES)
+        return Tokenizer(self.data.tokenizer or self.model.pretrained or BYTES, eos_from_config=not self.data.tokenizer)
 
     @functools.cached_property
     def _dataset(self) -> Dataset:
