@@ -82,7 +82,7 @@ def test_every_form_of_record_gives_the_rows_that_it_gives_in_json_lines(tmp_pat
 
 def test_a_value_that_json_has_no_type_for_is_written_as_text(tmp_path):
     parquet.write_table(pa.table({"question": ["when?"], "answer": [datetime.date(2001, 2, 3)]}), tmp_path / "a.pq")
-    assert bytes(tokens_of(tmp_path / "a.pq", "data.sequence_length=48")).endswith(b"2001-02-03")
+    assert bytes(tokens_of(tmp_path / "a.pq")).endswith(b"2001-02-03")
 
 
 def test_the_nulls_that_a_struct_adds_do_not_reach_the_template(tmp_path):
