@@ -1,5 +1,7 @@
 import json
 import math
+import re
+import shlex
 import sys
 
 import jax
@@ -105,3 +107,15 @@ def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(monkeypatch, capsys
         for step in (1, 2):
             progress.show({"step": step, "loss": 2.5, "tokens_per_second": 2000})
     assert "loss 2.5000  2,000 tokens/s  0:01:00 left" in capsys.readouterr().out
+
+
+@pytest.mark.hub
+def test_the_documented_command_tunes_gpt2_on_a_mixture_and_exports_its_best_step(tmp_path):
+    (command,) = re.findall(r"(?m)^python (.*gpt2\.yaml.*)$", (ROOT / "docs/fine-tuning.md").read_text("utf-8"))
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    status, output = finish(start_python(*shlex.split(command), cwd=tmp_path), seconds=600)
+    assert status == 0, output
+    lines = map(json.loads, (tmp_path / "runs/gpt2/eval.jsonl").read_text().splitlines())
+    losses = {line["step"]: line["loss"] for line in lines}
+    exported = json.loads((tmp_path / "runs/gpt2/export/zerojax.json").read_text())["step"]
+    assert losses[exported] == min(losses.values()) < losses[0] / 2
