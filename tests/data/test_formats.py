@@ -66,6 +66,13 @@ def test_a_long_text_gets_the_tokens_that_it_has_in_one_piece(tmp_path, kind):
     assert tokens_of(tmp_path / "long.txt", f"data.tokenizer={tmp_path}/t") == [*tokenizer.encode(TEXT).ids, 1]
 
 
+def test_a_models_config_gives_the_end_token_that_its_tokenizer_does_not_name(tmp_path):
+    make_tokenizer(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    (tmp_path / "config.json").write_text('{"eos_token_id": 1}')
+    assert (Tokenizer(tmp_path).eos, Tokenizer(tmp_path, eos_from_config=True).eos) == (None, 1)
+
+
 def test_the_byte_tokenizer_is_the_same_in_its_exported_form():
     text = "".join(map(chr, range(1, 400))) + "🙂"
     assert Tokenizer().inner.encode(text).ids == list(text.encode())
@@ -151,7 +158,7 @@ def test_token_files_are_read_where_they_lie_with_their_documents(tmp_path):
         ("a.json", b'[\n{"text": "a"},\n{"text": "b"}\n', r"line 4: not valid JSON \(the array is not closed"),
         ("a.json", b'[\n{"text": "a"},\n{"text":\n b}]', r"line 4: not valid JSON"),
         ("a.jsonl", b'{"messages": "[{"}', r"line 1: 'messages' should be a list"),
-        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd\0", "a Zstandard file"),
+        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd\0", r"cannot read .*a.jsonl.zst"),
         ("a.bin", np.pad(np.int32([20240520, 1, 9]), (0, 257)).tobytes(), "header gives 9 tokens.* it has 1,040"),
         ("a.bin", np.pad(np.int32([20240520, 1, 7]), (0, 257)).tobytes(), "header gives 7 tokens"),
         ("a.jsonl", b'{"body": "a"}', r"line 1: .* this has 'body'; set data.text_field"),

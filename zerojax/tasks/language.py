@@ -24,7 +24,7 @@ from zerojax.data.tokenizer import BYTES
 from zerojax.engine import Engine
 from zerojax.errors import ConfigError
 from zerojax.loss import LossFn
-from zerojax.models import Llama, generate, language_model_loss
+from zerojax.models import Llama, generate, language_model_loss, llama
 from zerojax.models.exporting import hugging_face_settings
 from zerojax.models.flops import flops_per_token
 from zerojax.models.pretrained import pretrained_builder
@@ -63,7 +63,7 @@ class LanguageTask(BaseTask):
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.data.tokenizer or self.model.pretrained or BYTES)
+        return Tokenizer(self.data.tokenizer or self.model.pretrained or BYTES, eos_from_config=not self.data.tokenizer)
 
     @functools.cached_property
     def _dataset(self) -> Dataset:
@@ -86,10 +86,10 @@ class LanguageTask(BaseTask):
     def open_data(self, config: Config) -> TaskData:
         dataset = self._dataset
         if self.sampling.tokens:
-            check_prompt(self._prompt(), self.model.vocab_size)
-        tokens = dataset.training.rows.corpus.tokens
-        held_out = DataIdentity(dataset.held_out.rows.corpus)
-        return TaskData(dataset.training, dataset.held_out, dataset.identity, held_out, f"{tokens:,} tokens")
+            check_prompt(prompt := self._prompt(), self.model.vocab_size)
+            llama.check_length(self.model, len(prompt) + self.sampling.tokens, "the sample", "lower sample.tokens")
+        held_out = DataIdentity(dataset.held_out.corpus)
+        return TaskData(dataset.training, dataset.held_out, dataset.identity, held_out, dataset.amount)
 
     def show_rows(self, data: TaskData, count: int, seed: int) -> str:
         return show_rows(self._dataset.training, count, seed, self._decode)
@@ -129,7 +129,7 @@ class LanguageTask(BaseTask):
         if not (self.data.path and (self.data.chat_template or self.tokenizer.chat_template)):
             return ()
         try:
-            return self._dataset.training.rows.corpus.stop_tokens
+            return self._dataset.training.corpus.stop_tokens
         except ConfigError as error:  # a finished run is exported even if its data is gone
             _log.warning("the export may not stop at the end of a turn, since the data cannot be read: %s", error)
             return ()
@@ -137,14 +137,14 @@ class LanguageTask(BaseTask):
     def _prompt(self) -> list[int]:
         """`sample.prompt`, or else the first held-out row's prompt or its first few tokens."""
         text, dataset = self.sampling.prompt, self._dataset
-        corpus = dataset.training.rows.corpus
+        corpus = dataset.training.corpus
         if text and corpus.has_chats:
             chat = dataset.reader.chat.render([{"role": "user", "content": text}], open_reply=True)
             return self.tokenizer.encode_all([chat])[0].tolist()
         if text:
             return self.tokenizer.encode(text)
         batch = (dataset.held_out if dataset.held_out.size else dataset.training).read(np.arange(1))
-        size = batch["mask"][0].argmax() + 1 if corpus.has_prompts else _PROMPT_TOKENS
+        size = batch["mask"][0].argmax() + 1 if corpus.has_prompts and not batch["mask"][0, 0] else _PROMPT_TOKENS
         return batch["tokens"][0, :size].tolist()
 
     def write_assets(self, folder: Path) -> None:
