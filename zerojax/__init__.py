@@ -7,6 +7,7 @@ from zerojax.checkpoint import Manifest, best_step, checkpoint_steps, read_manif
 from zerojax.config import Config, load_config
 from zerojax.engine import BlockSums, Engine, Loss, Pipeline, Summary, Unit, initialize
 from zerojax.errors import CheckpointError, ConfigError, DataError, DivergedError, PeerError, ZerojaxError
+from zerojax.kernels.attention import attention
 from zerojax.kernels.norm import global_norm
 from zerojax.metrics import Max, PerRow, Sum
 from zerojax.optim import clip_by_global_norm, make_optimizer
@@ -39,6 +40,7 @@ __all__ = [
     "Task",
     "Unit",
     "ZerojaxError",
+    "attention",
     "best_step",
     "checkpoint_steps",
     "clip_by_global_norm",

@@ -31,7 +31,7 @@ def attention_in_float64(q, k, v, visible, cotangent):
 
     def summed_over_queries(factors, x):
         per_head = np.einsum("bhqk,bqhd->bkhd", factors, x)
-        return per_head.reshape(*x.shape[:2], -1, group, x.shape[3]).sum(3)
+        return per_head.reshape(*per_head.shape[:2], -1, group, x.shape[3]).sum(3)
 
     d_q = np.einsum("bhqk,bkhd->bqhd", d_scores, k)
     gradients = d_q, summed_over_queries(d_scores, q), summed_over_queries(weights, cotangent)

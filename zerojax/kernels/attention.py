@@ -1,28 +1,76 @@
-"""Causal grouped-query attention: splash on TPUs, cuDNN on the GPUs that have it, XLA elsewhere."""
+"""Grouped-query attention: splash on TPUs, cuDNN on the GPUs that have it, XLA elsewhere."""
 
 import functools
-import itertools
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 from zerojax.compiler import is_deterministic
-from zerojax.kernels import attention_gpu
-from zerojax.kernels.attention_mask import AttentionMask
+from zerojax.errors import ConfigError
+from zerojax.kernels import attention_gpu, attention_xla
+from zerojax.kernels.attention_mask import AttentionMask, Kernel
+from zerojax.kernels.attention_sharded import attend_per_shard
 from zerojax.kernels.gpus import compute_capability
 from zerojax.sharding.axes import Dim
-from zerojax.sharding.hints import can_run_per_shard, map_shards, shard_count
+from zerojax.sharding.hints import can_run_per_shard, shard_count
 from zerojax.sharding.mesh import platform_of
 
-PLAIN_SCOPE = "plain_attention"
-"""The `jax.named_scope` by which a compiled program shows that it attends without a kernel."""
-
-_MAX_BANDS, _MIN_BAND_LENGTH = 2, 128
-
 Sight = AttentionMask  # an alias, for programs that import this name
+
+
+def attention(
+    queries: ArrayLike,
+    keys: ArrayLike,
+    values: ArrayLike,
+    *,
+    segments: ArrayLike | None = None,
+    window: int | None = None,
+    causal: bool = True,
+    start: ArrayLike | None = None,
+) -> jax.Array:
+    """`softmax(queries @ keys.T / sqrt(head_width)) @ values` for each head, in the dtype of `values`.
+
+    It uses the devices' fused kernel where they have one. In an engine's step it divides its work over `mesh.context`
+    and `mesh.tensor`, and it gives the same result outside one.
+
+    >>> queries, keys = jnp.ones((2, 16, 4, 8)), jnp.ones((2, 16, 2, 8))
+    >>> attention(queries, keys, keys, segments=jnp.zeros((2, 16), int), window=4).shape
+    (2, 16, 4, 8)
+
+    Args:
+        queries: [rows, length, heads, head_width], which is also the shape of the result.
+        keys: [rows, key_length, kv_heads, head_width]. Consecutive query heads share a key head if there are fewer.
+        values: of the same shape as `keys`.
+        segments: integers [rows, key_length]. A position attends only to those with its own id.
+        window: a position attends only to those less than this far from it.
+        causal: whether a position attends to no later one.
+        start: the position of the first query, if the queries are a chunk of the keys' sequence. It may be traced.
+
+    Raises:
+        ConfigError: if the arguments do not fit each other, or if `mesh.context` does not divide the length.
+    """
+    queries, keys, values = map(jnp.asarray, (queries, keys, values))
+    _check_arrays(queries, keys, values)
+    (rows, length), key_length = queries.shape[:2], keys.shape[1]
+    if window is not None and (isinstance(window, bool) or not isinstance(window, int | np.integer) or window < 1):
+        raise ConfigError(f"attention's window should be a positive Python integer or None; got {window!r}")
+    if not isinstance(causal, bool | np.bool_):
+        raise ConfigError(f"attention's causal should be True or False; got {causal!r}")
+    if causal or window or segments is not None:
+        _check_start(start, length, key_length)
+    mask = AttentionMask(0 if start is None else jnp.int32(start), None, window and int(window), is_causal=bool(causal))
+    if segments is not None:
+        ids = jnp.asarray(segments)
+        if ids.shape != (rows, key_length) or jnp.issubdtype(ids.dtype, jnp.inexact):
+            raise ConfigError(
+                f"attention's segments should be integers [{rows}, {key_length}], an id for each key; got {_show(ids)}"
+            )
+        ids = ids.astype(jnp.int32)
+        mask = mask._replace(segments=(ids, ids)).for_queries(mask.start, length)
+    return causal_attention(queries.astype(values.dtype), keys.astype(values.dtype), values, mask)
 
 
 def causal_attention(
@@ -31,7 +79,7 @@ def causal_attention(
     values: jax.Array,
     sight: AttentionMask = AttentionMask(),  # noqa: B008
 ) -> jax.Array:
-    """Attention in which each position sees itself and earlier positions. The softmax is computed in float32.
+    """`attention` without its checks, under a mask that is causal by default. The softmax is computed in float32.
 
     Args:
         queries: [rows, length, heads, head_width], which is also the shape of the result.
@@ -39,71 +87,17 @@ def causal_attention(
         values: of the same shape as `keys`.
         sight: the attention mask, which gives the chunk's position, the packed documents and the sliding window.
     """
-    if (copies := shard_count(Dim.HEADS) // math.gcd(shard_count(Dim.HEADS), keys.shape[2])) > 1:
-        keys, values = (jnp.repeat(x, copies, axis=2) for x in (keys, values))  # so that each device has whole groups
-    if kernel := _kernel_for(queries, keys):
-        return _attend_per_shard(kernel, queries, keys, values, sight)
-    if shard_count(Dim.TOKENS) > 1:
-        return _attend_per_shard(_attend_in_bands, queries, keys, values, sight)
-    return _attend_in_bands(queries, keys, values, sight)
+    if shard_count(Dim.TOKENS) > 1 or _kernel_for(queries, keys):
+        multiple = 128 if platform_of(jax.sharding.get_abstract_mesh()) == "tpu" else 2
+        return attend_per_shard(_on_one_device, queries, keys, values, sight, piece_multiple=multiple)
+    return attention_xla.attend(queries, keys, values, sight)
 
 
-def _attend_in_bands(queries: jax.Array, keys: jax.Array, values: jax.Array, sight: AttentionMask) -> jax.Array:
-    visible = sight.mask(queries.shape[1], keys.shape[1])
-    length, key_length = queries.shape[1], keys.shape[1]
-    # Splitting the queries into bands saves work, since a band needs no key past its own end.
-    # A chunk is not split, because its position among the keys is not static.
-    bands = max(1, min(_MAX_BANDS, length // _MIN_BAND_LENGTH)) if length == key_length else 1
-    bounds = [length * band // bands for band in range(bands + 1)]
-    outputs = [
-        _xla_attention(
-            queries[:, start:stop], keys[:, :key_stop], values[:, :key_stop], visible[:, start:stop, :key_stop]
-        )
-        for start, stop in itertools.pairwise(bounds)
-        for key_stop in [key_length - length + stop]
-    ]
-    return jnp.concatenate(outputs, axis=1)
+def _on_one_device(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: AttentionMask) -> jax.Array:
+    return (_kernel_for(queries, keys) or attention_xla.attend)(queries, keys, values, mask)
 
 
-def _attend_per_shard(
-    kernel: Callable[..., jax.Array], queries: jax.Array, keys: jax.Array, values: jax.Array, mask: AttentionMask
-) -> jax.Array:
-    """A kernel's window is static, so one that may not apply takes a branch with it and a branch without."""
-    has_window = bool(mask.window and mask.window < keys.shape[1])
-
-    def attend(window: int | None) -> jax.Array:
-        def on_a_shard(q: jax.Array, k: jax.Array, v: jax.Array, start: jax.Array, *segments: Any) -> jax.Array:
-            return kernel(q, k, v, AttentionMask(start, segments or None, window))
-
-        heads, segments = (Dim.ROWS, None, Dim.HEADS), mask.segments or ()
-        mapped = map_shards(on_a_shard, [*[heads] * 3, (), *[(Dim.ROWS,)] * len(segments)], heads)
-        return mapped(queries, keys, values, jnp.asarray(mask.start), *segments)
-
-    if isinstance(mask.is_windowed, bool) or not has_window:
-        return attend(None if mask.is_windowed is False else mask.window)
-    return jax.lax.cond(mask.is_windowed, lambda: attend(mask.window), lambda: attend(None))
-
-
-@jax.named_scope(PLAIN_SCOPE)
-def _xla_attention(queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> jax.Array:
-    rows, length, heads, head_width = queries.shape
-    # Query heads that share a key head are folded into the length dim, so keys and values are never repeated.
-    grouped = (queries * head_width**-0.5).swapaxes(1, 2).reshape(rows, keys.shape[2], -1, head_width)
-    scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, keys.swapaxes(1, 2), preferred_element_type=jnp.float32)
-    scores = jnp.where(jnp.tile(visible, (1, heads // keys.shape[2], 1))[:, None], scores, -jnp.inf)
-    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
-    outputs = jnp.einsum(
-        "bhqk,bhkd->bhqd", weights.astype(values.dtype), values.swapaxes(1, 2), preferred_element_type=jnp.float32
-    )
-    return (
-        (outputs / weights.sum(-1, keepdims=True))
-        .astype(values.dtype)
-        .reshape(rows, heads, length, head_width)
-        .swapaxes(1, 2)
-    )
-
-
-def _kernel_for(queries: jax.Array, keys: jax.Array) -> Callable[..., jax.Array] | None:
+def _kernel_for(queries: jax.Array, keys: jax.Array) -> Kernel | None:
     """Returns the fused kernel for one device's rows, or None if the devices have none for these shapes and dtypes."""
     (_, length, _, head_width), key_length = queries.shape, keys.shape[1]
     platform = platform_of(jax.sharding.get_abstract_mesh())
@@ -127,3 +121,39 @@ def _kernel_for(queries: jax.Array, keys: jax.Array) -> Callable[..., jax.Array]
         by_offsets = capability >= (10.0 if is_deterministic() else 9.0)
         return functools.partial(attention_gpu.attend, by_offsets=by_offsets)
     return None
+
+
+def _check_arrays(queries: jax.Array, keys: jax.Array, values: jax.Array) -> None:
+    got = f"got queries {_show(queries)}, keys {_show(keys)} and values {_show(values)}"
+    if not all(x.ndim == 4 and x.size and jnp.issubdtype(x.dtype, jnp.floating) for x in (queries, keys, values)):
+        raise ConfigError(f"attention takes floating-point arrays [rows, length, heads, head_width]; {got}")
+    if keys.shape != values.shape or queries.shape[::3] != keys.shape[::3]:
+        raise ConfigError(
+            f"attention needs keys and values of one shape, with the rows and the head width of the queries; {got}"
+        )
+    if queries.shape[2] % keys.shape[2]:
+        raise ConfigError(
+            f"attention's {keys.shape[2]} key heads do not divide its {queries.shape[2]} query heads; the arrays "
+            f"should be [rows, length, heads, head_width], and it {got}"
+        )
+
+
+def _check_start(start: Any, length: int, key_length: int) -> None:
+    """A mask that depends on positions needs to know where the queries lie among the keys."""
+    if length > key_length or (start is None and length < key_length):
+        raise ConfigError(
+            f"attention has {length} queries and {key_length} keys; for a chunk of a sequence pass its first position "
+            "as start, and for cross-attention pass causal=False with no segments or window"
+        )
+    if start is None:
+        return
+    is_integer = jnp.ndim(start) == 0 and jnp.issubdtype(jnp.result_type(start), jnp.integer)
+    if not is_integer or not (isinstance(start, jax.core.Tracer) or 0 <= start <= key_length - length):
+        raise ConfigError(
+            f"attention's start should be an integer from 0 to {key_length - length}, for {length} queries among "
+            f"{key_length} keys; got {start!r}"
+        )
+
+
+def _show(array: jax.Array) -> str:
+    return f"{array.dtype}{list(array.shape)}"

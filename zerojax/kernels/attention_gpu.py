@@ -1,4 +1,4 @@
-"""Causal attention through cuDNN, arranged so that cuDNN skips the blocks that the mask hides.
+"""Attention through cuDNN, arranged so that cuDNN skips the blocks that the mask hides.
 
 cuDNN aligns its causal mask to the first key, and takes a fixed number of packed documents. One attention may
 therefore need several calls: one for a chunk's own keys and one for earlier keys, or one for each group of documents.
@@ -23,6 +23,9 @@ from zerojax.kernels.cudnn import Documents, Group, Pattern
 
 _SLOTS = 64  # documents per row in one call. Each slot stores a row of log-sum-exps, even if it is unused
 _MAX_BAND_LENGTH = 512  # queries
+_MAX_MASK_SIZE = 2**30  # elements of a dense mask of whole rows; a larger one is made a band of queries at a time
+_MAX_BAND_MASK_SIZE = 2**28
+_MAX_CALL_SIZE = 2**29  # elements of the queries. cuDNN's workspace is several times that, and its offsets have 32 bits
 
 _Results = tuple[Group, Group]  # the results indexed by query position, and those indexed by key position
 
@@ -43,22 +46,23 @@ def attend(
     With `by_offsets`, cuDNN is told where each packed document starts. Otherwise it gets a mask of the documents.
     """
     window = mask.window if mask.window and mask.window < keys.shape[1] else None
-    by_offsets &= queries.size < 2**31  # the offsets count elements in 32 bits
-    return _attend(window, by_offsets, queries, (keys, values), jnp.asarray(mask.start), mask.segments)
+    by_offsets &= queries.size // queries.shape[2] < 2**31  # the offsets count elements in 32 bits
+    static = AttentionMask(window=window, is_causal=mask.is_causal)
+    return _attend(static, by_offsets, queries, (keys, values), jnp.asarray(mask.start), mask.segments)
 
 
 def _forward(
-    window: int | None, by_offsets: bool, queries: jax.Array, by_key: Group, start: jax.Array, segments: Any
+    static: AttentionMask, by_offsets: bool, queries: jax.Array, by_key: Group, start: jax.Array, segments: Any
 ) -> tuple[jax.Array, Any]:
-    results, _ = _run(_FORWARD, (queries,), by_key, AttentionMask(start, segments, window), by_offsets)
+    results, _ = _run(_FORWARD, (queries,), by_key, static._replace(start=start, segments=segments), by_offsets)
     # A remat policy cannot save the outputs of a while loop, but it can save this named copy of them.
     outputs, log_sums = jax.tree.map(lambda x: jax.ad_checkpoint.checkpoint_name(x, "attention"), results)
     return outputs, ((queries, outputs, log_sums), by_key, start, segments)
 
 
-def _backward(window: int | None, by_offsets: bool, residuals: Any, d_outputs: jax.Array) -> tuple[Any, ...]:
+def _backward(static: AttentionMask, by_offsets: bool, residuals: Any, d_outputs: jax.Array) -> tuple[Any, ...]:
     by_query, by_key, start, segments = residuals
-    mask = AttentionMask(start, segments, window)
+    mask = static._replace(start=start, segments=segments)
     (d_queries,), d_by_key = _run(_BACKWARD, (*by_query, d_outputs), by_key, mask, by_offsets)
     return d_queries, d_by_key, None, None
 
@@ -68,12 +72,38 @@ _attend.defvjp(_forward, _backward)
 
 
 def _run(direction: _Pass, by_query: Group, by_key: Group, mask: AttentionMask, by_offsets: bool) -> _Results:
-    is_chunk = by_query[0].shape[1] < by_key[0].shape[1]
-    arguments = direction, by_query, by_key, mask
+    (rows, length, heads, _), key_length = by_query[0].shape, by_key[0].shape[1]
+    arguments, is_chunk = (direction, by_query, by_key, mask), length < key_length
+    if by_query[0].size > _MAX_CALL_SIZE and heads > 1:
+        return _by_heads(*arguments, by_offsets)
+    if not (mask.is_causal or mask.window or mask.segments):
+        return direction.call(by_query, by_key, Pattern())
+    has_large_mask = mask.segments and not by_offsets and rows * length**2 > _MAX_MASK_SIZE
+    if has_large_mask or (not mask.is_causal and (mask.window or is_chunk)):
+        return _in_bands(*arguments)
     direct = functools.partial(_own_keys_and_past if is_chunk else _own_keys, *arguments, by_offsets)
     if mask.segments is None or not (is_chunk or by_offsets):
         return direct()
     return jax.lax.cond(_are_sorted(mask.segments[1]), direct, functools.partial(_in_bands, *arguments))
+
+
+def _by_heads(direction: _Pass, by_query: Group, by_key: Group, mask: AttentionMask, by_offsets: bool) -> _Results:
+    """Takes a few query heads at a time, which are whole groups of those that share a key head, or part of one."""
+    heads, group = by_query[0].shape[2], by_query[0].shape[2] // by_key[0].shape[2]
+    most = max(1, _MAX_CALL_SIZE * heads // by_query[0].size)
+    count = max(n for n in divisors(heads) if n <= most and 0 in (n % group, group % n))
+
+    def add_heads(index: jax.Array, total: _Results) -> _Results:
+        first, first_key = index * count, index * count // group
+
+        def of_key_heads(arrays: Group) -> Group:
+            return tuple(jax.lax.dynamic_slice_in_dim(x, first_key, max(1, count // group), 2) for x in arrays)
+
+        own = tuple(jax.lax.dynamic_slice_in_dim(x, first, count, 2) for x in by_query)
+        new = _run(direction, own, of_key_heads(by_key), mask, by_offsets)
+        return _put(total[0], new[0], first, 2), _put(total[1], _add(of_key_heads(total[1]), new[1]), first_key, 2)
+
+    return jax.lax.fori_loop(0, heads // count, add_heads, direction.initial(by_query[0], by_key))
 
 
 def _are_sorted(ids: jax.Array) -> jax.Array:
@@ -85,12 +115,12 @@ def _are_sorted(ids: jax.Array) -> jax.Array:
 def _own_keys(direction: _Pass, by_query: Group, by_key: Group, mask: AttentionMask, by_offsets: bool) -> _Results:
     """Attends from the queries to the keys at the same range of positions."""
     rows, length = by_query[0].shape[:2]
-    causal = Pattern(causal=True, window=mask.window if mask.window and mask.window < length else None)
+    pattern = Pattern(causal=mask.is_causal, window=mask.window if mask.window and mask.window < length else None)
     if mask.segments is None:
-        return direction.call(by_query, by_key, causal)
+        return direction.call(by_query, by_key, pattern)
     ids = mask.segments[0]
     if not by_offsets:
-        return direction.call(by_query, by_key, causal._replace(visible=ids[:, :, None] == ids[:, None]))
+        return direction.call(by_query, by_key, pattern._replace(visible=ids[:, :, None] == ids[:, None]))
 
     slots = rows * min(_SLOTS, length)
     is_first = jnp.pad(ids[:, 1:] != ids[:, :-1], ((0, 0), (1, 0)), constant_values=True)
@@ -99,7 +129,8 @@ def _own_keys(direction: _Pass, by_query: Group, by_key: Group, mask: AttentionM
     def add_group(group: jax.Array, total: _Results) -> _Results:
         slot = document - group * slots
         bounds = jnp.searchsorted(slot, jnp.arange(slots + 1), method="scan_unrolled")
-        new = direction.call(by_query, by_key, causal._replace(documents=Documents(bounds, slot.reshape(rows, length))))
+        documents = Documents(bounds, slot.reshape(rows, length))
+        new = direction.call(by_query, by_key, pattern._replace(documents=documents))
         return direction.combine(total[0], new[0]), _add(total[1], new[1])
 
     return jax.lax.fori_loop(0, document[-1] // slots + 1, add_group, direction.initial(by_query[0], by_key))
@@ -117,6 +148,7 @@ def _own_keys_and_past(
     own_by_query, own_by_key = _own_keys(direction, by_query, own, mask, by_offsets)
 
     first_key, query_count, max_keys = jnp.zeros(rows, jnp.int32), jnp.full(rows, length), key_length - length
+    max_queries = length
     if mask.segments is not None:
         query_count = jnp.sum(mask.segments[0] == mask.segments[0][:, :1], axis=1)
         first_key = jnp.argmax(mask.segments[1] == mask.segments[0][:, :1], axis=1)
@@ -125,38 +157,46 @@ def _own_keys_and_past(
             jnp.maximum(first_key, start - mask.window + 1),
             jnp.minimum(query_count, mask.window - 1),
         )
-        max_keys = min(max_keys, max(2, mask.window // 2 * 2))  # with a mask, cuDNN needs an even length
+        reach = max(2, mask.window // 2 * 2)  # with a mask, cuDNN needs even lengths
+        max_keys, max_queries = min(max_keys, reach), min(max_queries, reach)
     positions = first_key[:, None] + jnp.arange(max_keys)
     pattern = Pattern(lengths=(query_count, start - first_key))
     if mask.window:  # cuDNN aligns its own window to the first key, so this one needs an explicit mask
-        pattern = pattern._replace(visible=(start + jnp.arange(length))[:, None] - positions[:, None] < mask.window)
+        distance = (start + jnp.arange(max_queries))[:, None] - positions[:, None]
+        pattern = pattern._replace(visible=distance < mask.window)
     is_shifted = mask.segments is not None or mask.window
     index: Any = (jnp.arange(rows)[:, None], positions % key_length) if is_shifted else (slice(None), slice(max_keys))
-    past_by_query, past_by_key = direction.call(by_query, tuple(x[index] for x in by_key), pattern)
+    leading, own_leading = (tuple(x[:, :max_queries] for x in group) for group in (by_query, own_by_query))
+    past_by_query, past_by_key = direction.call(leading, tuple(x[index] for x in by_key), pattern)
 
     def scatter_to_all_keys(own: jax.Array, past: jax.Array) -> jax.Array:
         zeros = jnp.zeros_like(own, shape=by_key[0].shape)
         return jax.lax.dynamic_update_slice_in_dim(zeros.at[index].set(past, unique_indices=True), own, start, 1)
 
-    return direction.combine(own_by_query, past_by_query), tuple(map(scatter_to_all_keys, own_by_key, past_by_key))
+    merged = _put(own_by_query, direction.combine(own_leading, past_by_query), 0, 1)
+    return merged, tuple(map(scatter_to_all_keys, own_by_key, past_by_key))
 
 
 def _in_bands(direction: _Pass, by_query: Group, by_key: Group, mask: AttentionMask) -> _Results:
-    """Handles unsorted segment ids: each band of queries attends to the keys up to its end, under a dense mask."""
-    assert mask.segments
-    (rows, length), key_length, (ids, key_ids) = by_query[0].shape[:2], by_key[0].shape[1], mask.segments
-    size = 2 * max(half for half in divisors(length // 2) if half <= max(1, min(_MAX_BAND_LENGTH, length // 2) // 2))
+    """Handles any mask, such as one with unsorted segment ids: each band of queries gets its part as a dense mask."""
+    (rows, length), key_length = by_query[0].shape[:2], by_key[0].shape[1]
+    most = min(_MAX_BAND_LENGTH, length // 2, _MAX_BAND_MASK_SIZE // (rows * key_length))
+    size = max(size for size in range(2, max(2, most) + 1, 2) if length % size == 0)
 
     def add_band(band: jax.Array, total: _Results) -> _Results:
-        *band_queries, own_ids = (jax.lax.dynamic_slice_in_dim(x, band * size, size, 1) for x in (*by_query, ids))
-        own = mask._replace(start=mask.start + band * size, segments=(own_ids, key_ids))
-        lengths = jnp.full(rows, size), jnp.full(rows, own.start + size)
-        new = direction.call(tuple(band_queries), by_key, Pattern(lengths=lengths, visible=own.mask(size, key_length)))
-        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=band * size, axis=1)
-        return tuple(map(put, total[0], new[0])), _add(total[1], new[1])
+        band_queries = tuple(jax.lax.dynamic_slice_in_dim(x, band * size, size, 1) for x in by_query)
+        own = mask.for_queries(mask.start + band * size, size)
+        lengths = jnp.full(rows, size), jnp.full(rows, own.start + size if mask.is_causal else key_length)
+        new = direction.call(band_queries, by_key, Pattern(lengths=lengths, visible=own.mask(size, key_length)))
+        return _put(total[0], new[0], band * size, 1), _add(total[1], new[1])
 
     by_key_float32 = tuple(x.astype(jnp.float32) for x in by_key)  # a key's gradient is a sum over the bands
-    results = jax.lax.fori_loop(0, length // size, add_band, direction.initial(by_query[0], by_key_float32))
+    # A while loop, since from a scan JAX would hoist the masks of all the bands out of the loop over layers.
+    _, results = jax.lax.while_loop(
+        lambda state: state[0] < length // size,
+        lambda state: (state[0] + 1, add_band(*state)),
+        (jnp.int32(0), direction.initial(by_query[0], by_key_float32)),
+    )
     return results[0], tuple(x.astype(by_key[0].dtype) for x in results[1])
 
 
@@ -169,6 +209,10 @@ def _merge(one: Group, other: Group) -> Group:
 
 def _add(one: Group, other: Group) -> Group:
     return tuple(map(jnp.add, one, other))
+
+
+def _put(whole: Group, part: Group, start: jax.Array | int, dim: int) -> Group:
+    return tuple(jax.lax.dynamic_update_slice_in_dim(*both, start, dim) for both in zip(whole, part, strict=True))
 
 
 _FORWARD = _Pass(

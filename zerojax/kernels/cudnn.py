@@ -106,7 +106,7 @@ def _arguments(queries: jax.Array, by_key: Group, pattern: Pattern) -> tuple[lis
         "seed": 0,
         "dropout_rate": 0.0,
         "variadic_args": (pattern.visible is not None, False),  # a bias, and no gradient for it
-        "mask_type": fused.MaskType["_".join(kinds)],
+        "mask_type": fused.MaskType["_".join(kinds) or "NO_MASK"],
         "layout": fused.AttentionLayout.BTNH.value,
         "sliding_window_length": pattern.window,
     } | ({"score_mod_name": None, "score_mod_jaxpr": None} if _TAKES_SCORE_MOD else {})

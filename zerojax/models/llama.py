@@ -9,10 +9,12 @@ from flax import nnx
 from zerojax.config.schema import ModelConfig
 from zerojax.engine import Loss, Pipeline, Unit
 from zerojax.errors import ConfigError
-from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.kernels.cross_entropy import cross_entropy
 from zerojax.kernels.lookup import look_up
 from zerojax.models.layers import INITIALIZER, MLP, Attention, KeysAndValues, Projection, make_norm
+from zerojax.models.tiles import in_tiles
+from zerojax.sharding.axes import Dim
+from zerojax.sharding.hints import map_shards
 
 
 class Block(nnx.Module):
@@ -31,7 +33,7 @@ class Block(nnx.Module):
         keys = jax.random.split(unit.key)
         mixed, kept = self.attention(self.attention_norm(x), unit)
         x = x + self.dropout(self.attention_output_norm(mixed) if self.has_output_norms else mixed, rngs=keys[0])
-        update = self.mlp(self.mlp_norm(x))
+        update = in_tiles(lambda norm, mlp, x: mlp(norm(x)), (self.mlp_norm, self.mlp), x)
         return x + self.dropout(self.mlp_output_norm(update) if self.has_output_norms else update, rngs=keys[1]), kept
 
 
@@ -92,8 +94,16 @@ def _positions(unit: Unit, length: int) -> jax.Array:
     """Each token's position in its own document, which is the number of earlier tokens there. [rows or 1, length]."""
     if "segments" not in unit.batch:
         return unit.start + jnp.arange(length)[None]
-    own, whole = unit.batch["segments"], unit.whole["segments"]
-    return AttentionMask(unit.start, (own, whole)).mask(length, whole.shape[1]).sum(-1) - 1
+    whole = map_shards(_count_earlier, [(Dim.ROWS,)], (Dim.ROWS,))(unit.whole["segments"])
+    return jax.lax.dynamic_slice_in_dim(whole, unit.start, length, 1)
+
+
+def _count_earlier(ids: jax.Array) -> jax.Array:
+    """For each of `ids` [rows, length], how many before it in its row are equal to it."""
+    places = jax.lax.broadcasted_iota(jnp.int32, ids.shape, 1)
+    in_order, sources = jax.lax.sort_key_val(ids, places)
+    firsts = jax.lax.cummax(jnp.where(in_order != jnp.roll(in_order, 1, axis=1), places, 0), axis=1)
+    return jax.lax.sort_key_val(sources, places - firsts)[1]
 
 
 def _embed(model: Llama, unit: Unit) -> jax.Array:

@@ -13,7 +13,8 @@ _ARITHMETIC = "add sub mul div neg max min square one_minus_square integer_pow r
 _LOGIC = "and or not eq ne lt le gt ge select_n"
 _COPIES = "convert_element_type broadcast_in_dim reshape squeeze transpose slice split concatenate tile iota"
 # A gathered weight is never kept: stacked by the scan, those would be the whole model on each device.
-_CHEAP = frozenset([*_ARITHMETIC.split(), *_LOGIC.split(), *_COPIES.split(), "sharding_constraint"])
+# Nor are the keys that attention gathers from other context shards.
+_CHEAP = frozenset([*_ARITHMETIC.split(), *_LOGIC.split(), *_COPIES.split(), "sharding_constraint", "all_gather"])
 
 POLICIES = {
     "none": lambda primitive, *_, **__: primitive.name not in _CHEAP,

@@ -7,7 +7,7 @@ from typing import Any
 
 from zerojax.engine.spec import StepSpec
 from zerojax.engine.summary import format_bytes
-from zerojax.kernels.attention import PLAIN_SCOPE
+from zerojax.kernels.attention_xla import PLAIN_SCOPE
 from zerojax.offload.limits import pinned_advice, pinned_limit
 from zerojax.plan.gpu_compiler import gpus_in_a_host
 from zerojax.plan.targets import Target

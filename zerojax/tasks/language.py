@@ -23,6 +23,7 @@ from zerojax.data.showing import show_rows
 from zerojax.data.tokenizer import BYTES
 from zerojax.engine import Engine
 from zerojax.errors import ConfigError
+from zerojax.kernels.attention_sharded import check_divides
 from zerojax.loss import LossFn
 from zerojax.models import Llama, generate, language_model_loss
 from zerojax.models.exporting import hugging_face_settings
@@ -58,7 +59,11 @@ class LanguageTask(BaseTask):
         self.tokens_per_row = self.data.sequence_length
 
     def resolved(self, config: Config) -> Config:
-        check_length(self.data.sequence_length, config.pipeline.sequence_chunks)
+        length, chunks, mesh = self.data.sequence_length, config.pipeline.sequence_chunks, config.mesh
+        if mesh.context > 1:
+            parts = {"mesh.context": mesh.context, "mesh.tensor": mesh.tensor, "pipeline.sequence_chunks": chunks}
+            check_divides("data.sequence_length", length, parts)
+        check_length(length, chunks)
         return config.model_copy(update={"model": self.model})
 
     @functools.cached_property
