@@ -15,6 +15,8 @@ model:
   remat: full
 mesh: {context: 8}
 zero: {stage: 3}
+# Overlapping one layer with the next costs memory, and saves little time where attention takes nearly all of it.
+compiler: {options: {optimization_level: null}}
 batch: {size: 1}
 data: {sequence_length: 1048576}
 optimizer: {name: adamw, lr: 2e-5, weight_decay: 0.1}

@@ -99,11 +99,13 @@ def _by_heads(direction: _Pass, by_query: Group, by_key: Group, mask: AttentionM
         def of_key_heads(arrays: Group) -> Group:
             return tuple(jax.lax.dynamic_slice_in_dim(x, first_key, max(1, count // group), 2) for x in arrays)
 
-        own = tuple(jax.lax.dynamic_slice_in_dim(x, first, count, 2) for x in by_query)
+        own = tuple(jax.lax.dynamic_slice_in_dim(x, first, count, 2) for x in (total[0][0], *by_query[1:]))
         new = _run(direction, own, of_key_heads(by_key), mask, by_offsets)
         return _put(total[0], new[0], first, 2), _put(total[1], _add(of_key_heads(total[1]), new[1]), first_key, 2)
 
-    return jax.lax.fori_loop(0, heads // count, add_heads, direction.initial(by_query[0], by_key))
+    # Each head's first result overwrites its queries, which saves an array of their size.
+    (_, *others), for_keys = direction.initial(by_query[0], by_key)
+    return jax.lax.fori_loop(0, heads // count, add_heads, ((by_query[0], *others), for_keys))
 
 
 def _are_sorted(ids: jax.Array) -> jax.Array:

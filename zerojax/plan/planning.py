@@ -38,6 +38,7 @@ class _Compiled(NamedTuple):
     total: int  # bytes per device
     temporaries: int  # among them
     text: str  # empty if the step is too large for the compiler to give a program
+    host_temporaries: int = 0  # bytes per device, besides the total
 
 
 def plan(
@@ -77,14 +78,15 @@ def plan(
         if calls_cudnn:
             missing, options = gpu_compiler.missing_for_cudnn(), gpu_compiler.CUDNN_WITHOUT_A_GPU
     sizes, hlo = {kind: summary.bytes_per_device[kind] for kind in ("weights", "optimizer")}, ""
+    host_temporaries = 0
     if missing:
         sizes |= {"gradients": summary.bytes_per_device["gradients"], "other": summary.bytes_per_device["model_state"]}
         total = sum(sizes.values())
     else:
-        total, temporaries, hlo = _compile(lowered, options, sum(sizes.values()), hardware)
+        total, temporaries, hlo, host_temporaries = _compile(lowered, options, sum(sizes.values()), hardware)
         if hlo and needs_lockstep(hlo, mesh):
             lowered, notes = _lower(program, batch, lockstep=True)[0], [*notes, LOCKSTEP_NOTE]
-            total, temporaries, hlo = _compile(lowered, options, sum(sizes.values()), hardware)
+            total, temporaries, hlo, host_temporaries = _compile(lowered, options, sum(sizes.values()), hardware)
         sizes |= {"temporaries": temporaries, "other": max(0, total - temporaries - sum(sizes.values()))}
     result = Plan(
         target=target,
@@ -95,6 +97,7 @@ def plan(
         capacity=hardware.capacity,
         bytes_by_kind=sizes,
         offloaded_bytes=summary.offloaded_bytes,
+        host_temporary_bytes=host_temporaries,
         collectives=traffic(hlo, mesh.size) if hlo else {},
         bubble=float(spec.schedule.bubble) if spec.schedule else 0.0,
         advice=advise(spec, sizes, rows, _advice_for_loss(program, loss_fn)) if total > hardware.capacity else [],
@@ -164,7 +167,7 @@ def _compile(lowered: jax.stages.Lowered, options: dict[str, Any], state_bytes: 
         return _read_refusal(str(error), state_bytes, hardware)
     m: Any = compiled.memory_analysis()
     total = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes + m.temp_size_in_bytes
-    return _Compiled(total, m.temp_size_in_bytes, compiled.as_text() or "")
+    return _Compiled(total, m.temp_size_in_bytes, compiled.as_text() or "", m.host_temp_size_in_bytes)
 
 
 def _read_refusal(message: str, state_bytes: int, hardware: Target) -> _Compiled:

@@ -26,7 +26,7 @@ class Plan:
         bytes_per_device: XLA's arguments + outputs - aliases + temporaries.
         capacity: the bytes that JAX can use on a device.
         bytes_by_kind: the parts of `bytes_per_device`.
-        offloaded_bytes: what each device keeps in host memory besides.
+        offloaded_bytes: the training state that each device keeps in host memory besides.
         collectives: by kind, the calls in a step and the bytes that each device sends.
         advice: keys to change, if it does not fit.
         hlo: the compiled program's text.
@@ -35,6 +35,7 @@ class Plan:
         missing: the pieces of the GPU compiler that are not installed, each with the command that gets it.
         notes: what else a run on the target should know.
         versions: of the packages that gave the figures.
+        host_temporary_bytes: what else each device puts in host memory during a step, such as its layers' inputs.
     """
 
     target: str
@@ -53,6 +54,12 @@ class Plan:
     missing: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
+    host_temporary_bytes: int = 0
+
+    @property
+    def host_bytes(self) -> int:
+        """All the host memory that one device needs."""
+        return self.offloaded_bytes + self.host_temporary_bytes
 
     @property
     def fits(self) -> bool:
@@ -75,8 +82,10 @@ class Plan:
             *(f"  {kind:12} {format_bytes(size):>10}" for kind, size in sizes.items()),
             f"of {format_bytes(self.capacity)}: {verdict}",
         ]
-        if self.offloaded_bytes:
-            lines.append(f"in host memory: {format_bytes(self.offloaded_bytes)} for each device")
+        if self.host_bytes:
+            temporaries = self.host_temporary_bytes
+            part = f", of which {format_bytes(temporaries)} are temporaries" if temporaries else ""
+            lines.append(f"in host memory: {format_bytes(self.host_bytes)} for each device{part}")
         if self.collectives:
             lines.append("collectives in a step, and what each device sends:")
         for kind, (calls, size) in self.collectives.items():
@@ -102,7 +111,7 @@ def gpu_notes(plan: Plan, target: Target) -> list[str]:
     # The rest of the card is for CUDA's context, NCCL's buffers and the kernels.
     needed = math.ceil(100 * plan.bytes_per_device / target.card.memory + 1) / 100
     notes = [share if plan.fits or needed > 0.95 else f"{share}; with {GPU_SHARE}={needed} it would reserve enough"]
-    if (pinned := plan.offloaded_bytes * gpus_in_a_host(target.devices)) > pinned_limit():
+    if (pinned := plan.host_bytes * gpus_in_a_host(target.devices)) > pinned_limit():
         notes.append(
             f"a host pins {format_bytes(pinned)}, and JAX stops at {format_bytes(pinned_limit())}; the trainer lifts "
             f"that limit, and your own program should set {pinned_advice(pinned)} before JAX starts"
