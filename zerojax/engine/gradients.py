@@ -17,7 +17,7 @@ from zerojax.params.adapters import ModelArrays
 from zerojax.params.spec import ParamSpecs
 from zerojax.pipeline.parts import BoundParts
 from zerojax.pipeline.protocol import Pipeline
-from zerojax.pipeline.schedules import make_schedule
+from zerojax.pipeline.schedules import Schedule, make_schedule
 from zerojax.pipeline.stages import run_stages
 from zerojax.shared import over_rows, rows_of, with_rows
 from zerojax.tracing.autocast import autocast
@@ -57,8 +57,8 @@ def accumulate_fn(loss: MicrobatchLoss, lockstep: bool) -> AccumulateFn:
 
     def by_stages(state: State, batch: PyTree, factor: jax.Array | float) -> Accumulated:
         assert spec.schedule
-        (microbatches, keys), stages, weights = _microbatches(spec, state, batch), spec.schedule, _weights(spec, state)
-        schedule = make_schedule("forward", stages.stages, len(keys), stages.chunks) if loss.evaluating else stages
+        (microbatches, keys), weights = _microbatches(spec, state, batch), _weights(spec, state)
+        schedule = _evaluation_schedule(spec, len(keys)) if loss.evaluating else spec.schedule
 
         def run(parts: Any, params: ParamSpecs, weights: Arrays, microbatches: PyTree) -> tuple[LossSums, Arrays]:
             options: Any = {"grad_dtype": spec.precision.accumulate, "offload": spec.layers.offload}
@@ -72,7 +72,7 @@ def accumulate_fn(loss: MicrobatchLoss, lockstep: bool) -> AccumulateFn:
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), first_microbatch(spec, state, batch))
 
         def cut() -> StageCut:
-            return StageCut(*loss.read(*shapes), schedule.stages)
+            return StageCut(*loss.read(*shapes), schedule.stages, schedule.virtual_stages)
 
         arrays = ModelArrays(weights, state.model)
         return Accumulated(
@@ -98,6 +98,12 @@ def batch_count(loss: MicrobatchLoss, state: State, batch: PyTree) -> jax.Array:
     run, arrays = loss.rewritten(state.params), ModelArrays(_weights(loss.spec, state), state.model)
     inputs = _microbatches(loss.spec, state, batch)
     return jax.lax.map(lambda rows: run(arrays, *with_rows(inputs, rows))[0].count, rows_of(inputs)).sum()
+
+
+def _evaluation_schedule(spec: StepSpec, microbatches: int) -> Schedule:
+    assert spec.schedule
+    stages, chunks, virtual_stages = spec.schedule.stages, spec.schedule.chunks, spec.schedule.virtual_stages
+    return make_schedule("forward", stages, microbatches, chunks, virtual_stages)
 
 
 def _weights(spec: StepSpec, state: State) -> Arrays:

@@ -27,6 +27,7 @@ from zerojax.optim.schedules import run_schedule
 from zerojax.params.adapters import ModelArrays
 from zerojax.params.construction import ModelSource, open_model, signature_mismatch
 from zerojax.params.spec import trained
+from zerojax.pipeline.assignment import check_layer_count
 from zerojax.pipeline.protocol import Pipeline
 from zerojax.pipeline.schedules import make_schedule
 from zerojax.pipeline.stack import LayerStack
@@ -104,7 +105,13 @@ def prepare(
         source, pipeline, schedule = open_model(model), settings.pipeline, None
         stack = _layer_stack(pipeline, source, loss_fn, eval_fn)
         if pipeline.stages > 1 or pipeline.sequence_chunks > 1:
-            schedule = make_schedule(pipeline.schedule, pipeline.stages, batch.microbatches, pipeline.sequence_chunks)
+            schedule = make_schedule(
+                pipeline.schedule,
+                pipeline.stages,
+                batch.microbatches,
+                pipeline.sequence_chunks,
+                pipeline.runs_per_stage,
+            )
 
         infos = source.adapter.parameters
         _check_layers(settings.layers, pipeline.stages, stack)
@@ -185,10 +192,7 @@ def _layer_stack(config: PipelineConfig, source: ModelSource, loss_fn: Any, eval
     if eval_fn.layers != loss_fn.layers:
         raise ConfigError(f"eval_fn's layers '{eval_fn.layers}' should be loss_fn's, '{loss_fn.layers}'")
     stack = LayerStack.of(loss_fn.layers, source.adapter, source.shapes.params)
-    if stages > stack.layers:
-        raise ConfigError(
-            f"pipeline.stages {stages} is more than the model's {stack.layers} layers; use at most {stack.layers}"
-        )
+    check_layer_count(stack.layers, stages, config.runs_per_stage)
     return stack
 
 

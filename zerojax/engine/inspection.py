@@ -46,7 +46,7 @@ def inspect(spec: StepSpec, graph: Graph, pieces: list[Piece]) -> Inspection:
         )
     lines, staged = [], []
     if spec.stack is None and spec.schedule:
-        staged = StageCut(graph, pieces, spec.schedule.stages).layers
+        staged = StageCut(graph, pieces, spec.schedule.stages, spec.schedule.virtual_stages).layers
         others = [piece.name for piece in pieces if piece not in staged]
         lines = [f"layers: {_span(staged)}, shared out among the stages"]
         lines += [f"layers on the first or last stage: {format_list(others)}"] if others else []

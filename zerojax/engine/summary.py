@@ -11,7 +11,7 @@ from zerojax.engine.inspection import Inspection, before_inspection
 from zerojax.engine.program import Program
 from zerojax.engine.spec import StepSpec
 from zerojax.params.spec import CUSTOM, UpdateSpec
-from zerojax.pipeline.schedules import layers_per_stage
+from zerojax.pipeline.assignment import LayerAssignment
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.placement import Placement
 from zerojax.trees import PyTree
@@ -99,7 +99,9 @@ def _bytes(arrays: PyTree, *, host: bool = False) -> int:
 def _pipeline(spec: StepSpec, layers: int) -> list[str]:
     if not (schedule := spec.schedule):
         return []
-    shares = f"layers {'+'.join(map(str, layers_per_stage(layers, schedule.stages)))}, " if layers else ""
+    counts = LayerAssignment(layers, schedule.stages, schedule.virtual_stages).counts
+    shares = f"{schedule.virtual_stages} virtual stages, " if schedule.virtual_stages > 1 else ""
+    shares += f"layers {' then '.join('+'.join(map(str, runs)) for runs in counts.T)}, " if layers else ""
     line = (
         f"pipeline: {schedule.name}, {shares}{schedule.microbatches} microbatches x "
         f"{schedule.chunks} chunks, {schedule.ticks} ticks, bubble {float(schedule.bubble):.1%}"

@@ -6,7 +6,8 @@ backward runs each layer again from it.
 
 A stage that is idle, or has fewer layers, makes fewer trips through its layer loop, and only the first and last
 stage enter the loops that hold what comes before and after the blocks. Activations pass between stages outside all of
-those loops, at the end of each tick.
+those loops, at the end of each tick. With virtual stages they pass round a ring, and the table also says which of its
+runs of layers a stage takes a unit through.
 """
 
 import functools
@@ -15,13 +16,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from zerojax.loops import loop, run_if
 from zerojax.loss import LossSums
 from zerojax.metrics import combine, neutral
-from zerojax.pipeline.schedules import IDLE, Schedule, layers_per_stage
+from zerojax.pipeline.assignment import LayerAssignment
+from zerojax.pipeline.schedules import IDLE, Schedule
 from zerojax.sharding.axes import Dim
 from zerojax.sharding.hints import constrain, shard_rows
 from zerojax.trees import Arrays, PyTree
@@ -50,13 +53,30 @@ class Accumulators(NamedTuple):
     dtype: DTypeLike
 
 
+class _Entry(NamedTuple):
+    """What a stage does in one phase of a tick. A table without virtual stages has only the first three."""
+
+    unit: jax.Array
+    slot: jax.Array
+    past_slot: jax.Array  # its microbatch's
+    virtual: jax.Array | int = 0
+    loss_slot: jax.Array | None = None
+    arrives_in: jax.Array | None = None  # the place in the queue for what the last tick passed on
+    waits_in: jax.Array | None = None  # the place in the queue of this unit's input
+
+    @property
+    def output_slot(self) -> jax.Array:
+        return self.slot if self.loss_slot is None else self.loss_slot
+
+
 class _Carry(NamedTuple):
     x: PyTree  # from the stage before
     dx: PyTree  # from the stage after
-    inputs: PyTree  # [slots, layers, ...]: each layer's input, for the units in flight
+    queues: tuple[PyTree, PyTree]  # [ticks, ...]: the last few x and dx, if any unit waits between two rounds
+    inputs: PyTree  # [slots, layers of a run, ...]: each layer's input, for the units in flight
     d_outputs: PyTree  # [slots, ...]: on the last stage, the loss's gradient for the units in flight
-    past: PyTree  # [slots, layers, chunks, ...]: what the chunks of the microbatches in flight kept
-    d_past: PyTree  # [layers, chunks, ...], float32: its gradient, for the one microbatch that is going backward
+    past: PyTree  # [slots, layers of a run, chunks, ...]: what the chunks of the microbatches in flight kept
+    d_past: PyTree  # [layers, chunks, ...], float32: its gradient, for the one microbatch going backward in each layer
     sums: LossSums
     block_sums: LossSums | None
     d_outer: Arrays
@@ -67,7 +87,7 @@ class Stage(NamedTuple):
     work: Work
     schedule: Schedule
     number: jax.Array
-    total_layers: int
+    assignment: LayerAssignment
     outer: Arrays
     stacked: Arrays  # this stage's layers
     accumulators: Accumulators
@@ -81,16 +101,23 @@ class Stage(NamedTuple):
 
         `shift` passes arrays to the next stage, or with -1 to the one before.
         """
-        schedule, layers, accumulators = self.schedule, self._layer_counts[0], self.accumulators
+        schedule, layers, accumulators = self.schedule, int(self.assignment.counts.max()), self.accumulators
         unit_slots, *by_unit = schedule.slots(1)
         past_slots, *by_microbatch = schedule.slots(schedule.chunks)
-        # [ticks, forward and backward, (unit, its slot, its microbatch's slot)]
-        table = jnp.array([(schedule.forward, schedule.backward), by_unit, by_microbatch])[..., self.number].T
+        fields: list[Any] = [(schedule.forward, schedule.backward), by_unit, by_microbatch]
+        loss_slots, waits = unit_slots, np.array(schedule.waits())
+        queue_length = int(waits.max()) + 1
+        if schedule.virtual_stages > 1:
+            loss_slots, *by_loss = schedule.loss_slots()
+            now = np.indices(waits.shape)[1]
+            fields += [(schedule.forward_virtual, schedule.backward_virtual), by_loss]
+            fields += [now % queue_length, (now - waits) % queue_length]
+        table = jnp.array(np.array(fields, np.int32))[..., self.number].T  # [ticks, forward and backward, `_Entry`]
 
         def tick(carry: _Carry, row: jax.Array) -> tuple[_Carry, None]:
-            carry = self._forward(carry, *row[0])
+            carry = self._forward(carry, _Entry(*row[0]))
             if schedule.has_backward:
-                carry = self._backward(carry, *row[1])
+                carry = self._backward(carry, _Entry(*row[1]))
             x, dx = jax.lax.optimization_barrier((carry.x, carry.dx))
             return carry._replace(x=shard_rows(shift(x, 1)), dx=shard_rows(shift(dx, -1))), None
 
@@ -102,10 +129,11 @@ class Stage(NamedTuple):
         first = _Carry(
             x=_zero_activations(x),
             dx=_zero_activations(dx),
+            queues=_zero_activations((x, dx) if queue_length > 1 else (None, None), queue_length),
             inputs=self._moved(_zero_activations(dx, unit_slots, layers), jax.memory.Space.Host),
-            d_outputs=_zero_activations(dx, unit_slots),
+            d_outputs=_zero_activations(dx, loss_slots),
             past=_zeros(kept, past_slots, layers, schedule.chunks),
-            d_past=_zeros(d_kept, layers, schedule.chunks, dtype=jnp.float32),
+            d_past=_zeros(d_kept, self.assignment.shard_size, schedule.chunks, dtype=jnp.float32),
             sums=neutral(sums),
             block_sums=neutral(block_sums),
             d_outer=zero_grads(self.outer, accumulators.outer),
@@ -114,20 +142,23 @@ class Stage(NamedTuple):
         last, _ = jax.lax.scan(tick, first, table)
         return last.sums, last.block_sums, last.d_outer, last.d_stacked
 
-    def _forward(self, carry: _Carry, unit: jax.Array, slot: jax.Array, past_slot: jax.Array) -> _Carry:
+    def _forward(self, carry: _Carry, entry: _Entry) -> _Carry:
+        unit, slot, past_slot = entry[:3]
         work, chunk, has_backward = self.work, unit % self.schedule.chunks, self.schedule.has_backward
-        x = self._on_stage(0, unit, lambda inputs, _: work.before(*inputs), (self.outer, unit), carry.x)
+        x, queue = _through_queue(carry.x, carry.queues[0], entry)
+        x = self._on_run(0, entry, lambda inputs, _: work.before(*inputs), (self.outer, unit), x)
 
         to_host = functools.partial(self._moved, space=jax.memory.Space.Host)
 
         def layer(index: jax.Array, state: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
             x, inputs, past, block_sums = state
             earlier = self._earlier_chunks(past, past_slot, index, chunk)
-            y, kept, sums = work.block(_get(self.stacked, index), x, earlier, self._first_layer + index, unit)
+            weights = _get(self.stacked, self._place(entry, index))
+            y, kept, sums = work.block(weights, x, earlier, self._layer(entry, index), unit)
             inputs = _put(inputs, x if has_backward else None, slot, index, move=to_host)
             return y, inputs, _put(past, kept, past_slot, index, chunk), combine(block_sums, sums)
 
-        x, inputs, past, block_sums = self._over_layers(unit, layer, (x, carry.inputs, carry.past, carry.block_sums))
+        x, inputs, past, block_sums = self._over_layers(entry, layer, (x, carry.inputs, carry.past, carry.block_sums))
 
         def finish(inputs: tuple[PyTree, ...], state: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
             """The loss's own backward runs at once, so that nothing of it, such as logits, is kept."""
@@ -141,39 +172,43 @@ class Stage(NamedTuple):
 
             _, pull_back, own = jax.vjp(total, {path: outer[path] for path in d_outer}, x, has_aux=True)
             grads, dx = pull_back(self.factor)
-            return combine(sums, own), self._accumulate_outer(d_outer, grads), _put(d_outputs, shard_rows(dx), slot)
+            sums, d_outer = combine(sums, own), self._accumulate_outer(d_outer, grads)
+            return sums, d_outer, _put(d_outputs, shard_rows(dx), entry.output_slot)
 
-        sums, d_outer, d_outputs = self._on_stage(
-            self.schedule.stages - 1, unit, finish, (self.outer, x, unit), (carry.sums, carry.d_outer, carry.d_outputs)
+        sums, d_outer, d_outputs = self._on_run(
+            self._last_run, entry, finish, (self.outer, x, unit), (carry.sums, carry.d_outer, carry.d_outputs)
         )
-        return carry._replace(
+        return carry._replace(queues=(queue, carry.queues[1]))._replace(
             x=x, inputs=inputs, past=past, sums=sums, block_sums=block_sums, d_outer=d_outer, d_outputs=d_outputs
         )
 
-    def _backward(self, carry: _Carry, unit: jax.Array, slot: jax.Array, past_slot: jax.Array) -> _Carry:
-        work, chunk, is_last = self.work, unit % self.schedule.chunks, self.number == self.schedule.stages - 1
-        dx = jax.tree.map(functools.partial(jnp.where, is_last), _get(carry.d_outputs, slot), carry.dx)
+    def _backward(self, carry: _Carry, entry: _Entry) -> _Carry:
+        unit, slot, past_slot = entry[:3]
+        work, chunk, is_last = self.work, unit % self.schedule.chunks, self._run(entry) == self._last_run
+        dx, queue = _through_queue(carry.dx, carry.queues[1], entry)
+        dx = jax.tree.map(functools.partial(jnp.where, is_last), _get(carry.d_outputs, entry.output_slot), dx)
 
         def layer(done: jax.Array, state: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
             dx, d_past, d_stacked = state
-            index = self._own_layers - 1 - done
-            weights = _get(self.stacked, index)
+            index = self._own_layers(entry) - 1 - done
+            place = self._place(entry, index)
+            weights = _get(self.stacked, place)
 
             def block(trained: Arrays, x: PyTree, earlier: PyTree) -> tuple[PyTree, PyTree, jax.Array]:
-                y, kept, sums = work.block(weights | trained, x, earlier, self._first_layer + index, unit)
+                y, kept, sums = work.block(weights | trained, x, earlier, self._layer(entry, index), unit)
                 return y, kept, sums.total if sums else jnp.float32(0)
 
             x = _get(carry.inputs, slot, index, move=functools.partial(self._moved, space=jax.memory.Space.Device))
             earlier = self._earlier_chunks(carry.past, past_slot, index, chunk)
             (_, kept, _), pull_back = jax.vjp(block, {path: weights[path] for path in d_stacked}, x, earlier)
             # What the later chunks of this microbatch have added up for what this one kept. The last has none.
-            later = jax.tree.map(lambda d: jnp.where(chunk == self.schedule.chunks - 1, 0, d), _get(d_past, index))
+            later = jax.tree.map(lambda d: jnp.where(chunk == self.schedule.chunks - 1, 0, d), _get(d_past, place))
             d_kept = jax.tree.map(lambda d, like: d.astype(like.dtype), _get(later, chunk), kept)
             grads, dx, d_earlier = pull_back((dx, d_kept, self.factor))
-            d_past = _put(d_past, _add(later, d_earlier), index)
-            return shard_rows(dx), d_past, self._accumulate_layer(d_stacked, grads, index)
+            d_past = _put(d_past, _add(later, d_earlier), place)
+            return shard_rows(dx), d_past, self._accumulate_layer(d_stacked, grads, place)
 
-        dx, d_past, d_stacked = self._over_layers(unit, layer, (dx, carry.d_past, carry.d_stacked))
+        dx, d_past, d_stacked = self._over_layers(entry, layer, (dx, carry.d_past, carry.d_stacked))
 
         def begin(inputs: tuple[PyTree, ...], d_outer: Arrays) -> Arrays:
             outer, dx, unit = inputs
@@ -181,8 +216,9 @@ class Stage(NamedTuple):
             _, pull_back = jax.vjp(lambda trained: work.before(outer | trained, unit), trained)
             return self._accumulate_outer(d_outer, *pull_back(dx))
 
-        d_outer = self._on_stage(0, unit, begin, (self.outer, dx, unit), carry.d_outer)
-        return carry._replace(dx=dx, d_past=d_past, d_stacked=d_stacked, d_outer=d_outer)
+        d_outer = self._on_run(0, entry, begin, (self.outer, dx, unit), carry.d_outer)
+        queues = carry.queues[0], queue
+        return carry._replace(dx=dx, queues=queues, d_past=d_past, d_stacked=d_stacked, d_outer=d_outer)
 
     def _moved(self, tree: PyTree, space: Any) -> PyTree:
         return jax.device_put(tree, space) if self.offload else tree
@@ -197,29 +233,45 @@ class Stage(NamedTuple):
         return _sharded(_put(totals, _add(_get(totals, index), grads), index), specs)
 
     @property
-    def _layer_counts(self) -> list[int]:
-        return layers_per_stage(self.total_layers, self.schedule.stages)
+    def _is_interleaved(self) -> bool:
+        return self.schedule.virtual_stages > 1
 
     @property
-    def _own_layers(self) -> jax.Array:
-        return jnp.array(self._layer_counts)[self.number]
+    def _last_run(self) -> int:
+        return self.schedule.stages * self.schedule.virtual_stages - 1
 
-    @property
-    def _first_layer(self) -> jax.Array:
-        return self.number * self._layer_counts[0]
+    def _run(self, entry: _Entry) -> jax.Array:
+        """Which of the model's runs of layers the entry goes through."""
+        return entry.virtual * self.schedule.stages + self.number if self._is_interleaved else self.number
+
+    def _own_layers(self, entry: _Entry) -> jax.Array:
+        return jnp.array(self.assignment.counts.T.ravel().tolist())[self._run(entry)]
+
+    def _layer(self, entry: _Entry, index: jax.Array) -> jax.Array:
+        """Which of the model's layers is at `index` in the entry's run."""
+        if self._is_interleaved:
+            return jnp.array(self.assignment.firsts.T.ravel(), jnp.int32)[self._run(entry)] + index
+        return self.number * self.assignment.shard_size + index
+
+    def _place(self, entry: _Entry, index: jax.Array) -> jax.Array:
+        """Where that layer lies in `stacked`."""
+        if self._is_interleaved:
+            return jnp.array(self.assignment.places, jnp.int32)[self._layer(entry, index)]
+        return index
 
     @property
     def _busy_share(self) -> float:
-        """The share of the ticks in which a stage runs a forward, which is also that in which it runs a backward."""
+        """The share of the ticks in which a virtual stage runs a forward, or equally a backward."""
         return self.schedule.microbatches * self.schedule.chunks / self.schedule.ticks
 
-    def _on_stage(self, number: int, unit: jax.Array, function: Callable[..., Any], inputs: Any, state: Any) -> Any:
-        """`function(inputs, state)` on that one stage while it has a unit, and otherwise `state`."""
-        return run_if((unit != IDLE) & (self.number == number), function, inputs, state, probability=self._busy_share)
+    def _on_run(self, run: int, entry: _Entry, function: Callable[..., Any], inputs: Any, state: Any) -> Any:
+        """`function(inputs, state)` if the entry takes a unit through that run of layers, and otherwise `state`."""
+        is_there = (entry.unit != IDLE) & (self._run(entry) == run)
+        return run_if(is_there, function, inputs, state, probability=self._busy_share)
 
-    def _over_layers(self, unit: jax.Array, layer: Callable[..., PyTree], state: PyTree) -> PyTree:
-        trips = jnp.where(unit == IDLE, 0, self._own_layers)
-        return loop(trips, self._busy_share * self._layer_counts[0], layer, state)
+    def _over_layers(self, entry: _Entry, layer: Callable[..., PyTree], state: PyTree) -> PyTree:
+        trips = jnp.where(entry.unit == IDLE, 0, self._own_layers(entry))
+        return loop(trips, self._busy_share * self.assignment.shard_size, layer, state)
 
     def _earlier_chunks(self, past: PyTree, slot: jax.Array, layer: jax.Array, chunk: jax.Array) -> PyTree:
         """What a layer kept of the chunks before this one, and zeros for the rest: a NaN under a mask still spreads."""
@@ -227,6 +279,14 @@ class Stage(NamedTuple):
         return jax.tree.map(
             lambda kept: jnp.where(is_earlier.reshape(-1, *[1] * (kept.ndim - 1)), kept, 0), _get(past, slot, layer)
         )
+
+
+def _through_queue(arrived: PyTree, queue: PyTree, entry: _Entry) -> tuple[PyTree, PyTree]:
+    """The input of the entry's unit, and the queue with what has just `arrived` in it."""
+    if entry.arrives_in is None or entry.waits_in is None or queue is None:
+        return arrived, queue
+    queue = _put(queue, arrived, entry.arrives_in)
+    return shard_rows(_get(queue, entry.waits_in)), queue
 
 
 def _zeros(like: PyTree, *leading: int, dtype: Any = None) -> PyTree:

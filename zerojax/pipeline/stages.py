@@ -19,10 +19,11 @@ from zerojax.compat import allow_printing_in_stages
 from zerojax.loss import LossSums, to_sums
 from zerojax.metrics import combine_stacked
 from zerojax.params.spec import ParamSpecs, trained
+from zerojax.pipeline.assignment import LayerAssignment
 from zerojax.pipeline.executor import Accumulators, ResultShapes, Stage, Work
 from zerojax.pipeline.lockstep import STAGES_SCOPE
 from zerojax.pipeline.parts import BoundParts, add_block_sums
-from zerojax.pipeline.schedules import Schedule, layers_per_stage
+from zerojax.pipeline.schedules import Schedule
 from zerojax.pipeline.units import make_unit, spread_per_row
 from zerojax.sharding.axes import PIPELINE
 from zerojax.sharding.placement import Placement
@@ -62,11 +63,12 @@ def run_stages(
         microbatches: arrays of [microbatches, rows, ...].
         lockstep: whether idle stages compute too. `zerojax.pipeline.lockstep` says when they must.
     """
-    stack, counts = bound.stack, layers_per_stage(bound.stack.layers, schedule.stages)
+    stack, assignment = bound.stack, LayerAssignment(bound.stack.layers, schedule.stages, schedule.virtual_stages)
     held = {path: param.placements.working or param.placements.master for path, param in params.items()}
     outer, stacked = stack.divide(weights)
     outer = {path: held[path].without(PIPELINE).constrain(weight) for path, weight in outer.items()}
-    stacked = {path: _by_stage(weight, held[path], schedule.stages, counts[0]) for path, weight in stacked.items()}
+    stacked = {path: _by_stage(weight, held[path], assignment) for path, weight in stacked.items()}
+    stacked = assignment.exchange(stacked, {path: held[path].without(PIPELINE).sharding.spec for path in stacked})
     shared = _Shared(outer, bound.model_state, microbatches, keys, jnp.float32(factor))
 
     summed = {path: param.placements.accumulator for path, param in trained(params).items() if schedule.has_backward}
@@ -78,13 +80,14 @@ def run_stages(
     def on_a_stage(own: tuple[jax.Array, Arrays], shared: _Shared) -> PyTree:
         index, layers = own
         work = _work(bound, schedule.chunks, shared)
-        shift = functools.partial(_shift, schedule.stages, lockstep)
-        stage = Stage(work, schedule, index, stack.layers, shared.outer, layers, accumulators, shared.factor, offload)
+        shift = functools.partial(_shift, schedule, lockstep)
+        stage = Stage(work, schedule, index, assignment, shared.outer, layers, accumulators, shared.factor, offload)
         return stage.run(shapes, shift)
 
     with jax.named_scope(STAGES_SCOPE):
         *totals, d_stacked = _over_stages(on_a_stage, lockstep)((jnp.arange(schedule.stages), stacked), shared)
     sums, block_sums, d_outer = combine_stacked(totals)
+    d_stacked = assignment.exchange(d_stacked, stacked_specs, back=True)
     d_stacked = {path: _from_stages(grad, summed[path]) for path, grad in d_stacked.items()}
     grads = {path: summed[path].constrain(grad) for path, grad in (d_outer | d_stacked).items()}
     return add_block_sums(sums, block_sums), grads
@@ -141,14 +144,16 @@ def _over_stages(function: Callable[[PyTree, PyTree], PyTree], lockstep: bool) -
     )
 
 
-def _shift(stages: int, lockstep: bool, tree: PyTree, step: int) -> PyTree:
-    """Sends `tree` to the stage `step` further on. Under `vmap` the ends must be joined into a ring."""
-    pairs = [(source, (source + step) % stages) for source in range(stages) if lockstep or 0 <= source + step < stages]
+def _shift(schedule: Schedule, lockstep: bool, tree: PyTree, step: int) -> PyTree:
+    """Sends `tree` to the stage `step` further on. Virtual stages join the ends into a ring, and `vmap` needs that."""
+    stages, is_ring = schedule.stages, lockstep or schedule.virtual_stages > 1
+    pairs = [(source, (source + step) % stages) for source in range(stages) if is_ring or 0 <= source + step < stages]
     return jax.lax.ppermute(tree, _VMAPPED_STAGES if lockstep else PIPELINE, pairs)
 
 
-def _by_stage(stacked: jax.Array, placement: Placement, stages: int, layers_each: int) -> jax.Array:
+def _by_stage(stacked: jax.Array, placement: Placement, assignment: LayerAssignment) -> jax.Array:
     """[layers, ...] to [stages, layers_each, ...], with zeros after the last layer. No data moves."""
+    stages, layers_each = assignment.stages, assignment.shard_size
     padding = [(0, stages * layers_each - len(stacked))] + [(0, 0)] * (stacked.ndim - 1)
     padded = placement.constrain(jnp.pad(placement.constrain(stacked), padding))
     return padded.reshape(stages, layers_each, *stacked.shape[1:])

@@ -14,12 +14,13 @@ import jax
 import jax.numpy as jnp
 
 from zerojax.errors import ConfigError, format_list
+from zerojax.pipeline.assignment import check_layer_count
 from zerojax.tracing.graph import Graph, Value
 from zerojax.tracing.pieces import Piece
 
 
 class StageCut:
-    """Says what belongs to which part. It raises if the graph cannot be cut into `stages`.
+    """Says what belongs to which part. It raises if the graph cannot be cut into `stages` x `virtual_stages`.
 
     Attributes:
         layers: the pieces that the stages share out.
@@ -28,11 +29,12 @@ class StageCut:
         slot_of: the slot of each value that passes between parts.
     """
 
-    def __init__(self, graph: Graph, pieces: list[Piece], stages: int) -> None:
+    def __init__(self, graph: Graph, pieces: list[Piece], stages: int, virtual_stages: int = 1) -> None:
         self.graph, self._stages = graph, stages
         if callbacks := [op.name for op in graph.ops if op.name in ("pure_callback", "io_callback")]:
             self._refuse(f"it calls {callbacks[0]}, which JAX cannot run within a stage")
         self.layers = self._choose_layers(pieces)
+        check_layer_count(len(self.layers), stages, virtual_stages)
         self._check_skips(pieces)
         if moving := [path for path, value in graph.outputs[1].items() if value.uses_weights]:
             self._refuse(f"the loss updates {format_list(moving)} from its activations", "use LayerNorm or GroupNorm")
@@ -60,11 +62,6 @@ class StageCut:
             # A single projection of the same family, such as a head, can go before or after the layers.
             if len(layers) < self._stages or sum(value.aval.ndim > 1 for value in piece.weights) > 1:
                 self._refuse_shapes(layers[0], piece)
-        if len(layers) < self._stages:
-            raise ConfigError(
-                f"pipeline.stages {self._stages} is more than the model's {len(layers)} layers; "
-                f"use at most {len(layers)}"
-            )
         return layers
 
     def _check_skips(self, pieces: list[Piece]) -> None:

@@ -123,14 +123,32 @@ class PipelineConfig(Section):
 
     stages: Count = 1
     """The model's layers are divided into this many [pipeline stages](pipelines.md), each on its own devices."""
-    schedule: Literal["1f1b", "gpipe"] = "1f1b"
+    schedule: Literal["1f1b", "gpipe", "interleaved"] = "1f1b"
     """This is the [order](pipelines.md#schedules) in which a stage runs its microbatches. `gpipe` runs all forward
     passes before any backward pass. `1f1b` starts each backward pass as early as it can, and so holds fewer
-    activations."""
+    activations. `interleaved` does the same with several runs of layers on each stage, which leaves the stages idle
+    for less of the step."""
+    virtual_stages: Count | None = None
+    """Under the `interleaved` schedule, each stage holds this many [runs of layers](pipelines.md#virtual-stages). If it
+    is null, that schedule takes 2. The other schedules have only 1."""
     sequence_chunks: Count = 1
     """Each microbatch is split along the sequence into this many [chunks](pipelines.md#sequence-chunks), which follow
     each other through the pipeline. This keeps the stages busy when there are few rows. It needs a
     `zerojax.Pipeline` as the loss function."""
+
+    @model_validator(mode="after")
+    def _virtual_stages_are_interleaved(self) -> Self:
+        if (self.virtual_stages or 1) > 1 and self.schedule != "interleaved":
+            raise ValueError(
+                f"virtual_stages {self.virtual_stages} needs pipeline.schedule interleaved, but that is "
+                f"{self.schedule}; change the schedule, or set pipeline.virtual_stages to null"
+            )
+        return self
+
+    @property
+    def runs_per_stage(self) -> int:
+        """The virtual stages in effect. A single stage has nothing to interleave with."""
+        return (self.virtual_stages or 2) if self.schedule == "interleaved" and self.stages > 1 else 1
 
 
 class _Options(dict[str, Any]):
