@@ -143,7 +143,7 @@ def test_float16_with_a_working_copy_gives_what_it_gives_under_1f1b():
 
 
 def test_virtual_stages_belong_to_the_interleaved_schedule():
-    with pytest.raises(ConfigError, match="virtual_stages 2 needs pipeline.schedule interleaved, but that is gpipe"):
+    with pytest.raises(ConfigError, match=r"virtual_stages 2 needs pipeline.schedule interleaved, but that is gpipe"):
         load_config("pipeline.virtual_stages=2", "pipeline.schedule=gpipe")
     engine = make(MODEL, pipeline_of(), interleaved(2, 4), devices=2)
     assert engine.schedule.virtual_stages == 2

@@ -19,6 +19,7 @@ from zerojax.pipeline.parts import BoundParts
 from zerojax.pipeline.protocol import Pipeline
 from zerojax.pipeline.schedules import Schedule, make_schedule
 from zerojax.pipeline.stages import run_stages
+from zerojax.sharding.placement import Placement
 from zerojax.shared import over_rows, rows_of, with_rows
 from zerojax.tracing.autocast import autocast
 from zerojax.tracing.cutting import StageCut
@@ -101,9 +102,25 @@ def batch_count(loss: MicrobatchLoss, state: State, batch: PyTree) -> jax.Array:
 
 
 def _evaluation_schedule(spec: StepSpec, microbatches: int) -> Schedule:
+    """Evaluation leaves the state alone, so virtual stages need a copy of the layers that it reads as they are stored.
+
+    It does without virtual stages if that copy would take more room than a step's gradients do.
+    """
     assert spec.schedule
-    stages, chunks, virtual_stages = spec.schedule.stages, spec.schedule.chunks, spec.schedule.virtual_stages
-    return make_schedule("forward", stages, microbatches, chunks, virtual_stages)
+    copied = sum(placement.bytes_per_device(spec.compute_dtype) for placement in _read_as_stored(spec).values())
+    room = sum(p.placements.accumulator.bytes_per_device(spec.precision.accumulate) for p in spec.trained.values())
+    virtual_stages = spec.schedule.virtual_stages if copied <= room else 1
+    return make_schedule("forward", spec.schedule.stages, microbatches, spec.schedule.chunks, virtual_stages)
+
+
+def _read_as_stored(spec: StepSpec) -> dict[str, Placement]:
+    """The stacked weights that the state holds on the devices in the compute dtype."""
+    return {
+        path: param.placements.working or param.placements.master
+        for path, param in spec.params.items()
+        if param.is_stacked
+        and (param.placements.working or (param.dtype == spec.compute_dtype and not param.placements.master.host))
+    }
 
 
 def _weights(spec: StepSpec, state: State) -> Arrays:
