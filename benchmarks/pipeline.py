@@ -1,8 +1,9 @@
 """The pipeline's memory, compile time, bubble and share of the embedding and head.
 
-    python benchmarks/pipeline.py [--tpu]
+    python benchmarks/pipeline.py [--tpu | --gpu]
 
 A Llama in four stages of two shards. `--tpu` compiles for eight v5e chips, which needs the tpu extra but no TPU.
+`--gpu` compiles the interleaved schedule and 1F1B for eight H100s, which needs the GPU compiler but no GPU.
 """
 
 import argparse
@@ -23,8 +24,16 @@ from timing import compare
 import zerojax
 from zerojax.engine.initialize import prepare
 from zerojax.models import Llama, language_model_loss
+from zerojax.plan.__main__ import plan_training
+from zerojax.train.settings import trainer_config
 
 STAGES, SHARDS = 4, 2
+GPU_CASES = [
+    "zero.stage=3 batch.microbatches=8",
+    "zero.stage=3 batch.microbatches=32",
+    "zero.stage=1 batch.microbatches=8",
+    "zero.stage=3 batch.microbatches=8 model.lora=8 precision.frozen=bfloat16",
+]
 
 
 def arguments(*settings):
@@ -60,6 +69,22 @@ def compiled_figures(devices):
         print(f"      memory grows {held[1] / held[0] - 1:+.2%}")
 
 
+def interleaved_on_gpus(cases):
+    """Against 1F1B's table on the same executor."""
+    model = {"model": {"layers": 16, "width": 2048, "heads": 16, "vocab_size": 4096}}
+    shared = [model, "optimizer.name=adamw", "optimizer.norm_backend=xla", f"pipeline.stages={STAGES}"]
+    shared += ["data.sequence_length=2048", "batch.rows_per_device=1"]
+    for case in cases:
+        for schedule in ("1f1b", "interleaved"):
+            plan = plan_training(trainer_config([*shared, f"pipeline.schedule={schedule}", *case.split()]), "h100-8")
+            if not plan.compiled:
+                raise SystemExit(f"--gpu needs {'; '.join(plan.missing)}")
+            print(
+                f"{schedule:11} {plan.bytes_per_device / 2**20:7.1f} MiB  bubble {plan.bubble:5.1%}  "
+                f"{plan.collectives['collective-permute'].bytes / 2**20:5.0f} MiB between stages  {case}"
+            )
+
+
 def embedding_and_head():
     """Against no stages, on a model that is nearly all embedding and head: P times over would show as 4x."""
     model = {"model": {"layers": STAGES, "width": 64, "vocab_size": 32768}}
@@ -87,8 +112,15 @@ def embedding_and_head():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--tpu", action="store_true")
-    on_tpus = parser.parse_args().tpu
+    target = parser.add_mutually_exclusive_group()
+    target.add_argument("--tpu", action="store_true")
+    target.add_argument("--gpu", action="store_true")
+    options = parser.parse_args()
+    if options.gpu:
+        print(f"JAX {jax.__version__}, compiled for h100-8")
+        interleaved_on_gpus(GPU_CASES)
+        return
+    on_tpus = options.tpu
     jax.config.update("jax_num_cpu_devices", STAGES * SHARDS)
     print(f"JAX {jax.__version__}, compiled for {'v5e-8' if on_tpus else 'CPU devices'}")
     compiled_figures(topologies.get_topology_desc("v5e:2x4", "tpu").devices if on_tpus else jax.devices())

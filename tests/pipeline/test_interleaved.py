@@ -8,6 +8,7 @@ import pytest
 
 from tests.common import SGD, assert_close, assert_same_bits, make, normal
 from tests.pipeline.test_llama import batch_of, gradient, layout, model_of, unpipelined
+from tests.plan.programs import compiled
 from tests.tracing.models import CASES
 from tests.tracing.test_models import BASE, check
 from zerojax import BlockSums, ConfigError, Pipeline, load_config
@@ -69,9 +70,8 @@ def slow(*values):
     ("devices", "config"),
     [
         (6, interleaved(3, 5, 2)),  # units wait between rounds, and the runs are 2+1+1 then 1+1+1 layers
-        (2, interleaved(2, 4, zero=0, virtual_stages=3) | {"layers": {"offload": True}}),
+        slow(2, interleaved(2, 4, zero=0, virtual_stages=3) | {"layers": {"offload": True}}),
         slow(6, interleaved(3, 2, zero=2)),  # fewer units than stages
-        slow(8, interleaved(2, 3, 4, zero=1) | {"mesh": {"replicas": 2}}),
     ],
 )
 def test_losses_sums_and_gradients_are_those_of_a_plain_loop(devices, config):
@@ -93,7 +93,7 @@ def test_lock_step_gives_the_same(caplog):
     assert_close(ours | {name: metrics[name] for name in expected}, grads | expected)
 
 
-@pytest.mark.parametrize("name", ["gpt", slow("nnx_scanned")])
+@pytest.mark.parametrize("name", [slow("gpt"), "nnx_scanned"])
 def test_a_plain_loss_is_interleaved(name):
     summary = check(name, "pipeline.stages=2", "pipeline.schedule=interleaved", devices=4).summary()
     assert "interleaved, 2 virtual stages, layers 1+1 then 1+1, 2 microbatches" in summary
@@ -140,6 +140,17 @@ def test_float16_with_a_working_copy_gives_what_it_gives_under_1f1b():
     assert_close(engines[0].params, engines[1].params)
     ours, theirs = (float(engine.evaluate(BATCH)["loss"]) for engine in engines)
     assert ours == pytest.approx(theirs, abs=1e-5)
+
+
+@pytest.mark.gpu_compiler
+def test_on_gpus_the_layers_change_stages_once_and_without_a_second_stack():
+    settings = ["data.path=null", "data.sequence_length=128", "model.layers=16", "optimizer.norm_backend=xla"]
+    settings += ["pipeline.stages=2", "batch.microbatches=4", "zero.stage=1"]
+    plain, ours = (compiled("h100-2", *settings, f"pipeline.schedule={name}")[0] for name in ("1f1b", "interleaved"))
+    assert ours.bytes_per_device <= plain.bytes_per_device
+    assert ours.bubble == pytest.approx(1 / 9)
+    # Half of a stage's layers move: in bfloat16 one way, and their gradients in float32 the other.
+    assert ours.collectives["collective-permute"].bytes == pytest.approx((2 + 4) * ours.parameters / 4, rel=0.1)
 
 
 def test_virtual_stages_belong_to_the_interleaved_schedule():

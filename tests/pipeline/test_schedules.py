@@ -1,5 +1,6 @@
 import dataclasses
 import itertools
+import random
 import subprocess
 import sys
 from fractions import Fraction
@@ -54,6 +55,70 @@ def test_a_slot_is_not_reused_before_its_backward(name):
 def test_1f1b_holds_a_bounded_number_of_units_and_gpipe_all():
     assert [make_schedule("1f1b", 4, microbatches).slots(1)[0] for microbatches in (2, 8, 32)] == [2, 7, 7]
     assert make_schedule("gpipe", 4, 32).slots(1)[0] == 32
+
+
+def replay(schedule):
+    """Runs a table as the executor does, with names for arrays, and checks that each entry finds what it needs."""
+    stages, chunks, runs = schedule.stages, schedule.chunks, schedule.stages * schedule.virtual_stages
+    tables = schedule.forward, schedule.backward
+    virtuals, waits = (schedule.forward_virtual, schedule.backward_virtual), schedule.waits()
+    slots = {"inputs": schedule.slots(1)[1:], "past": schedule.slots(chunks)[1:], "loss": schedule.loss_slots()[1:]}
+    made, holds = {}, {}
+    for tick, (back, step), stage in itertools.product(range(schedule.ticks), enumerate((1, -1)), range(stages)):
+        if (unit := tables[back][tick][stage]) == IDLE:
+            continue
+        run = virtuals[back][tick][stage] * stages + stage
+        if 0 <= run - step < runs:
+            assert made[back, unit, run - step] == tick - 1 - waits[back][tick][stage] < tick
+        if (unit - step) // chunks == unit // chunks:
+            assert (back, unit - step, run) in made
+        names = {"inputs": (unit, run), "past": (unit // chunks, run)} | ({"loss": unit} if run == runs - 1 else {})
+        for kind, name in names.items():
+            place = kind, stage, slots[kind][back][tick][stage]
+            assert not back or holds[place] == name
+            holds[place] = name
+        assert made.setdefault((back, unit, run), tick) == tick
+    assert len(made) == (1 + schedule.has_backward) * schedule.microbatches * chunks * runs
+
+
+def test_an_interleaved_table_is_right_has_the_least_bubble_and_holds_no_more_than_1f1b():
+    draw = random.Random(0)
+    for _ in range(150):
+        stages, virtual = draw.randint(2, 8), draw.randint(1, 4)
+        microbatches, chunks = draw.randint(1, 12), draw.choice((1, 1, 2, 3, 4))
+        schedule, units = make_schedule("interleaved", stages, microbatches, chunks, virtual), microbatches * chunks
+        forward = make_schedule("forward", stages, microbatches, chunks, virtual)
+        replay(schedule)
+        replay(forward)
+        if units >= stages:
+            assert schedule.bubble == forward.bubble == Fraction(stages - 1, virtual * units + stages - 1)
+        else:  # the last unit cannot start sooner, nor pass through the runs faster
+            assert schedule.bubble == forward.bubble == 1 - Fraction(virtual * units, units - 1 + virtual * stages)
+        plain = make_schedule("1f1b", stages, microbatches, chunks)
+        for size in (1, chunks):  # a slot has a share of 1 / virtual of a stage's layers
+            assert schedule.slots(size)[0] <= virtual * plain.slots(size)[0]
+        assert schedule.loss_slots()[0] <= plain.slots(1)[0]
+
+
+def test_an_interleaved_table_holds_as_much_for_any_number_of_microbatches():
+    tables = [make_schedule("interleaved", 4, microbatches, 1, 2) for microbatches in (8, 32, 128)]
+    assert [table.slots(1)[0] for table in tables] == [2 * 4 + 4 - 1] * 3
+    assert not any(wait for table in tables for rows in table.waits() for row in rows for wait in row)
+    assert [make_schedule("interleaved", 4, microbatches, 1, 2).slots(1)[0] for microbatches in (33, 131)] == [12, 12]
+
+
+def test_virtual_stages_are_drawn():
+    assert make_schedule("interleaved", 2, 2, virtual_stages=2).draw().splitlines() == [
+        "stage 0  F0v0 F1v0 F0v1 F1v1 .    .    B0v1 B1v1 B0v0 B1v0",
+        "stage 1  .    F0v0 F1v0 F0v1 B0v1 F1v1 B1v1 B0v0 B1v0 .",
+    ]
+
+
+def test_a_table_with_a_round_too_soon_or_too_many_is_refused():
+    with pytest.raises(ValueError, match="only once it has finished the round before"):
+        schedules.Schedule("hasty", 2, 1, 1, ((0, IDLE), (0, 0), (IDLE, 0)), ((IDLE, IDLE),) * 3, 2)
+    with pytest.raises(ValueError, match="forward once for each virtual stage"):
+        dataclasses.replace(make_schedule("interleaved", 2, 2, 1, 3), virtual_stages=2)
 
 
 def test_a_schedule_is_made_and_drawn_without_jax():

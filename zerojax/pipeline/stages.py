@@ -2,7 +2,8 @@
 
 Only the pipeline axis is handled here. Within a stage, arrays have the placements that they have without stages, and
 XLA's partitioner inserts ZeRO's communication. A stage holds its own layers and a copy of the outer weights. The outer
-weights' gradients are added up across the stages once, after the last tick.
+weights' gradients are added up across the stages once, after the last tick. `zerojax.pipeline.assignment` says which
+layers are a stage's own.
 """
 
 import dataclasses
