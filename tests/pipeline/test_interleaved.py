@@ -115,6 +115,7 @@ def test_dropout_frozen_layers_averages_offload_and_checkpoints_see_the_layers_i
 
     loss_fn = Pipeline(**vars(pipeline_of()) | {"block": dropping})
     rules = [{"match": "stack/w", "lr_scale": [1, 0.5, 0, 1, 2, 0, 1]}, {"match": "stack/b", "lr_scale": 0}]
+    rules[0]["matrix"] = {"in": [1], "out": [2]}
     config = [{"optimizer": {"name": "muon", "lr": 0.01, "eps": 1e-4, "rules": rules}}, "ema.decay=0.5"]
     plain = make(MODEL, loss_fn, *config, "batch.microbatches=2")
     piped = make(MODEL, loss_fn, *config, interleaved(2, 2), "zero.offload_optimizer=true", devices=4)
@@ -131,6 +132,7 @@ def test_dropout_frozen_layers_averages_offload_and_checkpoints_see_the_layers_i
 @pytest.mark.slow
 def test_float16_with_a_working_copy_gives_what_it_gives_under_1f1b():
     half = ["precision.compute=float16", "precision.loss_scale.initial=128", "optimizer.lr=0.1"]
+    half += [{"optimizer": {"rules": [{"match": "stack/w", "lr_scale": 0}]}}]  # too large for evaluation to copy
     engines = [
         make(MODEL, pipeline_of(), SGD, config, *half, devices=4)
         for config in (interleaved(2, 3, zero=1), layout(2, 3, zero=1))
@@ -156,10 +158,10 @@ def test_on_gpus_the_layers_change_stages_once_and_without_a_second_stack():
 def test_virtual_stages_belong_to_the_interleaved_schedule():
     with pytest.raises(ConfigError, match=r"virtual_stages 2 needs pipeline.schedule interleaved, but that is gpipe"):
         load_config("pipeline.virtual_stages=2", "pipeline.schedule=gpipe")
-    engine = make(MODEL, pipeline_of(), interleaved(2, 4), devices=2)
+    engine = make(MODEL, pipeline_of(), SGD, interleaved(2, 4), devices=2)
     assert engine.schedule.virtual_stages == 2
     assert load_config(engine.config.model_dump(), "pipeline.schedule=1f1b").pipeline.runs_per_stage == 1
-    assert make(MODEL, pipeline_of(), interleaved(1, 4)).schedule is None
+    assert make(MODEL, pipeline_of(), SGD, interleaved(1, 4)).schedule is None
 
 
 def test_too_few_layers_are_refused_with_the_nearest_sizes(compilations):
