@@ -17,8 +17,9 @@ from zerojax.params.adapters import ModelArrays
 from zerojax.params.spec import ParamSpecs
 from zerojax.pipeline.parts import BoundParts
 from zerojax.pipeline.protocol import Pipeline
-from zerojax.pipeline.schedules import make_schedule
+from zerojax.pipeline.schedules import Schedule, make_schedule
 from zerojax.pipeline.stages import run_stages
+from zerojax.sharding.placement import Placement
 from zerojax.shared import over_rows, rows_of, with_rows
 from zerojax.tracing.autocast import autocast
 from zerojax.tracing.cutting import StageCut
@@ -57,8 +58,8 @@ def accumulate_fn(loss: MicrobatchLoss, lockstep: bool) -> AccumulateFn:
 
     def by_stages(state: State, batch: PyTree, factor: jax.Array | float) -> Accumulated:
         assert spec.schedule
-        (microbatches, keys), stages, weights = _microbatches(spec, state, batch), spec.schedule, _weights(spec, state)
-        schedule = make_schedule("forward", stages.stages, len(keys), stages.chunks) if loss.evaluating else stages
+        (microbatches, keys), weights = _microbatches(spec, state, batch), _weights(spec, state)
+        schedule = _evaluation_schedule(spec, len(keys)) if loss.evaluating else spec.schedule
 
         def run(parts: Any, params: ParamSpecs, weights: Arrays, microbatches: PyTree) -> tuple[LossSums, Arrays]:
             options: Any = {"grad_dtype": spec.precision.accumulate, "offload": spec.layers.offload}
@@ -72,7 +73,7 @@ def accumulate_fn(loss: MicrobatchLoss, lockstep: bool) -> AccumulateFn:
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), first_microbatch(spec, state, batch))
 
         def cut() -> StageCut:
-            return StageCut(*loss.read(*shapes), schedule.stages)
+            return StageCut(*loss.read(*shapes), schedule.stages, schedule.virtual_stages)
 
         arrays = ModelArrays(weights, state.model)
         return Accumulated(
@@ -98,6 +99,28 @@ def batch_count(loss: MicrobatchLoss, state: State, batch: PyTree) -> jax.Array:
     run, arrays = loss.rewritten(state.params), ModelArrays(_weights(loss.spec, state), state.model)
     inputs = _microbatches(loss.spec, state, batch)
     return jax.lax.map(lambda rows: run(arrays, *with_rows(inputs, rows))[0].count, rows_of(inputs)).sum()
+
+
+def _evaluation_schedule(spec: StepSpec, microbatches: int) -> Schedule:
+    """Evaluation leaves the state alone, so virtual stages need a copy of the layers that it reads as they are stored.
+
+    It does without virtual stages if that copy would take more room than a step's gradients do.
+    """
+    assert spec.schedule
+    copied = sum(placement.bytes_per_device(spec.compute_dtype) for placement in _read_as_stored(spec).values())
+    room = sum(p.placements.accumulator.bytes_per_device(spec.precision.accumulate) for p in spec.trained.values())
+    virtual_stages = spec.schedule.virtual_stages if copied <= room else 1
+    return make_schedule("forward", spec.schedule.stages, microbatches, spec.schedule.chunks, virtual_stages)
+
+
+def _read_as_stored(spec: StepSpec) -> dict[str, Placement]:
+    """The stacked weights that the state holds on the devices in the compute dtype."""
+    return {
+        path: param.placements.working or param.placements.master
+        for path, param in spec.params.items()
+        if param.is_stacked
+        and (param.placements.working or (param.dtype == spec.compute_dtype and not param.placements.master.host))
+    }
 
 
 def _weights(spec: StepSpec, state: State) -> Arrays:
