@@ -33,6 +33,7 @@ ROWS = {  # the target, the settings, and the most GiB if the row has targets
     "deterministic": ("h100-8", ["compiler.deterministic=true"], None),
     "a100": ("a100-8", [], None),
     "70b": ("h100-64", ["llama3-70b", "batch.size=64"], None),
+    "70b-all-axes": ("h100-64", ["llama3-70b-h100", "batch.size=128"], None),
 }
 
 

@@ -4,6 +4,7 @@
 """
 
 import functools
+import math
 import os
 
 import jax
@@ -15,6 +16,7 @@ from flax import nnx
 import zerojax
 from tests.common import assert_close, assert_same_bits, make
 from tests.tracing.models import CASES
+from zerojax.models import Llama, language_model_loss
 
 ROWS, LENGTH = 240, 4  # 240 rows divide into any layout below
 DRAWS = int(os.environ.get("ZEROJAX_CASES", "3"))
@@ -83,30 +85,36 @@ def draw_optimizer(random, layers):
     }
 
 
-def draw_layout(random, layers):
+def draw_layout(random, layers, heads=0):
+    """`mesh.tensor` divides the `heads`, if they are given."""
+
     def divisor(number, most=8):
         return int(random.choice([each for each in range(1, most + 1) if number % each == 0]))
 
-    devices = int(random.choice([2, 3, 4, 5, 6, 8]))
-    stages = divisor(devices, layers)
-    config = {
-        "mesh.replicas": divisor(devices // stages, 2),
+    devices = int(random.choice([2, 3, 4, 4, 5, 6, 8, 8, 8]))
+    left, axes = devices, {}
+    most = {"pipeline.stages": layers, "mesh.tensor": 8, "mesh.context": 4, "mesh.replicas": 2}
+    for key in map(str, random.permutation([*most])):
+        axes[key] = divisor(math.gcd(left, heads) if key == "mesh.tensor" else left, most[key])
+        left //= axes[key]
+    config = axes | {
         "zero.stage": int(random.integers(4)),
         "zero.min_shard_size": int(random.choice([0, 0, 20])),
         "zero.offload_optimizer": bool(random.random() < 0.25),
         "zero.offload_params": bool(random.random() < 0.25),
-        "batch.microbatches": divisor(ROWS * stages // devices, 3),
-        "pipeline.stages": stages,
+        "batch.microbatches": divisor(ROWS // left // axes["mesh.replicas"], 3),
         "pipeline.schedule": str(random.choice(["1f1b", "gpipe"])),
         "pipeline.sequence_chunks": int(random.choice([1, 1, 2, 4])),
     }
+    if (runs := layers // axes["pipeline.stages"]) > 1 and random.random() < 0.7:
+        config |= {"pipeline.schedule": "interleaved", "pipeline.virtual_stages": int(random.integers(2, runs + 1))}
     return config, devices
 
 
 @pytest.mark.parametrize("seed", range(DRAWS))
 def test_a_run_that_changes_layout_midway_is_that_of_one_device(tmp_path, seed):
     random = np.random.default_rng(seed)
-    layers = int(random.integers(1, 6))
+    layers = int(random.integers(1, 9))
     model, optimizer = Model(random, layers), draw_optimizer(random, layers)
     layouts = [({}, 1), draw_layout(random, layers), draw_layout(random, layers)]
     loss_fn = loss_with(mix_rows := ROW_MIXERS[seed % len(ROW_MIXERS)])
@@ -149,3 +157,38 @@ def test_a_plain_model_in_any_layout_trains_as_it_is_written(seed):
     for step in range(2):
         assert_close(engine.step(case.batch(step, ROWS)), alone.step(case.batch(step, ROWS)), 1e-4)
     assert_close(engine.params, alone.params, 1e-4)
+
+
+def draw_decoder(random, length):
+    heads = int(random.choice([2, 4, 6]))
+    family = random.choice(
+        [
+            {"kv_heads": int(random.choice([1, 2, heads]))},
+            {"kv_heads": 2, "lora": {"rank": 2}},
+            {"architecture": "gemma3", "kv_heads": 1, "sliding_window": 5},
+            {"architecture": "gpt2", "max_positions": length},
+        ]
+    )
+    sizes = {"layers": random.integers(1, 6), "vocab_size": random.integers(9, 40), "mlp_width": random.integers(5, 20)}
+    options = {"tie_embeddings": bool(random.random() < 0.5), "remat": str(random.choice(["none", "dots", "full"]))}
+    return {"heads": heads, "width": 4 * heads} | jax.tree.map(int, sizes) | options | family
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(DRAWS))
+def test_a_built_in_model_in_any_layout_trains_as_on_one_device(seed):
+    random, length = np.random.default_rng([seed, 2]), 48  # which divides into any chunks and shards
+    shape = draw_decoder(random, length)
+    layout, devices = draw_layout(random, shape["layers"], shape["heads"])
+    layout["layers.offload"] = bool(random.random() < 0.25)
+    print(shape, layout, devices)
+    model = Llama(zerojax.load_config({"model": shape}).model, nnx.Rngs(seed))
+    optimizer = {"optimizer": {"name": str(random.choice(["sgd", "adamw"])), "lr": 0.03, "eps": 1e-2}}
+    engine = make(model, language_model_loss, optimizer, layout, devices=devices)
+    alone = make(model, language_model_loss, optimizer)
+    for _ in range(2):
+        tokens = random.integers(shape["vocab_size"], size=(ROWS, length + 1))
+        segments = np.cumsum(random.random((ROWS, length)) < 0.1, axis=1)
+        batch = {"tokens": tokens[:, :-1], "targets": tokens[:, 1:], "segments": segments}
+        assert_close(engine.step(batch), alone.step(batch))
+    assert_close(engine.params, alone.params)

@@ -31,6 +31,7 @@ class Accumulated(NamedTuple):
     sums: LossSums
     grads: Arrays  # for the trained parameters, of `factor` times the loss's total
     model_state: Arrays
+    returned: Arrays | None = None  # weights that virtual stages have moved away and back, for `with_returned`
 
 
 AccumulateFn = Callable[[State, PyTree, jax.Array | float], Accumulated]
@@ -61,15 +62,18 @@ def accumulate_fn(loss: MicrobatchLoss, lockstep: bool) -> AccumulateFn:
         (microbatches, keys), weights = _microbatches(spec, state, batch), _weights(spec, state)
         schedule = _evaluation_schedule(spec, len(keys)) if loss.evaluating else spec.schedule
 
-        def run(parts: Any, params: ParamSpecs, weights: Arrays, microbatches: PyTree) -> tuple[LossSums, Arrays]:
-            options: Any = {"grad_dtype": spec.precision.accumulate, "offload": spec.layers.offload}
-            return run_stages(
-                parts, schedule, params, weights, microbatches, keys, factor=factor, lockstep=lockstep, **options
-            )
-
+        options: Any = {"grad_dtype": spec.precision.accumulate, "offload": spec.layers.offload, "lockstep": lockstep}
         if isinstance(loss.loss_fn, Pipeline) and spec.stack:
             parts = BoundParts(loss.loss_fn, spec.stack, spec.dims, state.model, loss.evaluating)
-            return Accumulated(*run(parts, spec.params, weights, microbatches), state.model)
+            lent = _needed_again(spec) if schedule.has_backward and schedule.virtual_stages > 1 else []
+            sums, grads, returned = run_stages(
+                parts, schedule, spec.params, weights, microbatches, keys, factor=factor, lent=lent, **options
+            )
+            return Accumulated(sums, grads, state.model, returned)
+
+        def run(parts: Any, params: ParamSpecs, weights: Arrays, microbatches: PyTree) -> tuple[LossSums, Arrays]:
+            return run_stages(parts, schedule, params, weights, microbatches, keys, factor=factor, **options)[:2]
+
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), first_microbatch(spec, state, batch))
 
         def cut() -> StageCut:
@@ -86,6 +90,13 @@ def accumulate_fn(loss: MicrobatchLoss, lockstep: bool) -> AccumulateFn:
         return autocast(run, spec.autocast_dtype)()
 
     return accumulate
+
+
+def with_returned(state: State, returned: Arrays | None) -> State:
+    """The same state, made of the arrays that came back from the stages."""
+    working = {path: weight for path, weight in (returned or {}).items() if path in state.working}
+    masters = {path: weight for path, weight in (returned or {}).items() if path not in working}
+    return state._replace(params=state.params | masters, working=state.working | working)
 
 
 def first_microbatch(spec: StepSpec, state: State, batch: PyTree) -> tuple[ModelArrays, PyTree, jax.Array]:
@@ -121,6 +132,13 @@ def _read_as_stored(spec: StepSpec) -> dict[str, Placement]:
         if param.is_stacked
         and (param.placements.working or (param.dtype == spec.compute_dtype and not param.placements.master.host))
     }
+
+
+def _needed_again(spec: StepSpec) -> list[str]:
+    """Those of `_read_as_stored` that outlast the last tick. The update replaces a trained weight's working copy."""
+    return [
+        path for path in _read_as_stored(spec) if not (path in spec.trained and spec.params[path].placements.working)
+    ]
 
 
 def _weights(spec: StepSpec, state: State) -> Arrays:

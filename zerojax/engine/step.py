@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from zerojax.config.schema import BatchConfig
 from zerojax.engine.averaging import next_average, with_averaged_weights
 from zerojax.engine.batches import in_batch_order
-from zerojax.engine.gradients import accumulate_fn, batch_count
+from zerojax.engine.gradients import accumulate_fn, batch_count, with_returned
 from zerojax.engine.losses import MicrobatchLoss
 from zerojax.engine.precision import float16_sum_factor, next_scale
 from zerojax.engine.state import State, working_copies
@@ -54,7 +54,8 @@ def make_train_step(
             factor = scale / jnp.where(count > 0, count, 1)
         elif spec.precision.accumulate == "float16":
             factor = float16_sum_factor(batch_count(loss, state, batch))
-        sums, grads, model_state = accumulate(state, batch, factor)
+        sums, grads, model_state, returned = accumulate(state, batch, factor)
+        state = with_returned(state, returned)
         means, divisor = _metrics(sums, spec.batch, _STEP_METRICS), factor * sums.count
 
         # Take the norm. The kernel reads the sums as they lie; their divisor is fused into the update.

@@ -8,7 +8,7 @@ layers are a stage's own.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -56,20 +56,24 @@ def run_stages(
     grad_dtype: DTypeLike,
     offload: bool,
     lockstep: bool,
-) -> tuple[LossSums, Arrays]:
-    """The sums over the batch, and the gradient of `factor` times their total if `schedule` has a backward pass.
+    lent: Collection[str] = (),
+) -> tuple[LossSums, Arrays, Arrays]:
+    """The batch's sums, the gradient of `factor` times their total if `schedule` has a backward pass, and `lent`.
 
     Args:
         bound: a `BoundParts`, or a dataclass with the same `stack`, `model_state` and methods.
         microbatches: arrays of [microbatches, rows, ...].
         lockstep: whether idle stages compute too. `zerojax.pipeline.lockstep` says when they must.
+        lent: stacked weights to send back from the stages that ran them. A caller that goes on with those in place of
+            its own lets XLA move the layers within their array, and not within a copy of it.
     """
     stack, assignment = bound.stack, LayerAssignment(bound.stack.layers, schedule.stages, schedule.virtual_stages)
     held = {path: param.placements.working or param.placements.master for path, param in params.items()}
     outer, stacked = stack.divide(weights)
     outer = {path: held[path].without(PIPELINE).constrain(weight) for path, weight in outer.items()}
     stacked = {path: _by_stage(weight, held[path], assignment) for path, weight in stacked.items()}
-    stacked = assignment.exchange(stacked, {path: held[path].without(PIPELINE).sharding.spec for path in stacked})
+    held_specs = {path: held[path].without(PIPELINE).sharding.spec for path in stacked}
+    stacked = assignment.exchange(stacked, held_specs)
     shared = _Shared(outer, bound.model_state, microbatches, keys, jnp.float32(factor))
 
     summed = {path: param.placements.accumulator for path, param in trained(params).items() if schedule.has_backward}
@@ -89,11 +93,15 @@ def run_stages(
 
     with jax.named_scope(STAGES_SCOPE):
         *totals, d_stacked = _over_stages(on_a_stage, lockstep)((jnp.arange(schedule.stages), stacked), shared)
+    returned = {path: stacked[path] for path in lent}
+    if returned:  # not before the last tick has read them
+        returned, totals = jax.lax.optimization_barrier((returned, totals))
+    returned = assignment.exchange(returned, held_specs, back=True)
     sums, block_sums, d_outer = combine_stacked(totals)
     d_stacked = assignment.exchange(d_stacked, stacked_specs, back=True)
     d_stacked = {path: _from_stages(grad, summed[path]) for path, grad in d_stacked.items()}
     grads = {path: summed[path].constrain(grad) for path, grad in (d_outer | d_stacked).items()}
-    return add_block_sums(sums, block_sums), grads
+    return add_block_sums(sums, block_sums), grads, {path: _from_stages(returned[path], held[path]) for path in lent}
 
 
 def _work(bound: BoundParts, chunks: int, shared: _Shared) -> Work:

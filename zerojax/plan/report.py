@@ -12,7 +12,7 @@ from zerojax.offload.limits import pinned_advice, pinned_limit
 from zerojax.plan.gpu_compiler import gpus_in_a_host
 from zerojax.plan.targets import Target
 from zerojax.plan.traffic import Traffic
-from zerojax.sharding.axes import DATA, PIPELINE, REPLICA
+from zerojax.sharding.axes import CONTEXT, DATA, PIPELINE, REPLICA, ZERO_AXES, axis_size
 from zerojax.sharding.memory import GPU_SHARE, gpu_share
 from zerojax.sharding.mesh import row_shards
 
@@ -135,7 +135,7 @@ def advise(spec: StepSpec, sizes: dict[str, int], rows: int, own_advice: Sequenc
     is_gpipe = spec.schedule and spec.schedule.name == "gpipe" and axes[PIPELINE] > 1
     options = [  # whether it applies, about how many bytes it frees, and what to say
         (
-            zero.stage < 3 and axes[DATA] > 1,
+            zero.stage < 3 and axis_size(spec.mesh, *ZERO_AXES) > 1,
             state + temporaries,
             "zero.stage=3 shards the weights, moments and gradients",
         ),
@@ -146,6 +146,12 @@ def advise(spec: StepSpec, sizes: dict[str, int], rows: int, own_advice: Sequenc
             temporaries and rows_per_device > 1,
             temporaries * 0.9,
             f"batch.microbatches={microbatches * rows_per_device} runs one row at a time",
+        ),
+        (
+            temporaries and rows_per_device == 1 and axes[DATA] % 2 == 0,
+            temporaries / 2,
+            f"mesh.context={2 * axis_size(spec.mesh, CONTEXT)} with batch.microbatches={2 * microbatches} halves the "
+            "positions on each device",
         ),
         (spec.precision.compute == "float32", temporaries / 2, "precision.compute=bfloat16 halves the activations"),
         (not zero.offload_optimizer, moments, f"zero.offload_optimizer=true moves {format_bytes(moments)} to the host"),
