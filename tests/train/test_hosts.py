@@ -61,6 +61,22 @@ def test_two_processes_stop_together_survive_a_death_and_give_the_losses_of_one(
     assert losses(run) == pytest.approx(losses(tmp_path / "one"), rel=1e-4)
 
 
+@pytest.mark.slow
+def test_all_the_axes_together_work_across_processes(tmp_path, train):
+    """Each host is a stage. The rows are too few to share out, and float16 overflows on the same steps everywhere."""
+    both = ["run.steps=4", "model.layers=4", "batch.size=2", "batch.microbatches=2", "precision.compute=float16"]
+    both += ["precision.loss_scale.initial=524288", "precision.loss_scale.hysteresis=1", "optimizer.lr=0.002"]
+    axes = ["mesh.tensor=2", "mesh.context=2", "pipeline.stages=2", "pipeline.schedule=interleaved"]
+    pair = [start(tmp_path, *both, *axes, "run.dir=two", *own, devices=4) for own in flags()]
+    for status, output in map(finish, pair):
+        assert status == 0, output
+    assert train(*both, "pipeline.stages=2")[0] == 0
+    ours, theirs = logged(tmp_path / "two"), logged(tmp_path / "run")
+    assert [record["loss_scale"] for record in ours] == [record["loss_scale"] for record in theirs]
+    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "run"), rel=1e-3)
+    assert ours[-1]["grad_norm"] == pytest.approx(theirs[-1]["grad_norm"], rel=1e-2)
+
+
 @pytest.mark.parametrize("version", [5, 4])
 def test_processes_with_different_configs_all_say_so(tmp_path, version):
     port = free_port()

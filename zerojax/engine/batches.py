@@ -114,12 +114,12 @@ def global_rows(batch: PyTree, config: BatchConfig, mesh: Mesh) -> int:
     """The rows of all processes together. An array that spans processes already has them all."""
     rows = count_rows(batch)
     if all(map(_is_global, jax.tree.leaves(rows_of(batch)))) or (rows == config.size and rows % mesh.size):
-        return rows  # in a pipeline, a batch.size may be too small to share out; then each process passes all
+        return rows  # where devices share rows, a batch.size may be too small to share out; each process passes all
     if mesh.is_multi_process and rows % len(mesh.local_devices):
         raise ConfigError(
             f"this process's {rows} rows do not divide among its {len(mesh.local_devices)} devices; pad the batch "
-            "and leave the padding out of the count of a zerojax.Loss, or in a pipeline set batch.size and pass "
-            "the rows that engine.local_rows names"
+            "and leave the padding out of the count of a zerojax.Loss, or, if stages, mesh.context or mesh.tensor "
+            "share the rows, set batch.size and pass the rows that engine.local_rows names"
         )
     return rows * mesh.size // len(mesh.local_devices)
 
@@ -131,7 +131,7 @@ def local_rows(rows: int, mesh: Mesh) -> np.ndarray:
 
 
 def row_sharding(rows: int, mesh: Mesh) -> NamedSharding:
-    # Processes bring different rows, though the stages of a pipeline share theirs: the step gathers those.
+    # Processes bring different rows, even to devices that share theirs, such as stages. The step gathers those.
     axes = mesh.axis_names if mesh.is_multi_process else ROW_AXES
     divides = rows % math.prod(mesh.shape[axis] for axis in axes) == 0
     return NamedSharding(mesh, PartitionSpec(axes) if divides else PartitionSpec())
