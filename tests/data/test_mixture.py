@@ -96,7 +96,7 @@ def test_the_language_task_mixes_text_with_prompts_and_says_in_what_shares(tmp_p
     json_lines(tmp_path / "b.jsonl", *[{"prompt": "ab", "completion": "CDE"}] * 4)
     config = load_config("data.path=[a.txt,b.jsonl]", "data.weights=[3,1]", "data.sequence_length=8")
     task = resolve_task(config)[1]
-    data = task.open_data()
+    data = task.open_data(config)
     assert data.amount == "101 tokens (75% from the 10 rows of a.txt, 25% from the 4 rows of b.jsonl)"
     assert data.training.read(np.arange(2)).keys() == task.batch_shapes(2).keys()
     shown = task.show_rows(4)
