@@ -15,8 +15,12 @@ model:
   remat: full
 mesh: {context: 8}
 zero: {stage: 3}
-# Overlapping one layer with the next costs memory, and saves little time where attention takes nearly all of it.
-compiler: {options: {optimization_level: null}}
+compiler:
+  options:
+    # Overlapping one layer with the next costs memory, and saves little time where attention takes nearly all of it.
+    optimization_level: null
+    # To time a fusion XLA gives it buffers of its own, and the one that saves a layer's input would need 65 GiB.
+    xla_gpu_experimental_enable_fusion_autotuner: false
 batch: {size: 1}
 data: {sequence_length: 1048576}
 optimizer: {name: adamw, lr: 2e-5, weight_decay: 0.1}

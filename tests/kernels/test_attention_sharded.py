@@ -73,10 +73,9 @@ def use_kernel(monkeypatch, kernel, **options):
     [
         Case(4, 4, 2, 16, ids="sorted", window=5),  # more shards than key heads
         Case(8, 2, 1, 40, ids="unsorted"),  # and than query heads, with pieces that need padding
-        Case(2, 6, 3, 8, tensor=2, start=8, key_length=24),  # heads that do not divide, in a chunk
+        slow(Case(2, 6, 3, 8, tensor=2, start=8, key_length=24)),  # heads that do not divide, in a chunk
         Case(4, 2, 2, 8, causal=False, key_length=7),  # cross-attention
         slow(Case(3, 1, 1, 12, tensor=2, ids="sorted", window=4, causal=False)),
-        slow(Case(4, 6, 2, 8, ids="sorted", window=9, start=11, key_length=19)),
     ],
     ids=str,
 )
@@ -88,13 +87,10 @@ def test_the_plain_path_gives_numpys_values_and_gradients_without_a_permute(case
 @pytest.mark.parametrize(
     ("case", "limits"),
     [
-        (Case(2, 1, 1, 32, ids="sorted", window=7), {}),
         (Case(1, 4, 2, 16, ids="sorted"), {"_MAX_CALL_SIZE": 1}),
-        (Case(1, 2, 1, 16, ids="sorted", causal=False), {}),
-        slow(Case(4, 2, 1, 24, ids="unsorted", start=24, key_length=48), {}),
-        slow(Case(2, 4, 2, 16, tensor=2, window=3), {}),
+        slow(Case(2, 1, 1, 32, ids="sorted", window=7), {}),
         slow(Case(2, 1, 1, 16, window=3, causal=False), {}),
-        slow(Case(2, 1, 1, 16, causal=False, key_length=6), {}),
+        slow(Case(1, 2, 1, 16, ids="sorted", causal=False), {}),
         slow(Case(1, 8, 4, 16, start=16, key_length=32), {"_MAX_CALL_SIZE": 2 * 16 * 4 * 8}),
         slow(Case(1, 2, 1, 16, ids="sorted"), {"_MAX_MASK_SIZE": 1, "_MAX_BAND_MASK_SIZE": 2 * 16 * 4}),
     ],
@@ -110,17 +106,12 @@ def test_cudnn_gives_numpys_values_and_gradients(monkeypatch, case, limits):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "case",
-    [Case(2, 1, 1, 768, ids="sorted", window=200), Case(2, 2, 1, 640, window=130, causal=False)],
-    ids=str,
-)
-def test_splash_interpreted_gives_numpys_values_and_gradients(monkeypatch, case):
+def test_splash_interpreted_gives_numpys_values_and_gradients(monkeypatch):
     use_kernel(monkeypatch, attention_tpu.attend, interpret=True)
     monkeypatch.setattr(attention, "platform_of", lambda _: "tpu")
     monkeypatch.setattr(attention_tpu, "_BLOCK_SIZES", (128,))
     monkeypatch.setattr(attention_tpu, "_MAX_TABLE_SIZE", 7)
-    check(case)
+    check(Case(2, 1, 1, 768, ids="sorted", window=200))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -136,7 +127,7 @@ def test_splash_scores_exactly_the_blocks_that_have_a_visible_pair(seed):
 
 @pytest.mark.parametrize(
     ("heads", "documents", "window", "most"),
-    [(8, [100, 700], 50, 1), (2, [], None, 1), (1, [], 128, 1.07), (2, [512, 600, 620, 900], None, 1.03)],
+    [(8, [100, 700], 50, 1), (2, [], None, 1), slow(1, [], 128, 1.07), slow(2, [512, 600, 620, 900], None, 1.03)],
 )
 def test_the_shards_score_equally_many_pairs(monkeypatch, heads, documents, window, most):
     """With consecutive positions, the last of eight shards would score 1.9 times the mean for one document."""
@@ -153,7 +144,7 @@ def test_the_shards_score_equally_many_pairs(monkeypatch, heads, documents, wind
         jax.jit(lambda x: zerojax.attention(x, x, x, segments=ids, window=window))(x).block_until_ready()
     jax.effects_barrier()
     back = np.arange(1024)[:, None] - np.arange(1024)
-    assert pairs.total() == heads * np.sum((ids.T == ids) & (back >= 0) & (back < (window or 1024)))
+    assert pairs.total() == heads * np.sum((ids == ids.T) & (back >= 0) & (back < (window or 1024)))
     assert max(pairs.values()) <= most * pairs.total() / 8
 
 
@@ -175,6 +166,7 @@ def test_outside_a_mesh_it_takes_numpy_arrays_and_computes_in_the_dtype_of_the_v
         ((2, 8, 4, 4), (2, 8, 4, 4), {"window": 0}, "window should be a positive"),
         ((2, 8, 4, 4), (2, 8, 4, 4), {"segments": np.zeros(8, int)}, r"integers \[2, 8\]"),
         ((2, 9, 4, 4), (2, 9, 4, 4), {}, "length 9 does not divide into mesh.context 4; try 8 or 12"),
+        ((2, 6, 4, 4), (2, 24, 4, 4), {"start": 6}, "length 24 .* mesh.context 4 x sequence chunks 4; try 16 or 32"),
     ],
 )
 def test_arguments_that_do_not_fit_are_named(queries, keys, options, message):

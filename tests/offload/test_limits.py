@@ -17,6 +17,9 @@ def test_offload_lifts_the_limit_on_pinned_memory_unless_it_is_the_users_or_alre
         monkeypatch.setattr(limits, "backend_has_started", lambda has_started=has_started: has_started)
         limits.lift_pinned_limit(config)
         assert limits.pinned_limit() == gibibytes * 2**30
+    os.environ.clear()
+    limits.lift_pinned_limit(load_config().zero, offloads_layers=True)
+    assert limits.pinned_limit() == 512 * 2**30
     os.environ[limits.PINNED_LIMIT] = "10"
     limits.lift_pinned_limit(OFFLOAD)
     assert limits.pinned_limit() == 10 * 2**30

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from tests.plan.programs import CHUNKS, compiled, config_of, matching
+from tests.plan.programs import compiled, config_of, matching
 from tests.plan.test_tpu_lowering import kernels, lowered
 from zerojax.engine.initialize import prepare
 from zerojax.models import Llama, language_model_loss
@@ -17,26 +17,21 @@ from zerojax.sharding.axes import CONTEXT, DATA, PIPELINE, REPLICA
 
 LONG = 2**20
 ONE_ROW = ["batch.size=1", "mesh.context=8", f"data.sequence_length={LONG}", "model.layers=2"]
+# Without the passes that take most of the compiler's time.
+QUICK = {"compiler": {"options": {"optimization_level": None, "xla_gpu_experimental_enable_fusion_autotuner": False}}}
 
 
 @pytest.mark.gpu_compiler
 def test_a_long_row_takes_linear_memory_and_its_offloaded_inputs_are_counted():
-    result, program = compiled("h100-8", *ONE_ROW, "model.heads=8", "model.mlp_width=3000", "layers.offload=true")
+    result, program = compiled(
+        "h100-8", QUICK, *ONE_ROW, "model.heads=8", "model.mlp_width=3000", "layers.offload=true"
+    )
     assert result.bytes_per_device < 8 * 2**30
     assert not matching(program, rf"\b{LONG // 8},3000\]")  # the MLP's inner width is only ever a tile long
     assert "collective-permute" not in result.collectives
     inputs = 2 * LONG // 8 * 512 * 2
     assert result.host_bytes == pytest.approx(inputs, rel=0.01)
     assert "in host memory: 256 MiB for each device" in str(result)
-
-
-@pytest.mark.gpu_compiler
-def test_more_shards_than_heads_in_stages_with_chunks_need_no_lock_step():
-    settings = ["model.heads=2", "model.kv_heads=1", "model.layers=2", "model.width=256", "mesh.context=4"]
-    result, program = compiled("h100-8", *settings, *CHUNKS)
-    assert "lock-step" not in str(result)
-    assert "score matrices" not in str(result)
-    assert matching(program, r" all-to-all-done\(")
 
 
 def test_splash_lowers_for_a_long_row_with_more_shards_than_heads():

@@ -10,20 +10,19 @@ from flax import nnx
 
 import zerojax
 from tests.common import SGD, assert_close, collectives, make, normal
-from zerojax.models import Llama, language_model_loss, llama, tiles
+from zerojax.config.schema import MeshConfig
+from zerojax.models import Llama, cross_entropy, in_tiles, language_model_loss, llama, tiles
+from zerojax.models.rotary import rotate
 from zerojax.pipeline import stages
+from zerojax.sharding.hints import shard_tokens
+from zerojax.sharding.mesh import make_mesh
 from zerojax.tasks import resolve_task
 from zerojax.train.settings import trainer_config
 from zerojax.trees import by_path
 
 LENGTH = 24
 SHAPE = {"layers": 2, "width": 16, "heads": 2, "vocab_size": 37, "mlp_width": 24}
-MODELS = {
-    "llama": {"kv_heads": 1},
-    "gemma3": {"architecture": "gemma3", "sliding_window": 5, "layer_types": ["sliding", "full"], "kv_heads": 1},
-    "gpt2": {"architecture": "gpt2", "max_positions": LENGTH, "dropout": 0.1},
-    "lora": {"lora": {"rank": 2}, "remat": "full"},
-}
+GEMMA = {"architecture": "gemma3", "sliding_window": 5, "layer_types": ["sliding", "full"], "kv_heads": 1}
 STAGES = ["pipeline.stages=2", "batch.microbatches=2"]
 CHUNKS = [*STAGES, "pipeline.sequence_chunks=2"]
 
@@ -39,54 +38,52 @@ def stepped(engine, batch):
     return {"loss": engine.step(batch)["loss"]} | dict(engine.params)
 
 
-def decoder(name, *layout, devices=1):
-    config = zerojax.load_config({"model": SHAPE | MODELS[name]})
-    return make(lambda: Llama(config.model, nnx.Rngs(0)), language_model_loss, SGD, *layout, devices=devices)
-
-
-@functools.cache
-def on_one_device(name):
-    return stepped(decoder(name), TEXT)
-
-
-@pytest.mark.parametrize(
-    ("name", "devices", "layout"),
-    [
-        ("gemma3", 4, ["mesh.context=4"]),
-        slow("gpt2", 6, ["mesh.context=3"]),
-        slow("llama", 8, ["mesh.context=2", "mesh.tensor=2", *CHUNKS]),
-    ],
-    ids=str,
-)
-def test_a_built_in_model_takes_the_step_of_one_device(caplog, name, devices, layout):
-    assert_close(stepped(decoder(name, *layout, devices=devices), TEXT), on_one_device(name))
+@pytest.mark.slow
+def test_a_built_in_model_takes_the_step_of_one_device(caplog):
+    """With more context shards than each tensor shard has heads, and a window in every other layer."""
+    config = zerojax.load_config({"model": SHAPE | GEMMA})
+    engine = functools.partial(make, lambda: Llama(config.model, nnx.Rngs(0)), language_model_loss, SGD)
+    sharded = engine("mesh.context=2", "mesh.tensor=2", "zero.stage=3", *CHUNKS, devices=8)
+    assert_close(stepped(sharded, TEXT), stepped(engine(), TEXT))
     assert "lock-step" not in caplog.text
 
 
-@pytest.mark.slow
-def test_stages_in_lock_step_take_the_same_step(monkeypatch):
-    monkeypatch.setattr(stages, "may_abort_partitioner", lambda _: True)
-    assert_close(stepped(decoder("llama", "mesh.context=4", *STAGES, devices=8), TEXT), on_one_device("llama"))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "tile", "layout"), [("llama", 4, ["mesh.tensor=2"]), ("lora", 3, [])], ids=str)
-def test_tiles_change_no_result_and_move_no_activation(monkeypatch, name, tile, layout):
-    expected = on_one_device(name)
-    monkeypatch.setattr(tiles, "_LONGEST_UNTILED", 0)
-    monkeypatch.setattr(tiles, "_TILE_LENGTH", tile)
-    engine = decoder(name, "mesh.context=2", *layout, devices=4)
-    assert "collective-permute" not in dict(collectives(engine.lower(TEXT).compile().as_text()))
-    assert_close(stepped(engine, TEXT), expected)
-
-
-def test_a_length_with_no_divisor_is_tiled_with_padding(monkeypatch):
+@pytest.fixture
+def short_tiles(monkeypatch):
     monkeypatch.setattr(tiles, "_LONGEST_UNTILED", 0)
     monkeypatch.setattr(tiles, "_TILE_LENGTH", 4)
-    layer, x, seen = nnx.Linear(3, 3, rngs=nnx.Rngs(0)), normal(0, x=(2, 11, 3))["x"], []
-    result = tiles.in_tiles(lambda layer, x: seen.append(x.shape) or layer(x), (layer,), x)
-    np.testing.assert_allclose(result, x @ layer.kernel[...], atol=1e-6)
-    assert set(seen) == {(2, 4, 3)}
+
+
+def test_tiles_with_padding_give_numpys_gradients_and_move_no_activation(short_tiles):
+    (kernel, x), seen = normal(0, kernel=(3, 5), x=(1, 44, 3)).values(), set()
+
+    def loss(kernel, x):
+        return jnp.sum(in_tiles(lambda kernel, x: seen.add(x.shape) or x @ kernel, [kernel], shard_tokens(x)) ** 2) / 2
+
+    with jax.set_mesh(make_mesh(MeshConfig(context=4), jax.devices()[:4])):
+        compiled = jax.jit(jax.grad(loss, (0, 1))).lower(kernel, x).compile()
+        d_kernel, d_x = compiled(kernel, x)
+    assert_close({"kernel": d_kernel, "x": d_x}, {"kernel": x[0].T @ x[0] @ kernel, "x": x @ kernel @ kernel.T})
+    assert seen == {(1, 16, 3)}
+    assert {kind for kind, _ in collectives(compiled.as_text())} == {"all-reduce"}
+
+
+def test_tiles_and_the_loss_refuse_what_they_cannot_take():
+    x = np.ones((1, 4, 3), np.float32)
+    with pytest.raises(zerojax.ConfigError, match=r"also have .*rngs/count.*; apply dropout"):
+        in_tiles(lambda dropout, x: dropout(x), [nnx.Dropout(0.5, rngs=nnx.Rngs(0))], x)
+    with pytest.raises(zerojax.ConfigError, match=r"\[rows, length, width\]; got float32\[4, 3\]"):
+        in_tiles(jnp.tanh, [], x[0])
+    with pytest.raises(zerojax.ConfigError, match=r"head \[width, vocab\].*; got \[1, 4, 3\], \[4, 3\], "):
+        cross_entropy(x, x[0], x[..., 0], x[..., 0])
+
+
+def test_rotary_angles_stay_accurate_millions_of_positions_into_a_row():
+    config, start = zerojax.load_config({"model": SHAPE}).model.spelled_out(), 733 * 2**13 - 2
+    x = np.tile(np.repeat(np.float32([1, 0]), 8), (1, 4, 1, 1))
+    angles = (start + np.arange(4))[:, None] * config.rope_theta ** -(np.arange(8) / 8)
+    rotated = jax.jit(lambda start: rotate(x, start, config))(start)
+    np.testing.assert_allclose(rotated[0, :, 0], np.hstack([np.cos(angles), np.sin(angles)]), atol=1e-3)
 
 
 def test_learned_positions_count_the_earlier_tokens_of_a_document_in_any_order():
@@ -97,7 +94,8 @@ def test_learned_positions_count_the_earlier_tokens_of_a_document_in_any_order()
 
 def own_block(layer, x, segments):
     queries, keys, values = jnp.unstack((x @ layer["in"]).reshape(*x.shape[:2], 3, 2, 4), axis=2)
-    return x + zerojax.attention(queries, keys, values, segments=segments).reshape(x.shape) @ layer["out"]
+    mixed = zerojax.attention(queries, keys, values, segments=segments).reshape(x.shape)
+    return x + in_tiles(lambda out, mixed: mixed @ out, [layer["out"]], mixed)
 
 
 def own_loss(model, batch, key):
@@ -115,27 +113,39 @@ OWN_PIPELINE = zerojax.Pipeline(
 )
 
 
-@pytest.mark.parametrize(
-    ("loss_fn", "devices", "layout"),
-    [
-        (own_loss, 4, ["mesh.context=2"]),
-        slow(own_loss, 8, ["mesh.context=4", *STAGES]),
-        slow(OWN_PIPELINE, 4, ["mesh.context=2", *STAGES]),
-    ],
-    ids=["plain", "plain in stages", "pipeline"],
-)
-def test_a_users_model_gets_the_gradients_that_it_has_outside_an_engine(loss_fn, devices, layout):
-    layers = [normal(seed, **{"in": (8, 24), "out": (8, 8)}) for seed in range(2)]
-    model = jax.tree.map(lambda x: x / 3, normal(2, embed=(37, 8)) | {"layers": layers})
+@functools.cache
+def own_step():
+    """The model, its loss, and its weights less their gradients, with no engine and no tiles."""
+    layers = [normal(seed, **{"in": (8, 24), "out": (8, 8)}) for seed in range(4)]
+    model = jax.tree.map(lambda x: x / 4, normal(4, embed=(37, 8)) | {"layers": layers})
     loss, grads = jax.jit(jax.value_and_grad(own_loss))(model, TEXT, None)
-    expected = jax.tree.map(np.subtract, model, grads)
+    return model, loss, jax.tree.map(np.subtract, model, grads)
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "devices", "layout", "in_lockstep"),
+    [
+        (own_loss, 4, ["mesh.context=2"], False),
+        slow(own_loss, 4, ["mesh.context=2", *STAGES, "pipeline.schedule=interleaved"], False),
+        slow(OWN_PIPELINE, 8, ["mesh.context=4", *STAGES], True),
+    ],
+    ids=["plain", "plain in interleaved stages", "pipeline in lock-step"],
+)
+def test_a_users_model_gets_the_gradients_that_it_has_outside_an_engine(
+    request, monkeypatch, caplog, loss_fn, devices, layout, in_lockstep
+):
+    model, loss, expected = own_step()
+    request.getfixturevalue("short_tiles")
+    if in_lockstep:
+        monkeypatch.setattr(stages, "may_abort_partitioner", lambda _: True)
     if loss_fn is OWN_PIPELINE:
         model, expected = (
             m | {"layers": jax.tree.map(lambda *x: np.stack(x), *m["layers"])} for m in (model, expected)
         )
     engine = make(model, loss_fn, SGD, *layout, devices=devices)
-    assert "all_to_all" in engine.lower(TEXT).as_text()
     assert_close(stepped(engine, TEXT), {"loss": loss} | by_path(expected))
+    assert "all_to_all" in engine.lower(TEXT).as_text()
+    assert in_lockstep or "lock-step" not in caplog.text
 
 
 def test_the_trainer_refuses_a_length_that_does_not_divide(compilations):

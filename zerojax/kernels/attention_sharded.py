@@ -43,7 +43,8 @@ def attend_per_shard(
 ) -> jax.Array:
     """Runs `kernel` on each device's share of the work. Pieces of queries are padded to a `piece_multiple`."""
     (rows, length, heads, _), shards = queries.shape, shard_count(Dim.LENGTH)
-    check_divides("attention's length", length, {"mesh.context": shards})
+    chunks = keys.shape[1] // length if mask.is_causal and keys.shape[1] % length == 0 else 1
+    check_divides("attention's length", chunks * length, {"mesh.context": shards, "sequence chunks": chunks})
     head_shards = shard_count(Dim.HEADS) if heads % shard_count(Dim.HEADS) == 0 else 1
     keys, values = (_with_heads_for(head_shards, x) for x in (keys, values))
 

@@ -3,10 +3,10 @@
 import functools
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 
+from zerojax.errors import ConfigError
 from zerojax.kernels.cross_entropy_tiled import tiled_total
 from zerojax.sharding.axes import TENSOR, Dim
 from zerojax.sharding.hints import can_run_per_shard, constrain, map_shards, shard_count, zero_group_size
@@ -19,10 +19,27 @@ _LARGEST_WHOLE_HEAD = 2**28  # elements; gathered, with its float32 gradient, th
 def cross_entropy(hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
     """The weighted sum over positions of -log softmax(hidden @ head)[target], in float32.
 
-    `hidden` is [rows, length, width], `head` [width, vocab], `targets` and `weights` [rows, length].
-    It is differentiable in `hidden` and `head`.
+    It holds the logits of only a few positions at a time, and is differentiable in `hidden` and `head`.
+
+    >>> float(cross_entropy(jnp.ones((1, 2, 4)), jnp.ones((4, 1)), jnp.zeros((1, 2), int), jnp.ones((1, 2))))
+    0.0
+
+    Args:
+        hidden: [rows, length, width].
+        head: [width, vocab].
+        targets: integers [rows, length].
+        weights: [rows, length].
     """
-    chex.assert_shape(hidden, (*targets.shape, len(head)))
+    if (
+        head.ndim != 2
+        or targets.ndim != 2
+        or weights.shape != targets.shape
+        or hidden.shape != (*targets.shape, len(head))
+    ):
+        raise ConfigError(
+            "cross_entropy takes hidden [rows, length, width], head [width, vocab], and targets and weights "
+            f"[rows, length]; got {', '.join(str(list(x.shape)) for x in (hidden, head, targets, weights))}"
+        )
     head, weights = head.astype(hidden.dtype), weights.astype(jnp.float32)
     if not can_run_per_shard(hidden):
         return _total(None, head, hidden, targets, weights)

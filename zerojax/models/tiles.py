@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from zerojax.errors import ConfigError, format_list
 from zerojax.sharding.axes import Dim
 from zerojax.sharding.hints import constrain, shard_count, shard_tokens
+from zerojax.trees import by_path
 
 # Both count the positions of one row on one context shard.
 _LONGEST_UNTILED = 2**15
@@ -16,26 +18,42 @@ _TILE_LENGTH = 2**14
 
 
 def in_tiles(function: Callable[..., jax.Array], modules: Sequence[object], x: jax.Array) -> jax.Array:
-    """`function(*modules, x)`, which maps [rows, length, width] to the same. The backward pass recomputes each tile.
+    """`function(*modules, x)`, a tile of positions at a time if the rows are long. The backward pass recomputes a tile.
 
     A tile takes the same stretch from each device's positions, so no activation moves between devices.
+
+    >>> up, down = jnp.ones((4, 16)), jnp.ones((16, 4))
+    >>> in_tiles(lambda up, down, x: jnp.tanh(x @ up) @ down, (up, down), jnp.ones((2, 8, 4))).shape
+    (2, 8, 4)
+
+    Args:
+        function: returns [rows, length, any width]. It must treat each position alone, and draw no random numbers.
+        modules: the NNX modules or pytrees of floating-point weights that it uses.
+        x: [rows, length, width].
     """
+    structure, weights = nnx.split(tuple(modules))
+    if x.ndim != 3:
+        raise ConfigError(f"in_tiles takes an array [rows, length, width]; got {x.dtype}{list(x.shape)}")
+    if others := [path for path, leaf in by_path(weights).items() if not jnp.issubdtype(leaf.dtype, jnp.floating)]:
+        raise ConfigError(
+            f"in_tiles takes only floating-point weights, but its modules also have {format_list(others)}; "
+            "apply dropout, and any other layer with state, outside it"
+        )
     (rows, length, width), shards = x.shape, shard_count(Dim.TOKENS)
     on_a_shard = length // shard_count(Dim.LENGTH)
     if on_a_shard <= _LONGEST_UNTILED or length % shards:
         return function(*modules, x)
     each, fewest = length // shards, -(-on_a_shard // _TILE_LENGTH)
     count = next((count for count in range(fewest, 2 * fewest) if each % count == 0), fewest)  # padding takes a copy
-    structure, weights = nnx.split(modules)
     wide = jax.tree.map(lambda weight: weight.astype(jnp.float32), weights)  # so that gradients add up in float32
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def on_a_tile(tile: jax.Array) -> jax.Array:  # [rows, shards, positions, width]
         narrow = jax.tree.map(lambda weight, like: weight.astype(like.dtype), wide, weights)
         result = function(*nnx.merge(structure, narrow), shard_tokens(tile.reshape(rows, -1, width)))
-        return constrain(result.reshape(tile.shape), Dim.ROWS, Dim.TOKENS)
+        return constrain(result.reshape(*tile.shape[:3], -1), Dim.ROWS, Dim.TOKENS)
 
     padded = jnp.pad(x.reshape(rows, shards, each, width), [(0, 0), (0, 0), (0, -each % count), (0, 0)])
     tiles = constrain(jnp.moveaxis(padded.reshape(rows, shards, count, -1, width), 2, 0), None, Dim.ROWS, Dim.TOKENS)
     results = constrain(jax.lax.map(on_a_tile, tiles), None, Dim.ROWS, Dim.TOKENS)
-    return jnp.moveaxis(results, 0, 2).reshape(padded.shape)[:, :, :each].reshape(x.shape)
+    return jnp.moveaxis(results, 0, 2).reshape(*padded.shape[:3], -1)[:, :, :each].reshape(rows, length, -1)

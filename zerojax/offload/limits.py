@@ -18,12 +18,13 @@ def pinned_limit() -> int:
     return int(number_from_environment(PINNED_LIMIT, 64) * _GIB)
 
 
-def lift_pinned_limit(config: ZeroConfig) -> None:
+def lift_pinned_limit(config: ZeroConfig, *, offloads_layers: bool = False) -> None:
     """For offload, lets JAX pin all of the host's memory, unless the user has set a limit or JAX has read it already.
 
     JAX pins only what is used.
     """
-    if (config.offload_optimizer or config.offload_params) and sys.platform == "linux" and not backend_has_started():
+    offloads = config.offload_optimizer or config.offload_params or offloads_layers
+    if offloads and sys.platform == "linux" and not backend_has_started():
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         os.environ.setdefault(PINNED_LIMIT, str(max(64, memory // _GIB)))
 

@@ -44,7 +44,7 @@ def _train(arguments: argparse.Namespace) -> None:
         return
     if not 0 < arguments.timeout < 1e6:
         raise ConfigError(f"--timeout should be a positive number of seconds; got {arguments.timeout:g}")
-    lift_pinned_limit(config.zero)
+    lift_pinned_limit(config.zero, offloads_layers=config.layers.offload)
     try:
         cluster.join(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.timeout)
         from zerojax.train.loop import run  # Grain takes seconds to import, and a typo should not wait for it
