@@ -20,7 +20,7 @@ GIB, MOST_GIB, ALST = 2**30, 72, 3_700_000
 STEP = 2**17  # tokens, by which the search goes
 INPUTS = ["layers.offload=true"]
 EVERYTHING = [*INPUTS, "zero.offload_optimizer=true", "zero.offload_params=true"]
-ROWS = [(2**20, []), (2**22, INPUTS), (46 * STEP, EVERYTHING)]
+ROWS = [(2**20, []), (40 * STEP, INPUTS), (47 * STEP, EVERYTHING)]
 
 
 def fits(length, settings):

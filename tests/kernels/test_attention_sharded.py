@@ -148,6 +148,20 @@ def test_the_shards_score_equally_many_pairs(monkeypatch, heads, documents, wind
     assert max(pairs.values()) <= most * pairs.total() / 8
 
 
+@pytest.mark.slow
+def test_it_can_be_vmapped_as_stages_in_lock_step_need():
+    q, k, v, cotangent = normal(0, **dict.fromkeys(["q", "k", "v", "cotangent"], (3, 1, 16, 2, 8))).values()
+
+    def ours(q, k, v, cotangent):
+        outputs, pull_back = jax.vjp(zerojax.attention, q, k, v)
+        return outputs, pull_back(cotangent)
+
+    with jax.set_mesh(mesh_for(Case(4, 2, 2, 16))):
+        actual = jax.device_get(jax.jit(jax.vmap(ours))(q, k, v, cotangent))
+    expected = attention_in_float64(q[:, 0], k[:, 0], v[:, 0], np.tri(16, dtype=bool)[None], cotangent[:, 0])
+    chex.assert_trees_all_close(jax.tree.map(lambda x: x[:, 0], actual), expected, atol=1e-5)
+
+
 def test_outside_a_mesh_it_takes_numpy_arrays_and_computes_in_the_dtype_of_the_values():
     q, k, v = normal(0, q=(1, 6, 2, 4), k=(1, 6, 1, 4), v=(1, 6, 1, 4)).values()
     actual = jax.jit(zerojax.attention)(q, k, v.astype(jnp.bfloat16))

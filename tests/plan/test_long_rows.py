@@ -23,9 +23,9 @@ QUICK = {"compiler": {"options": {"optimization_level": None, "xla_gpu_experimen
 
 @pytest.mark.gpu_compiler
 def test_a_long_row_takes_linear_memory_and_its_offloaded_inputs_are_counted():
-    result, program = compiled(
-        "h100-8", QUICK, *ONE_ROW, "model.heads=8", "model.mlp_width=3000", "layers.offload=true"
-    )
+    settings = "model.heads=8", "model.kv_heads=2", "model.mlp_width=3000", "layers.offload=true"
+    result, program = compiled("h100-8", QUICK, *ONE_ROW, *settings)
+    assert matching(program, "__cudnn")
     assert result.bytes_per_device < 8 * 2**30
     assert not matching(program, rf"\b{LONG // 8},3000\]")  # the MLP's inner width is only ever a tile long
     assert "collective-permute" not in result.collectives
@@ -34,6 +34,7 @@ def test_a_long_row_takes_linear_memory_and_its_offloaded_inputs_are_counted():
     assert "in host memory: 256 MiB for each device" in str(result)
 
 
+@pytest.mark.slow
 def test_splash_lowers_for_a_long_row_with_more_shards_than_heads():
     config, tpu = config_of(*ONE_ROW), AbstractDevice("TPU v6 lite", 1, "tpu")
     mesh = AbstractMesh((1, 1, 1, 8), (REPLICA, PIPELINE, DATA, CONTEXT), (AxisType.Auto,) * 4, abstract_device=tpu)

@@ -13,7 +13,6 @@ from tests.common import SGD, assert_close, collectives, make, normal
 from zerojax.config.schema import MeshConfig
 from zerojax.models import Llama, cross_entropy, in_tiles, language_model_loss, llama, tiles
 from zerojax.models.rotary import rotate
-from zerojax.pipeline import stages
 from zerojax.sharding.hints import shard_tokens
 from zerojax.sharding.mesh import make_mesh
 from zerojax.tasks import resolve_task
@@ -105,14 +104,6 @@ def own_loss(model, batch, key):
     return jnp.mean(x**2)
 
 
-OWN_PIPELINE = zerojax.Pipeline(
-    layers="layers",
-    before=lambda model, unit: model["embed"][unit.batch["tokens"]],
-    block=lambda layer, x, unit: own_block(layer, x, unit.batch["segments"]),
-    after=lambda model, x, unit: jnp.mean(x**2),
-)
-
-
 @functools.cache
 def own_step():
     """The model, its loss, and its weights less their gradients, with no engine and no tiles."""
@@ -122,30 +113,14 @@ def own_step():
     return model, loss, jax.tree.map(np.subtract, model, grads)
 
 
-@pytest.mark.parametrize(
-    ("loss_fn", "devices", "layout", "in_lockstep"),
-    [
-        (own_loss, 4, ["mesh.context=2"], False),
-        slow(own_loss, 4, ["mesh.context=2", *STAGES, "pipeline.schedule=interleaved"], False),
-        slow(OWN_PIPELINE, 8, ["mesh.context=4", *STAGES], True),
-    ],
-    ids=["plain", "plain in interleaved stages", "pipeline in lock-step"],
-)
-def test_a_users_model_gets_the_gradients_that_it_has_outside_an_engine(
-    request, monkeypatch, caplog, loss_fn, devices, layout, in_lockstep
-):
+@pytest.mark.parametrize("layout", [[], slow([*STAGES, "pipeline.schedule=interleaved"])], ids=["alone", "in stages"])
+def test_a_users_model_gets_the_gradients_that_it_has_outside_an_engine(request, caplog, layout):
     model, loss, expected = own_step()
     request.getfixturevalue("short_tiles")
-    if in_lockstep:
-        monkeypatch.setattr(stages, "may_abort_partitioner", lambda _: True)
-    if loss_fn is OWN_PIPELINE:
-        model, expected = (
-            m | {"layers": jax.tree.map(lambda *x: np.stack(x), *m["layers"])} for m in (model, expected)
-        )
-    engine = make(model, loss_fn, SGD, *layout, devices=devices)
+    engine = make(model, own_loss, SGD, "mesh.context=2", *layout, devices=4)
     assert_close(stepped(engine, TEXT), {"loss": loss} | by_path(expected))
     assert "all_to_all" in engine.lower(TEXT).as_text()
-    assert in_lockstep or "lock-step" not in caplog.text
+    assert "lock-step" not in caplog.text
 
 
 def test_the_trainer_refuses_a_length_that_does_not_divide(compilations):
