@@ -67,7 +67,7 @@ def initialize(
         ConfigError: before anything is compiled.
     """
     settings = load_config(config)
-    lift_pinned_limit(settings.zero)
+    lift_pinned_limit(settings.zero, offloads_layers=settings.layers.offload)
     program, materialize = prepare(model, loss_fn, settings, eval_fn=eval_fn, optimizer=optimizer, devices=devices)
     if program.spec.offloads and platform_of(program.spec.mesh) == "gpu":
         check_pinned_limit(summarize(program).offloaded_bytes)
