@@ -11,6 +11,7 @@ if os.environ["JAX_PLATFORMS"] == "cpu":
     # The models are tiny, so optimising their machine code would be most of a test's time.
     older_emitters = " --xla_cpu_use_fusion_emitters=false" * importlib.metadata.version("jaxlib").startswith("0.10.")
     os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{older_emitters}")
+    os.environ.setdefault("PJRT_NPROC", "16")  # see "Virtual CPU devices" in docs/zero.md
 os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
     TPU_WORKER_HOSTNAMES="localhost",
