@@ -29,6 +29,7 @@ from zerojax.params.adapters import ModelArrays
 from zerojax.params.copies import Params, stored_params
 from zerojax.params.spec import UpdateSpec
 from zerojax.pipeline.schedules import Schedule
+from zerojax.sharding.transfer import move
 from zerojax.trees import PyTree
 
 
@@ -307,7 +308,17 @@ class Engine:
         tables = self._program.inspect(batch).tables
         if not self._knows_tables:
             self._route_tables(tables)
+        self._move_to(self._program.with_chosen_splits())
         return batch
+
+    def _move_to(self, program: Program) -> None:
+        """Takes the state to the placements of another program, an array at a time."""
+        if program is self._program:
+            return
+        with uninterrupted():
+            self._detach_params()
+            self._state = jax.tree.map(move, self._state, self._program.placements, program.placements)
+            self._program = program
 
     def _route_tables(self, tables: frozenset[str]) -> None:
         """Before a run's first update, moves the embeddings that the loss has shown from Muon to AdamW."""

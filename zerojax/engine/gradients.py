@@ -68,7 +68,7 @@ def accumulate_fn(loss: MicrobatchLoss, lockstep: bool) -> AccumulateFn:
             )
 
         if isinstance(loss.loss_fn, Pipeline) and spec.stack:
-            parts = BoundParts(loss.loss_fn, spec.stack, spec.dims, state.model, loss.evaluating)
+            parts = BoundParts(loss.loss_fn, spec.stack, spec.dims, state.model, loss.evaluating, loss.run_part)
             return Accumulated(*run(parts, spec.params, weights, microbatches), state.model)
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), first_microbatch(spec, state, batch))
 

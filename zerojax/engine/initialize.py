@@ -31,7 +31,9 @@ from zerojax.pipeline.assignment import check_layer_count
 from zerojax.pipeline.protocol import Pipeline
 from zerojax.pipeline.schedules import make_schedule
 from zerojax.pipeline.stack import LayerStack
+from zerojax.sharding.axes import TENSOR, axis_size
 from zerojax.sharding.mesh import make_mesh, platform_of
+from zerojax.splitting.declaring import with_first_splits
 from zerojax.tracing.paths import AUTO, group_by_path
 
 
@@ -119,13 +121,15 @@ def prepare(
         updates = groups.assign(
             infos, settings.optimizer, custom=optimizer is not None, others=source.adapter.former_parameters
         )
+        stacked, parts = stack.stacked if stack else (), axis_size(mesh, TENSOR)
+        infos = with_first_splits(infos, settings.optimizer, parts, stacked, settings.zero.min_shard_size)
         params = {
             path: param_spec(
                 infos[path],
                 update,
                 mesh,
                 settings.zero,
-                is_stacked=stack is not None and path in stack.stacked,
+                is_stacked=path in stacked,
                 frozen_dtype=settings.precision.frozen,
                 compute_dtype=dtype,
             )

@@ -1,13 +1,19 @@
 """What the engine learns by reading the loss at its first step, and what it tells the user of that."""
 
 import itertools
+import logging
 import warnings
+from collections.abc import Mapping
 from typing import NamedTuple
+
+import jax
 
 from zerojax.engine.losses import rewriting_helps, why_left_as_written
 from zerojax.engine.spec import StepSpec
 from zerojax.errors import ConfigError, format_list
 from zerojax.optim import groups
+from zerojax.sharding.axes import TENSOR, Dims, axis_size
+from zerojax.splitting.choosing import Choice
 from zerojax.tracing.cutting import StageCut
 from zerojax.tracing.findings import find_matrix, find_tables, large_constants
 from zerojax.tracing.graph import Graph
@@ -16,20 +22,29 @@ from zerojax.tracing.pieces import Piece
 from zerojax.tracing.rewriting import group_into_scans
 from zerojax.tracing.rows import find_comparison
 
+_log = logging.getLogger("zerojax")
+
 
 class Inspection(NamedTuple):
     tables: frozenset[str] = frozenset()  # the parameters that the loss uses as embeddings
     staged_layers: int = 0  # how many layers of a plain loss the pipeline stages share out
     lines: tuple[str, ...] = ()  # for the summary
+    splits: Mapping[str, Dims] = {}  # of the parameters that the tensor axis is to split
+
+
+def needs_splits(spec: StepSpec) -> bool:
+    """Whether it is still a guess how the tensor axis splits some parameter."""
+    return spec.splits_by_trace and axis_size(spec.mesh, TENSOR) > 1 and len(spec.decided_dims) < len(spec.params)
 
 
 def is_worth_inspecting(spec: StepSpec) -> bool:
-    """A `Pipeline` names its own layers, so it is read only for Muon's routing or for rows that it compares."""
+    """A `Pipeline` names its own layers, so it is read only for its splits, Muon's routing or rows that it compares."""
     has_guesses = any(param.form == "unknown" and param.update.group == "muon" for param in spec.params.values())
+    has_guesses |= needs_splits(spec)
     return spec.stack is None or has_guesses or bool(_ambiguous(spec)) or spec.batch.microbatches > 1
 
 
-def inspect(spec: StepSpec, graph: Graph, pieces: list[Piece]) -> Inspection:
+def inspect(spec: StepSpec, graph: Graph, pieces: list[Piece], choice: Choice | None) -> Inspection:
     """Raises if the loss lacks the layers that the config names, or cannot be cut into the pipeline's stages."""
     _warn_with_matrix_rules(spec, graph)
     if spec.batch.microbatches > 1 and (op := find_comparison(graph, spec.batch.group)):
@@ -58,7 +73,11 @@ def inspect(spec: StepSpec, graph: Graph, pieces: list[Piece]) -> Inspection:
             f"the loss closes over {size:,.1f} MiB of arrays ({format_list(map(str, constants), 3)}), which are whole "
             "on every device; to shard them, make them a part of the model and freeze it with lr_scale: 0"
         )
-    return Inspection(find_tables(graph), len(staged), tuple(lines))
+    if choice and (note := choice.shortfall()):
+        lines.append(note)
+        if jax.process_index() == 0:
+            _log.warning("%s", note)
+    return Inspection(find_tables(graph), len(staged), tuple(lines), choice.dims if choice else {})
 
 
 def before_inspection(spec: StepSpec) -> tuple[str, ...]:

@@ -17,6 +17,9 @@ from zerojax.pipeline.scan import scan_layers
 from zerojax.pipeline.stack import is_under
 from zerojax.sharding.axes import TENSOR, ZERO_AXES, axis_size
 from zerojax.shared import unwrapped
+from zerojax.splitting.choosing import Choice
+from zerojax.splitting.dataflow import Dataflow
+from zerojax.splitting.running import run_split
 from zerojax.tracing.autocast import autocast, autocast_jaxpr
 from zerojax.tracing.graph import Graph, to_graph
 from zerojax.tracing.pieces import Piece, find_pieces
@@ -32,11 +35,30 @@ class MicrobatchLoss:
 
     def __init__(self, spec: StepSpec, loss_fn: LossFn, *, evaluating: bool) -> None:
         self.spec, self.loss_fn, self.evaluating = spec, loss_fn, evaluating
-        self._jitted = jax.jit(self._on_arrays(self._with_unwrapped_batch))
+        self._unsplit = jax.jit(self._on_arrays(self._with_unwrapped_batch))
+        self._jitted = jax.jit(self._split) if spec.splits_by_trace else self._unsplit
 
-    def read(self, arrays: ModelArrays, microbatch: PyTree, key: Any) -> tuple[Graph, list[Piece]]:
-        """The loss's graph and its layers. Only the arguments' shapes and dtypes matter."""
-        jaxpr, result = jax.make_jaxpr(self._jitted, return_shape=True)(arrays, microbatch, key)
+    def run_part(self, function: Callable[[Arrays], PyTree], weights: Arrays, rows: int) -> PyTree:
+        """`function(weights)` for the loss or a part of it, sharded over the tensor and context axes."""
+        if not self.spec.splits_by_trace:
+            return function(weights)
+        dims = self.spec.decided_dims  # a block gets one layer of each stacked weight
+        own = {path: dims[path][len(dims[path]) - x.ndim :] for path, x in weights.items() if path in dims}
+        return run_split(function, weights, own, rows, self.spec.autocast_dtype)
+
+    def choose_splits(self, arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> Choice:
+        flow = Dataflow(lambda params: self._unsplit(arrays._replace(params=params), microbatch, key), arrays.params)
+        return Choice(flow, self.spec.decided_dims, axis_size(self.spec.mesh, TENSOR), count_rows(microbatch))
+
+    def read(
+        self, arrays: ModelArrays, microbatch: PyTree, key: Any, *, unsplit: bool = False
+    ) -> tuple[Graph, list[Piece]]:
+        """The loss's graph and its layers. Only the arguments' shapes and dtypes matter.
+
+        With `unsplit`, the graph is that of the user's own code, whatever axes the mesh has.
+        """
+        function = self._unsplit if unsplit else self._jitted
+        jaxpr, result = jax.make_jaxpr(function, return_shape=True)(arrays, microbatch, key)
         if self.spec.autocast_dtype:
             jaxpr = autocast_jaxpr(jaxpr, self.spec.autocast_dtype)
         graph = to_graph(jaxpr, (arrays, microbatch, key), result, self.spec.layer_paths)
@@ -57,6 +79,12 @@ class MicrobatchLoss:
             return runner.run(graph, pieces, graph.bind(arrays, microbatch, key))
 
         return loss if rewriting_helps(spec) else as_written
+
+    def _split(self, arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> tuple[LossSums, Arrays]:
+        def loss(params: Arrays) -> tuple[LossSums, Arrays]:
+            return self._unsplit(arrays._replace(params=params), microbatch, key)
+
+        return self.run_part(loss, arrays.params, count_rows(microbatch))
 
     def _with_unwrapped_batch(self, model: Any, batch: PyTree, key: jax.Array) -> Any:
         """A `Pipeline` unwraps the batch for each of its parts."""
@@ -100,6 +128,7 @@ class MicrobatchLoss:
                 key,
                 remat=remat,
                 dims=spec.dims,
+                run_part=self.run_part,
                 offload=spec.layers.offload,
                 frozen_layers=0 if self.evaluating else min(first_trained, default=0),
                 read_layer=None if remat == "none" else read_layer,

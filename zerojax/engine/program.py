@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from zerojax.checkpoint.arrays import StateArray
 from zerojax.compiler import compiler_options, tracing_for
 from zerojax.engine.gradients import first_microbatch
-from zerojax.engine.inspection import Inspection, inspect, is_worth_inspecting
+from zerojax.engine.inspection import Inspection, inspect, is_worth_inspecting, needs_splits
 from zerojax.engine.losses import MicrobatchLoss
 from zerojax.engine.spec import StepSpec
 from zerojax.engine.state import State, describe_state, first_state, weights_of
@@ -71,13 +71,21 @@ class Program:
         self.spec = spec
         return self
 
+    def with_chosen_splits(self) -> "Program":
+        """This program, unless its splits are guesses and the loss has been read."""
+        if self.inspection is None or not needs_splits(self.spec):
+            return self
+        return self.with_spec(self.spec.with_splits(self.inspection.splits))
+
     def inspect(self, batch: PyTree) -> Inspection:
         """Reads the loss for a batch like this one, once. Nothing is compiled."""
 
         def read(state: State, batch: PyTree) -> None:
             with tracing_for(self._options):
-                graph, pieces = self._loss.read(*first_microbatch(self.spec, self._unpack(state), batch))
-            self.inspection = inspect(self.spec, graph, pieces)
+                arguments = first_microbatch(self.spec, self._unpack(state), batch)
+                graph, pieces = self._loss.read(*arguments, unsplit=True)
+                choice = self._loss.choose_splits(*arguments) if needs_splits(self.spec) else None
+            self.inspection = inspect(self.spec, graph, pieces, choice)
 
         if self.inspection is None and is_worth_inspecting(self.spec):
             jax.eval_shape(read, self.abstract_state, batch)

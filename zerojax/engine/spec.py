@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,10 +23,10 @@ from zerojax.errors import ConfigError, divisors
 from zerojax.optim import groups
 from zerojax.optim.optimizer import Optimizer
 from zerojax.params.adapters import ModelAdapter
-from zerojax.params.spec import FROZEN, ParamInfo, ParamSpec, ParamSpecs, UpdateSpec, trained
+from zerojax.params.spec import FROZEN, ParamInfo, ParamSpec, ParamSpecs, UpdateSpec, is_split_by_hand, trained
 from zerojax.pipeline.schedules import Schedule
 from zerojax.pipeline.stack import LayerStack
-from zerojax.sharding.axes import DATA, TENSOR, Dim, Dims, axis_size
+from zerojax.sharding.axes import CONTEXT, DATA, TENSOR, Dim, Dims, axis_size
 from zerojax.sharding.zero import zero_placements
 from zerojax.tracing.paths import LayerPaths
 
@@ -62,6 +63,16 @@ class StepSpec:
         return {path: param.dims for path, param in self.params.items()}
 
     @property
+    def decided_dims(self) -> dict[str, Dims]:
+        """The `dims` that are more than a guess."""
+        return {path: param.dims for path, param in self.params.items() if param.split_by}
+
+    @property
+    def splits_by_trace(self) -> bool:
+        """Whether there is a tensor or context axis, of which the model's own code knows nothing."""
+        return axis_size(self.mesh, CONTEXT, TENSOR) > 1 and not is_split_by_hand(self.adapter.parameters)
+
+    @property
     def scales_loss(self) -> bool:
         return self.compute_dtype == jnp.float16
 
@@ -87,6 +98,18 @@ class StepSpec:
         return dataclasses.replace(
             self, tables=tables, params=params, optimizer=self.optimizer.for_params(trained(params))
         )
+
+    def with_splits(self, dims: Mapping[str, Dims]) -> "StepSpec":
+        """The same step, with these `dims` in place of the guesses. The parameters that have none are not split."""
+
+        def decided(path: str, param: ParamSpec) -> ParamSpec:
+            info = dataclasses.replace(param, dims=dims.get(path, (None,) * len(param.shape)), split_by="trace")
+            options: Any = {"frozen_dtype": self.precision.frozen, "compute_dtype": self.compute_dtype}
+            return param_spec(info, param.update, self.mesh, self.zero, is_stacked=param.is_stacked, **options)
+
+        params = {path: param if param.split_by else decided(path, param) for path, param in self.params.items()}
+        for_params = self.optimizer.for_params or (lambda params: self.optimizer._replace(params=params))
+        return dataclasses.replace(self, params=params, optimizer=for_params(trained(params)))
 
     def trained_since(self, since: Mapping[str, int | tuple[int, ...]]) -> "StepSpec":
         """The same step, for moments that started from zero after so many updates."""
@@ -117,4 +140,4 @@ def param_spec(
     dtype = jnp.dtype(frozen_dtype if update.group == FROZEN else "float32")
     needs_cast = dtype == jnp.float32 and compute_dtype != jnp.float32
     placements = zero_placements(info.shape, mesh, zero, dims=dims, needs_cast=needs_cast)
-    return ParamSpec(info.paths, info.shape, dims, info.form, dtype, update, placements)
+    return ParamSpec(info.paths, info.shape, dims, info.form, dtype, update, placements, split_by=info.split_by)

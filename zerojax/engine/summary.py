@@ -3,15 +3,18 @@
 import collections
 import html
 import math
+import re
 from collections.abc import Sequence
 
 import jax
 
-from zerojax.engine.inspection import Inspection, before_inspection
+from zerojax.engine.inspection import Inspection, before_inspection, needs_splits
 from zerojax.engine.program import Program
 from zerojax.engine.spec import StepSpec
-from zerojax.params.spec import CUSTOM, UpdateSpec
+from zerojax.errors import format_list
+from zerojax.params.spec import CUSTOM, UpdateSpec, split_dim
 from zerojax.pipeline.assignment import LayerAssignment
+from zerojax.sharding.axes import TENSOR, axis_size
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.placement import Placement
 from zerojax.trees import PyTree
@@ -70,6 +73,7 @@ def summarize(program: Program) -> Summary:
     by_kind = ", ".join(f"{kind.replace('_', ' ')} {format_bytes(size)}" for kind, size in sizes.items() if size)
     above = [f"mesh: {axes} ({platform}), ZeRO stage {stage}, {spec.compute_dtype.name} compute"]
     above += program.inspection.lines if program.inspection else before_inspection(spec)
+    above += describe_splits(spec)
     above += _pipeline(spec, spec.stack.layers if spec.stack else (program.inspection or Inspection()).staged_layers)
     clipping = f"; gradients clipped to norm {limit:g}" if (limit := spec.optimizer_config.clip_norm) else ""
     below = [
@@ -80,6 +84,28 @@ def summarize(program: Program) -> Summary:
     summary.bytes_per_device, summary.groups, summary._html = sizes, groups, _as_html(above, rows, below)
     summary.offloaded_bytes = offloaded
     return summary
+
+
+def describe_splits(spec: StepSpec) -> list[str]:
+    """How the tensor axis splits a model that leaves this to the engine, and what decided it."""
+    if not spec.splits_by_trace or axis_size(spec.mesh, TENSOR) == 1:
+        return []
+    sources = {"rule": "optimizer.rules", "annotation": "Flax's annotations", "trace": "the traced loss"}
+    names: dict[str | None, dict[str, None]] = collections.defaultdict(dict)
+    by_pattern: dict[str, dict[str, tuple[str | None, int | None]]] = collections.defaultdict(dict)
+    for path, param in spec.params.items():
+        by_pattern[re.sub(r"\d+", "*", path, count=1)][path] = param.split_by, split_dim(param.dims)
+    for pattern, own in by_pattern.items():
+        are_alike = len(own) > 1 and len(set(own.values())) == 1
+        for path, (source, dim) in own.items():
+            if dim is not None or source == "rule":
+                names[source][f"{pattern if are_alike else path} {'whole' if dim is None else f'dim {dim}'}"] = None
+    lines = [f"tensor: by {name}, {format_list(names[key], 24)}" for key, name in sources.items() if names[key]]
+    if needs_splits(spec):
+        return [*lines, "tensor: the first step reads the loss to choose splits; until then, the table has guesses"]
+    sizes = [(math.prod(param.shape), split_dim(param.dims) is not None) for param in spec.params.values()]
+    share = sum(size for size, is_split in sizes if is_split) / sum(size for size, _ in sizes)
+    return [*lines, f"tensor: {share:.1%} of the parameters are split"]
 
 
 def format_bytes(size: float) -> str:

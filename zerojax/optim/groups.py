@@ -86,9 +86,13 @@ def _matches(paths: Sequence[str], patterns: Sequence[str]) -> bool:
     return any(fnmatch.fnmatchcase(path, pattern) for path in paths for pattern in patterns)
 
 
+def matching_rules(parameter: ParamInfo, config: OptimizerConfig) -> list[Rule]:
+    paths = parameter.paths
+    return [rule for rule in config.rules if _matches(paths, [rule.match]) and not _matches(paths, rule.exceptions)]
+
+
 def update_spec(parameter: ParamInfo, config: OptimizerConfig, *, custom: bool = False) -> UpdateSpec:
-    shape, paths = parameter.shape, parameter.paths
-    rules = [rule for rule in config.rules if _matches(paths, [rule.match]) and not _matches(paths, rule.exceptions)]
+    shape, rules = parameter.shape, matching_rules(parameter, config)
     if math.prod(shape) == 0:
         return UpdateSpec(shape, EMPTY)
     lr_scale = _lr_scale(parameter, rules)

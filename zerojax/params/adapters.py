@@ -20,8 +20,9 @@ from flax.core import meta
 
 from zerojax.errors import ConfigError, format_list, nearest
 from zerojax.params import equinox
+from zerojax.params.annotations import annotated_dims
 from zerojax.params.describing import describe
-from zerojax.params.spec import ParamInfo
+from zerojax.params.spec import ParamInfo, split_dims
 from zerojax.sharding.transfer import Streamed
 from zerojax.trees import Arrays, PyTree, by_path, is_linen, leaf_paths
 
@@ -194,7 +195,11 @@ def split(model: Any) -> tuple[ModelAdapter, ModelArrays]:
     ]:
         raise ConfigError(f"two leaves of the model have the path {format_list(clashes)}; rename one")
     _check_roles(records, arrays, graph is None and is_linen(tree))
-    parameters = describe(model, {path: tuple(leaf.shape) for path, leaf in arrays.params.items()})
+    shapes = {path: tuple(leaf.shape) for path, leaf in arrays.params.items()}
+    parameters = describe(model, shapes)
+    for path, dim in annotated_dims(tree, shapes).items():
+        dims = split_dims(len(shapes[path]), dim)
+        parameters[path] = dataclasses.replace(parameters[path], dims=dims, split_by="annotation")
     return ModelAdapter(parameters, tuple(records), structure, graph, equinox.states(tree), former), arrays
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from flax import nnx
 
 from zerojax.params import equinox
-from zerojax.params.spec import Matrix, MatrixForm, ParamInfo, Split
+from zerojax.params.spec import Matrix, MatrixForm, ParamInfo, Split, split_dims
 from zerojax.sharding.axes import Dim
 from zerojax.trees import leaf_paths
 
@@ -37,9 +37,11 @@ def describe(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Par
             dims = (*dims[:-2], Dim.VOCABULARY, None)
         splits = (getattr(layer, "tensor_splits", {}).get(keys[-1]) for keys, layer, _ in same)
         if split := next((each for each in splits if isinstance(each, Split)), None):
-            dims = tuple(split.meaning if dim == len(dims) + split.dim else None for dim in range(len(dims)))
+            dims = split_dims(len(dims), len(dims) + split.dim, split.meaning)
         aliases = (path for path in paths if path != name)
-        parameters[name] = ParamInfo((name, *aliases), shapes[name], dims, form, units=split.units if split else None)
+        parameters[name] = ParamInfo((name, *aliases), shapes[name], dims, form)
+        if split:
+            parameters[name] = dataclasses.replace(parameters[name], units=split.units, split_by="layer")
     return parameters
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from zerojax.sharding.axes import Dim, Dims
+from zerojax.sharding.axes import MESH_AXES, TENSOR, Dim, Dims
 from zerojax.sharding.zero import ZeroPlacements
 
 FROZEN = "frozen"
@@ -38,6 +38,16 @@ class Split(NamedTuple):
     units: tuple[int, str] | None = None  # how many whole things that dim holds, and the key that sets this
 
 
+def split_dim(dims: Dims) -> int | None:
+    """The dim that the tensor axis splits."""
+    return next((index for index, dim in enumerate(dims) if TENSOR in MESH_AXES[dim]), None)
+
+
+def split_dims(ndim: int, dim: int | None, meaning: Dim = Dim.HIDDEN) -> Dims:
+    """The dims of an array that the tensor axis splits along `dim`, or not at all."""
+    return tuple(meaning if index == dim else None for index in range(ndim))
+
+
 @dataclasses.dataclass(frozen=True)
 class ParamInfo:
     """What the model says of a parameter, before any config is applied."""
@@ -47,6 +57,13 @@ class ParamInfo:
     dims: Dims
     form: MatrixForm  # how the layer that owns it multiplies by it
     units: tuple[int, str] | None = dataclasses.field(default=None, kw_only=True)  # as in `Split`
+    # What decided whether and how the tensor axis splits it. With None, its `dims` are only a guess.
+    split_by: Literal["layer", "annotation", "rule", "trace"] | None = dataclasses.field(default=None, kw_only=True)
+
+
+def is_split_by_hand(parameters: Mapping[str, ParamInfo]) -> bool:
+    """Whether the model's layers declare their splits and shard their own activations, as the built-in ones do."""
+    return any(parameter.split_by == "layer" for parameter in parameters.values())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,6 +22,9 @@ from zerojax.trees import Arrays, PyTree
 # What is folded into a unit's key for each part. Layer i takes `_FIRST_BLOCK + i`.
 _BEFORE, _AFTER, _FIRST_BLOCK = range(3)
 
+PartRunner = Callable[[Callable[[Arrays], PyTree], Arrays, int], PyTree]
+"""Given a part as a function of its weights, those weights and the number of rows, it gives the part's result."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Unit:
@@ -92,6 +95,7 @@ class BoundParts:
     dims: Mapping[str, Dims]  # of each parameter
     model_state: Arrays
     evaluating: bool = False
+    run_part: PartRunner | None = None  # shards the insides of parts that know nothing of the tensor and context axes
 
     def before(self, weights: Arrays, unit: Unit) -> PyTree:
         x = self._call(self.parts.before, weights, unit, _BEFORE)
@@ -134,10 +138,13 @@ class BoundParts:
 
     def _call(self, function: Callable[..., Any], weights: Arrays, unit: Unit, part: Any, *x: PyTree) -> Any:
         key, streams = jax.random.split(jax.random.fold_in(unit.key, part))
-        with self.stack.rebuilt(weights, self.model_state, unit.layer, streams, evaluating=self.evaluating) as model:
-            return function(
-                model, *x, dataclasses.replace(unit, key=key, batch=unwrapped(unit.batch), whole=unwrapped(unit.whole))
-            )
+        own = dataclasses.replace(unit, key=key, batch=unwrapped(unit.batch), whole=unwrapped(unit.whole))
+
+        def run(weights: Arrays) -> Any:
+            with self.stack.rebuilt(weights, self.model_state, own.layer, streams, evaluating=self.evaluating) as model:
+                return function(model, *x, own)
+
+        return self.run_part(run, weights, rows_in(unit.whole)) if self.run_part else run(weights)
 
 
 def add_block_sums(sums: LossSums, of_blocks: LossSums | None) -> LossSums:

@@ -12,7 +12,7 @@ from zerojax.loss import LossSums
 from zerojax.metrics import combine_stacked
 from zerojax.offload.reading import LayerReader
 from zerojax.params.adapters import split
-from zerojax.pipeline.parts import BoundParts, Parts, Unit
+from zerojax.pipeline.parts import BoundParts, PartRunner, Parts, Unit
 from zerojax.pipeline.remat import layer_input, remat_policy
 from zerojax.pipeline.stack import LayerStack
 from zerojax.sharding.axes import Dims
@@ -27,6 +27,7 @@ def scan_layers(
     *,
     remat: str,
     dims: Mapping[str, Dims] | None = None,
+    run_part: PartRunner | None = None,
     offload: bool = False,
     frozen_layers: int = 0,
     read_layer: LayerReader | None = None,
@@ -35,6 +36,7 @@ def scan_layers(
 
     Args:
         dims: the meanings of each parameter's dims, if they are not those that the model gives.
+        run_part: as in `BoundParts`.
         offload: whether each layer's input waits for the backward pass in host memory.
         frozen_layers: how many of the first layers need no gradient. If what comes before them is frozen too, the
             backward pass stops short of them.
@@ -44,7 +46,7 @@ def scan_layers(
     stack = LayerStack.of(parts.layers, adapter, arrays.params)
     outer, stacked = stack.divide(arrays.params)
     dims = dims or {path: info.dims for path, info in adapter.parameters.items()}
-    bound, unit = BoundParts(parts, stack, dims, arrays.state), Unit(batch, batch, key)
+    bound, unit = BoundParts(parts, stack, dims, arrays.state, run_part=run_part), Unit(batch, batch, key)
 
     @functools.partial(jax.checkpoint, policy=remat_policy(remat, offload), prevent_cse=False)
     def layer(x: PyTree, inputs: tuple[Arrays, jax.Array]) -> tuple[PyTree, LossSums | None]:

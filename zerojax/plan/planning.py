@@ -17,7 +17,7 @@ from zerojax.config.schema import MeshConfig
 from zerojax.engine import batches
 from zerojax.engine.initialize import prepare
 from zerojax.engine.program import Program
-from zerojax.engine.summary import summarize
+from zerojax.engine.summary import describe_splits, summarize
 from zerojax.errors import ConfigError
 from zerojax.kernels.gpus import half_dtype
 from zerojax.loss import LossFn
@@ -68,11 +68,11 @@ def plan(
     batches.check_rows(rows := batches.count_rows(batch), program.spec.batch, mesh)
     if not missing:
         with _on_target(program):
-            program = program.with_tables(program.inspect(_batch_shapes(batch, program)).tables)
+            program = program.with_tables(program.inspect(_batch_shapes(batch, program)).tables).with_chosen_splits()
     spec, summary = program.spec, summarize(program)
 
     options: dict[str, Any] = {}
-    notes = list(program.inspection.lines if program.inspection else ())
+    notes = [*(program.inspection.lines if program.inspection else ()), *describe_splits(spec)]
     if not missing:
         lowered, calls_cudnn = _lower(program, batch)
         if calls_cudnn:

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from zerojax.compat import without_callers
+from zerojax.sharding.axes import TENSOR
 from zerojax.sharding.placement import Placement, replicated
 
 Region = tuple[tuple[int, int], ...]
@@ -92,6 +93,27 @@ def to_devices(logical: Any, placement: Placement, dtype: DTypeLike) -> jax.Arra
         return from_regions(lambda region: logical.read(region).astype(dtype, copy=False), placement)
     host = np.asarray(logical)
     return from_regions(lambda region: host[slices(region)].astype(dtype), placement)
+
+
+def move(stored: jax.Array, source: Placement, target: Placement) -> jax.Array:
+    """The array that is `stored` by `source`, as `target` stores it. If those differ, `stored` is deleted."""
+    if source == target:
+        return stored
+    moved = jax.block_until_ready(_mover(source, target)(stored))
+    stored.delete()
+    return moved
+
+
+@functools.lru_cache(maxsize=64)
+def _mover(source: Placement, target: Placement) -> Callable[[jax.Array], jax.Array]:
+    def moved(stored: jax.Array) -> jax.Array:
+        logical = source.unpack(stored).copy()
+        # If the tensor axis is to join other axes on one dim, XLA would gather the whole array to do it in one go.
+        if any(TENSOR in axes and len(axes) > 1 for axes in target.axes):
+            logical = target.without(TENSOR).constrain(source.without(TENSOR).constrain(logical))
+        return target.pack(logical)
+
+    return jax.jit(moved, out_shardings=target.stored_sharding)
 
 
 def to_host(stored: jax.Array, placement: Placement) -> np.ndarray:

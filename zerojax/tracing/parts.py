@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from zerojax.params.adapters import ModelArrays
+from zerojax.params.spec import ParamSpecs
 from zerojax.pipeline.parts import Unit
 from zerojax.pipeline.stack import LayerStack
-from zerojax.sharding import gather
 from zerojax.tracing.cutting import StageCut
 from zerojax.tracing.graph import Evaluator, Value
 from zerojax.tracing.pieces import Piece, are_the_same
-from zerojax.tracing.rewriting import keeping_rows_sharded, shard_by_rows
+from zerojax.tracing.rewriting import gather_weight, keeping_rows_sharded, shard_by_rows
 from zerojax.trees import Arrays
 
 
@@ -32,6 +32,7 @@ class TracedParts:
     stack: LayerStack
     model_state: Arrays
     rows: int
+    params: ParamSpecs
 
     def before(self, weights: Arrays, unit: Unit) -> list[jax.Array]:
         cut = self.cut()
@@ -46,7 +47,8 @@ class TracedParts:
         ]
 
     def block(self, weights: Arrays, x: list[jax.Array], unit: Unit) -> tuple[list[jax.Array], None, None]:
-        cut, layer, weights = self.cut(), unit.layer, gather(weights)
+        cut, layer = self.cut(), unit.layer
+        weights = {name: gather_weight(cut.stacked[name][0], x, self.params) for name, x in weights.items()}
         groups = cut.branches()
 
         def branch(pieces: list[Piece]) -> list[jax.Array]:

@@ -19,7 +19,7 @@ from zerojax.config.schema import LayersConfig
 from zerojax.offload.reading import layer_reader, with_grad_sink
 from zerojax.params.spec import ParamSpecs
 from zerojax.pipeline.remat import layer_input, remat_policy
-from zerojax.sharding.hints import constrain_rows, gather
+from zerojax.sharding.hints import constrain, constrain_rows
 from zerojax.tracing.autocast import PRODUCTS
 from zerojax.tracing.graph import Evaluator, Graph, Op, Value, sliced_from
 from zerojax.tracing.pieces import Piece, are_the_same
@@ -46,6 +46,13 @@ def keeping_rows_sharded(known: Mapping[Value, Any], rows: int) -> Evaluator:
         return shard_by_rows(result, rows) if reads_weights and op.name in (*PRODUCTS, "gather") else result
 
     return Evaluator(known, finish)
+
+
+def gather_weight(value: Value, weight: jax.Array, params: ParamSpecs) -> jax.Array:
+    """All-gathers a `weight` over the ZeRO group. If it has the dims of a parameter, it keeps their tensor split."""
+    alike = (params[source.path] for source in sorted(value.sources, key=str))
+    dims = next((x.dims[-weight.ndim :] for x in alike if x.shape[-weight.ndim :] == weight.shape), ())
+    return constrain(weight, *dims)
 
 
 def is_trained(value: Value, params: ParamSpecs) -> bool:
@@ -222,7 +229,7 @@ class LayerRunner:
         return read
 
     def _run(self, piece: Piece, inputs: dict[Value, Any], positions: list[int]) -> list[jax.Array]:
-        inputs = {value: gather(array) if value.sources else array for value, array in inputs.items()}
+        inputs = {value: gather_weight(value, x, self.params) if value.sources else x for value, x in inputs.items()}
         made, results = list(piece.made), piece.run(keeping_rows_sharded(inputs, self.rows), positions)
         return [
             shard_by_rows(result, self.rows) if made[position].uses_batch else result

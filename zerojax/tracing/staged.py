@@ -63,7 +63,7 @@ def run_plain_loss(
         for name, weight in weights.items()
     }
     stack = LayerStack(adapter, "", len(cut.layers), frozenset(cut.stacked))
-    parts = TracedParts(cut_here, stack, arrays.state, jax.tree.leaves(rows_of(microbatches))[0].shape[1])
+    parts = TracedParts(cut_here, stack, arrays.state, jax.tree.leaves(rows_of(microbatches))[0].shape[1], params)
     sums, grads = run_stages(parts, specs, weights, (microbatches, changing))
     if not grads:
         return sums, {}, state_after

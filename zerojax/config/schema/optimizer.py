@@ -1,8 +1,8 @@
 """The optimizer, its rules and its schedule."""
 
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, StrictBool, StrictInt, model_validator
 
 from zerojax.config.schema.fields import (
     BelowOne,
@@ -50,6 +50,12 @@ class MatrixConfig(Section):
     out_dims: Dims = Field(alias="out")
 
 
+def _check_split(value: Any) -> Any:
+    if value is not None and value is not False and type(value) is not int:
+        raise ValueError("should be the dim that mesh.tensor splits, such as 0 or -1, or false for none")
+    return value
+
+
 class Rule(Section):
     """Overrides the optimizer's settings for the parameters whose paths match a pattern. See docs/optimizer.md."""
 
@@ -60,14 +66,14 @@ class Rule(Section):
     use: OptimizerName | None = None
     weight_decay: NonNegative | None = None
     matrix: MatrixConfig | None = None
+    tensor: Annotated[StrictInt | StrictBool | None, BeforeValidator(_check_split)] = None
 
     @model_validator(mode="after")
     def _does_something(self) -> Self:
         if self.model_fields_set <= {"match", "exceptions", "layers"}:
-            raise ValueError("changes nothing; add lr_scale, use, weight_decay or matrix")
-        if self.layers and (
-            isinstance(self.lr_scale, tuple) or self.use or self.matrix or self.weight_decay is not None
-        ):
+            raise ValueError("changes nothing; add lr_scale, use, weight_decay, matrix or tensor")
+        others = (self.use, self.matrix, self.weight_decay, self.tensor)
+        if self.layers and (isinstance(self.lr_scale, tuple) or any(value is not None for value in others)):
             raise ValueError("has layers, which goes only with one number as lr_scale; put the rest in another rule")
         return self
 

@@ -1,0 +1,140 @@
+"""Chooses the dim of each weight that the tensor axis splits, by Megatron's scheme.
+
+The dim that a product sums over is followed back to the products that made it. If it lives only from those to this one,
+as heads and an MLP's hidden width do, they are split by columns and this one by rows. The residual stream is told
+apart by being written again after it is read.
+"""
+
+import math
+from collections.abc import Mapping
+
+from zerojax.errors import divisors, format_list
+from zerojax.params.spec import split_dim, split_dims
+from zerojax.sharding.axes import Dim, Dims
+from zerojax.splitting.dataflow import Dataflow, Node, Place, Product
+from zerojax.splitting.following import CUDNN_ATTENTION, Cut, Region, follow, split_by_specs, whole_cut
+
+_MOST_READERS = 2  # a projection and its adapter. What more products read is an input of them all.
+
+
+class Choice:
+    """The splits of a `flow` over `parts` devices, for `rows` rows. The `given` parameters keep their dims.
+
+    Attributes:
+        dims: for each parameter that is given or split, the meanings of its dims.
+        cuts: for each weight and activation that is split, how.
+        indivisible: the weights that would be split by rows, if `parts` divided the heads or the width that they read.
+    """
+
+    def __init__(self, flow: Dataflow, given: Mapping[str, Dims], parts: int, rows: int) -> None:
+        self.dims, self._parts = dict(given), parts
+        self._for_parts = lambda parts: Choice(flow, given, parts, rows)
+        self.cuts: dict[Node, Cut] = {}
+        self.indivisible: set[str] = set()
+        self.products = [step.product for step in flow.steps if step.product]
+        if parts == 1:
+            return
+        self._split_pairs()
+        for step in flow.steps:
+            table = [(step.inputs[0], 0)] if step.is_look_up else []
+            for node, dim in split_by_specs(step) if step.name == "shard_map" else table:
+                if node.sources and node.shape[dim] >= parts:
+                    self._accept(self._follow(node, dim), Dim.VOCABULARY if step.is_look_up else Dim.HIDDEN)
+        feeding = _feeding_products(flow)
+        for product in self.products:
+            if product.columns and product.result not in self.cuts:
+                self._split_alone(product, rows, is_last=product.result not in feeding)
+        for path, node in flow.params.items():
+            if (dim := split_dim(self.dims.get(path, ()))) is not None:
+                self.cuts = self._follow(node, dim).cuts | self.cuts
+
+    def shortfall(self) -> str | None:
+        """What the user should know, if the devices will repeat much of each other's work."""
+        parts, whole = self._parts, sorted(x for x in self.indivisible if split_dim(self.dims.get(x, ())) is None)
+        if whole:
+            smaller = next(size for size in divisors(parts)[-2::-1] if not self._for_parts(size).indivisible)
+            return (
+                f"tensor: mesh.tensor {parts} does not divide the heads or the width that {format_list(whole, 3)} "
+                f"reads, so those layers are not split, and the result is the same; mesh.tensor {smaller} divides them"
+            )
+        if all(split_dim(dims) is None for dims in self.dims.values()):
+            return (
+                f"tensor: the loss has no matrix product that mesh.tensor {parts} can split, and the result is the "
+                "same; set mesh.tensor to 1, or name dims with the key tensor in optimizer.rules"
+            )
+        return None
+
+    def _split_pairs(self) -> None:
+        """The widest come first, so that an adapter follows its projection."""
+        seeds = [(p.x, dim) for p in self.products for dim in [x for x in p.summed.values() if p.x.shape[x] > 1][:1]]
+        seen: set[Place] = set()
+        for node, dim in sorted(seeds, key=lambda seed: -seed[0].shape[seed[1]]):
+            if (node, dim) in seen or node in self.cuts:
+                continue
+            region = self._follow(node, dim)
+            seen.update((each, cut.dim) for each, cut in region.cuts.items())
+            writers, readers = _writers_and_readers(region.cuts)
+            if _is_a_stream(region.cuts, writers, readers):
+                continue
+            divides = node.shape[dim] % self._parts == 0
+            if divides and all(any(p.weight in region.cuts for p in each) for each in (writers, readers)):
+                self._accept(region, Dim.HEADS if _has_heads(region.cuts) else Dim.HIDDEN)
+            elif not divides if writers else region.is_blocked:
+                self.indivisible.update(path for reader in readers for path in reader.weight.sources)
+
+    def _split_alone(self, product: Product, rows: int, *, is_last: bool) -> None:
+        """A head keeps its logits split. A product with one result a row, as in adaLN, has little to gather."""
+        dim, result_dim = next(iter(product.columns.items()))
+        size, weight = product.weight.shape[dim], product.weight
+        is_chosen = weight.sources <= self.dims.keys()
+        if is_last and (is_chosen or size >= max(self._parts, math.prod(weight.shape) // size)):
+            if weight in (region := self._follow(product.result, result_dim)).cuts:
+                self._accept(region, Dim.VOCABULARY)
+        elif math.prod(product.x.shape[x] for x in product.tokens) <= rows and size % self._parts == 0:
+            self._accept(self._follow(weight, dim), Dim.HIDDEN)
+
+    def _follow(self, node: Node, dim: int) -> Region:
+        """Without the weights that are already known to be split in another way, or not at all."""
+        region = follow(node, whole_cut(node, dim), self._parts, self.cuts)
+        reached = {each.param: cut.dim for each, cut in region.cuts.items() if each.param}
+        agree = {path for path, own in reached.items() if path not in self.dims or split_dim(self.dims[path]) == own}
+        return region._replace(cuts={x: cut for x, cut in region.cuts.items() if x.is_activation or x.sources & agree})
+
+    def _accept(self, region: Region, meaning: Dim) -> None:
+        for node, cut in region.cuts.items():
+            self.cuts.setdefault(node, cut)
+            if node.param:
+                self.dims.setdefault(node.param, split_dims(len(node.shape), cut.dim, meaning))
+
+
+def _writers_and_readers(cuts: Mapping[Node, Cut]) -> tuple[list[Product], list[Product]]:
+    """The products whose weights give their results the dim, and those that sum over it."""
+    writers, readers = [], []
+    for node, cut in cuts.items():
+        if (made := node.producer and node.producer.product) and cut.dim in made.columns.values():
+            writers.append(made)
+        products = (step.product for step in node.consumers if step.product)
+        readers += [each for each in products if each.x is node and cut.dim in each.summed.values()]
+    return writers, readers
+
+
+def _is_a_stream(cuts: Mapping[Node, Cut], writers: list[Product], readers: list[Product]) -> bool:
+    is_embedded = any(node.producer and node.producer.is_look_up for node in cuts)
+    first_read = min(reader.step.position for reader in readers)
+    is_written_again = any(writer.step.position >= first_read for writer in writers)
+    return is_written_again or is_embedded or len({reader.weight.sources for reader in readers}) > _MOST_READERS
+
+
+def _has_heads(cuts: Mapping[Node, Cut]) -> bool:
+    """Whether activations are mixed with each other along the way."""
+    steps = (node.producer for node in cuts if node.is_activation and node.producer)
+    return any(x.name.startswith(("dot_general", "shard_map", CUDNN_ATTENTION)) and not x.product for x in steps)
+
+
+def _feeding_products(flow: Dataflow) -> set[Node]:
+    """The arrays from which some product with a weight is computed."""
+    feeding: set[Node] = set()
+    for step in reversed(flow.steps):
+        if step.product or not feeding.isdisjoint(step.outputs):
+            feeding.update(step.inputs)
+    return feeding
