@@ -18,7 +18,7 @@ def annotated_dims(tree: PyTree, shapes: Mapping[str, tuple[int, ...]]) -> dict[
     """For each annotated parameter, the dim to split or None. Empty unless some annotation names the tensor axis."""
     found: dict[str, int | None] = {}
     boxes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nnx.Variable | meta.Partitioned))
-    for path, box in zip(leaf_paths(tree), (box for box in boxes for _ in jax.tree.leaves(box)), strict=True):
+    for path, box in zip(leaf_paths(tree), [each for each in boxes for _ in jax.tree.leaves(each)], strict=True):
         path = path.removeprefix("params/") if is_linen(tree) and not isinstance(box, nnx.Variable) else path
         names, rules = _names_and_rules(box)
         if path in shapes and names and len(names) <= len(shapes[path]):

@@ -15,6 +15,7 @@ from zerojax.splitting.dataflow import Dataflow, Node, Place, Product
 from zerojax.splitting.following import CUDNN_ATTENTION, Cut, Region, follow, split_by_specs, whole_cut
 
 _MOST_READERS = 2  # a projection and its adapter. What more products read is an input of them all.
+_LOW_RANK = 4  # how many times narrower than its input and its output
 
 
 class Choice:
@@ -74,7 +75,7 @@ class Choice:
             region = self._follow(node, dim)
             seen.update((each, cut.dim) for each, cut in region.cuts.items())
             writers, readers = _writers_and_readers(region.cuts)
-            if _is_a_stream(region.cuts, writers, readers):
+            if _is_a_stream(region.cuts, writers, readers) or _is_a_low_rank(region.cuts, writers, readers):
                 continue
             divides = node.shape[dim] % self._parts == 0
             if divides and all(any(p.weight in region.cuts for p in each) for each in (writers, readers)):
@@ -123,6 +124,13 @@ def _is_a_stream(cuts: Mapping[Node, Cut], writers: list[Product], readers: list
     first_read = min(reader.step.position for reader in readers)
     is_written_again = any(writer.step.position >= first_read for writer in writers)
     return is_written_again or is_embedded or len({reader.weight.sources for reader in readers}) > _MOST_READERS
+
+
+def _is_a_low_rank(cuts: Mapping[Node, Cut], writers: list[Product], readers: list[Product]) -> bool:
+    """Whether it is the narrow middle of an adapter, which is not worth a gather and a reduction of its own."""
+    weights = [product.weight for product in writers + readers if product.weight in cuts]
+    are_narrow = (_LOW_RANK * weight.shape[cuts[weight].dim] ** 2 <= math.prod(weight.shape) for weight in weights)
+    return bool(writers and weights) and all(are_narrow) and not _has_heads(cuts)
 
 
 def _has_heads(cuts: Mapping[Node, Cut]) -> bool:

@@ -15,8 +15,8 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from zerojax.kernels.lookup import look_up
-from zerojax.sharding.axes import Dim, Dims, axes_of
-from zerojax.sharding.hints import constrain, shard_count
+from zerojax.sharding.axes import PIPELINE, Dim, Dims, axes_of, axis_size
+from zerojax.sharding.hints import constrain, per_shard, shard_count
 from zerojax.splitting.choosing import Choice
 from zerojax.splitting.dataflow import Body, Dataflow, Node, Product, Step, carried_inputs
 from zerojax.splitting.following import CUDNN_ATTENTION, Cut, ranges_taken, within
@@ -68,7 +68,7 @@ def _run(body: Body, cuts: Mapping[Node, Cut], rows: int, *arrays: Any) -> list[
     for step in body.steps:
         with jax.named_scope(str(step.eqn.source_info.name_stack) or "loss"):
             runner.known.update(zip(step.outputs, runner.results(step), strict=True))
-    return [*map(runner.read, body.outputs)]
+    return [runner.read(node) if node.constant is None else jnp.asarray(node.constant) for node in body.outputs]
 
 
 class _Runner:
@@ -88,8 +88,10 @@ class _Runner:
         arrays, cut = [*map(self.read, step.inputs)], self._cuts.get(step.inputs[0]) if step.inputs else None
         if step.is_look_up and step.inputs[1].shape[:-1][:1] == (self._rows,):
             return [_look_up(step, *arrays)]
-        if cut and _picks_one_along(step, cut.dim):
-            return [_pick(step, *arrays, cut.dim)]
+        if _picks_one_each(step):
+            return [_pick(step, *arrays)]
+        if step.name == "gather" and _is_small_and_of_weights(step):
+            return [per_shard(functools.partial(step.eqn.primitive.bind, **step.eqn.params), jax.P(), jax.P())(*arrays)]
         if cut and step.name == "sharding_constraint" and step.inputs[0].sources:  # such as `zerojax.gather`
             return [_split_only(arrays[0], cut.dim)]
         if step.body and step.name in ("remat2", "scan") and _reads_weights(step):
@@ -247,7 +249,17 @@ def _look_up(step: Step, table: jax.Array, indices: jax.Array) -> jax.Array:
     return _or_fill(step, look_up(table, jnp.clip(ids, 0, len(table) - 1)), ids[..., None], len(table))
 
 
-def _picks_one_along(step: Step, dim: int) -> bool:
+def _is_small_and_of_weights(gather: Step) -> bool:
+    """Whether it is like the look-up of learned positions, within pipeline stages.
+
+    Each device then runs it whole, since the stages would run in lock-step if XLA had to partition it.
+    """
+    has_stages = axis_size(jax.sharding.get_abstract_mesh(), PIPELINE) > 1
+    table, ids = gather.inputs
+    return has_stages and bool(table.sources) and math.prod(ids.shape) <= max(table.shape)
+
+
+def _picks_one_each(step: Step) -> bool:
     """Whether it is a `take_along_axis` of one element along the last dim, as a cross-entropy takes its label's."""
     if step.name != "gather" or not jnp.issubdtype(step.inputs[0].aval.dtype, jnp.floating):
         return False
@@ -256,13 +268,14 @@ def _picks_one_along(step: Step, dim: int) -> bool:
     batched = tuple(index for index in numbers.operand_batching_dims if source.shape[index] > 1)
     in_order = list(numbers.start_indices_batching_dims) == sorted(numbers.start_indices_batching_dims)
     has_one_each = math.prod(indices.shape) == math.prod(step.outputs[0].shape) == math.prod(source.shape[:-1])
-    is_last = numbers.start_index_map == (dim,) == (len(source.shape) - 1,)
-    return is_last and batched == others and in_order and has_one_each
+    is_last = numbers.start_index_map == (len(source.shape) - 1,)
+    return is_last and bool(others) and batched == others and in_order and has_one_each
 
 
-def _pick(step: Step, source: jax.Array, indices: jax.Array, dim: int) -> jax.Array:
+def _pick(step: Step, source: jax.Array, indices: jax.Array) -> jax.Array:
     """As a masked sum, which XLA partitions without gathering the logits, also within a pipeline's stage."""
-    ids, size = indices.reshape(*source.shape[:dim], 1).astype(int), source.shape[dim]
+    dim, size = source.ndim - 1, source.shape[-1]
+    ids = indices.reshape(*source.shape[:dim], 1).astype(int)
     is_wanted = jax.lax.broadcasted_iota(ids.dtype, source.shape, dim) == jnp.clip(ids, 0, size - 1)
     picked = jnp.where(is_wanted, source, 0).sum(dim, keepdims=True)
     return _or_fill(step, picked, ids, size).reshape(step.outputs[0].shape)
