@@ -3,9 +3,10 @@
     python benchmarks/tensor_plain.py [gpt] [dit] [context] [SETTING=VALUE ...]
 
 Each step is compiled for the same rows at ZeRO stage 0, which needs the gpu-compiler extra and no GPU. The exit status is
-1 if a split model takes 0.6 of the memory or more.
+1 if a model takes 0.6 of the memory or more under tensor parallelism.
 """
 
+import functools
 import os
 import sys
 
@@ -98,22 +99,22 @@ def build_dit():
     return DiT().init(jax.random.key(0), IMAGES["latents"], np.zeros(ROWS), IMAGES["label"])
 
 
-CASES = {
-    "gpt": (GPT, GPT.loss, TEXTS, "mesh.tensor=4"),
-    "dit": (build_dit, flow_loss, IMAGES, "mesh.tensor=4"),
-    "context": (GPT, GPT.loss, TEXTS, "mesh.context=4"),
-}
+MODELS = {"gpt": (GPT, GPT.loss, TEXTS), "dit": (build_dit, flow_loss, IMAGES)}
+CASES = {"gpt": ("gpt", "tensor"), "dit": ("dit", "tensor"), "context": ("gpt", "context")}
 
 
-def compiled(name, devices, settings):
-    build, loss_fn, batch, axis = CASES[name]
-    config = zerojax.load_config("zero.stage=0", "optimizer.name=adamw", *[axis] * (devices > 1), *settings)
-    result = plan(build, loss_fn, config, batch=batch, target=f"h100-{devices}")
+@functools.cache
+def compiled(name, axis, *settings):
+    """The model's plan for four devices along `axis`, or without an axis for one."""
+    build, loss_fn, batch = MODELS[name]
+    layout = [f"mesh.{axis}=4"] if axis else []
+    config = zerojax.load_config("zero.stage=0", "optimizer.name=adamw", *layout, *settings)
+    result = plan(build, loss_fn, config, batch=batch, target="h100-4" if axis else "h100-1")
     if not result.compiled:
         sys.exit("\n  ".join(["error: this machine needs", *result.missing]))
     sent = ", ".join(f"{kind} {each.bytes / 1e9:.2f} GB" for kind, each in result.collectives.items()) or "nothing"
     print(
-        f"{name}, {result.parameters / 1e6:.0f}M parameters, {axis if devices > 1 else 'one device'}: "
+        f"{name}, {result.parameters / 1e6:.0f}M parameters, {layout[0] if axis else 'one device'}: "
         f"{result.bytes_per_device / 2**30:.2f} GiB, of which {result.bytes_by_kind['temporaries'] / 2**30:.2f} are "
         f"temporaries; each device sends {sent}",
         flush=True,
@@ -127,7 +128,8 @@ if __name__ == "__main__":
         sys.exit(f"error: there is no row {', '.join(unknown)}; choose from {', '.join(CASES)}")
     misses = []
     for name in names or CASES:
-        alone, split = (compiled(name, devices, overrides).bytes_per_device for devices in (1, 4))
+        model, axis = CASES[name]
+        alone, split = (compiled(model, each, *overrides).bytes_per_device for each in (None, axis))
         print(f"{name}: {split / alone:.2f} of the memory")
-        misses += [f"the split {name} takes 0.6 of the memory or more"] * (split >= 0.6 * alone and name != "context")
+        misses += [f"the split {name} takes 0.6 of the memory or more"] * (split >= 0.6 * alone and axis == "tensor")
     sys.exit("\n".join(misses) or 0)

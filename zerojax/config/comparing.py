@@ -23,6 +23,15 @@ def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any], prefix: st
     for key in after:
         if key in before and isinstance(before[key], Mapping) and isinstance(after[key], Mapping):
             changes += changed_keys(before[key], after[key], f"{prefix}{key}.")
-        elif key in before and before[key] != after[key]:
+        elif key in before and _differ(before[key], after[key]):
             changes.append(Change(prefix + key, before[key], after[key]))
     return changes
+
+
+def _differ(before: Any, after: Any) -> bool:
+    """Sections within lists, as rules are, may have gained keys too. Such a key is a change only if it is set."""
+    if isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
+        return any(map(_differ, before, after))
+    if isinstance(before, Mapping) and isinstance(after, Mapping):
+        return any(before.get(key) != after.get(key) for key in before.keys() | after.keys())
+    return bool(before != after)

@@ -55,8 +55,8 @@ class Choice:
         if whole:
             smaller = next(size for size in divisors(parts)[-2::-1] if not self._for_parts(size).indivisible)
             return (
-                f"tensor: mesh.tensor {parts} does not divide the heads or the width that {format_list(whole, 3)} "
-                f"reads, so those layers are not split, and the result is the same; mesh.tensor {smaller} divides them"
+                f"tensor: mesh.tensor {parts} does not divide the heads or the width before {format_list(whole, 3)}, so "
+                f"those layers are not split. The result is the same; to save more memory, try mesh.tensor {smaller}"
             )
         if all(split_dim(dims) is None for dims in self.dims.values()):
             return (

@@ -24,7 +24,7 @@ def with_first_splits(
         free = range(path in stacked, len(info.shape))
         if rule := next((x for x in reversed(matching_rules(info, config)) if x.tensor is not None), None):
             dims = split_dims(len(info.shape), _dim_of(rule, info, free, parts))
-            return dataclasses.replace(info, dims=dims, split_by="rule", units=None)
+            return dataclasses.replace(info, dims=dims, split_by="rule")
         if not guesses or info.split_by or len(free) < 2 or math.prod(info.shape) < smallest:
             return info
         longest = max(free, key=lambda dim: (info.shape[dim], dim))
