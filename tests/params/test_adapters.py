@@ -185,7 +185,7 @@ def test_dropout_masks_differ_by_row_layer_and_step_and_repeat_in_the_backward_p
     assert len(np.unique(np.reshape(masks, (-1, 64)), axis=0)) == 2 * 3 * 32
 
 
-def test_an_nnx_models_own_partitioning_names_are_ignored():
+def test_an_nnx_models_own_partitioning_names_need_no_mesh_axis():
     init = nnx.with_partitioning(nnx.initializers.ones, (None, "model"))
     engine = make(lambda: nnx.Linear(6, 3, kernel_init=init, rngs=nnx.Rngs(0)), net_loss, devices=2)
     batch = net_batch(0)

@@ -118,7 +118,7 @@ class OptimizerConfig(Section):
     muon: MuonConfig = MuonConfig()
     rules: tuple[Rule, ...] = ()
     """Each [rule](optimizer.md#rules) in this list freezes the parameters whose paths match a pattern, or changes their
-    learning rate, weight decay or optimizer."""
+    learning rate, weight decay, optimizer or tensor-parallel split."""
 
 
 class EmaConfig(Section):
