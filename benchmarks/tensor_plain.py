@@ -2,8 +2,8 @@
 
     python benchmarks/tensor_plain.py [gpt] [dit] [context] [SETTING=VALUE ...]
 
-Each step is compiled for the same rows at ZeRO stage 0, which needs the gpu-compiler extra and no GPU. The exit status is
-1 if a model takes 0.6 of the memory or more under tensor parallelism.
+Each step is compiled for the same rows at ZeRO stage 0, which needs the gpu-compiler extra and no GPU. The exit status
+is 1 if a model takes 0.6 of the memory or more under tensor parallelism.
 """
 
 import functools

@@ -37,17 +37,18 @@ class Choice:
             return
         self._split_pairs()
         for step in flow.steps:
-            table = [(step.inputs[0], 0)] if step.is_look_up else []
-            for node, dim in split_by_specs(step) if step.name == "shard_map" else table:
-                if node.sources and node.shape[dim] >= parts:
-                    self._accept(self._follow(node, dim), Dim.VOCABULARY if step.is_look_up else Dim.HIDDEN)
+            if step.is_look_up:
+                self._split_weight(step.inputs[0], 0, Dim.VOCABULARY)
+            elif step.name == "shard_map":  # which says itself how it wants its weights
+                for node, dim in split_by_specs(step):
+                    self._split_weight(node, dim, Dim.HIDDEN)
         feeding = _feeding_products(flow)
         for product in self.products:
             if product.columns and product.result not in self.cuts:
                 self._split_alone(product, rows, is_last=product.result not in feeding)
         for path, node in flow.params.items():
-            if (dim := split_dim(self.dims.get(path, ()))) is not None:
-                self.cuts = self._follow(node, dim).cuts | self.cuts
+            if (own := split_dim(self.dims.get(path, ()))) is not None:
+                self.cuts = self._follow(node, own).cuts | self.cuts
 
     def shortfall(self) -> str | None:
         """What the user should know, if the devices will repeat much of each other's work."""
@@ -55,8 +56,8 @@ class Choice:
         if whole:
             smaller = next(size for size in divisors(parts)[-2::-1] if not self._for_parts(size).indivisible)
             return (
-                f"tensor: mesh.tensor {parts} does not divide the heads or the width before {format_list(whole, 3)}, so "
-                f"those layers are not split. The result is the same; to save more memory, try mesh.tensor {smaller}"
+                f"tensor: mesh.tensor {parts} does not divide the heads or the width before {format_list(whole, 3)}, "
+                f"so those layers are not split. The result is the same; to save memory, try mesh.tensor {smaller}"
             )
         if all(split_dim(dims) is None for dims in self.dims.values()):
             return (
@@ -66,7 +67,10 @@ class Choice:
         return None
 
     def _split_pairs(self) -> None:
-        """The widest come first, so that an adapter follows its projection."""
+        """Splits the products that make a dim by columns, and those that sum over it by rows.
+
+        The widest dims come first, so that an adapter follows its projection.
+        """
         seeds = [(p.x, dim) for p in self.products for dim in [x for x in p.summed.values() if p.x.shape[x] > 1][:1]]
         seen: set[Place] = set()
         for node, dim in sorted(seeds, key=lambda seed: -seed[0].shape[seed[1]]):
@@ -80,8 +84,12 @@ class Choice:
             divides = node.shape[dim] % self._parts == 0
             if divides and all(any(p.weight in region.cuts for p in each) for each in (writers, readers)):
                 self._accept(region, Dim.HEADS if _has_heads(region.cuts) else Dim.HIDDEN)
-            elif not divides if writers else region.is_blocked:
+            elif (writers and not divides) or (not writers and region.is_blocked):  # the width, or the heads
                 self.indivisible.update(path for reader in readers for path in reader.weight.sources)
+
+    def _split_weight(self, node: Node, dim: int, meaning: Dim) -> None:
+        if node.sources and node.shape[dim] >= self._parts:
+            self._accept(self._follow(node, dim), meaning)
 
     def _split_alone(self, product: Product, rows: int, *, is_last: bool) -> None:
         """A head keeps its logits split. A product with one result a row, as in adaLN, has little to gather."""
@@ -120,6 +128,7 @@ def _writers_and_readers(cuts: Mapping[Node, Cut]) -> tuple[list[Product], list[
 
 
 def _is_a_stream(cuts: Mapping[Node, Cut], writers: list[Product], readers: list[Product]) -> bool:
+    """Whether the dim is the width of a residual stream, which stays whole."""
     is_embedded = any(node.producer and node.producer.is_look_up for node in cuts)
     first_read = min(reader.step.position for reader in readers)
     is_written_again = any(writer.step.position >= first_read for writer in writers)

@@ -53,6 +53,12 @@ class Step:
     def name(self) -> str:
         return self.eqn.primitive.name if self.eqn else "pass"
 
+    def apply(self, *arrays: Any) -> list[Any]:
+        primitive = self.eqn.primitive
+        with self.eqn.ctx.manager:
+            results = primitive.bind(*arrays, **primitive.get_bind_params(self.eqn.params))
+        return list(results) if primitive.multiple_results else [results]
+
     @functools.cached_property
     def product(self) -> "Product | None":
         """Its parts, if it multiplies an activation by a weight."""
@@ -73,12 +79,16 @@ class Step:
 
 
 class Body(NamedTuple):
+    """The steps of a function, or of the inside of a call."""
+
     inputs: list[Node]
     steps: list[Step]
     outputs: list[Node]
 
 
 class Product(NamedTuple):
+    """A `dot_general` of an activation, `x`, and a weight."""
+
     step: Step
     side: int  # of the weight
 
@@ -132,6 +142,7 @@ class Dataflow:
 
     def __init__(self, function: Callable[[Arrays], PyTree], weights: Arrays, autocast: np.dtype | None = None) -> None:
         self.steps: list[Step] = []
+        self._structure: Any = None
         self.params = {
             path: Node(jax.typeof(weights[path]), sources=frozenset([path]), param=path) for path in sorted(weights)
         }

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from zerojax.kernels.lookup import look_up
-from zerojax.sharding.axes import PIPELINE, Dim, Dims, axes_of, axis_size
-from zerojax.sharding.hints import constrain, per_shard, shard_count
+from zerojax.sharding.axes import Dim, Dims, axes_of
+from zerojax.sharding.hints import constrain, shard_count
 from zerojax.splitting.choosing import Choice
 from zerojax.splitting.dataflow import Body, Dataflow, Node, Product, Step, carried_inputs
 from zerojax.splitting.following import CUDNN_ATTENTION, Cut, ranges_taken, within
+from zerojax.splitting.indexing import run_gather
 from zerojax.trees import Arrays, PyTree
 
 _ELEMENTWISE = ("add", "sub", "mul", "div", "max", "min", "tanh", "logistic", "convert_element_type", "name")
@@ -43,7 +43,7 @@ def run_split(
     return flow.result(_run(flow.body, cuts, rows, *(weights[path] for path in flow.params)))
 
 
-def token_meanings(product: Product, rows: int) -> tuple[int | None, int | None]:
+def _row_and_length_dims(product: Product, rows: int) -> tuple[int | None, int | None]:
     """The dims of a product's activation that hold its rows and its positions, as far as sizes tell."""
     shape = product.x.shape
     row_dim = next((dim for dim in product.tokens if shape[dim] == rows), None)
@@ -72,9 +72,11 @@ def _run(body: Body, cuts: Mapping[Node, Cut], rows: int, *arrays: Any) -> list[
 
 
 class _Runner:
+    """Runs the steps of one body. `known` has the array, or the `_Sections`, of each node so far."""
+
     def __init__(self, known: dict[Node, Any], cuts: Mapping[Node, Cut], rows: int) -> None:
         self.known, self._cuts, self._rows = known, cuts, rows
-        self._gathered: dict[Any, jax.Array] = {}
+        self._gathered: dict[Any, jax.Array] = {}  # so that queries, keys and values share one all-gather
 
     def read(self, node: Node) -> Any:
         value = self.known.get(node, node.constant)
@@ -86,22 +88,23 @@ class _Runner:
         if by_section := self._by_section(step):
             return by_section
         arrays, cut = [*map(self.read, step.inputs)], self._cuts.get(step.inputs[0]) if step.inputs else None
-        if step.is_look_up and step.inputs[1].shape[:-1][:1] == (self._rows,):
-            return [_look_up(step, *arrays)]
-        if _picks_one_each(step):
-            return [_pick(step, *arrays)]
-        if step.name == "gather" and _is_small_and_of_weights(step):
-            return [per_shard(functools.partial(step.eqn.primitive.bind, **step.eqn.params), jax.P(), jax.P())(*arrays)]
+        if step.name == "gather":
+            return [run_gather(step, arrays[0], arrays[1], self._rows)]
         if cut and step.name == "sharding_constraint" and step.inputs[0].sources:  # such as `zerojax.gather`
             return [_split_only(arrays[0], cut.dim)]
         if step.body and step.name in ("remat2", "scan") and _reads_weights(step):
             return _call(step, functools.partial(_run, step.body, self._cuts, self._rows), arrays)
         if step.body and _calls_cudnn(step.body):
             return self._attention(step, arrays)
-        return _bind(step, *arrays)
+        return step.apply(*arrays)
 
     def _product(self, product: Product) -> Any:
-        """Between products, positions are sharded over the tensor axis. From columns to rows, the split dim is."""
+        """Megatron's scheme with sequence parallelism.
+
+        A product that is split by columns all-gathers its input's positions over the tensor axis, and its result is
+        split like its weight. Any other product leaves its result sharded by position, which for one that is split by
+        rows takes a reduce-scatter.
+        """
         cut, result_cut = self._cuts.get(product.weight), self._cuts.get(product.result)
         x, weight = self.read(product.x), self.read(product.weight)
         x_within, result_within = self._meanings(product, Dim.LENGTH)
@@ -109,7 +112,7 @@ class _Runner:
 
         def multiply(x: jax.Array, weight: jax.Array) -> jax.Array:
             weight = _split_only(weight, cut.dim if cut else None)
-            return _bind(product.step, *((x, weight) if product.side else (weight, x)))[0]
+            return product.step.apply(*((x, weight) if product.side else (weight, x)))[0]
 
         if cut is None or cut.dim not in product.columns:
             if cut and cut.dim in product.summed:
@@ -129,7 +132,7 @@ class _Runner:
 
     def _meanings(self, product: Product, positions: Dim) -> tuple[dict[int, Dim | None], dict[int, Dim | None]]:
         """For the activation and the result, if only their rows and positions are sharded."""
-        row_dim, length_dim = token_meanings(product, self._rows)
+        row_dim, length_dim = _row_and_length_dims(product, self._rows)
         tokens: dict[int, Dim | None] = {} if row_dim is None or self._rows == 1 else {row_dim: Dim.ROWS}
         if length_dim is not None:
             even = (dim for dim in (positions, Dim.LENGTH) if product.x.shape[length_dim] % shard_count(dim) == 0)
@@ -145,10 +148,10 @@ class _Runner:
         cut, before = fused.cut, step.inputs[0].shape
         if step.name in _ELEMENTWISE:
             operands = zip(*(self._sections(node, cut) for node in step.inputs), strict=True)
-            return [_Sections(cut.dim, [_bind(step, *each)[0] for each in operands])]
+            return [_Sections(cut.dim, [step.apply(*each)[0] for each in operands])]
         if step.name == "transpose":
             dim = step.eqn.params["permutation"].index(cut.dim)
-            return [_Sections(dim, [_bind(step, each)[0] for each in fused.arrays])]
+            return [_Sections(dim, [step.apply(each)[0] for each in fused.arrays])]
         if step.name == "reshape" and step.eqn.params["dimensions"] is None:
             return _reshape_sections(fused, before, step.outputs[0].shape)
         ranges = ranges_taken(step, cut.dim)
@@ -177,14 +180,7 @@ class _Runner:
             pairs = zip(nodes, arrays, strict=True)
             return [constrain(array, Dim.ROWS, None, heads) if node in own else array for node, array in pairs]
 
-        return placed(step.outputs, _bind(step, *placed(step.inputs, arrays)))
-
-
-def _bind(step: Step, *arrays: Any) -> list[Any]:
-    primitive = step.eqn.primitive
-    with step.eqn.ctx.manager:
-        results = primitive.bind(*arrays, **primitive.get_bind_params(step.eqn.params))
-    return list(results) if primitive.multiple_results else [results]
+        return placed(step.outputs, step.apply(*placed(step.inputs, arrays)))
 
 
 def _call(step: Step, body: Callable[..., list[Any]], arrays: list[Any]) -> list[Any]:
@@ -242,47 +238,3 @@ def _reshape_sections(fused: _Sections, before: tuple[int, ...], after: tuple[in
             arrays = [array.reshape(*after[:dim], -1, *after[dim + 1 :]) for array in fused.arrays]
             return [jnp.concatenate(arrays, dim) if new == len(arrays) else _Sections(dim, arrays)]
     return None
-
-
-def _look_up(step: Step, table: jax.Array, indices: jax.Array) -> jax.Array:
-    ids = indices[..., 0].astype(int)
-    return _or_fill(step, look_up(table, jnp.clip(ids, 0, len(table) - 1)), ids[..., None], len(table))
-
-
-def _is_small_and_of_weights(gather: Step) -> bool:
-    """Whether it is like the look-up of learned positions, within pipeline stages.
-
-    Each device then runs it whole, since the stages would run in lock-step if XLA had to partition it.
-    """
-    has_stages = axis_size(jax.sharding.get_abstract_mesh(), PIPELINE) > 1
-    table, ids = gather.inputs
-    return has_stages and bool(table.sources) and math.prod(ids.shape) <= max(table.shape)
-
-
-def _picks_one_each(step: Step) -> bool:
-    """Whether it is a `take_along_axis` of one element along the last dim, as a cross-entropy takes its label's."""
-    if step.name != "gather" or not jnp.issubdtype(step.inputs[0].aval.dtype, jnp.floating):
-        return False
-    (source, indices), numbers = step.inputs, step.eqn.params["dimension_numbers"]
-    others = tuple(index for index, size in enumerate(source.shape[:-1]) if size > 1)
-    batched = tuple(index for index in numbers.operand_batching_dims if source.shape[index] > 1)
-    in_order = list(numbers.start_indices_batching_dims) == sorted(numbers.start_indices_batching_dims)
-    has_one_each = math.prod(indices.shape) == math.prod(step.outputs[0].shape) == math.prod(source.shape[:-1])
-    is_last = numbers.start_index_map == (len(source.shape) - 1,)
-    return is_last and bool(others) and batched == others and in_order and has_one_each
-
-
-def _pick(step: Step, source: jax.Array, indices: jax.Array) -> jax.Array:
-    """As a masked sum, which XLA partitions without gathering the logits, also within a pipeline's stage."""
-    dim, size = source.ndim - 1, source.shape[-1]
-    ids = indices.reshape(*source.shape[:dim], 1).astype(int)
-    is_wanted = jax.lax.broadcasted_iota(ids.dtype, source.shape, dim) == jnp.clip(ids, 0, size - 1)
-    picked = jnp.where(is_wanted, source, 0).sum(dim, keepdims=True)
-    return _or_fill(step, picked, ids, size).reshape(step.outputs[0].shape)
-
-
-def _or_fill(gather: Step, taken: jax.Array, ids: jax.Array, size: int) -> jax.Array:
-    """What was `taken` at clipped `ids`, with the gather's fill value where it has one and they are out of range."""
-    if gather.eqn.params["mode"] != jax.lax.GatherScatterMode.FILL_OR_DROP:
-        return taken
-    return jnp.where((ids >= 0) & (ids < size), taken, jnp.asarray(gather.eqn.params["fill_value"], taken.dtype))
