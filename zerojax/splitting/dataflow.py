@@ -59,10 +59,14 @@ class Step:
             results = primitive.bind(*arrays, **primitive.get_bind_params(self.eqn.params))
         return list(results) if primitive.multiple_results else [results]
 
+    @property
+    def reads_an_empty_array(self) -> bool:
+        return any(0 in node.shape for node in self.inputs)
+
     @functools.cached_property
     def product(self) -> "Product | None":
         """Its parts, if it multiplies an activation by a weight."""
-        for side in (0, 1) if self.name == "dot_general" else ():
+        for side in (0, 1) if self.name == "dot_general" and not self.reads_an_empty_array else ():
             if self.inputs[side].sources and self.inputs[1 - side].is_activation:
                 return Product(self, side)
         return None

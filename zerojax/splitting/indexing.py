@@ -14,6 +14,8 @@ from zerojax.splitting.dataflow import Step
 
 def run_gather(step: Step, source: jax.Array, indices: jax.Array, rows: int) -> jax.Array:
     """The result of a `gather`, in a loss on `rows` rows."""
+    if step.reads_an_empty_array:
+        return step.apply(source, indices)[0]
     if step.is_look_up and step.inputs[1].shape[:-1][:1] == (rows,):
         return _look_up(step, source, indices)
     if _picks_one_each(step):
