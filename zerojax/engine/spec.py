@@ -136,7 +136,8 @@ def param_spec(
         (count, key), devices = info.units, parts * axis_size(mesh, DATA)
         sizes = sorted(divisors(math.gcd(count, devices)), key=lambda size: abs(size - parts))
         raise ConfigError(f"mesh.tensor {parts} does not divide {key} {count}; try {' or '.join(map(str, sizes[:2]))}")
-    dims = (Dim.LAYERS, *info.dims[1:]) if is_stacked else info.dims
+    dims = info.dims if math.prod(info.shape) else (None,) * len(info.shape)  # an empty array has nothing to split
+    dims = (Dim.LAYERS, *dims[1:]) if is_stacked else dims
     dtype = jnp.dtype(frozen_dtype if update.group == FROZEN else "float32")
     needs_cast = dtype == jnp.float32 and compute_dtype != jnp.float32
     placements = zero_placements(info.shape, mesh, zero, dims=dims, needs_cast=needs_cast)
