@@ -64,7 +64,7 @@ def accumulate_fn(loss: MicrobatchLoss, lockstep: bool) -> AccumulateFn:
 
         options: Any = {"grad_dtype": spec.precision.accumulate, "offload": spec.layers.offload, "lockstep": lockstep}
         if isinstance(loss.loss_fn, Pipeline) and spec.stack:
-            parts = BoundParts(loss.loss_fn, spec.stack, spec.dims, state.model, loss.evaluating)
+            parts = BoundParts(loss.loss_fn, spec.stack, spec.dims, state.model, loss.evaluating, loss.run_part)
             lent = _needed_again(spec) if schedule.has_backward and schedule.virtual_stages > 1 else []
             sums, grads, returned = run_stages(
                 parts, schedule, spec.params, weights, microbatches, keys, factor=factor, lent=lent, **options
