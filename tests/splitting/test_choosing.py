@@ -42,6 +42,7 @@ def test_fused_projections_their_adapters_and_a_tied_head():
     assert "tensor: by the traced loss, blocks/*/down/kernel dim 0, " in summary
 
 
+@pytest.mark.slow
 def test_flaxs_attention_is_split_by_heads():
     dims, _ = chosen(*CASES["vit"][:2], CASES["vit"].batch(0, 4))
     heads = {f"MultiHeadDotProductAttention_0__{name}__kernel": 1 for name in ("query", "key", "value")}
