@@ -32,17 +32,19 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # which a shell's back
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thin", action="store_true", help="of each default test's cases, run every third from the first")
+    parser.addoption("--thin", action="store_true", help="of each file's default tests, run only every third")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("thin"):
-        return
-    cases, kept, dropped = Counter(), [], []
+    cases, defaults, kept, dropped = Counter(), Counter(), [], []
     for item in items:
-        default = not (item.get_closest_marker("slow") or item.get_closest_marker("hub"))
-        (dropped if default and cases[item.function] % 3 else kept).append(item)
-        cases[item.function] += default
+        if item.get_closest_marker("sampled") and cases[item.function] % 3:
+            item.add_marker("slow")
+        is_default = not any(map(item.get_closest_marker, ("slow", "hub", "gpu_compiler")))
+        (dropped if config.getoption("thin") and is_default and defaults[item.path] % 3 else kept).append(item)
+        cases[item.function] += 1
+        defaults[item.path] += is_default
     items[:] = kept
     config.hook.pytest_deselected(items=dropped)
 

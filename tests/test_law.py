@@ -1,6 +1,6 @@
 """Layout never changes the result: random models, rules and layouts against one device.
 
-`ZEROJAX_CASES=300 pytest tests/test_law.py` draws more.
+`ZEROJAX_CASES=100 pytest -m "" tests/test_law.py` draws more.
 """
 
 import functools
@@ -111,6 +111,7 @@ def draw_layout(random, layers, heads=0):
     return config, devices
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(DRAWS))
 def test_a_run_that_changes_layout_midway_is_that_of_one_device(tmp_path, seed):
     random = np.random.default_rng(seed)
@@ -138,9 +139,8 @@ def test_a_run_that_changes_layout_midway_is_that_of_one_device(tmp_path, seed):
     assert_close(engine.params, alone.params, 1e-4)
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 0)) for seed in range(max(DRAWS, 6))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(DRAWS))
 def test_a_plain_model_in_any_layout_trains_as_it_is_written(seed):
     random, name = np.random.default_rng([seed, 1]), [*CASES][seed % len(CASES)]
     case, (layout, devices) = CASES[name], draw_layout(random, 1 if name in ("resnet", "unet") else 4)

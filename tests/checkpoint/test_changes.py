@@ -48,6 +48,7 @@ def test_a_newly_trainable_leaf_takes_a_first_step_and_a_newly_frozen_one_has_no
     assert_close(moved, {"w": 0 * GRADS["w"], "bias": -ADAMS_STEP["bias"], "scale": went_on * ADAMS_STEP["scale"]})
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("now", "offload"), [(1, False), ([1, 1, 1], False), (1, True)])
 def test_newly_trainable_layers_of_a_stack_have_their_own_bias_correction(tmp_path, caplog, monkeypatch, now, offload):
     monkeypatch.setattr("zerojax.offload.update._PIECE_ELEMENTS", 2)

@@ -58,6 +58,7 @@ def saved(tmp_path_factory):
     return folder, state, losses, dict(engine.params)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("devices", "stage", "replicas"), [(1, 3, 1), (3, 1, 1), (6, 2, 2), (8, 0, 1)])
 def test_any_layout_opens_it_to_the_bit_and_goes_on_alike(saved, devices, stage, replicas):
     folder, state, losses, params = saved

@@ -52,6 +52,7 @@ def test_overflows_stop_a_run_only_once_the_scale_can_fall_no_further(caplog):
     assert "step 1 was skipped: float16 overflowed, and the loss scale is now 8" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_pipeline_with_chunks_stays_near_float32():
     engine = make(model_of(2, True), language_model_loss, SGD, layout(2, 2, 2), scaled(initial=4096), devices=4)
     (loss, grads), before = unpipelined(2, True, 4, 8), engine.params

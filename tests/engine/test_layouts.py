@@ -55,17 +55,16 @@ def check_against_the_reference(*config, devices):
     assert_close(engine.params, expected()[0], 2e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("stage", "devices", "microbatches"),
-    [  # the quick half still has every pair of settings
-        pytest.param(*layout, marks=[pytest.mark.slow] * (sum(layout) % 2))
-        for layout in itertools.product(range(4), (1, 2, 3, 5, 8), (1, 4))
-    ],
+    [*itertools.product(range(4), (1, 2, 3, 5, 8), (1, 4))],
 )
 def test_muon_and_adamw_give_the_one_device_result(stage, devices, microbatches):
     check_against_the_reference(f"zero.stage={stage}", f"batch.microbatches={microbatches}", devices=devices)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("stage", "devices", "replicas"), [(3, 6, 2), (1, 8, 4), (2, 3, 3)])
 def test_replicas_give_the_one_device_result(stage, devices, replicas):
     check_against_the_reference(
@@ -73,6 +72,7 @@ def test_replicas_give_the_one_device_result(stage, devices, replicas):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_layout_gives_the_raw_gradient_of_a_random_model(seed):
     random = np.random.default_rng(seed)

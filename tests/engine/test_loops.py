@@ -63,6 +63,7 @@ def plain_step(model, batch):
     return model | {name: model[name] - RATE * grads[name] for name in ("stack", "head")}, metrics | {"loss": loss}
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     ("loss_fn", "devices", "config"),

@@ -60,6 +60,7 @@ def test_rows_long_enough_for_bands_give_the_values_and_gradients_of_numpy(lengt
         chex.assert_trees_all_close(ours(q, k, v), attention_in_float64(q, k, v, visible, cotangent), atol=2e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("chunk", "packed", "window"), [(None, False, None), (None, True, 100), (1, True, None), (0, False, 70)]
 )

@@ -85,6 +85,7 @@ def random_case(seed):
     return Case(ids, window, chunk)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(21))
 def test_any_mask_gives_the_values_and_gradients_of_the_plain_path(work, seed):
     arrays, mask, visible = problem(random_case(seed), 40, 8, seed)
@@ -147,6 +148,7 @@ def test_it_lowers_for_cuda_without_a_partitioning_rule_or_a_gradient_for_the_ma
     assert {len(call.split("tensor<")) - 1 for call in re.findall(r"SoftmaxBackward.* -> (.*)", text)} == {4}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("layout", "passes"),
     [(["model.remat=none"], 1), (["pipeline.stages=2", "pipeline.sequence_chunks=2", "batch.microbatches=2"], 2)],

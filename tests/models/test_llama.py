@@ -60,6 +60,7 @@ def test_the_logits_are_those_of_a_plain_numpy_llama(tied):
     np.testing.assert_allclose(jax.jit(Llama.__call__)(model, TOKENS)[5], numpy_llama(weights, TOKENS[5]), atol=2e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("remat", "devices", "tied"), [("none", 2, False), ("dots", 3, True), ("full", 6, False)])
 def test_the_sharded_gradient_is_that_of_the_whole_logits(remat, devices, tied):
     def plain(model):
@@ -81,6 +82,7 @@ def test_dropout_acts_in_training_only():
     assert len({float(engine.step(BATCH)["loss"]) for _ in range(2)} | {float(engine.evaluate(BATCH)["loss"])}) == 3
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("remat", ["none", "full"])
 def test_stage_3_holds_one_whole_layer_at_a_time_and_never_moves_activations(remat):
     config = load_config({"model": {"layers": 32, "width": 256, "remat": remat}}, SGD)
@@ -97,6 +99,7 @@ def test_stage_3_holds_one_whole_layer_at_a_time_and_never_moves_activations(rem
     }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("devices", [1, 3])
 def test_muon_on_the_last_mlps_alone_is_the_reference_and_goes_back_no_further(devices):
     rules = [
@@ -117,6 +120,7 @@ def test_muon_on_the_last_mlps_alone_is_the_reference_and_goes_back_no_further(d
     assert hlo.count('"known_trip_count":{"n":"2"}') == 1
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("tied", "replicas"), [(False, 1), (True, 2)])
 def test_a_vocabulary_taken_in_tiles_gives_the_same_step(monkeypatch, tied, replicas):
     model = build({"model": {"tie_embeddings": tied, "vocab_size": 42}})

@@ -23,6 +23,7 @@ def model():
 logits_of = nnx.jit(lambda model, tokens: model(tokens))
 
 
+@pytest.mark.slow
 def test_a_batch_of_prompts_continues_as_the_logits_say_and_compiles_once(model, compilations):
     for lengths, new in [((1, 7, 3), 4), ((9, 2, 2), 3)]:
         prompts = [row[:length].tolist() for row, length in zip(TOKENS, lengths, strict=False)]

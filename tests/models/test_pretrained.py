@@ -68,6 +68,7 @@ def test_in_a_builder_only_shards_are_read(tmp_path, monkeypatch, devices, stage
     assert all(size < WEIGHTS[path].size / 2 for path, size in sizes)
 
 
+@pytest.mark.slow
 def test_lora_trains_adapters_alone_over_bfloat16_weights_and_is_merged_on_export(tmp_path, monkeypatch):
     lora = {"rank": 2, "alpha": 6, "targets": ["query", "down"], "also_train": "norm/*"}
     config = resolve([{"model": {"pretrained": write(tmp_path / "in"), "lora": lora}}, "precision.frozen=bfloat16"])
@@ -87,6 +88,7 @@ def test_lora_trains_adapters_alone_over_bfloat16_weights_and_is_merged_on_expor
     np.testing.assert_allclose(logits(load_pretrained(tmp_path / "out")), logits(engine.model), atol=1e-4)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "model",
     [

@@ -32,6 +32,7 @@ def on_host(tree):
     return [leaf.sharding.memory_kind == "pinned_host" for leaf in jax.tree.leaves(tree) if leaf.size > 1]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "devices", "settings"),
     [
@@ -96,6 +97,7 @@ def test_a_save_keeps_no_view_of_the_offloaded_buffers_that_the_next_step_donate
     assert_same_bits(logical(engine), saved)
 
 
+@pytest.mark.slow
 def test_a_builder_makes_the_same_weights_in_host_memory_and_a_users_transformation_works(monkeypatch):
     monkeypatch.setattr("zerojax.sharding.stored._SMALL", 60)
     engines = [
@@ -109,6 +111,7 @@ def test_a_builder_makes_the_same_weights_in_host_memory_and_a_users_transformat
     assert_close(engines[1].params, engines[0].params)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("stages", [1, 2])
 def test_the_llama_trains_alike(stages):
     config = [layout(stages, 2), "optimizer.name=sgd", "optimizer.momentum=0.5", "optimizer.lr=1"]

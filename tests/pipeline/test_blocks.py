@@ -77,6 +77,7 @@ BLOCKS = {  # each with whether it makes the partitioner permute within a stage
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_block_sees_all_the_rows_of_its_microbatch_and_never_deadlocks(name, caplog):
     block, permutes = BLOCKS[name]
@@ -121,6 +122,7 @@ def test_a_step_with_stages_is_compiled_once_for_each_shape_of_batch(compilation
     assert compilations.count("jit(step)") == 1
 
 
+@pytest.mark.slow
 def test_dropout_masks_depend_on_neither_stages_nor_shards():
     def block(layer, x, unit):
         return jax.random.bernoulli(unit.key, 0.7, x.shape) * x @ layer["w"]
@@ -159,6 +161,7 @@ def penalised_in_a_loop(model):
     return loss, {"negative": negative / count, "by_layer": squares / count}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("config", "devices"),
     [(layout(1, 2), 2), (layout(2, 2, 2, zero=2), 4), (layout(3, 4, schedule="gpipe"), 3)],

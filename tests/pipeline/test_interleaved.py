@@ -84,6 +84,7 @@ def test_losses_sums_and_gradients_are_those_of_a_plain_loop(devices, config):
     assert_close(ours, grads)
 
 
+@pytest.mark.slow
 def test_lock_step_gives_the_same(caplog):
     expected, grads = plain_loop(3, roll=1)
     engine = make(MODEL, pipeline_of(roll=1), SGD, interleaved(2, 3), devices=4)

@@ -50,6 +50,7 @@ def gradient(engine, batch):
     return metrics, {path: before[path] - after for path, after in engine.params.items()}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("devices", "config", "layers", "tied"),
     [
@@ -71,6 +72,7 @@ def test_the_loss_and_every_gradient_are_the_unpipelined_ones(devices, config, l
     assert_close(ours, grads)
 
 
+@pytest.mark.slow
 def test_one_row_in_four_chunks_is_exact_and_independent_chunks_are_not():
     def independent(layer, x, unit):
         return layer(x, dataclasses.replace(unit, past=None, whole=unit.batch, start=0))

@@ -55,6 +55,7 @@ def signals(rows):
     return {name: 0.3 * value for name, value in normal(2, signal=(rows, 12, 3), target=(rows, 12), gain=rows).items()}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(12))
 def test_a_recurrent_model_gets_the_plain_gradient_in_a_random_layout(seed):
     random = np.random.default_rng(seed)
@@ -74,6 +75,7 @@ def test_evaluation_counts_each_row_once(rows):
     assert_close(engine.evaluate(signals(rows)), {"loss": loss, "count": rows} | extra)
 
 
+@pytest.mark.slow
 def test_a_users_transformation_trains_as_without_stages():
     plain, piped = (make(filters(3), FILTERS, layout(n, 2), devices=n * n, optimizer=optax.adam(0.01)) for n in (1, 2))
     for engine in (plain, piped, plain, piped):
@@ -128,6 +130,7 @@ NOISY = Pipeline(
 )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("stages", [1, 2])
 def test_nnx_dropout_differs_by_row_layer_and_step_and_is_off_in_evaluation(stages):
     engine = make(noisy(lambda rngs: nnx.Dropout(0.5, rngs=rngs)), NOISY, SGD, layout(stages, 2), devices=4)

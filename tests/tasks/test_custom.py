@@ -183,6 +183,7 @@ def test_settings_get_their_types_and_are_recorded_with_their_defaults():
     assert config.task == {"sizes": {"width": 8}, "name": "007", "dropout": 0.5, "limit": 10, "depth": 2}
 
 
+@pytest.mark.slow
 def test_a_task_is_planned(capsys):
     assert plan_command([*EXAMPLE, "task.depth=1", "--target", "h100-8", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["parameters"] == (16 * 16 + 16) + (9 * 16 * 16 + 32) + (16 * 4 + 4)

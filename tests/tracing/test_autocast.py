@@ -20,6 +20,7 @@ def operand_dtypes(engine, batch):
     return [set(re.findall(r"(b?f\d+)>", line)) for line in lines]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "config"),
     [("gpt", []), ("unet", ["zero.stage=1"]), ("wrapped", []), ("scanned", ["pipeline.stages=2"]), ("equinox", [])],

@@ -73,6 +73,7 @@ def check(name, *config, devices):
     return engine
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("error:the loss compares rows")
 @pytest.mark.parametrize(
     ("name", "config", "found"),
@@ -94,6 +95,7 @@ def test_layers_are_found_and_the_step_is_that_of_a_plain_loop(name, config, fou
     assert found in check(name, *config, devices=4).summary()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "stages", "config"),
     [

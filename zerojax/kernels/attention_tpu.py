@@ -6,6 +6,7 @@ These are computed on the device from the blocks' bounds, so they can follow a t
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +56,8 @@ def attend(
     )
     ids = mask.segments and splash.SegmentIds(*(side.astype(jnp.int32) for side in mask.segments))
     by_head = (x.swapaxes(1, 2) for x in (queries * head_width**-0.5, keys, values))
-    return jax.vmap(kernel)(*by_head, ids).swapaxes(1, 2)
+    attended: Any = jax.vmap(kernel)(*by_head, ids)  # one array, since no residuals are saved
+    return attended.swapaxes(1, 2)
 
 
 def scored_blocks(mask: AttentionMask, length: int, key_length: int, q: int, kv: int) -> jax.Array:
