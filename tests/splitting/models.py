@@ -48,11 +48,11 @@ class Block(nnx.Module):
 class Decoder(nnx.Module):
     def __init__(self, layers=2):
         rngs = nnx.Rngs(0)
-        self.embed, self.positions = nnx.Embed(VOCAB, WIDTH, rngs=rngs), nnx.Embed(LENGTH, WIDTH, rngs=rngs)
+        self.embed, self.positions = nnx.Embed(VOCAB, WIDTH, rngs=rngs), nnx.Embed(3 * LENGTH, WIDTH, rngs=rngs)
         self.blocks = nnx.List([Block(rngs) for _ in range(layers)])
 
     def loss(self, batch, key):
-        x = self.embed(batch["tokens"]) + self.positions(jnp.arange(LENGTH))
+        x = self.embed(batch["tokens"]) + self.positions.embedding[:LENGTH]
         for block in self.blocks:
             x = block(x)
         return cross_entropy(self.embed.attend(x), batch["targets"])

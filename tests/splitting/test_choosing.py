@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from flax import linen, nnx
 
+from tests.common import SGD, make
 from tests.splitting.models import IN_PARTS, Decoder, stacked_weights, texts
 from tests.tracing.models import CASES
 from zerojax import ConfigError, load_config
@@ -125,3 +126,10 @@ def test_rules_that_were_saved_without_the_key_have_not_changed():
     assert not changed_keys(saved, now)
     now["optimizer"]["rules"][0]["tensor"] = False
     assert [change.key for change in changed_keys(saved, now)] == ["optimizer.rules"]
+
+
+def test_a_summary_that_is_given_a_batch_shows_the_choice_before_any_step(compilations):
+    engine = make(stacked_weights(), IN_PARTS, SGD, "mesh.tensor=2", devices=2)
+    assert "guesses" in engine.summary()
+    assert "stack/qkv dim 2" in engine.summary(texts())
+    assert "jit(step)" not in compilations

@@ -68,7 +68,10 @@ def _check_model(
         for item, records in ((WEIGHTS, saved[WEIGHTS]), (STATE, saved_state))
     )
     if (in_weights and selection.strict) or (in_state and not selection.weights_only):
-        fix = "build the model as it was saved, or load with weights_only=True" + " and strict=False" * bool(in_weights)
+        fix = (
+            "give the model the settings it was saved with, or call engine.load with weights_only=True"
+            + " and strict=False" * bool(in_weights)
+        )
         raise CheckpointError(f"{folder} is of another model; {'; '.join(in_weights + in_state)}; {fix}")
     kinds = {"weights that are": in_weights, "model state that is": in_state}
     return [f"{kind} not loaded, {difference}" for kind, found in kinds.items() for difference in found]

@@ -85,8 +85,16 @@ class Engine:
             batch = self._place_for_training(batch)
             return self._program.step.lower(self._state, batch)
 
-    def summary(self) -> Summary:
-        """A table of each leaf's shape, group, rate and placement, with bytes per device."""
+    def summary(self, batch: PyTree = None) -> Summary:
+        """A table of each leaf's shape, group, rate and placement, with bytes per device.
+
+        Args:
+            batch: as for `lower`. The loss is then read as the first step would read it, so that the summary can show
+                its layers and how the tensor axis splits it.
+        """
+        if batch is not None:
+            with jax.set_mesh(self.mesh):
+                self._place_for_training(batch)
         return summarize(self._program)
 
     def save(

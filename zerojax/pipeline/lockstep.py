@@ -25,8 +25,8 @@ STAGES_SCOPE = "pipeline_stages"
 """The `jax.named_scope` around the stages' work, by which its loops are known in a compiled program."""
 
 LOCKSTEP_NOTE = (
-    "a part of the Pipeline moves data between the shards of a dim, so the stages run in lock-step: the result is the "
-    "same, but idle stages compute too; see docs/pipelines.md"
+    "the loss shifts, slices or regroups a sharded dim within a pipeline stage, so the stages run in lock-step: the "
+    "result is the same, but idle stages compute too; docs/pipelines.md says how to avoid that"
 )
 
 _log = logging.getLogger("zerojax")

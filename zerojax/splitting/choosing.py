@@ -8,7 +8,7 @@ apart by being written again after it is read.
 import math
 from collections.abc import Mapping
 
-from zerojax.errors import divisors, format_list
+from zerojax.errors import format_list
 from zerojax.params.spec import split_dim, split_dims
 from zerojax.sharding.axes import Dim, Dims
 from zerojax.splitting.dataflow import Dataflow, Node, Place, Product
@@ -54,10 +54,12 @@ class Choice:
         """What the user should know, if the devices will repeat much of each other's work."""
         parts, whole = self._parts, sorted(x for x in self.indivisible if split_dim(self.dims.get(x, ())) is None)
         if whole:
-            smaller = next(size for size in divisors(parts)[-2::-1] if not self._for_parts(size).indivisible)
+            sizes = sorted(range(2, 2 * parts + 1), key=lambda size: abs(size - parts))
+            nearest = next((size for size in sizes if not self._for_parts(size).indivisible), None)
             return (
                 f"tensor: mesh.tensor {parts} does not divide the heads or the width before {format_list(whole, 3)}, "
-                f"so those layers are not split. The result is the same; to save memory, try mesh.tensor {smaller}"
+                "so those layers are not split. The result is the same"
+                + (f"; to split them, try mesh.tensor {nearest}" if nearest else "")
             )
         if all(split_dim(dims) is None for dims in self.dims.values()):
             return (

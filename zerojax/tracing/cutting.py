@@ -79,7 +79,11 @@ class StageCut:
                     )
 
     def _find_outer(self) -> dict[str, Value]:
-        """What the rest of the loss makes of the layers' weights, such as a penalty, counts as a weight of its own."""
+        """What the rest of the loss makes of the layers' weights, such as a penalty, counts as a weight of its own.
+
+        So does a slice of another parameter, such as the first rows of a table of positions. Taking it from the
+        parameter's shards needs a collective-permute, which within a stage would force lock-step.
+        """
         in_layers = {source.path for value in self._own_weights for source in value.sources}
         params: dict[str, Value] = self.graph.inputs[0].params
         inside = {op for piece in self.layers for op in piece.ops}
@@ -91,6 +95,8 @@ class StageCut:
             if any(source.path in in_layers for source in value.sources)
         )
         outer = {path: value for path, value in params.items() if path not in in_layers}
+        slices = (op for op in self.graph.ops if op.name == "slice" and op.inputs[0].param in outer)
+        derived |= dict.fromkeys(op.outputs[0] for op in slices)
         return outer | {f"derived weight {index}": value for index, value in enumerate(derived)}
 
     def _assign_slots(self) -> dict[Value, int]:

@@ -80,7 +80,11 @@ class TracedParts:
     def _evaluator(self, cut: StageCut, weights: Arrays, unit: Unit) -> Evaluator:
         batch, changing = unit.batch
         known = cut.graph.bind(ModelArrays({}, self.model_state | changing), batch, unit.key)
-        return keeping_rows_sharded(known | {cut.outer[name]: weight for name, weight in weights.items()}, self.rows)
+        for name, weight in weights.items():
+            value = cut.outer[name]
+            is_a_slice = value.producer is not None and value.producer.name == "slice"
+            known[value] = gather_weight(value, weight, self.params) if is_a_slice else weight
+        return keeping_rows_sharded(known, self.rows)
 
     def _sharded(self, value: Value, array: Any) -> jax.Array:
         array = jnp.asarray(array, value.aval.dtype)

@@ -153,9 +153,12 @@ def _start(
         ),
         _PATIENCE,
     )
-    _say(f"{engine.summary()}\n{_describe(config, task, data)}")
     if step:
         engine.load(folder.checkpoints, step)
+    assert config.batch.size
+    batch = task.batch_shapes(len(engine.local_rows(config.batch.size))) if config.mesh.tensor > 1 else None
+    _say(f"{engine.summary(batch)}\n{_describe(config, task, data)}")
+    if step:
         _say(f"resuming from step {step} in {folder.checkpoints}")
         if hosts.is_leader and (change := data.identity.change_since(read_manifest(folder.checkpoints, step).extra)):
             _log.warning("%s", change)

@@ -30,7 +30,8 @@ def warn_of_rate_jump(manifest: Manifest, settings: Mapping[str, Any]) -> None:
         return
     size = f", {new / last:,.1f} times as high" if new > last > 0 else ""
     fix = "if that is not intended, restore those settings"
-    if any(change.key == "run.steps" for change in changes) and not settings["schedule"]["total_steps"]:
+    ends_with_the_run = settings["schedule"]["name"] != "constant" and not settings["schedule"]["total_steps"]
+    if ends_with_the_run and any(change.key == "run.steps" for change in changes):
         fix = (
             f"the decay now ends at the new run.steps. To keep the old decay, set schedule.total_steps={_end(saved)}; "
             "to go on at a rate of your choice, set schedule.name=constant and optimizer.lr"
