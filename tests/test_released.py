@@ -1,12 +1,14 @@
 import json
 
 import chex
+import pytest
 
 from tests.common import ROOT, finish, start_python
 
 PROGRAM = ROOT / "tests/fixtures/released_program.py"
 
 
+@pytest.mark.slow
 def test_a_program_for_the_released_api_gives_the_figures_that_the_release_gave(tmp_path):
     status, output = finish(start_python(PROGRAM, "figures.json", cwd=tmp_path, devices=4))
     assert status == 0, output

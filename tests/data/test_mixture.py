@@ -99,7 +99,7 @@ def test_the_language_task_mixes_text_with_prompts_and_says_in_what_shares(tmp_p
     data = task.open_data(config)
     assert data.amount == "101 tokens (75% from the 10 rows of a.txt, 25% from the 4 rows of b.jsonl)"
     assert data.training.read(np.arange(2)).keys() == task.batch_shapes(2).keys()
-    shown = task.show_rows(4)
+    shown = task.show_rows(data, 4, config.seed)
     assert (shown.count("x⟦xxxxxxxx⟧"), shown.count("ab⟦CDE⟧")) == (3, 1)
 
 

@@ -148,7 +148,7 @@ def test_it_lowers_for_cuda_without_a_partitioning_rule_or_a_gradient_for_the_ma
     assert {len(call.split("tensor<")) - 1 for call in re.findall(r"SoftmaxBackward.* -> (.*)", text)} == {4}
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "passes"),
     [(["model.remat=none"], 1), (["pipeline.stages=2", "pipeline.sequence_chunks=2", "batch.microbatches=2"], 2)],

@@ -89,7 +89,7 @@ def test_an_adapter_is_merged_into_its_share_of_gpt2s_fused_projection(tmp_path)
     np.testing.assert_allclose(logits(load(tmp_path / "out"), TOKENS[:, :9]), logits(model, TOKENS[:, :9]), atol=1e-4)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @NEW_FAMILIES
 def test_stages_and_chunks_of_packed_rows_give_the_gradient_of_each_document_alone(family):
     model, batch = build(family), batch_of(4, 8)

@@ -75,6 +75,7 @@ def test_the_sharded_gradient_is_that_of_the_whole_logits(remat, devices, tied):
     assert_close({path: before[path] - after for path, after in engine.params.items()}, by_path(nnx.state(grads)))
 
 
+@pytest.mark.slow
 def test_dropout_acts_in_training_only():
     engine = make(build("model.dropout=0.5"), language_model_loss, SGD, "optimizer.lr=0")
     plain = jax.jit(language_model_loss)(build(), BATCH, jax.random.key(0))

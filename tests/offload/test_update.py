@@ -111,7 +111,7 @@ def test_a_builder_makes_the_same_weights_in_host_memory_and_a_users_transformat
     assert_close(engines[1].params, engines[0].params)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("stages", [1, 2])
 def test_the_llama_trains_alike(stages):
     config = [layout(stages, 2), "optimizer.name=sgd", "optimizer.momentum=0.5", "optimizer.lr=1"]

@@ -104,7 +104,7 @@ def test_the_gram_form_takes_fewer_operations_on_wide_matrices():
     assert flops(4) < 0.7 * flops(1)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(("devices", "replicas", "stage"), [(8, 1, 3), (6, 1, 0), (8, 2, 1)])
 def test_devices_that_outnumber_the_matrices_share_them(devices, replicas, stage):
     shapes = {"a": (256, 256), "b": (256, 256), "tall": (2600, 257), "banded": (515, 600)}

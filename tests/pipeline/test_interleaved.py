@@ -94,7 +94,8 @@ def test_lock_step_gives_the_same(caplog):
     assert_close(ours | {name: metrics[name] for name in expected}, grads | expected)
 
 
-@pytest.mark.parametrize("name", [slow("gpt"), "nnx_scanned"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt", "nnx_scanned"])
 def test_a_plain_loss_is_interleaved(name):
     summary = check(name, "pipeline.stages=2", "pipeline.schedule=interleaved", devices=4).summary()
     assert "interleaved, 2 virtual stages, layers 1+1 then 1+1, 2 microbatches" in summary

@@ -102,8 +102,8 @@ def test_layers_are_found_and_the_step_is_that_of_a_plain_loop(name, config, fou
         ("gpt", 2, []),
         ("vit", 3, ["zero.stage=1"]),
         ("dit", 2, ["layers.offload=true"]),
-        ("encoder_decoder", 2, ["pipeline.schedule=gpipe"]),
         ("nnx_scanned", 2, []),
+        ("encoder_decoder", 2, ["pipeline.schedule=gpipe"]),
         ("wrapped", 2, []),
     ],
 )

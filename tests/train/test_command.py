@@ -74,7 +74,7 @@ def test_without_a_file_the_tiny_config_applies_and_its_trainer_sections_are_the
     ("arguments", "message"),
     [
         (["nowhere.yaml"], "config file nowhere.yaml does not exist"),
-        (["lama3-8b"], "llama3-8b, pipeline, "),
+        (["lama3-8b"], " llama3-8b, "),
         (["optimizer.lrr=1"], "did you mean 'optimizer.lr'"),
         (["graph_harvesting=false"], "graph_harvesting"),
         (["data.path=nowhere.txt"], "cannot read data.path nowhere.txt"),

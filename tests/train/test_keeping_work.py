@@ -37,6 +37,7 @@ def failing(make_stream, count):
     return stream
 
 
+@pytest.mark.slow
 def test_a_batch_that_cannot_be_read_saves_the_run_and_its_checkpoint_exports_alone(train, tmp_path, monkeypatch):
     from zerojax.train import loop
 

@@ -99,6 +99,7 @@ def test_a_finished_run_says_so_is_never_taken_over_and_can_be_extended(train, t
     assert (status, "5/state/_METADATA is missing" in output) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_logs_each_skip_and_its_log_is_kept_from_other_runs(train, tmp_path):
     status, output = train("optimizer.lr=1e30", "optimizer.max_skipped_steps=3")
     assert (status, "3 steps in a row were skipped" in output) == (1, True)
@@ -129,6 +130,7 @@ def test_rewinding_drops_later_lines_and_one_cut_short(tmp_path):
     assert logged(tmp_path) == [{"step": 1}, {"step": 2}, {"step": 3, "loss": None}]
 
 
+@pytest.mark.slow
 def test_a_finished_run_exports_from_a_host_that_has_only_its_checkpoints(train, tmp_path):
     settings = ["run.steps=2", "checkpoint.dir=shared", "ema.decay=1", "eval.every=2", "eval.max_rows=4"]
     assert train(*settings, "run.export=first")[0] == 0

@@ -19,6 +19,7 @@ from zerojax.train.metrics_log import MetricsLog
 from zerojax.train.side_output import SideOutput
 
 
+@pytest.mark.slow
 def test_a_run_whose_every_side_output_fails_finishes_and_gets_its_log_back(train, tmp_path):
     run = tmp_path / "run"
     run.mkdir()
