@@ -32,17 +32,19 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # which a shell's back
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thin", action="store_true", help="of each file's default tests, run only every third")
+    parser.addoption("--thin", action="store_true", help="run a third of the default tests and of the sampled cases")
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
     cases, defaults, kept, dropped = Counter(), Counter(), [], []
     for item in items:
-        if item.get_closest_marker("sampled") and cases[item.function] % 3:
+        is_sampled, case = item.get_closest_marker("sampled"), cases[item.function]
+        if is_sampled and case % 3:
             item.add_marker("slow")
         is_default = not any(map(item.get_closest_marker, ("slow", "hub", "gpu_compiler")))
-        (dropped if config.getoption("thin") and is_default and defaults[item.path] % 3 else kept).append(item)
+        is_in_the_third = case % 3 == 1 if is_sampled else not is_default or defaults[item.path] % 3 == 0
+        (kept if is_in_the_third or not config.getoption("thin") else dropped).append(item)
         cases[item.function] += 1
         defaults[item.path] += is_default
     items[:] = kept

@@ -3,10 +3,11 @@ import runpy
 
 import pytest
 
-from tests.common import ROOT
+from tests.common import ROOT, finish, start_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = "getting-started.md"
+CONVOLUTIONAL = ["image_classifier.py", "linen_resnet.py"]
 
 
 def samples(page):
@@ -42,8 +43,19 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/*.py")))
+@pytest.mark.parametrize("name", sorted({path.name for path in ROOT.glob("examples/*.py")} - {*CONVOLUTIONAL}))
 def test_an_example_learns(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     losses = runpy.run_path(ROOT / "examples" / name)["main"]()
     assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CONVOLUTIONAL)
+def test_an_example_with_convolutions_learns(tmp_path, name):
+    """In a process of its own, since convolutions need optimised code."""
+    code = "import runpy, sys; losses = runpy.run_path(sys.argv[1])['main'](); print(losses[-1] / losses[0])"
+    process = start_python("-c", code, ROOT / "examples" / name, cwd=tmp_path, devices=2, environment={"XLA_FLAGS": ""})
+    status, output = finish(process, 600)
+    assert status == 0, output
+    assert float(output.split()[-1]) < 0.5

@@ -140,6 +140,7 @@ def test_a_run_that_changes_layout_midway_is_that_of_one_device(tmp_path, seed):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(DRAWS))
 def test_a_plain_model_in_any_layout_trains_as_it_is_written(seed):
     random, name = np.random.default_rng([seed, 1]), [*CASES][seed % len(CASES)]
@@ -175,6 +176,7 @@ def draw_decoder(random, length):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(DRAWS))
 def test_a_built_in_model_in_any_layout_trains_as_on_one_device(seed):
     random, length = np.random.default_rng([seed, 2]), 48  # which divides into any chunks and shards
