@@ -1,6 +1,7 @@
 """`StepSpec`: everything about a training step that is decided before an array exists."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -62,12 +63,12 @@ class StepSpec:
     def dims(self) -> dict[str, Dims]:
         return {path: param.dims for path, param in self.params.items()}
 
-    @property
+    @functools.cached_property
     def decided_dims(self) -> dict[str, Dims]:
         """The `dims` that are more than a guess."""
         return {path: param.dims for path, param in self.params.items() if param.split_by}
 
-    @property
+    @functools.cached_property
     def splits_by_trace(self) -> bool:
         """Whether there is a tensor or context axis, of which the model's own code knows nothing."""
         return axis_size(self.mesh, CONTEXT, TENSOR) > 1 and not is_split_by_hand(self.adapter.parameters)
