@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Any
 from zerojax.checkpoint import Manifest, best_step, checkpoint_steps, read_manifest
 from zerojax.config import Config, load_config
 from zerojax.engine import BlockSums, Engine, Loss, Pipeline, Summary, Unit, initialize
-from zerojax.errors import CheckpointError, ConfigError, DataError, DivergedError, PeerError, ZerojaxError
+from zerojax.errors import (
+    CheckpointError,
+    ConfigError,
+    DataError,
+    DeviceMemoryError,
+    DivergedError,
+    PeerError,
+    ZerojaxError,
+)
 from zerojax.kernels.attention import attention
 from zerojax.kernels.norm import global_norm
 from zerojax.metrics import Max, PerRow, Sum
@@ -26,6 +34,7 @@ __all__ = [
     "Config",
     "ConfigError",
     "DataError",
+    "DeviceMemoryError",
     "DivergedError",
     "Engine",
     "Loss",

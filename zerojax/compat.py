@@ -15,6 +15,7 @@ from jax._src import compilation_cache as cache_entries
 from jax._src import mesh as mesh_context
 from jax._src.cudnn import fused_attention_stablehlo
 from jax.experimental.compilation_cache import compilation_cache
+from jax.interpreters import partial_eval
 from jax.sharding import Mesh, NamedSharding
 
 
@@ -78,6 +79,12 @@ def as_if_local(device: Any) -> Iterator[None]:
         ),
     ):
         yield
+
+
+def live_part(jaxpr: Any) -> Any:
+    """An open jaxpr with the same inputs and results, less the work that those do not need."""
+    inner = getattr(jaxpr, "jaxpr", jaxpr)
+    return partial_eval.dce_jaxpr(inner, [True] * len(inner.outvars), instantiate=True)[0]
 
 
 def in_pinned_memory(sharding: NamedSharding) -> NamedSharding:

@@ -24,6 +24,10 @@ class PeerError(ZerojaxError):
     """Another process of the run has died, failed or not come in time."""
 
 
+class DeviceMemoryError(ZerojaxError, RuntimeError):
+    """A device ran out of memory. The message says which settings would free some."""
+
+
 class DivergedError(ZerojaxError, FloatingPointError):
     """`optimizer.max_skipped_steps` steps in a row were skipped."""
 

@@ -32,6 +32,12 @@ def run_if(
     return loop(condition.astype(jnp.int32), probability, body, carry)
 
 
+def labelled_trips(name_stack: str) -> float:
+    """The mean length of a traced `while` with this name stack, or 1 unless `loop` made it."""
+    found = re.search(r"trips_([\d.]+)\)*$", name_stack)
+    return float(found[1]) if found else 1.0
+
+
 def expected_trips(instruction: str) -> float | None:
     """The mean length of a compiled `while` instruction, if `loop` made it."""
     found = re.search(r'trips_([\d.]+)\)*/while"', instruction)

@@ -132,7 +132,7 @@ def local_rows(rows: int, mesh: Mesh) -> np.ndarray:
 
 def row_sharding(rows: int, mesh: Mesh) -> NamedSharding:
     # Processes bring different rows, even to devices that share theirs, such as stages. The step gathers those.
-    axes = mesh.axis_names if mesh.is_multi_process else ROW_AXES
+    axes = mesh.axis_names if isinstance(mesh, Mesh) and mesh.is_multi_process else ROW_AXES
     divides = rows % math.prod(mesh.shape[axis] for axis in axes) == 0
     return NamedSharding(mesh, PartitionSpec(axes) if divides else PartitionSpec())
 

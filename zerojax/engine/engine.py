@@ -17,6 +17,7 @@ from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.compat import is_tracing
 from zerojax.config import Config
 from zerojax.engine import batches
+from zerojax.engine.advice import explaining_memory
 from zerojax.engine.program import Program
 from zerojax.engine.skips import SkipWatch
 from zerojax.engine.state import State, weights_of
@@ -42,6 +43,7 @@ class Engine:
         self._state = state
         self._rows_seen = 0
         self._knows_tables = False
+        self._shapes_run: set[tuple[Any, ...]] = set()  # of the batches that a step has been seen to fit for
         self._skips = self._new_watch()
         self._saving: concurrent.futures.Future[None] | None = None
         self._views: weakref.WeakValueDictionary[bool, Params] = weakref.WeakValueDictionary()  # by whether averaged
@@ -51,21 +53,28 @@ class Engine:
 
         The batch may also hold scalars and `zerojax.Shared` trees, which the loss gets whole.
         Returns `loss`, `grad_norm` (before clipping), `lr`, `skipped`, `step` and the loss's metrics,
-        as arrays that may still be in the making: this waits for the previous step, never its own.
+        as arrays that may still be in the making: this waits for the previous step, and for its own only
+        if the batch has new shapes, to see that it fits in memory.
         A non-finite gradient or a count of zero skips the update.
 
         Raises:
             DivergedError: if the last `optimizer.max_skipped_steps` steps were all skipped.
+            DeviceMemoryError: if a device runs out of memory, after which the state may be lost.
         """
-        with jax.set_mesh(self.mesh):
+        with jax.set_mesh(self.mesh), explaining_memory(self._program, "placing a batch"):
             batch = self._place_for_training(batch)
+        rows, shapes = batches.count_rows(batch), tuple(leaf.shape for leaf in jax.tree.leaves(batch))
+        with explaining_memory(self._program, "running a step", rows):
             if self._skips.may_stop_the_run:
                 self._skips.follow(None)
-            with uninterrupted():
+            with jax.set_mesh(self.mesh), uninterrupted():
                 self._detach_params()
                 self._state, metrics, health = self._program.step(self._state, batch)
-                self._rows_seen += batches.count_rows(batch)
-        self._skips.follow(health)  # only now, so that the devices go from one step straight to the next
+                self._rows_seen += rows
+            self._skips.follow(health)  # only now, so that the devices go from one step straight to the next
+            if shapes not in self._shapes_run:
+                health.skipped.block_until_ready()
+                self._shapes_run.add(shapes)
         return metrics
 
     def evaluate(self, batch: PyTree, *, ema: bool = False) -> dict[str, Any]:
@@ -277,7 +286,8 @@ class Engine:
             batch = batches.place(batches.marked(batch), self.config.batch, self.mesh)
             evaluate = self._program.evaluate_average if ema else self._program.evaluate
             # Waited for, since a long queue of sharded programs can deadlock CPU devices.
-            return jax.block_until_ready(evaluate(self._state, batch))
+            with explaining_memory(self._program, "evaluating", batches.count_rows(batch)):
+                return jax.block_until_ready(evaluate(self._state, batch))
 
     def _view(self, *, ema: bool) -> Params:
         self._check_average(ema)

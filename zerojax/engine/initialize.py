@@ -12,6 +12,7 @@ from zerojax.compat import avoid_cached_programs_over_gloo
 from zerojax.compiler import check_options
 from zerojax.config import ConfigSource, load_config
 from zerojax.config.schema import LayersConfig, OptimizerConfig, PipelineConfig, ScheduleConfig
+from zerojax.engine.advice import explaining_memory
 from zerojax.engine.batches import resolve_batch
 from zerojax.engine.engine import Engine
 from zerojax.engine.precision import check_accumulator, compute_dtype
@@ -67,14 +68,15 @@ def initialize(
 
     Raises:
         ConfigError: before anything is compiled.
+        DeviceMemoryError: if the training state does not fit on the devices.
     """
     settings = load_config(config)
     lift_pinned_limit(settings.zero, offloads_layers=settings.layers.offload)
     program, materialize = prepare(model, loss_fn, settings, eval_fn=eval_fn, optimizer=optimizer, devices=devices)
     if program.spec.offloads and platform_of(program.spec.mesh) == "gpu":
         check_pinned_limit(summarize(program).offloaded_bytes)
-    with jax.set_mesh(program.spec.mesh):
-        state = program.first_state(materialize())
+    with jax.set_mesh(program.spec.mesh), explaining_memory(program, "making the training state"):
+        state = jax.block_until_ready(program.first_state(materialize()))
     return Engine(program, state, settings.model_copy(update={"batch": program.spec.batch}))
 
 

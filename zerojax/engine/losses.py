@@ -46,9 +46,12 @@ class MicrobatchLoss:
         own = {path: dims[path][len(dims[path]) - x.ndim :] for path, x in weights.items() if path in dims}
         return run_split(function, weights, own, rows, self.spec.autocast_dtype)
 
-    def choose_splits(self, arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> Choice:
+    def choose_splits(
+        self, arrays: ModelArrays, microbatch: PyTree, key: jax.Array, parts: int | None = None
+    ) -> Choice:
+        """Over the tensor axis, or over so many `parts`."""
         flow = Dataflow(lambda params: self._unsplit(arrays._replace(params=params), microbatch, key), arrays.params)
-        return Choice(flow, self.spec.decided_dims, axis_size(self.spec.mesh, TENSOR), count_rows(microbatch))
+        return Choice(flow, self.spec.decided_dims, parts or axis_size(self.spec.mesh, TENSOR), count_rows(microbatch))
 
     def read(
         self, arrays: ModelArrays, microbatch: PyTree, key: Any, *, unsplit: bool = False

@@ -20,6 +20,7 @@ from zerojax.loss import LossFn
 from zerojax.params.adapters import ModelArrays
 from zerojax.params.copies import model_copier
 from zerojax.pipeline.lockstep import GuardedJit, can_deadlock
+from zerojax.pipeline.protocol import Pipeline
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.stored import make_stored, pack, shardings, unpack, unpack_resident
 from zerojax.trees import PyTree
@@ -38,7 +39,7 @@ class Program:
     """
 
     def __init__(self, spec: StepSpec, model_shapes: ModelArrays, loss_fn: LossFn, eval_fn: LossFn) -> None:
-        self.spec, self.model_shapes = spec, model_shapes
+        self.spec, self.model_shapes, self.loss_fn = spec, model_shapes, loss_fn
         self._loss = MicrobatchLoss(spec, loss_fn, evaluating=False)
         self._evaluation_loss = MicrobatchLoss(spec, eval_fn, evaluating=True)
         self.inspection: Inspection | None = None
@@ -55,11 +56,19 @@ class Program:
         self.evaluate = self._guarded(functools.partial(self._jit_evaluation, False))
         self.evaluate_average = self._guarded(functools.partial(self._jit_evaluation, True))
 
+    @functools.cached_property
+    def remat(self) -> str:
+        """What the layers keep without stages: a `Pipeline`'s own setting, or else `layers.remat`."""
+        loss_fn, adapter, found = self.loss_fn, self.spec.adapter, [self.spec.layers.remat]
+        if isinstance(loss_fn, Pipeline) and self.spec.stack:
+            jax.eval_shape(lambda arrays: found.append(loss_fn.remat_of(adapter.for_loss(arrays))), self.model_shapes)  # type: ignore[arg-type]
+        return found[-1]
+
     def _guarded(self, jit: Callable[[bool], jax.stages.Wrapped]) -> GuardedJit | jax.stages.Wrapped:
         return GuardedJit(jit, self.spec.mesh) if can_deadlock(self.spec.mesh) else jit(False)
 
     def with_spec(self, spec: StepSpec) -> "Program":
-        program = Program(spec, self.model_shapes, self._loss.loss_fn, self._evaluation_loss.loss_fn)
+        program = Program(spec, self.model_shapes, self.loss_fn, self._evaluation_loss.loss_fn)
         program.inspection = self.inspection
         return program
 

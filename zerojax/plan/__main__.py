@@ -1,45 +1,67 @@
 import argparse
 import json
 import sys
+from typing import Any
 
 import jax
 
 from zerojax.commands import run_command
-from zerojax.config import Config
+from zerojax.config import Config, load_config
 from zerojax.engine.batches import resolve_batch
-from zerojax.plan import Plan, plan
+from zerojax.plan import Plan, Search, plan, search
 from zerojax.plan.targets import parse_target
 from zerojax.sharding.mesh import abstract_mesh
-from zerojax.tasks import TaskSource, resolve_task
+from zerojax.tasks import BaseTask, TaskSource, resolve_task
+from zerojax.tasks.language import LanguageTask
 from zerojax.train.settings import trainer_config
 
 
 def plan_training(config: Config, target: str, source: TaskSource = None) -> Plan:
     """The plan for the trainer's step."""
     config, task = resolve_task(config, source, for_shapes_only=True)
-    rows = resolve_batch(
-        config.batch, abstract_mesh(config.mesh, parse_target(target).devices, config.pipeline.stages)
-    ).size
-    assert rows
-    model, batch = task.builder(needs_values=False), task.batch_shapes(rows)
-    return plan(model, task.loss_fn, config, batch=batch, target=target, optimizer=task.optimizer)
+    return plan(task.builder(needs_values=False), task.loss_fn, config, **_arguments(config, task, target))
+
+
+def search_training(config: Config, target: str, source: TaskSource = None) -> Search:
+    """The fastest layouts for the trainer's step."""
+    config, task = resolve_task(config, source, for_shapes_only=True)
+
+    def with_remat(remat: str) -> Any:
+        changed = load_config(config, f"model.remat={remat}")
+        return resolve_task(changed, source, for_shapes_only=True)[1].builder(needs_values=False)
+
+    arguments = _arguments(config, task, target) | {
+        "with_remat": with_remat if isinstance(task, LanguageTask) else None
+    }
+    return search(task.builder(needs_values=False), task.loss_fn, config, **arguments)
+
+
+def _arguments(config: Config, task: BaseTask, target: str) -> dict[str, Any]:
+    batch = config.batch
+    if batch.rows_per_device:  # otherwise the size is given, and need not suit the config's own mesh
+        batch = resolve_batch(batch, abstract_mesh(config.mesh, parse_target(target).devices, config.pipeline.stages))
+    assert batch.size
+    shapes = task.batch_shapes(batch.size)
+    return {"batch": shapes, "target": target, "optimizer": task.optimizer, "tokens_per_row": task.tokens_per_row}
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m zerojax.plan",
-        description="Compiles the trainer's step for GPUs or a TPU slice that are not there, and says what it needs.",
+        description="Compiles the trainer's step for GPUs or a TPU slice that are not there, says what it needs, "
+        "and estimates its speed.",
         epilog="example: python -m zerojax.plan configs/llama3-8b.yaml --target v6e-16 optimizer.name=muon",
     )
     parser.add_argument("sources", nargs="*", metavar="CONFIG | key=value", help="as for python -m zerojax.train")
     parser.add_argument("--target", required=True, help="such as h100-8, t4-1, b200-64, v5p-128 or v6e-16")
     parser.add_argument("--task", metavar="MODULE:NAME", help="your own task, as for python -m zerojax.train")
+    parser.add_argument("--search", action="store_true", help="find the fastest layouts that fit, as settings to paste")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_intermixed_args(argv)
 
     def command() -> None:
         config = trainer_config(arguments.sources, has_task=arguments.task is not None)
-        result = plan_training(config, arguments.target, arguments.task)
+        result = (search_training if arguments.search else plan_training)(config, arguments.target, arguments.task)
         print(json.dumps(result.as_json(), indent=2) if arguments.json else result)
 
     return run_command(command)

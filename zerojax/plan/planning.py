@@ -12,9 +12,9 @@ from jax.sharding import AbstractDevice, AbstractMesh, Mesh
 
 from zerojax import __version__
 from zerojax.compat import as_if_local
-from zerojax.config import ConfigSource, load_config
-from zerojax.config.schema import MeshConfig
+from zerojax.config import Config, ConfigSource, load_config
 from zerojax.engine import batches
+from zerojax.engine.advice import advise
 from zerojax.engine.initialize import prepare
 from zerojax.engine.program import Program
 from zerojax.engine.summary import describe_splits, summarize
@@ -22,11 +22,15 @@ from zerojax.errors import ConfigError
 from zerojax.kernels.gpus import half_dtype
 from zerojax.loss import LossFn
 from zerojax.pipeline.lockstep import LOCKSTEP_NOTE, needs_lockstep
-from zerojax.pipeline.protocol import Pipeline
 from zerojax.plan import gpu_compiler
-from zerojax.plan.report import Plan, advise, gpu_notes
+from zerojax.plan.layouts import Layout
+from zerojax.plan.machines import MACHINES
+from zerojax.plan.memory import step_memory
+from zerojax.plan.report import Plan, gpu_notes
+from zerojax.plan.speed import step_seconds
 from zerojax.plan.targets import Target, parse_target
 from zerojax.plan.traffic import overlap, traffic
+from zerojax.plan.workload import read_workload, trace_loss
 from zerojax.sharding.mesh import abstract_mesh, make_mesh
 from zerojax.shared import over_rows
 from zerojax.trees import PyTree
@@ -49,21 +53,21 @@ def plan(
     batch: PyTree,
     target: str,
     optimizer: optax.GradientTransformation | None = None,
+    tokens_per_row: int | None = None,
 ) -> Plan:
     """What `initialize` and `step` would need on `target`: a TPU slice such as `v6e-16`, or GPUs such as `h100-8`.
 
-    If a piece of the GPU compiler is not installed, the plan counts the training state alone, and names that piece.
+    If a piece of the compiler is not installed, the plan names it, and only estimates the activations.
 
     Args:
         model: as for `initialize`. With a builder, no weight is ever made.
         batch: a global batch, or `jax.ShapeDtypeStruct`s like one.
+        tokens_per_row: for the estimate of speed. By default it is the length of the batch's integer arrays.
     """
     hardware, settings = parse_target(target), load_config(config)
-    missing = gpu_compiler.missing_pieces() if hardware.card else []
-    mesh = _mesh(hardware, settings.mesh, settings.pipeline.stages, has_compiler=not missing)
-    if missing and settings.precision.compute == "auto":  # an abstract mesh cannot say what its GPUs can do
-        settings = load_config(settings, f"precision.compute={half_dtype(hardware.capability)}")
-    program, _ = prepare(model, loss_fn, settings, optimizer=optimizer, mesh=mesh)
+    missing = hardware.missing_compiler()
+    program = prepare_for(hardware, model, loss_fn, settings, optimizer)
+    mesh = program.spec.mesh
     batch = batches.marked(batch)
     batches.check_rows(rows := batches.count_rows(batch), program.spec.batch, mesh)
     if not missing:
@@ -88,6 +92,13 @@ def plan(
             lowered, notes = _lower(program, batch, lockstep=True)[0], [*notes, LOCKSTEP_NOTE]
             total, temporaries, hlo, host_temporaries = _compile(lowered, options, sum(sizes.values()), hardware)
         sizes |= {"temporaries": temporaries, "other": max(0, total - temporaries - sum(sizes.values()))}
+    try:
+        estimated = estimates(program, batch, hardware, tokens_per_row)
+    except Exception as error:
+        if not missing or isinstance(error, ConfigError):
+            raise
+        estimated = {}  # as for a loss that calls cuDNN itself
+        notes.append(f"there is no estimate, since the loss cannot be traced without the compiler: {error!r:.200}")
     result = Plan(
         target=target,
         mesh=dict(mesh.shape),
@@ -100,39 +111,53 @@ def plan(
         host_temporary_bytes=host_temporaries,
         collectives=traffic(hlo, mesh.size) if hlo else {},
         bubble=float(spec.schedule.bubble) if spec.schedule else 0.0,
-        advice=advise(spec, sizes, rows, _advice_for_loss(program, loss_fn)) if total > hardware.capacity else [],
+        advice=advise(program, sizes, rows) if total > hardware.capacity else [],
         hlo=hlo,
         overlap=overlap(hlo, mesh.size) if hlo and hardware.card else {},
         missing=missing,
         versions={"zerojax": __version__, "jax": jax.__version__},
+        **estimated,
     )
     return dataclasses.replace(result, notes=notes + (gpu_notes(result, hardware) if hardware.card else []))
 
 
-def _advice_for_loss(program: Program, loss_fn: LossFn) -> list[tuple[float, str]]:
-    """What could change in the way the layers run, each with about the share of the temporaries that it would free."""
-    spec = program.spec
-    advice = [] if spec.layers.offload else [(0.2, "layers.offload=true keeps each layer's input in host memory")]
-    if not isinstance(loss_fn, Pipeline):
-        can_remat = spec.layers.remat != "full" and not spec.schedule
-        return [(1.0, "layers.remat=full keeps only each layer's input"), *advice] if can_remat else advice
-    remat: list[str] = []
-    jax.eval_shape(
-        lambda arrays: remat.append(loss_fn.remat_of(program.spec.adapter.for_loss(arrays))), program.model_shapes
-    )
-    if remat != ["full"] and not program.spec.schedule:
-        advice.append((1.0, "model.remat=full, or remat='full' in your own Pipeline, keeps only each layer's input"))
-    if loss_fn.keeps:
-        advice.append((1 / 3, "a shorter data.sequence_length, or shorter rows of your own, shrink the activations"))
-    return advice
+def prepare_for(
+    hardware: Target, model: Any, loss_fn: LossFn, config: Config, optimizer: optax.GradientTransformation | None
+) -> Program:
+    """The program on devices that only the compiler knows, or without the compiler on an abstract mesh."""
+    card, stages = hardware.card, config.pipeline.stages
+    mesh: Mesh | AbstractMesh = abstract_mesh(config.mesh, hardware.devices, stages)
+    if not hardware.missing_compiler():
+        mesh = make_mesh(config.mesh, gpu_compiler.devices(card, mesh.size) if card else hardware.tpu_devices(), stages)
+    else:
+        device = (
+            AbstractDevice(card.name, None, "gpu") if card else AbstractDevice(MACHINES[hardware.kind].name, 1, "tpu")
+        )
+        mesh = AbstractMesh(mesh.axis_sizes, mesh.axis_names, abstract_device=device)
+        if config.precision.compute == "auto":  # an abstract mesh cannot say what its GPUs can do
+            config = load_config(config, f"precision.compute={half_dtype(hardware.capability)}")
+    return prepare(model, loss_fn, config, optimizer=optimizer, mesh=mesh)[0]
 
 
-def _mesh(hardware: Target, config: MeshConfig, stages: int, *, has_compiler: bool) -> Mesh | AbstractMesh:
-    card = hardware.card
-    axes = abstract_mesh(config, hardware.devices, stages)
-    if card and not has_compiler:
-        return AbstractMesh(axes.axis_sizes, axes.axis_names, abstract_device=AbstractDevice(card.name, None, "gpu"))
-    return make_mesh(config, gpu_compiler.devices(card, axes.size) if card else hardware.tpu_devices(), stages)
+def trace_step(program: Program, batch: PyTree) -> None:
+    """Raises what the first step would raise before it compiles, for a program on an abstract mesh."""
+    with jax.sharding.use_abstract_mesh(program.spec.mesh.abstract_mesh):
+        shapes = _batch_shapes(batch, program)
+        program = program.with_tables(program.inspect(shapes).tables).with_chosen_splits()
+        program.jit_step().trace(program.abstract_state, shapes)
+
+
+def estimates(program: Program, batch: PyTree, hardware: Target, tokens_per_row: int | None) -> dict[str, Any]:
+    """The fields of a `Plan` that are estimated."""
+    rows, layout = batches.count_rows(batch), Layout.of(program.spec, program.remat)
+    workload = read_workload(program, trace_loss(program, batch, rows // layout.microbatches, hardware), rows)
+    seconds, length = step_seconds(workload, layout, hardware), tokens_per_row or workload.length
+    return {
+        "estimated_seconds": seconds,
+        "estimated_rows_per_second": rows / sum(seconds.values()),
+        "estimated_tokens_per_second": length and rows * length / sum(seconds.values()),
+        "estimated_bytes_per_device": int(step_memory(workload, layout).total),
+    }
 
 
 @contextlib.contextmanager

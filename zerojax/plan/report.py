@@ -2,19 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
-from zerojax.engine.spec import StepSpec
 from zerojax.engine.summary import format_bytes
 from zerojax.kernels.attention_xla import PLAIN_SCOPE
 from zerojax.offload.limits import pinned_advice, pinned_limit
 from zerojax.plan.gpu_compiler import gpus_in_a_host
 from zerojax.plan.targets import Target
 from zerojax.plan.traffic import Traffic
-from zerojax.sharding.axes import CONTEXT, DATA, PIPELINE, REPLICA, ZERO_AXES, axis_size
 from zerojax.sharding.memory import GPU_SHARE, gpu_share
-from zerojax.sharding.mesh import row_shards
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +28,14 @@ class Plan:
         hlo: the compiled program's text.
         overlap: on GPUs, for each kind of collective, the share of its bytes that have a matrix product scheduled
             between the collective's start and its end.
-        missing: the pieces of the GPU compiler that are not installed, each with the command that gets it.
+        missing: the pieces of the compiler that are not installed, each with the command that gets it.
         notes: what else a run on the target should know.
         versions: of the packages that gave the figures.
         host_temporary_bytes: what else each device puts in host memory during a step, such as its layers' inputs.
+        estimated_seconds: the parts of a step's time. They are missing only if the loss cannot be traced here.
+        estimated_rows_per_second: for all the devices together.
+        estimated_tokens_per_second: the same in tokens, unless nothing says how many a row has.
+        estimated_bytes_per_device: with the activations, by arithmetic and not by the compiler.
     """
 
     target: str
@@ -55,6 +55,21 @@ class Plan:
     notes: list[str] = dataclasses.field(default_factory=list)
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
     host_temporary_bytes: int = 0
+    estimated_seconds: dict[str, float] = dataclasses.field(default_factory=dict)
+    estimated_rows_per_second: float | None = None
+    estimated_tokens_per_second: float | None = None
+    estimated_bytes_per_device: int | None = None
+
+    @property
+    def limited_by(self) -> str | None:
+        """The largest part of the estimated time."""
+        return max(self.estimated_seconds, key=self.estimated_seconds.__getitem__, default=None)
+
+    @property
+    def speed(self) -> str:
+        """The estimate in words."""
+        rate = self.estimated_tokens_per_second or self.estimated_rows_per_second or 0
+        return f"{float(f'{rate:.3g}'):,.10g} {'tokens' if self.estimated_tokens_per_second else 'rows'}/s"
 
     @property
     def host_bytes(self) -> int:
@@ -67,7 +82,8 @@ class Plan:
 
     def as_json(self) -> dict[str, Any]:
         fields = {name: value for name, value in vars(self).items() if name != "hlo"}
-        return fields | {"fits": self.fits, "collectives": {k: v._asdict() for k, v in self.collectives.items()}}
+        collectives = {kind: calls._asdict() for kind, calls in self.collectives.items()}
+        return fields | {"fits": self.fits, "limited_by": self.limited_by, "collectives": collectives}
 
     def __str__(self) -> str:
         spare = format_bytes(abs(self.capacity - self.bytes_per_device))
@@ -82,6 +98,11 @@ class Plan:
             *(f"  {kind:12} {format_bytes(size):>10}" for kind, size in sizes.items()),
             f"of {format_bytes(self.capacity)}: {verdict}",
         ]
+        if self.estimated_bytes_per_device and not self.compiled:
+            outcome = "would fit" if self.estimated_bytes_per_device <= self.capacity else "would not fit"
+            lines.append(
+                f"with activations, an estimated {format_bytes(self.estimated_bytes_per_device)}, which {outcome}"
+            )
         if self.host_bytes:
             temporaries = self.host_temporary_bytes
             part = f", of which {format_bytes(temporaries)} are temporaries" if temporaries else ""
@@ -91,11 +112,15 @@ class Plan:
         for kind, (calls, size) in self.collectives.items():
             overlapped = f"  {self.overlap[kind]:6.1%} overlapped with products" if kind in self.overlap else ""
             lines.append(f"  {kind:19} {calls:>6,} calls {format_bytes(size):>10}{overlapped}")
+        if seconds := sum(self.estimated_seconds.values()):
+            lines.append(f"estimated speed: {self.speed} in all, {seconds:.3g} s a step, limited by {self.limited_by}")
+            parts = sorted(self.estimated_seconds.items(), key=lambda part: -part[1])
+            lines += [f"  {name:23} {time / seconds:4.0%}" for name, time in parts if time >= 0.005 * seconds]
         lines += [f"pipeline bubble: {self.bubble:.1%}", *self.notes] if self.bubble else self.notes
         if self.compiled:
             lines.append(f"compiled, not run, with {', '.join(map(' '.join, self.versions.items()))}")
         else:
-            lines.append("This is only the state's arithmetic: nothing was compiled, and activations are not counted.")
+            lines.append("The total is only the state's arithmetic: nothing was compiled.")
         for heading, items in {
             "to make it fit:": self.advice,
             "to compile it, this machine needs:": self.missing,
@@ -121,41 +146,3 @@ def gpu_notes(plan: Plan, target: Target) -> list[str]:
             "attention holds whole score matrices, since cuDNN does not take this GPU, dtype or shape; see docs/gpus.md"
         )
     return notes
-
-
-def advise(spec: StepSpec, sizes: dict[str, int], rows: int, own_advice: Sequence[tuple[float, str]]) -> list[str]:
-    """The settings that would free memory, those that free the most first.
-
-    Args:
-        own_advice: the model's own settings, each with the share of the temporaries that it would free.
-    """
-    weights, moments, temporaries = sizes["weights"], sizes["optimizer"], sizes.get("temporaries", 0)
-    state, zero, axes, microbatches = weights + moments, spec.zero, spec.mesh.shape, spec.batch.microbatches
-    rows_per_device = rows // row_shards(spec.mesh) // microbatches
-    is_gpipe = spec.schedule and spec.schedule.name == "gpipe" and axes[PIPELINE] > 1
-    options = [  # whether it applies, about how many bytes it frees, and what to say
-        (
-            zero.stage < 3 and axis_size(spec.mesh, *ZERO_AXES) > 1,
-            state + temporaries,
-            "zero.stage=3 shards the weights, moments and gradients",
-        ),
-        (axes[REPLICA] > 1, state / 2, "mesh.replicas=1 shards the state over more devices"),
-        (is_gpipe, temporaries, "pipeline.schedule=1f1b keeps fewer activations"),
-        *((temporaries, share * temporaries, line) for share, line in own_advice),
-        (
-            temporaries and rows_per_device > 1,
-            temporaries * 0.9,
-            f"batch.microbatches={microbatches * rows_per_device} runs one row at a time",
-        ),
-        (
-            temporaries and rows_per_device == 1 and axes[DATA] % 2 == 0,
-            temporaries / 2,
-            f"mesh.context={2 * axis_size(spec.mesh, CONTEXT)} with batch.microbatches={2 * microbatches} halves the "
-            "positions on each device",
-        ),
-        (spec.precision.compute == "float32", temporaries / 2, "precision.compute=bfloat16 halves the activations"),
-        (not zero.offload_optimizer, moments, f"zero.offload_optimizer=true moves {format_bytes(moments)} to the host"),
-        (not zero.offload_params, weights, f"zero.offload_params=true moves {format_bytes(weights)} to the host"),
-        (True, 0, "a target with more devices or more memory"),
-    ]
-    return [line for applies, _, line in sorted(options, key=lambda option: -option[1]) if applies]

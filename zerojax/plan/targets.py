@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from jax.experimental import topologies
 
 from zerojax.errors import ConfigError
+from zerojax.plan import gpu_compiler
 from zerojax.plan.cards import CARDS, Card
 from zerojax.sharding.memory import gpu_share
 
@@ -34,10 +35,14 @@ class Target(NamedTuple):
     def card(self) -> Card | None:
         return CARDS.get(self.kind)
 
+    def missing_compiler(self) -> list[str]:
+        """What this machine lacks to compile for the target, each with the way to get it."""
+        if self.card:
+            return gpu_compiler.missing_pieces()
+        return [] if importlib.util.find_spec("libtpu") else ["the TPU compiler: install zerojax's tpu extra, on Linux"]
+
     def tpu_devices(self) -> list[Any]:
         """Devices that only the compiler knows."""
-        if not importlib.util.find_spec("libtpu"):
-            raise ConfigError(f"a plan for {self.name} needs the TPU compiler; install zerojax's tpu extra, on Linux")
         options: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1)} if self.devices == 1 else {}
         options |= {"chip_config_name": "megacore"} if self.kind == "v4" else {}  # a chip's two cores as one device
         with _without_a_tpu():

@@ -1,0 +1,128 @@
+"""The plan's estimate of speed against runs that others have published. It needs no accelerator and no compiler.
+
+The runs used other frameworks, so each is given the nearest zerojax settings. Selective remat is `dots`, and remat
+that offloads a layer's input is `full` with `layers.offload`.
+
+    python benchmarks/estimates.py [part of a name or target ...]
+"""
+
+import statistics
+import sys
+from typing import NamedTuple
+
+import jax
+
+from zerojax import load_config
+from zerojax.plan.planning import estimates, prepare_for
+from zerojax.plan.targets import parse_target
+from zerojax.tasks import resolve_task
+
+
+def shape(layers, width, heads, kv_heads, mlp_width, vocab_size, **others):
+    sizes = {"layers": layers, "width": width, "heads": heads, "kv_heads": kv_heads, "mlp_width": mlp_width}
+    return sizes | {"vocab_size": vocab_size} | others
+
+
+def mpt(layers, width, heads):
+    return shape(
+        layers, width, heads, heads, 4 * width, 50368, architecture="gpt2", max_positions=8192, tie_embeddings=True
+    )
+
+
+MODELS = {
+    "Llama 2 7B": shape(32, 4096, 32, 32, 11008, 32000),
+    "Llama 2 13B": shape(40, 5120, 40, 40, 13824, 32000),
+    "Llama 2 70B": shape(80, 8192, 64, 8, 28672, 32000),
+    "Llama 3 8B": shape(32, 4096, 32, 8, 14336, 128256),
+    "Llama 3 70B": shape(80, 8192, 64, 8, 28672, 128256),
+    "Llama 3 405B": shape(126, 16384, 128, 8, 53248, 128256),
+    "MaxText 16B": shape(32, 4096, 64, 64, 28672, 32000, head_width=128),
+    "MaxText 32B": shape(32, 8192, 64, 64, 28672, 32000),
+    "MPT 125M": mpt(12, 768, 12),
+    "MPT 1B": mpt(24, 2048, 16),
+    "MPT 7B": mpt(32, 4096, 32),
+    "MPT 13B": mpt(40, 5120, 40),
+    "MPT 30B": mpt(48, 7168, 56),
+    "MPT 70B": mpt(80, 8192, 64),
+}
+
+
+class Run(NamedTuple):
+    source: str
+    model: str
+    target: str
+    rows: int
+    length: int
+    settings: str
+    published: float  # tokens a second for each device
+
+
+RECIPES = "AI-Hypercomputer/tpu-recipes"
+TOOLBOX = "NVIDIA/JAX-Toolbox"
+TITAN = "pytorch/torchtitan"
+TITAN_500W = "pytorch/torchtitan, at 500 W with HBM2e"
+BRIDGE = "NVIDIA-NeMo/Megatron-Bridge"
+FOUNDRY = "mosaicml/llm-foundry"
+MAXTEXT = "AI-Hypercomputer/maxtext, from TFLOP/s"
+FULL, DOTS = "model.remat=full", "model.remat=dots"
+RUNS = [
+    Run(RECIPES, "Llama 3 8B", "v6e-16", 48, 8192, f"{FULL} layers.offload=true", 7243),
+    Run(RECIPES, "Llama 3 70B", "v6e-256", 1024, 8192, f"{FULL} layers.offload=true", 948),
+    Run(RECIPES, "Llama 2 70B", "v6e-256", 1024, 4096, FULL, 943),
+    Run(MAXTEXT, "MaxText 16B", "v5e-256", 1536, 2048, FULL, 120e12 / 100.7e9),
+    Run(MAXTEXT, "MaxText 32B", "v5p-128", 448, 2048, f"{DOTS} mesh.tensor=4", 328e12 / 194.9e9),
+    Run(TOOLBOX, "Llama 2 7B", "h100-8", 16, 4096, "", 11361),
+    Run(TITAN_500W, "Llama 3 8B", "h100-64", 96, 8192, f"{DOTS} mesh.tensor=8", 4378),
+    Run(TITAN_500W, "Llama 3 70B", "h100-256", 512, 8192, f"{FULL} mesh.tensor=8", 597),
+    Run(FOUNDRY, "MPT 1B", "h100-8", 112, 2048, "", 45455),
+    Run(FOUNDRY, "MPT 7B", "h100-8", 48, 2048, "", 10643),
+    Run(FOUNDRY, "MPT 7B", "h100-8", 128, 8192, f"{FULL} batch.microbatches=2", 6935),
+    Run(FOUNDRY, "MPT 13B", "h100-64", 128, 2048, "", 4800),
+    Run(FOUNDRY, "MPT 30B", "h100-32", 1344, 2048, f"{FULL} batch.microbatches=3", 2308),
+    Run(FOUNDRY, "MPT 70B", "h100-64", 2048, 2048, f"{FULL} batch.microbatches=4", 1039),
+    Run(TITAN, "Llama 3 8B", "a100-64", 64, 8192, DOTS, 2973),
+    Run(TITAN, "Llama 3 70B", "a100-64", 64, 8192, FULL, 331),
+    Run(TITAN, "Llama 2 13B", "a100-64", 128, 4096, "", 2162),
+    Run(FOUNDRY, "MPT 125M", "a100-8", 512, 2048, "batch.microbatches=2", 141737),
+    Run(FOUNDRY, "MPT 7B", "a100-8", 96, 2048, "batch.microbatches=2", 4641),
+    Run(FOUNDRY, "MPT 70B", "a100-64", 2048, 2048, f"{FULL} batch.microbatches=4", 410),
+    Run(FOUNDRY, "MPT 70B", "a100-40gb-64", 128, 2048, FULL, 276),
+    Run(FOUNDRY, "MPT 13B", "a100-40gb-128", 2048, 2048, FULL, 1972),
+]
+
+
+def estimate(run):
+    """The tokens a second for each device, and the parts of the step's time."""
+    given = {"model": MODELS[run.model], "batch.size": run.rows, "data.sequence_length": run.length}
+    config = load_config(given, "optimizer.name=adamw", run.settings.split())
+    config, task = resolve_task(config, for_shapes_only=True)
+    target = parse_target(run.target)
+    program = prepare_for(target, task.builder(needs_values=False), task.loss_fn, config, None)
+    found = estimates(program, task.batch_shapes(run.rows), target, run.length)
+    return found["estimated_tokens_per_second"] / target.devices, found["estimated_seconds"]
+
+
+def main(names):
+    print("| Model | Target | Rows x length | Settings | Published | Estimate | Error | Source |\n" + "|---" * 8 + "|")
+    errors = []
+    for run in RUNS:
+        if not names or any(name in f"{run.model} {run.target}" for name in names):
+            speed, seconds = estimate(run)
+            errors.append(speed / run.published - 1)
+            settings = f"`{run.settings}`" if run.settings else ""
+            print(
+                f"| {run.model} | {run.target} | {run.rows} x {run.length} | {settings} | {run.published:,.0f} | "
+                f"{speed:,.0f} | {errors[-1]:+.0%} | {run.source} |",
+                flush=True,
+            )
+            if names:
+                print({name: round(time / sum(seconds.values()), 3) for name, time in seconds.items()})
+    sizes = [abs(error) for error in errors]
+    print(
+        f"\n{sum(size <= 0.2 for size in sizes)} of {len(sizes)} within 20%; median error {statistics.median(sizes):.0%}"
+    )
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    main(sys.argv[1:])

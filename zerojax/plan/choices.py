@@ -1,0 +1,107 @@
+"""The layouts that a loss can run under without any change to what it computes."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+import jax
+
+from zerojax.engine.program import Program
+from zerojax.errors import ConfigError, divisors
+from zerojax.params.spec import is_split_by_hand
+from zerojax.pipeline.remat import POLICIES
+from zerojax.plan.gpu_compiler import gpus_in_a_host
+from zerojax.plan.layouts import Layout
+from zerojax.plan.targets import Target
+from zerojax.plan.workload import Trace, Workload, on_one_device
+from zerojax.tracing.cutting import StageCut
+from zerojax.tracing.graph import without_dead_code
+from zerojax.tracing.rows import find_comparison
+
+_MOST_VIRTUAL_STAGES = 5
+_MOST_TENSOR_SHARDS = 16
+
+
+def why_microbatches_matter(program: Program, trace: Trace, workload: Workload) -> str | None:
+    """How another number of microbatches would change the result, if it would."""
+    graph, (sums, state) = trace.graph, trace.graph.outputs
+    if op := find_comparison(graph, program.spec.batch.group):
+        return f"the loss compares rows with each other at {op.line}"
+    if any(value.uses_batch for value in jax.tree.leaves(state)):
+        return "the model keeps statistics of each microbatch"
+    for op in without_dead_code(graph.ops, [sums.total]):
+        if op.name == "div" and op.inputs[1].uses_batch and op.inputs[1].size == 1:
+            return f"the loss divides by a count of its microbatch at {op.line}, and not by that of a zerojax.Loss"
+    if workload.is_random:
+        return "the loss draws random numbers, as for dropout, from a key for each microbatch"
+    if workload.accumulator_itemsize < 4:
+        return f"their gradients are added up in {program.spec.precision.accumulate}"
+    return None
+
+
+def layouts(
+    program: Program,
+    trace: Trace,
+    workload: Workload,
+    target: Target,
+    own: Layout,
+    *,
+    microbatches: int | None,
+    sets_remat: bool,
+) -> Iterator[Layout]:
+    """All that suit the loss. They keep `own` sequence chunks, and that number of `microbatches` if it is given."""
+    layers, group = workload.layer_count, program.spec.batch.group
+    staged = _layers_for_stages(program, trace)
+    for mesh in _meshes(program, trace, workload, target, own.chunks, max(staged, 1)):
+        whole, left_over = divmod(workload.rows, math.lcm(mesh.replicas * mesh.data, group))
+        counts = [count for count in divisors(0 if left_over else whole) if microbatches in (None, count)]
+        remats = POLICIES if sets_remat and layers and not mesh.is_scheduled else [own.remat]
+        runs = range(1, min(_MOST_VIRTUAL_STAGES, staged // mesh.stages) + 1) if mesh.stages > 1 else [1]
+        # Stage 1 holds more than stage 2 and sends no less. Without a ZeRO group, any stage but 0 does the same.
+        zeros = (3, 2) if mesh.zero_group > 1 else (3,)
+        host = [(False, False), (True, False), (True, True)]
+        for count, remat, run, zero, inputs, (moments, weights) in itertools.product(
+            counts, remats, runs, zeros, (False, True)[: 1 + bool(layers)], host
+        ):
+            yield mesh._replace(
+                microbatches=count,
+                remat=remat,
+                virtual_stages=run,
+                zero=zero,
+                offload_layers=inputs,
+                offload_optimizer=moments,
+                offload_params=weights,
+            )
+
+
+def _meshes(
+    program: Program, trace: Trace, workload: Workload, target: Target, chunks: int, most_stages: int
+) -> Iterator[Layout]:
+    devices, length = target.devices, workload.length
+    widest = gpus_in_a_host(devices) if target.card else _MOST_TENSOR_SHARDS
+    tensors = _tensor_sizes(program, trace, [size for size in divisors(devices) if size <= widest])
+    for tensor, context, stages, replicas in itertools.product(tensors, *[divisors(devices)] * 3):
+        data, left_over = divmod(devices, tensor * context * stages * replicas)
+        # Only `zerojax.attention` divides its work among context shards.
+        splits_length = workload.layers.fused and length and length % (context * tensor * chunks) == 0
+        if not left_over and stages <= most_stages and (context == 1 or splits_length):
+            yield Layout(data, replicas, stages, context, tensor, chunks=chunks)
+
+
+def _tensor_sizes(program: Program, trace: Trace, sizes: list[int]) -> list[int]:
+    """Those of `sizes` that divide the model's heads and widths."""
+    infos = program.spec.adapter.parameters
+    if is_split_by_hand(infos):
+        return [size for size in sizes if all(info.units[0] % size == 0 for info in infos.values() if info.units)]
+    with on_one_device(program):
+        choose = functools.partial(trace.loss.choose_splits, *trace.arguments)
+        return [size for size in sizes if size == 1 or (trace.pieces and not choose(size).shortfall())]
+
+
+def _layers_for_stages(program: Program, trace: Trace) -> int:
+    """How many layers a pipeline could share out."""
+    try:
+        return program.spec.stack.layers if program.spec.stack else len(StageCut(trace.graph, trace.pieces, 2).layers)
+    except ConfigError:
+        return 0

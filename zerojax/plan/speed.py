@@ -1,0 +1,126 @@
+"""Estimates how long a step takes, from its arithmetic, its traffic on each kind of link and its bubble."""
+
+from zerojax.plan.counting import Work
+from zerojax.plan.layouts import Layout
+from zerojax.plan.machines import MACHINES, Group, Machine, transfer_seconds
+from zerojax.plan.targets import Target
+from zerojax.plan.workload import Weights, Workload
+
+_KERNEL_SECONDS = 4e-6  # to start a kernel
+# A step lies between the larger of its compute and the traffic that can overlap it, and their sum. This is the share
+# of the smaller one that is not hidden. A stage's loops end every few layers, and nothing overlaps across their ends.
+_EXPOSED, _EXPOSED_IN_STAGES = 0.25, 0.5
+
+
+def step_seconds(workload: Workload, layout: Layout, target: Target) -> dict[str, float]:
+    """The parts of a step's time on its busiest device, which add up to the whole."""
+    machine, layers = MACHINES[target.kind], max(workload.layer_count, 1)
+    # All stages wait for the one with most layers, and for the head on the last.
+    runs, own_share = layout.virtual_stages, layout.longest_run(layers) * layout.virtual_stages / layers
+    in_layers = _layer_seconds(workload, layout, target)
+    weights = workload.outer_weights
+    outside = _compute_seconds(workload, workload.outer, weights, layout, machine, "none", is_float8=False)
+    parts = {name: layout.units * (own_share * time + outside.get(name, 0)) for name, time in in_layers.items()}
+
+    compute, exposed = sum(parts.values()), _EXPOSED_IN_STAGES if layout.is_scheduled else _EXPOSED
+    each_unit, once = _zero_seconds(workload, layout, target, own_share)
+    to_host, update_from_host = _offload_seconds(workload, layout, machine, own_share)
+    for name, time in {"ZeRO's traffic": layout.units * each_unit, "offload": layout.units * to_host}.items():
+        parts[name] = max(0, time - compute) + exposed * min(time, compute)
+
+    ticks = (runs - 1) * max(layout.units, layout.stages) + layout.units + layout.stages - 1
+    tick = (own_share * sum(in_layers.values()) + parts["ZeRO's traffic"] / layout.units) / runs
+    parts["the pipeline's bubble"] = (ticks - runs * layout.units) * tick
+    stages = Group(target, layout.stages, layout.zero_group * layout.tensor)
+    passed = 2 * ticks * layout.rows_on_a_device(workload.rows) * workload.layers.inputs / layers
+    # Virtual stages send the layers to the stages that run them, and both they and their gradients come back.
+    moved = 2 * workload.itemsize * workload.on_a_device(layout, is_sharded=layout.zero == 3).count * (runs > 1)
+    parts["traffic between stages"] = stages.shift(passed + 2 * moved)
+
+    update = workload.on_a_device(layout, is_sharded=layout.zero > 0)
+    moments = 2 * (4 * update.trained + update.optimizer_bytes) + 2 * workload.itemsize * update.trained
+    muon = workload.muon_flops * layout.replicas / target.devices / machine.flops
+    parts["the update"] = transfer_seconds(moments, machine.memory) + muon
+    parts["ZeRO's traffic"] += once
+    parts["offload"] += update_from_host
+    return {name: time for name, time in parts.items() if time > 0}
+
+
+def _compute_seconds(
+    workload: Workload, work: Work, weights: Weights, layout: Layout, machine: Machine, remat: str, *, is_float8: bool
+) -> dict[str, float]:
+    """One unit's forward and backward pass through a part of the loss, on one device."""
+    rows = layout.rows_on_a_device(workload.rows)
+    flops = machine.flops * (machine.float32 if workload.itemsize == 4 else 1)
+    has_backward = work.gradients + work.other_gradients > 0
+    repeats_all, repeats_mixing = has_backward and remat == "full", has_backward and remat != "none"
+    weight_flops = flops * (2 if is_float8 else 1)
+    needed = (work.products + work.gradients) / weight_flops + (work.mixing + work.other_gradients) / flops
+    needed += (work.fused + work.fused_gradients) / (flops * machine.attention)
+    again = (work.recomputed + repeats_all * (work.products - work.last_product)) / weight_flops
+    again += repeats_mixing * (work.mixing + work.fused / machine.attention) / flops
+
+    # Between products, each pass writes and reads each result once. Float8 reads it twice more, to scale and to cast.
+    passes = 1 + 2 * has_backward + repeats_all
+    activations = rows * work.written * 2 * (1 + is_float8)
+    # A device reads its weights in each pass, and adds their gradients to those of the other microbatches.
+    sums = 2 * workload.accumulator_itemsize * weights.trained / (layout.zero_group if layout.zero >= 2 else 1)
+    held = (passes * workload.itemsize * weights.count + sums * (layout.units > 1)) / layout.tensor
+    memory = transfer_seconds(passes * activations + held, machine.memory) + 2 * passes * work.kernels * _KERNEL_SECONDS
+    return {"arithmetic": rows * needed, "recomputation": rows * again, "memory traffic": memory}
+
+
+def _layer_seconds(workload: Workload, layout: Layout, target: Target) -> dict[str, float]:
+    """One unit's time in all the layers, with the traffic that their products wait for."""
+    machine, work, remat = MACHINES[target.kind], workload.layers, layout.effective_remat
+    rows, layers, passes = layout.rows_on_a_device(workload.rows), workload.layer_count, 2 + (remat == "full")
+    weights = workload.layer_weights.plus(workload.expert_weights, 1 / layout.expert)
+    parts = _compute_seconds(workload, work, weights, layout, machine, remat, is_float8=workload.is_float8)
+
+    # Attention and the MLP each gather their input and scatter their result, forward and backward, and the backward
+    # pass gathers the inputs again. Their products then read and write those arrays whole, on every tensor shard.
+    calls = (2 if work.fused or work.mixing else 1) * (5.5 if remat == "full" else 5)
+    whole = calls * rows * layout.tensor * work.inputs
+    parts["tensor traffic"] = Group(target, layout.tensor).gather(whole, calls * layers)
+    parts["memory traffic"] += transfer_seconds(2 * whole * (1 - 1 / layout.tensor), machine.memory)
+    attends = 2 + (remat != "none")
+    context = Group(target, layout.context, layout.tensor)
+    parts["context traffic"] = context.all_to_all(
+        attends * rows * (work.attended or 4 * work.inputs), 4 * attends * layers
+    )
+    experts = Group(target, layout.expert, layout.context * layout.tensor)
+    parts["expert traffic"] = experts.all_to_all(2 * passes * rows * layout.tensor * work.routed, 2 * passes * layers)
+    return parts
+
+
+def _zero_seconds(workload: Workload, layout: Layout, target: Target, own_share: float) -> tuple[float, float]:
+    """The time that weights and gradients travel for each unit, and once in a step."""
+    each_unit = once = 0.0
+    layers, inner = own_share * workload.layer_count, layout.zero_group * layout.tensor
+    replicas = Group(target, layout.replicas, inner * layout.stages)
+    for weights, share, apart, calls in (
+        (workload.layer_weights, own_share, 1, layers),
+        (workload.expert_weights, own_share, layout.expert, layers * (workload.expert_weights.count > 0)),
+        (workload.outer_weights, 1, 1, 1),
+    ):
+        group = Group(target, layout.zero_group // apart, layout.tensor * apart)
+        size = workload.itemsize * share / (layout.tensor * apart)
+        gradients = group.gather(size * weights.trained, calls)
+        each_unit += gradients if layout.zero >= 2 else 2 * gradients  # reduce-scattered, or all-reduced
+        each_unit += 2 * replicas.gather(size * weights.trained / (group.size if layout.zero >= 2 else 1), calls)
+        each_unit += 2 * group.gather(size * weights.count, calls) * (layout.zero == 3)
+        once += gradients * (layout.zero in (1, 2))  # the updated weights, which are as large
+    outer = workload.outer_weights.count * (workload.itemsize + workload.accumulator_itemsize)
+    return each_unit, once + Group(target, layout.stages, inner).gather(
+        outer / (inner if layout.zero == 3 else layout.tensor)
+    )
+
+
+def _offload_seconds(workload: Workload, layout: Layout, machine: Machine, own_share: float) -> tuple[float, float]:
+    """The time on the link to host memory for each unit, and for the update."""
+    held = workload.on_a_device(layout, is_sharded=layout.zero > 0)
+    inputs = layout.rows_on_a_device(workload.rows) * workload.layers.inputs * own_share
+    each_unit = 2 * (inputs * layout.offload_layers + held.master_bytes * layout.offload_params)
+    masters_too = layout.offload_params or (layout.offload_optimizer and layout.zero in (1, 2))
+    update = 2 * (held.optimizer_bytes * layout.offload_optimizer + 4 * held.trained * masters_too)
+    return transfer_seconds(each_unit, machine.host), transfer_seconds(update, machine.host)

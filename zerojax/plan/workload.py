@@ -1,0 +1,183 @@
+"""What a step has to do whatever its layout, read from one trace of the loss."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh
+
+from zerojax.compat import as_if_local
+from zerojax.engine.losses import MicrobatchLoss
+from zerojax.engine.program import Program
+from zerojax.kernels.attention import stand_in
+from zerojax.params.adapters import ModelArrays
+from zerojax.params.spec import ParamSpec
+from zerojax.plan.counting import Flow, Tally, Work, attention_stand_in, loop_flows, size_of
+from zerojax.plan.layouts import Layout
+from zerojax.plan.targets import Target
+from zerojax.sharding.axes import Dim
+from zerojax.shared import over_rows, rows_of
+from zerojax.tracing.graph import Graph, Op, Value
+from zerojax.tracing.pieces import Piece
+from zerojax.trees import PyTree
+
+
+class Weights(NamedTuple):
+    """Totals over some of the parameters."""
+
+    count: float  # type: ignore[assignment]
+    trained: float
+    master_bytes: float
+    optimizer_bytes: float  # with the moving average
+
+    def plus(self, other: "Weights", share: float) -> "Weights":
+        return Weights(*(own + share * added for own, added in zip(self, other, strict=True)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    rows: int  # of the global batch
+    length: int | None  # the tokens in a row, if the batch shows any
+    layer_count: int
+    layers: Work  # of all the layers together, for one row
+    outer: Work  # of the rest of the loss, for one row
+    layer_weights: Weights  # without the experts'
+    expert_weights: Weights
+    outer_weights: Weights
+    largest_outer: int  # the elements of the largest outer weight
+    muon_flops: float
+    itemsize: int  # of the compute dtype
+    accumulator_itemsize: int
+    is_float8: bool
+    is_random: bool  # whether the loss draws random numbers
+
+    def on_a_device(self, layout: Layout, *, is_sharded: bool) -> Weights:
+        """The fullest device's share of the parameters, with or without ZeRO's sharding."""
+        layers = self.layer_weights.plus(self.expert_weights, 1 if is_sharded else 1 / layout.expert)
+        share = math.ceil(self.layer_count / layout.stages) / max(self.layer_count, 1)
+        total = Weights(0, 0, 0, 0).plus(layers, share).plus(self.outer_weights, 1 / layout.stages)
+        return Weights(0, 0, 0, 0).plus(total, 1 / (layout.tensor * (layout.zero_group if is_sharded else 1)))
+
+
+class Trace(NamedTuple):
+    """The loss as one device would run it."""
+
+    loss: MicrobatchLoss
+    arguments: tuple[ModelArrays, PyTree, Any]
+    graph: Graph
+    pieces: list[Piece]
+    rows: int
+
+
+@contextlib.contextmanager
+def on_one_device(program: Program) -> Iterator[AbstractMesh]:
+    own = program.spec.mesh
+    mesh = AbstractMesh((1,) * len(own.axis_names), own.axis_names, abstract_device=own.abstract_mesh.abstract_device)
+    with contextlib.ExitStack() as contexts:
+        if isinstance(own, Mesh):  # a loss may ask what the devices can do
+            contexts.enter_context(jax.set_mesh(Mesh(own.devices[(slice(1),) * own.devices.ndim], own.axis_names)))
+            contexts.enter_context(as_if_local(own.devices.flat[0]))
+        else:
+            contexts.enter_context(jax.sharding.use_abstract_mesh(mesh))
+        yield mesh
+
+
+def trace_loss(program: Program, batch: PyTree, rows: int, target: Target) -> Trace:
+    """Traces the loss on so many `rows` of a `marked` batch."""
+    spec = program.spec
+
+    def shape(leaf: Any, dtype: Any = None) -> jax.ShapeDtypeStruct:
+        own = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+        return jax.ShapeDtypeStruct(leaf.shape, dtype if dtype and jnp.issubdtype(own, jnp.floating) else own)
+
+    def some_rows(leaf: Any) -> jax.ShapeDtypeStruct:
+        dtype = shape(leaf, spec.compute_dtype if spec.precision.cast_inputs else None).dtype
+        return jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), dtype)
+
+    params, state = program.model_shapes
+    arrays = ModelArrays({path: shape(x, spec.compute_dtype) for path, x in params.items()}, jax.tree.map(shape, state))
+    has_kernel = not target.card or (target.capability >= 8 and spec.compute_dtype.itemsize == 2)
+    with on_one_device(program) as mesh, stand_in(attention_stand_in if has_kernel else None):
+        arguments = arrays, over_rows(some_rows, jax.tree.map(shape, batch)), jax.eval_shape(jax.random.key, 0)
+        loss = MicrobatchLoss(dataclasses.replace(spec, mesh=mesh), program.loss_fn, evaluating=False)  # type: ignore[arg-type]
+        return Trace(loss, arguments, *loss.read(*arguments, unsplit=True), rows)
+
+
+def read_workload(program: Program, trace: Trace, rows: int) -> Workload:
+    """For a global batch of `rows`."""
+    spec, stack = program.spec, program.spec.stack
+    layers, outer, is_random = _count(trace, program)
+    in_layers = stack.stacked if stack else {x.path for p in trace.pieces for w in p.weights for x in w.sources}
+    experts = {path for path in in_layers if getattr(Dim, "EXPERTS", "none") in spec.params[path].dims}
+    others = spec.params.keys() - in_layers
+    integers = [x for x in jax.tree.leaves(rows_of(trace.arguments[1])) if jnp.issubdtype(x.dtype, jnp.integer)]
+    held = jax.tree.leaves((program.arrays.optimizer, program.arrays.ema))
+
+    def total(paths: Any) -> Weights:
+        sizes = {path: math.prod(spec.params[path].shape) for path in paths}
+        return Weights(
+            sum(sizes.values()),
+            sum(size for path, size in sizes.items() if path in spec.trained),
+            sum(size * spec.params[path].dtype.itemsize for path, size in sizes.items()),
+            sum(math.prod(x.placement.shape) * x.dtype.itemsize for x in held if x.owner in sizes),
+        )
+
+    return Workload(
+        rows=rows,
+        length=max((leaf.shape[1] for leaf in integers if leaf.ndim == 2), default=None),
+        layer_count=stack.layers if stack else len(trace.pieces),
+        layers=layers,
+        outer=outer,
+        layer_weights=total(in_layers - experts),
+        expert_weights=total(experts),
+        outer_weights=total(others),
+        largest_outer=max((math.prod(spec.params[path].shape) for path in others), default=0),
+        muon_flops=sum(map(_muon_flops, spec.trained.values())),
+        itemsize=spec.compute_dtype.itemsize,
+        accumulator_itemsize=jnp.dtype(spec.precision.accumulate).itemsize,
+        is_float8=getattr(spec.precision, "float8", False),
+        is_random=is_random,
+    )
+
+
+def _count(trace: Trace, program: Program) -> tuple[Work, Work, bool]:
+    """A row's work in the layers and outside them, and whether any of it is random."""
+    spec, (params, _), batch = program.spec, *trace.graph.inputs[:2]
+    flows = {value: Flow(trained=path in spec.trained) for path, value in params.items()}
+    flows |= dict.fromkeys(jax.tree.leaves(rows_of(batch)), Flow(batch=True))
+    outer, by_piece = Tally(), {piece: Tally() for piece in trace.pieces}
+    tally_of = {op: tally for piece, tally in by_piece.items() for op in piece.ops}
+    runs: list[tuple[Tally, list[Value], int]] = [(tally, piece.inputs, 1) for piece, tally in by_piece.items()]
+    for op in trace.graph.ops:
+        given = [flows.get(value, Flow()) for value in op.inputs]
+        if _is_a_pipelines_scan(op, program):
+            runs.append((Tally(), op.inputs, op.eqn.params["length"]))
+            results = runs[-1][0].run(op.eqn.params["jaxpr"], loop_flows(op.eqn.params["jaxpr"], given))
+        else:
+            results = tally_of.get(op, outer).visit(op.eqn, given) if op.eqn else given[:1]
+        flows.update(zip(op.outputs, results, strict=True))
+    layers = Work()
+    for tally, inputs, count in runs:
+        work = tally.close_layer()
+        work.inputs = sum(size_of(value.aval) for value in inputs if value.uses_batch and value.uses_weights)
+        layers.add(work, count)
+    layers, rest = (Work(**{k: v / trace.rows for k, v in vars(x).items()}) for x in (layers, outer.work))
+    layers.kernels, rest.kernels = layers.kernels * trace.rows, rest.kernels * trace.rows
+    return layers, rest, outer.is_random or any(tally.is_random for tally, _, _ in runs)
+
+
+def _is_a_pipelines_scan(op: Op, program: Program) -> bool:
+    stack = program.spec.stack
+    return bool(stack and op.name == "scan" and any(x.path in stack.stacked for y in op.inputs for x in y.sources))
+
+
+def _muon_flops(param: ParamSpec) -> float:
+    """Five steps of Newton-Schulz iteration, in the cheaper of its two forms."""
+    if param.update.group != "muon" or not param.update.matrix:
+        return 0
+    short, long = sorted(param.update.matrix.sizes(param.shape))
+    return 2 * math.prod(param.shape) * short * min(10 + 5 * short / long, 4 + 14 * short / long)
