@@ -17,7 +17,7 @@ class Machine(NamedTuple):
     memory: float
     link: float  # a GPU's to the others in its host, or one of a TPU's to a neighbour
     network: float  # a GPU's share of its host's
-    host: float  # to host memory
+    host: float  # to host memory, while all the host's devices use it
     host_memory: float  # GB of it for each device, in a typical machine
     attention: float = 0.8  # the speed of attention's kernel, relative to that of a large product
     float32: float = 0.5  # the same for products in float32
@@ -32,9 +32,9 @@ MACHINES = {
     "l4": Machine("NVIDIA L4", 0.5, 300, 16, 1.5, 32, 48),
     "a100-40gb": Machine("A100", 0.7, 1555, 300, 25, 16, 85),
     "a100": Machine("A100", 0.7, 2039, 300, 25, 16, 170),
-    "h100": Machine("H100", 0.55, 3352, 450, 50, 64, 230),
-    "h200": Machine("H200", 0.55, 4800, 450, 50, 64, 230),
-    "b200": Machine("B200", 0.55, 7672, 900, 50, 64, 230),
+    "h100": Machine("H100", 0.55, 3352, 450, 50, 40, 230),
+    "h200": Machine("H200", 0.55, 4800, 450, 50, 40, 230),
+    "b200": Machine("B200", 0.55, 7672, 900, 50, 40, 230),
     # A TPU multiplies float32 arrays in bfloat16. The arrays of a v6e are twice as wide as a head of 128.
     "v4": Machine("TPU v4", 0.85, 1200, 45, 0, 16, 100, 0.6, 1),
     "v5e": Machine("TPU v5e", 0.85, 819, 45, 0, 16, 48, 0.6, 1),

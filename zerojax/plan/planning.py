@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import optax
-from jax.sharding import AbstractDevice, AbstractMesh, Mesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
 from zerojax import __version__
 from zerojax.compat import as_if_local
@@ -133,7 +133,9 @@ def prepare_for(
         device = (
             AbstractDevice(card.name, None, "gpu") if card else AbstractDevice(MACHINES[hardware.kind].name, 1, "tpu")
         )
-        mesh = AbstractMesh(mesh.axis_sizes, mesh.axis_names, abstract_device=device)
+        mesh = AbstractMesh(
+            mesh.axis_sizes, mesh.axis_names, (AxisType.Auto,) * len(mesh.shape), abstract_device=device
+        )
         if config.precision.compute == "auto":  # an abstract mesh cannot say what its GPUs can do
             config = load_config(config, f"precision.compute={half_dtype(hardware.capability)}")
     return prepare(model, loss_fn, config, optimizer=optimizer, mesh=mesh)[0]

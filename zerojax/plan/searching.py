@@ -157,7 +157,7 @@ def search(
 def _best(
     layouts: list[Layout], workload: Workload, hardware: Target, try_layout: Callable[[Layout], Candidate | None]
 ) -> list[Candidate]:
-    """Tries the fastest layout of one mesh after another. A plan that is too large corrects the later estimates."""
+    """Tries the fastest layout for each set of axes. A plan that is too large corrects the later estimates."""
 
     def cost(layout: Layout) -> float:
         sizes = (layout.replicas, layout.stages, layout.context, layout.tensor, layout.expert, layout.microbatches)
@@ -172,7 +172,10 @@ def _best(
     found: list[Candidate] = []
     done, tried = set(), 0
     for layout in sorted((x for x in layouts if _overrun(memories[x], 1, hardware) <= 1), key=cost):
-        memory, mesh = memories[layout], (layout.stages, layout.context, layout.tensor, layout.expert)
+        memory, mesh = (
+            memories[layout],
+            tuple(x > 1 for x in (layout.stages, layout.context, layout.tensor, layout.expert)),
+        )
         if mesh in done or _overrun(memory, factors[layout.is_scheduled], hardware) > 1:
             continue
         candidate, tried = try_layout(layout), tried + 1

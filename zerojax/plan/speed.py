@@ -8,8 +8,8 @@ from zerojax.plan.workload import Weights, Workload
 
 _KERNEL_SECONDS = 4e-6  # to start a kernel
 # A step lies between the larger of its compute and the traffic that can overlap it, and their sum. This is the share
-# of the smaller one that is not hidden. A stage's loops end every few layers, and nothing overlaps across their ends.
-_EXPOSED, _EXPOSED_IN_STAGES = 0.25, 0.5
+# of the smaller one that is not hidden. It doubles where a loop's trip cannot fetch for the next, as in a stage.
+_EXPOSED = 0.25
 
 
 def step_seconds(workload: Workload, layout: Layout, target: Target) -> dict[str, float]:
@@ -22,11 +22,14 @@ def step_seconds(workload: Workload, layout: Layout, target: Target) -> dict[str
     outside = _compute_seconds(workload, workload.outer, weights, layout, machine, "none", is_float8=False)
     parts = {name: layout.units * (own_share * time + outside.get(name, 0)) for name, time in in_layers.items()}
 
-    compute, exposed = sum(parts.values()), _EXPOSED_IN_STAGES if layout.is_scheduled else _EXPOSED
+    compute = sum(parts.values())
     each_unit, once = _zero_seconds(workload, layout, target, own_share)
     to_host, update_from_host = _offload_seconds(workload, layout, machine, own_share)
-    for name, time in {"ZeRO's traffic": layout.units * each_unit, "offload": layout.units * to_host}.items():
-        parts[name] = max(0, time - compute) + exposed * min(time, compute)
+    for name, time, overlaps_well in (
+        ("ZeRO's traffic", layout.units * each_unit, not layout.is_scheduled),
+        ("offload", layout.units * to_host, not target.card),
+    ):
+        parts[name] = max(0, time - compute) + (_EXPOSED if overlaps_well else 2 * _EXPOSED) * min(time, compute)
 
     ticks = (runs - 1) * max(layout.units, layout.stages) + layout.units + layout.stages - 1
     tick = (own_share * sum(in_layers.values()) + parts["ZeRO's traffic"] / layout.units) / runs

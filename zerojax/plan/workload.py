@@ -76,7 +76,7 @@ class Trace(NamedTuple):
 @contextlib.contextmanager
 def on_one_device(program: Program) -> Iterator[AbstractMesh]:
     own = program.spec.mesh
-    mesh = AbstractMesh((1,) * len(own.axis_names), own.axis_names, abstract_device=own.abstract_mesh.abstract_device)
+    mesh = own.abstract_mesh.update(axis_sizes=(1,) * len(own.axis_names))
     with contextlib.ExitStack() as contexts:
         if isinstance(own, Mesh):  # a loss may ask what the devices can do
             contexts.enter_context(jax.set_mesh(Mesh(own.devices[(slice(1),) * own.devices.ndim], own.axis_names)))
