@@ -4,9 +4,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
+EXPERT_TRAINING = ("balance_loss", "z_loss", "routing_bias", "expert_kernel")
+"""The keys of `model` that say how experts are trained. A pretrained model leaves them to the config."""
+_EXPERTS = ("experts", "active_experts", "shared_experts", *EXPERT_TRAINING)
+
 OPTIONS = (
     *("sliding_window", "attention_bias", "mlp_bias", "rope_theta", "rope_scaling", "max_positions"),
-    *("layer_types", "sliding_rope_theta", "query_scalar"),
+    *("layer_types", "sliding_rope_theta", "query_scalar", "renormalize", *_EXPERTS),
 )
 """The keys of `model` that only some families have."""
 
@@ -47,6 +51,8 @@ class Family:
     """What transformers takes for a key that is absent from `config.json`."""
     setting_names: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
     """The names of `model` keys in `config.json`, where they are not a Llama's. None means that it has no such key."""
+    setting_aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The other names that versions of transformers give keys of `config.json`, and the usual name of each."""
     fixed_settings: Mapping[str, tuple[Any, ...]] = dataclasses.field(
         default_factory=lambda: {"hidden_act": ("silu", "swish")}
     )
@@ -144,6 +150,43 @@ _GEMMA3 = Family(
     unused_tensors=r"^(model\.)?(vision_tower|multi_modal_projector)\.",
 )
 
+_MIXTRAL = Family(
+    options=(*_ROTARY, "sliding_window", *_EXPERTS),
+    defaults={"experts": 8, "active_experts": 2},
+    transformers_class="MixtralForCausalLM",
+    transformers_defaults={
+        "num_key_value_heads": 8,
+        "rope_theta": 1e6,
+        "rms_norm_eps": 1e-5,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
+    fixed_settings={"hidden_act": ("silu", "swish"), "router_jitter_noise": (0.0,)},
+    module_names={"mlp": "block_sparse_moe", "gate": "w1", "down": "w2", "up": "w3"},
+)
+
+_QWEN3_MOE = Family(
+    options=(*_ROTARY, "attention_bias", "renormalize", *_EXPERTS),
+    defaults={"experts": 8, "active_experts": 2},
+    has_qk_norm=True,
+    transformers_class="Qwen3MoeForCausalLM",
+    transformers_defaults={
+        "num_key_value_heads": 4,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": False,
+    },
+    setting_names={"mlp_width": "moe_intermediate_size", "experts": "num_experts"},
+    setting_aliases={"num_local_experts": "num_experts"},
+    fixed_settings={
+        "hidden_act": ("silu", "swish"),
+        "decoder_sparse_step": (1,),
+        "mlp_only_layers": ([],),
+        "use_sliding_window": (False,),
+    },
+)
+
 FAMILIES = {
     "llama": Family(transformers_class="LlamaForCausalLM", options=(*_ROTARY, "attention_bias", "mlp_bias")),
     "mistral": Family(
@@ -162,5 +205,7 @@ FAMILIES = {
     ),
     "gpt2": _GPT2,
     "gemma3": _GEMMA3,
+    "mixtral": _MIXTRAL,
+    "qwen3_moe": _QWEN3_MOE,
 }
 """By `model.architecture`."""

@@ -1,9 +1,10 @@
-"""Records the logits of tiny GPT-2, Gemma 3 and YaRN models of transformers, for test_families.py.
+"""Records the logits of tiny GPT-2, Gemma 3, YaRN and expert models of transformers, for test_families.py.
 
 Run it with PyTorch and transformers installed: python -m tests.models.recording
 """
 
 import json
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -40,21 +41,27 @@ VARIANTS = {
         _SIZES | {"rope_scaling": _YARN | {"beta_fast": 6, "beta_slow": 2, "truncate": False, "attention_factor": 0.8}},
     ),
     "yarn_mscale": ("llama", _SIZES | {"rope_scaling": _YARN | {"factor": None, "mscale": 2.0, "mscale_all_dim": 0.5}}),
+    "mixtral": ("mixtral", _SIZES | {"num_local_experts": 4, "sliding_window": 9}),
+    "qwen3_moe": ("qwen3_moe", _SIZES | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 12}),
 }
 
 
 def their_model(name, vocab_size=19):
     """A model of transformers in which every weight is random."""
-    import torch
     import transformers
 
     model_type, settings = VARIANTS[name]
     config = transformers.AutoConfig.for_model(model_type, vocab_size=vocab_size, **json.loads(json.dumps(settings)))
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    with torch.no_grad():
-        for key, weight in draw_weights({key: p.shape for key, p in model.named_parameters()}).items():
-            model.get_parameter(key).copy_(torch.from_numpy(weight))
-    return model
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        weights = draw_weights(_stored_shapes(folder))
+        safetensors.numpy.save_file(weights, Path(folder, "model.safetensors"), {"format": "pt"})
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+
+
+def _stored_shapes(folder):
+    """In memory, transformers joins a layer's experts into one tensor. In files they are apart."""
+    return {key: list(x.shape) for key, x in safetensors.numpy.load_file(Path(folder, "model.safetensors")).items()}
 
 
 def write_recorded(folder, name, rename=lambda tensors: tensors, **settings):
@@ -73,7 +80,9 @@ def main():
     for name in VARIANTS:
         model = their_model(name)
         logits[name] = model(torch.from_numpy(TOKENS)).logits.detach().numpy()
-        shapes = {key: list(parameter.shape) for key, parameter in model.named_parameters()}
+        with tempfile.TemporaryDirectory() as folder:
+            model.save_pretrained(folder)
+            shapes = _stored_shapes(folder)
         models[name] = {"config": json.loads(model.config.to_json_string()), "shapes": shapes}
     MODELS.write_text(json.dumps(models) + "\n")
     np.savez(LOGITS, **logits)

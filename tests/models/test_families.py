@@ -1,4 +1,4 @@
-"""GPT-2, Gemma 3 and YaRN, against logits that were recorded from transformers."""
+"""GPT-2, Gemma 3, YaRN, Mixtral and Qwen3-MoE, against logits that were recorded from transformers."""
 
 import json
 

@@ -16,7 +16,7 @@ from zerojax.engine.initialize import prepare
 from zerojax.kernels import attention, attention_tpu
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.models import Llama, language_model_loss
-from zerojax.sharding.axes import ROW_AXES
+from zerojax.sharding.axes import DATA, REPLICA
 
 GPT2 = ["model.architecture=gpt2", f"model.max_positions={LENGTH}", "model.heads=8"]
 GEMMA3 = ["model.architecture=gemma3", "model.sliding_window=300", "model.head_width=256", "model.kv_heads=1"]
@@ -47,7 +47,7 @@ def test_a_step_lowers_for_tpus_with_splash(settings):
     config = config_of(*settings)
     mesh = tpus(config.pipeline.stages, 2)
     program, _ = prepare(lambda: Llama(config.model, nnx.Rngs(0)), language_model_loss, config, mesh=mesh)
-    rows = jax.ShapeDtypeStruct((4, LENGTH), jnp.int32, sharding=NamedSharding(mesh, PartitionSpec(ROW_AXES)))
+    rows = jax.ShapeDtypeStruct((4, LENGTH), jnp.int32, sharding=NamedSharding(mesh, PartitionSpec((REPLICA, DATA))))
     batch = dict.fromkeys(("tokens", "targets", "segments"), rows)
     assert "splash_mha_dkv_segmented_no_residuals" in kernels(
         lowered(mesh, program.jit_step(), program.abstract_state, batch)

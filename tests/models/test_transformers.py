@@ -27,7 +27,13 @@ VARIANTS = {
     },
     "mistral": {"sliding_window": 5, "head_dim": 16, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
     "qwen2": {"tie_word_embeddings": True, "rope_theta": 1e6},
-    "qwen3": {"head_dim": 16},
+    "qwen3_moe": {
+        "head_dim": 16,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 12,
+        "norm_topk_prob": True,
+    },
 }
 
 

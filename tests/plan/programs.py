@@ -8,6 +8,7 @@ from zerojax.train.settings import trainer_config
 
 LAYERS, WIDTH, LENGTH = 6, 512, 1280  # no other dim has that length
 MODEL = {"model": {"layers": LAYERS, "width": WIDTH, "heads": 4, "remat": "full"}, "optimizer": {"name": "adamw"}}
+EXPERTS = ["model.architecture=mixtral", "model.experts=6", "model.mlp_width=384", "mesh.expert=2"]
 CHUNKS = ["pipeline.stages=2", "pipeline.sequence_chunks=2", "batch.microbatches=2"]
 
 

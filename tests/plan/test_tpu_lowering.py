@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from tests.plan.programs import CHUNKS, LENGTH, config_of
+from tests.plan.programs import CHUNKS, EXPERTS, LENGTH, config_of
 from tests.tracing.models import CASES
 from zerojax import load_config
 from zerojax.engine.initialize import prepare
@@ -17,7 +17,7 @@ from zerojax.kernels import norm_tpu
 from zerojax.kernels.attention import causal_attention
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.models import Llama, language_model_loss
-from zerojax.sharding.axes import DATA, PIPELINE, REPLICA, ROW_AXES
+from zerojax.sharding.axes import DATA, PIPELINE, REPLICA
 
 
 def tpus(stages=1, shards=1, **inner):
@@ -52,18 +52,21 @@ def test_splash_with_a_window_and_for_a_chunk(length, window):
 
 
 @pytest.mark.parametrize(
-    "settings", [[], ["optimizer.name=muon", *CHUNKS], ["zero.offload_optimizer=true", "mesh.tensor=2"]], ids=str
+    "settings",
+    [EXPERTS, ["optimizer.name=muon", *CHUNKS], ["zero.offload_optimizer=true", "mesh.tensor=2"]],
+    ids=str,
 )
 def test_a_whole_step(settings):
     config = config_of(*settings)
-    mesh = tpus(config.pipeline.stages, 2, context=config.mesh.context, tensor=config.mesh.tensor)
+    mesh = tpus(config.pipeline.stages, 2, expert=config.mesh.expert, tensor=config.mesh.tensor)
     program, _ = prepare(lambda: Llama(config.model, nnx.Rngs(0)), language_model_loss, config, mesh=mesh)
-    rows = jax.ShapeDtypeStruct((4, LENGTH), jnp.int32, sharding=NamedSharding(mesh, PartitionSpec(ROW_AXES)))
+    rows = jax.ShapeDtypeStruct((4, LENGTH), jnp.int32, sharding=NamedSharding(mesh, PartitionSpec((REPLICA, DATA))))
     batch = dict.fromkeys(("tokens", "targets", "segments"), rows)
     text = lowered(mesh, program.jit_step(), program.abstract_state, batch)
     assert {"power_sum", "splash_mha_dkv_segmented_no_residuals"} <= kernels(text)
     assert not re.search(rf"x({LENGTH}|{LENGTH // 2})x{LENGTH}x", text)
     assert "xbf16>" in text
+    assert ("chlo.ragged_dot" in text) == (settings is EXPERTS)
     assert ("pinned_host" in text) == config.zero.offload_optimizer
 
 
@@ -74,7 +77,7 @@ def test_a_plain_model_with_its_layers_inputs_offloaded(stages):
         f"pipeline.stages={stages}", "layers.remat=full", "layers.offload=true", "zero.min_shard_size=0"
     )
     program, _ = prepare(case.build, case.loss_fn, [config, "optimizer.name=sgd"], mesh=mesh)
-    rows = NamedSharding(mesh, PartitionSpec(ROW_AXES))
+    rows = NamedSharding(mesh, PartitionSpec((REPLICA, DATA)))
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows), case.batch(0, 4))
     text = lowered(mesh, program.jit_step(), program.abstract_state, batch)
     assert "pinned_host" in text

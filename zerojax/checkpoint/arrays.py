@@ -66,4 +66,4 @@ def with_unique_names(arrays: Iterable[StateArray]) -> Iterator[StateArray]:
 
 def training(update: UpdateSpec) -> Training:
     scales = update.lr_scale if isinstance(update.lr_scale, tuple) else ()
-    return Training(group=update.group, frozen_layers=tuple(layer for layer, scale in enumerate(scales) if not scale))
+    return Training(group=update.group, frozen_layers=tuple(i for i, scale in enumerate(scales) if not np.any(scale)))

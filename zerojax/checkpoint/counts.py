@@ -1,8 +1,10 @@
 """Adam's step counts. A checkpoint holds one for each parameter or layer; the engine holds only when each began."""
 
+from typing import Any
+
 import numpy as np
 
-from zerojax.params.spec import ParamSpecs, UpdateSpec
+from zerojax.params.spec import ParamSpecs, UpdateSpec, as_tuples
 
 _COUNTING = ("adamw", "lamb", "lion")
 
@@ -14,12 +16,17 @@ def count_names(params: ParamSpecs) -> dict[str, str]:
 
 def to_count(update: UpdateSpec, applied: int) -> np.ndarray:
     """There is a count for each layer if the rates or the counts differ by layer. A frozen layer's is 0."""
-    is_trained = update.scales.reshape(update.scales.shape[:1]) != 0
-    return np.asarray(is_trained * (applied - np.asarray(update.since)), np.int32)
+    scales, since = _aligned(update.lr_scale, update.since)
+    return np.asarray((scales != 0) * (applied - since), np.int32)
 
 
 def from_count(count: np.ndarray | int, update: UpdateSpec, applied: int) -> int | tuple[int, ...]:
     """The `UpdateSpec.since` that gives `count`. It is one number if the layers that are trained agree."""
-    since, scales = np.broadcast_arrays(applied - np.atleast_1d(count), update.scales.ravel())
+    since, scales = _aligned(applied - np.atleast_1d(count), update.lr_scale)
     of_trained = since[scales != 0]
-    return int(of_trained[0]) if len(set(of_trained)) == 1 else tuple(since.tolist())
+    return int(of_trained[0]) if len(set(of_trained)) == 1 else as_tuples(since)
+
+
+def _aligned(*values: Any) -> list[np.ndarray]:
+    """Broadcasts arrays whose first dims correspond."""
+    return [array.T for array in np.broadcast_arrays(*(np.asarray(value).T for value in values))]

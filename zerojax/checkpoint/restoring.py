@@ -15,7 +15,7 @@ from zerojax.checkpoint.naming import Selection
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.params.spec import CUSTOM, ParamSpecs
 from zerojax.sharding.placement import replicated
-from zerojax.sharding.transfer import Region, from_regions, local_regions
+from zerojax.sharding.transfer import Region, from_regions, local_regions, slices
 
 _log = logging.getLogger("zerojax")
 
@@ -80,4 +80,5 @@ def _adapted(array: StateArray, values: dict[Region, np.ndarray], params: ParamS
     if update is None or update.group == CUSTOM or update.scales.all():
         return values.__getitem__
     # The moments of frozen layers are zeroed, so that those layers start afresh if they are trained later.
-    return lambda region: np.where(update.scales[slice(*region[0])] != 0, values[region], np.float32(0))
+    is_trained = np.broadcast_to(update.scales != 0, update.shape)
+    return lambda region: np.where(is_trained[slices(region)], values[region], np.float32(0))

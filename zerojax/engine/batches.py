@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from zerojax.config.schema import BatchConfig
 from zerojax.errors import ConfigError, format_list
 from zerojax.params import equinox
-from zerojax.sharding.axes import ROW_AXES, Dim, partition_spec
+from zerojax.sharding.axes import Dim, axes_of, partition_spec
 from zerojax.sharding.mesh import row_shards
 from zerojax.sharding.zero import sharded
 from zerojax.shared import Constant, Shared, is_shared, over_rows, rows_of
@@ -132,7 +132,7 @@ def local_rows(rows: int, mesh: Mesh) -> np.ndarray:
 
 def row_sharding(rows: int, mesh: Mesh) -> NamedSharding:
     # Processes bring different rows, even to devices that share theirs, such as stages. The step gathers those.
-    axes = mesh.axis_names if mesh.is_multi_process else ROW_AXES
+    axes = mesh.axis_names if mesh.is_multi_process else axes_of(Dim.ROWS, mesh)
     divides = rows % math.prod(mesh.shape[axis] for axis in axes) == 0
     return NamedSharding(mesh, PartitionSpec(axes) if divides else PartitionSpec())
 

@@ -1,5 +1,6 @@
 """`initialize`: checks the model against the config, decides the layout and builds the first state."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from zerojax.engine.precision import check_accumulator, compute_dtype
 from zerojax.engine.program import Program
 from zerojax.engine.spec import StepSpec, param_spec
 from zerojax.engine.summary import summarize
-from zerojax.errors import ConfigError, format_list
+from zerojax.errors import ConfigError, divisors, format_list
 from zerojax.loss import LossFn
 from zerojax.offload.limits import check_pinned_limit, lift_pinned_limit
 from zerojax.optim import groups
@@ -26,12 +27,12 @@ from zerojax.optim.optimizer import from_config, from_optax
 from zerojax.optim.schedules import run_schedule
 from zerojax.params.adapters import ModelArrays
 from zerojax.params.construction import ModelSource, open_model, signature_mismatch
-from zerojax.params.spec import trained
+from zerojax.params.spec import BALANCE, ParamSpecs, trained
 from zerojax.pipeline.assignment import check_layer_count
 from zerojax.pipeline.protocol import Pipeline
 from zerojax.pipeline.schedules import make_schedule
 from zerojax.pipeline.stack import LayerStack
-from zerojax.sharding.axes import TENSOR, axis_size
+from zerojax.sharding.axes import DATA, EXPERT, TENSOR, Dim, axis_size
 from zerojax.sharding.mesh import make_mesh, platform_of
 from zerojax.splitting.declaring import with_first_splits
 from zerojax.tracing.paths import AUTO, group_by_path
@@ -135,6 +136,7 @@ def prepare(
             )
             for path, update in updates.items()
         }
+        _check_experts(params, mesh, settings.precision.accumulate)
         if optimizer is None:
             rates = run_schedule(settings.schedule, settings.run)
             # All the devices of a replica share Muon's work.
@@ -168,7 +170,8 @@ def prepare(
 
 
 def _warn_of_replaced_keys(optimizer: OptimizerConfig, schedule: ScheduleConfig) -> None:
-    given = optimizer.model_fields_set - {"clip_norm", "rules", "norm_backend", "max_skipped_steps"}
+    still_apply = {"clip_norm", "rules", "norm_backend", "max_skipped_steps", "routing_bias_rate"}
+    given = optimizer.model_fields_set - still_apply
     if keys := [f"optimizer.{key}" for key in sorted(given)] + (["schedule"] if schedule.model_fields_set else []):
         warnings.warn(f"your own optimizer takes the place of the config's {format_list(keys, 12)}", stacklevel=4)
 
@@ -211,6 +214,25 @@ def _check_layers(config: LayersConfig, stages: int, stack: LayerStack | None) -
     if not stack and config.path is None and (stages > 1 or config.remat != "none" or config.offload):
         asked = f"pipeline.stages {stages}" if stages > 1 else "layers.offload" if config.offload else "layers.remat"
         raise ConfigError(f"{asked} needs the model's layers, and layers.path is null; set it to auto or to a pattern")
+
+
+def _check_experts(params: ParamSpecs, mesh: Mesh, accumulate: str) -> None:
+    parts = axis_size(mesh, EXPERT)
+    counts = {path: x.shape[x.dims.index(Dim.EXPERTS)] for path, x in params.items() if Dim.EXPERTS in x.dims}
+    if parts > 1 and not counts:
+        raise ConfigError(
+            f"mesh.expert {parts} needs a model with experts, and this one has none; remove it, or use "
+            "zerojax.models.MixtureOfExperts or model.architecture mixtral or qwen3_moe"
+        )
+    for path, count in counts.items():
+        if count % parts:
+            sizes = divisors(math.gcd(count, axis_size(mesh, DATA, EXPERT)))
+            raise ConfigError(f"mesh.expert {parts} does not divide the {count} experts of {path}; try one of {sizes}")
+    if accumulate != "float32" and any(param.update.group == BALANCE for param in params.values()):
+        raise ConfigError(
+            f"a routing bias needs exact counts of tokens, which precision.accumulate {accumulate} would round; "
+            "set it to float32"
+        )
 
 
 def _check_functions(loss_fn: Any, eval_fn: Any, optimizer: Any) -> None:

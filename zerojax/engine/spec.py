@@ -27,7 +27,7 @@ from zerojax.params.adapters import ModelAdapter
 from zerojax.params.spec import FROZEN, ParamInfo, ParamSpec, ParamSpecs, UpdateSpec, is_split_by_hand, trained
 from zerojax.pipeline.schedules import Schedule
 from zerojax.pipeline.stack import LayerStack
-from zerojax.sharding.axes import CONTEXT, DATA, TENSOR, Dim, Dims, axis_size
+from zerojax.sharding.axes import CONTEXT, DATA, EXPERT, TENSOR, Dim, Dims, axis_size
 from zerojax.sharding.zero import zero_placements
 from zerojax.tracing.paths import LayerPaths
 
@@ -134,12 +134,12 @@ def param_spec(
 ) -> ParamSpec:
     """Completes a parameter's record with its dtype and placements."""
     if info.units and info.units[0] % (parts := axis_size(mesh, TENSOR)):
-        (count, key), devices = info.units, parts * axis_size(mesh, DATA)
+        (count, key), devices = info.units, parts * axis_size(mesh, DATA, EXPERT)
         sizes = sorted(divisors(math.gcd(count, devices)), key=lambda size: abs(size - parts))
         raise ConfigError(f"mesh.tensor {parts} does not divide {key} {count}; try {' or '.join(map(str, sizes[:2]))}")
     dims = info.dims if math.prod(info.shape) else (None,) * len(info.shape)  # an empty array has nothing to split
     dims = (Dim.LAYERS, *dims[1:]) if is_stacked else dims
-    dtype = jnp.dtype(frozen_dtype if update.group == FROZEN else "float32")
-    needs_cast = dtype == jnp.float32 and compute_dtype != jnp.float32
+    dtype = jnp.dtype(frozen_dtype if update.group == FROZEN and not info.stays_float32 else "float32")
+    needs_cast = dtype == jnp.float32 and compute_dtype != jnp.float32 and not info.stays_float32
     placements = zero_placements(info.shape, mesh, zero, dims=dims, needs_cast=needs_cast)
     return ParamSpec(info.paths, info.shape, dims, info.form, dtype, update, placements, split_by=info.split_by)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 
 import jax
+import numpy as np
 
 from zerojax.engine.inspection import Inspection, before_inspection, needs_splits
 from zerojax.engine.program import Program
@@ -138,6 +139,9 @@ def _pipeline(spec: StepSpec, layers: int) -> list[str]:
 def _rate(update: UpdateSpec) -> str:
     if not update.trainable:
         return "0"
+    if np.ndim(update.lr_scale) > 1:
+        counts = collections.Counter(update.scales.flat).most_common()
+        return ", ".join(f"{update.lr * scale:.3g} in {count}" for scale, count in counts) + " experts"
     rates = " ".join(f"{update.lr * scale:.3g}" for scale in update.scales.flat)
     return f"x {rates}" if update.group == CUSTOM else rates
 

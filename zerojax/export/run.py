@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -20,11 +21,12 @@ from zerojax.errors import ConfigError, ZerojaxError
 from zerojax.export.sources import ASSETS, assets_of, open_checkpoint
 from zerojax.export.tensors import write_tensors
 from zerojax.models.exporting import DTYPES as DTYPES
-from zerojax.models.exporting import check_dtype, write_model
+from zerojax.models.exporting import check_dtype, unknown_to_transformers, write_model
 from zerojax.tasks import BaseTask, Task, saved_kind
 
 _ORIGIN = "zerojax.json"
 _ORIGIN_DRAFT = ".zerojax.json"
+_log = logging.getLogger("zerojax")
 
 
 def export(
@@ -71,16 +73,23 @@ def export_checkpoint(
         whole = tuple((0, size) for size in reader.manifest.arrays[item][name].shape)
         return reader.read({item: {name: {whole: True}}})[item][name][whole]
 
-    is_custom = saved_kind(reader.manifest) == Task.kind
-    with contextlib.nullcontext(None) if is_custom else assets_of(reader, run) as assets, _naming_in_disk_errors(out):
+    model = None if saved_kind(reader.manifest) == Task.kind else _model_for_transformers(reader)
+    with assets_of(reader, run) if model else contextlib.nullcontext(None) as assets, _naming_in_disk_errors(out):
         out.mkdir(parents=True, exist_ok=True)
         (out / _ORIGIN_DRAFT).write_text(json.dumps({"run": _identity(run), "step": reader.manifest.step}) + "\n")
         (out / _ORIGIN_DRAFT).replace(out / _ORIGIN)
-        if assets:
-            write_model(ModelConfig.model_validate(reader.manifest.config["model"]), records, read, assets, out, dtype)
+        if model and assets:
+            write_model(model, records, read, assets, out, dtype)
         else:
             write_tensors(reader.manifest, read, out, dtype)
     return reader.manifest.step
+
+
+def _model_for_transformers(reader: CheckpointReader) -> ModelConfig | None:
+    model = ModelConfig.model_validate(reader.manifest.config["model"])
+    if unknown := unknown_to_transformers(model):
+        _log.warning("transformers has no place for %s, so the export holds the weights by their own paths", unknown)
+    return None if unknown else model
 
 
 def check_target(run: Path, out: Path, overwrite: bool = False) -> None:

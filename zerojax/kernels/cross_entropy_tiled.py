@@ -11,11 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from zerojax.sharding.axes import DATA, REPLICA, ROW_AXES
+from zerojax.sharding.axes import REPLICA, Dim, axes_of, partition_spec
 from zerojax.sharding.hints import per_shard
 
 _LOGITS_AT_ONCE = 2**26
-_ROWS, _HEAD = PartitionSpec(ROW_AXES), PartitionSpec(None, DATA)
+
+
+def _group() -> tuple[str, ...]:
+    """The axes over which the vocabulary is sharded."""
+    return tuple(axis for axis in axes_of(Dim.ROWS, jax.sharding.get_abstract_mesh()) if axis != REPLICA)
 
 
 @jax.custom_vjp
@@ -32,7 +36,8 @@ def _forward(head: jax.Array, hidden: jax.Array, targets: jax.Array, weights: ja
 
         return _over_tiles(add, (jnp.full(len(hidden), -jnp.inf), jnp.zeros(len(hidden))), shard, hidden, targets)
 
-    mapped = per_shard(on_each_device, in_specs=(_HEAD, _ROWS, _ROWS), out_specs=_ROWS)
+    rows = partition_spec(Dim.ROWS)
+    mapped = per_shard(on_each_device, in_specs=(PartitionSpec(None, _group()), rows, rows), out_specs=rows)
     log_sums, chosen = mapped(head, hidden, targets)
     return jnp.sum(weights * (log_sums - chosen)), (head, hidden, targets, weights, log_sums)
 
@@ -43,7 +48,7 @@ def _backward(kept: Any, d_total: jax.Array) -> tuple[jax.Array | None, ...]:
     ) -> tuple[jax.Array, jax.Array]:
         def add(grads: Any, start: jax.Array, tile: jax.Array, logits: jax.Array, is_target: jax.Array) -> Any:
             d_logits = (factors[:, None] * (jnp.exp(logits - log_sums[:, None]) - is_target)).astype(hidden.dtype)
-            d_tile = jax.lax.psum_scatter(jnp.dot(d_logits.T, hidden), DATA, tiled=True).T
+            d_tile = jax.lax.psum_scatter(jnp.dot(d_logits.T, hidden), _group(), tiled=True).T
             d_tile += jax.lax.dynamic_slice_in_dim(grads[0], start, d_tile.shape[1], 1)
             d_hidden = grads[1] + jnp.dot(d_logits, tile, preferred_element_type=jnp.float32)
             return jax.lax.dynamic_update_slice_in_dim(grads[0], d_tile, start, 1), d_hidden
@@ -52,19 +57,20 @@ def _backward(kept: Any, d_total: jax.Array) -> tuple[jax.Array | None, ...]:
         return jax.lax.psum(d_shard, REPLICA), d_hidden.astype(hidden.dtype)
 
     head, hidden, targets, weights, log_sums = kept
-    mapped = per_shard(on_each_device, in_specs=(_HEAD, *[_ROWS] * 4), out_specs=(_HEAD, _ROWS))
+    rows, shards = partition_spec(Dim.ROWS), PartitionSpec(None, _group())
+    mapped = per_shard(on_each_device, in_specs=(shards, *[rows] * 4), out_specs=(shards, rows))
     return *mapped(head, hidden, targets, d_total * weights, log_sums), None, None
 
 
 def _over_tiles(add: Callable[..., Any], first: Any, shard: jax.Array, hidden: jax.Array, targets: jax.Array) -> Any:
     """Folds `add(sums, start in the shard, tile [ids, width], logits, is_target)` over the tiles."""
-    shards, each = jax.lax.axis_size(DATA), shard.shape[1]
+    shards, each = jax.lax.axis_size(_group()), shard.shape[1]
     count = -(-each // max(1, _LOGITS_AT_ONCE // max(hidden.shape) // shards))
     size = min(each, -(-each // (8 * count)) * 8)
 
     def one(index: jax.Array, sums: Any) -> Any:
         start = jnp.minimum(index * size, each - size)  # the last overlaps the one before
-        tile = jax.lax.all_gather(jax.lax.dynamic_slice_in_dim(shard, start, size, 1).T, DATA, tiled=True)
+        tile = jax.lax.all_gather(jax.lax.dynamic_slice_in_dim(shard, start, size, 1).T, _group(), tiled=True)
         places = start + jnp.arange(size)
         ids = jnp.where(places >= index * size, jnp.arange(shards)[:, None] * each + places, -1).ravel()
         logits = jnp.where(ids >= 0, jnp.dot(hidden, tile.T, preferred_element_type=jnp.float32), -jnp.inf)

@@ -1,14 +1,18 @@
 """The built-in decoder, and Hugging Face's models in it."""
 
 from zerojax.kernels.cross_entropy import cross_entropy
+from zerojax.models.experts import MixtureOfExperts
 from zerojax.models.llama import Llama, language_model_loss
 from zerojax.models.pretrained import load_pretrained, resolve
+from zerojax.models.routing import Routing
 from zerojax.models.sampling import generate
 from zerojax.models.saving import save_pretrained
 from zerojax.models.tiles import in_tiles
 
 __all__ = [
     "Llama",
+    "MixtureOfExperts",
+    "Routing",
     "cross_entropy",
     "generate",
     "in_tiles",

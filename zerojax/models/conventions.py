@@ -7,7 +7,7 @@ from zerojax import hub
 from zerojax.config import load_config
 from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError
-from zerojax.families import FAMILIES, Family
+from zerojax.families import EXPERT_TRAINING, FAMILIES, Family
 from zerojax.models.rotary import yarn_attention_factor
 
 _KEYS = {
@@ -24,6 +24,9 @@ _KEYS = {
     "mlp_bias": "mlp_bias",
     "sliding_window": "sliding_window",
     "rope_theta": "rope_theta",
+    "experts": "num_local_experts",
+    "active_experts": "num_experts_per_tok",
+    "renormalize": "norm_topk_prob",
 }
 _REQUIRED = list(_KEYS)[:5]
 _STRETCH = {"factor": "factor", "original_length": "original_max_position_embeddings"}
@@ -71,6 +74,7 @@ def from_hugging_face(given: Mapping[str, Any], origin: object) -> dict[str, Any
         raise ConfigError(f"{origin}: model_type '{model_type}' is not implemented; use one of {known}")
     family = FAMILIES[_ARCHITECTURES[model_type]]
     names = _setting_names(family)
+    given |= {usual: given[alias] for alias, usual in family.setting_aliases.items() if alias in given}
     settings = {"rms_norm_eps": 1e-6, **family.transformers_defaults, **given, **_rope_settings(given)}
     if missing := [names[key] for key in _REQUIRED if names[key] not in settings]:
         raise ConfigError(f"{origin} lacks {', '.join(missing)}; fetch it again")
@@ -88,7 +92,7 @@ def from_hugging_face(given: Mapping[str, Any], origin: object) -> dict[str, Any
         read = load_config({"model": model}).model.spelled_out()
     except ConfigError as error:
         raise ConfigError(f"{origin}: {str(error).removeprefix('config: ')}") from None
-    return read.model_dump(exclude={"dropout", "remat", "pretrained", "lora"})
+    return read.model_dump(exclude={"dropout", "remat", "pretrained", "lora", *EXPERT_TRAINING})
 
 
 def _setting_names(family: Family) -> dict[str, str]:

@@ -29,6 +29,11 @@ def check_dtype(dtype: str) -> None:
         raise ConfigError(f"an export's dtype should be one of {', '.join(DTYPES)}; got {dtype!r}")
 
 
+def unknown_to_transformers(config: ModelConfig) -> str:
+    """The keys that are set and for which the model's class in transformers has no place. Usually there are none."""
+    return " and ".join(f"model.{key}" for key in ("shared_experts", "routing_bias") if getattr(config, key))
+
+
 def hugging_face_settings(config: ModelConfig, length: int | None) -> dict[str, Any]:
     """The `config.json` for a model that was trained on rows of `length`, which only a pretrained one may omit."""
     if not config.pretrained:
@@ -84,7 +89,7 @@ def tensors(
         weight = np.concatenate(shares, -1) if len(shares) > 1 else shares[0]
         if dtype == "float16" and np.abs(weight).max() > np.finfo(np.float16).max:
             raise ConfigError(f"{path} has values beyond float16's range; export as bfloat16 or float32")
-        for name, part in zip(location.names, weight if location.is_stacked else [weight], strict=True):
+        for name, part in zip(location.names, weight.reshape(-1, *weight.shape[len(location.stack) :]), strict=True):
             yield name, np.array(part.T if location.is_transposed else part, jnp.dtype(dtype), order="C")
 
 

@@ -1,6 +1,7 @@
 """The decoder of all the built-in families, with its layers stacked in one set of arrays and scanned."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,10 @@ from zerojax.engine import Loss, Pipeline, Unit
 from zerojax.errors import ConfigError
 from zerojax.kernels.cross_entropy import cross_entropy
 from zerojax.kernels.lookup import look_up
-from zerojax.models.layers import INITIALIZER, MLP, Attention, KeysAndValues, Projection, make_norm
+from zerojax.models.experts import MixtureOfExperts
+from zerojax.models.layers import INITIALIZER, MLP, Attention, Projection, make_norm
 from zerojax.models.tiles import in_tiles
+from zerojax.pipeline.scan import scan_layers
 from zerojax.sharding.axes import Dim
 from zerojax.sharding.hints import map_shards
 
@@ -22,19 +25,60 @@ class Block(nnx.Module):
         self.attention_norm = make_norm(config.width, config)
         self.attention = Attention(config, rngs)
         self.mlp_norm = make_norm(config.width, config)
-        self.mlp = MLP(config, rngs)
+        self.config = config = config.spelled_out()
+        self.mlp = _experts(config, rngs) if config.experts else MLP(config, rngs)
         self.dropout = nnx.Dropout(config.dropout)
         self.has_output_norms = config.family.has_output_norms
         if self.has_output_norms:
             self.attention_output_norm = make_norm(config.width, config)
             self.mlp_output_norm = make_norm(config.width, config)
 
-    def __call__(self, x: jax.Array, unit: Unit) -> tuple[jax.Array, KeysAndValues]:
+    def __call__(self, x: jax.Array, unit: Unit) -> tuple[Any, ...]:
+        """The output, what later chunks need of this one, and with experts, their `BlockSums`."""
         keys = jax.random.split(unit.key)
-        mixed, kept = self.attention(self.attention_norm(x), unit)
+        has_experts = isinstance(self.mlp, MixtureOfExperts)
+        past, earlier = unit.past if has_experts and unit.past is not None else (unit.past, None)
+        mixed, kept = self.attention(self.attention_norm(x), dataclasses.replace(unit, past=past))
         x = x + self.dropout(self.attention_output_norm(mixed) if self.has_output_norms else mixed, rngs=keys[0])
-        update = in_tiles(lambda norm, mlp, x: mlp(norm(x)), (self.mlp_norm, self.mlp), x)
-        return x + self.dropout(self.mlp_output_norm(update) if self.has_output_norms else update, rngs=keys[1]), kept
+        if not isinstance(self.mlp, MixtureOfExperts):
+            update = in_tiles(lambda norm, mlp, x: mlp(norm(x)), (self.mlp_norm, self.mlp), x)
+            update = self.mlp_output_norm(update) if self.has_output_norms else update
+            return x + self.dropout(update, rngs=keys[1]), kept
+        update, routing = self.mlp(self.mlp_norm(x), unit.batch.get("mask"))
+        sums = routing.block_sums(
+            unit.layer,
+            self.config.layers,
+            balance_loss=self.config.balance_loss,
+            z_loss=self.config.z_loss,
+            earlier=earlier,
+            row_tokens=None if earlier is None else _token_weights(unit.whole).sum(1, dtype=jnp.float32),
+        )
+        return x + self.dropout(update, rngs=keys[1]), (kept, routing.kept), sums
+
+    def kept(self, x: jax.Array) -> Any:
+        """Zeros shaped like what the block keeps of a chunk."""
+        kept = self.attention.kept(x)
+        return (kept, self.mlp.kept(x)) if isinstance(self.mlp, MixtureOfExperts) else kept
+
+
+def _experts(config: ModelConfig, rngs: nnx.Rngs) -> MixtureOfExperts:
+    assert config.mlp_width
+    return MixtureOfExperts(
+        config.width,
+        config.mlp_width,
+        experts=config.experts or 0,
+        active=config.active_experts or 0,
+        shared=config.shared_experts,
+        renormalize=config.renormalize,
+        routing_bias=config.routing_bias,
+        lora=config.lora,
+        kernel=config.expert_kernel,
+        rngs=rngs,
+    )
+
+
+def _token_weights(batch: Any) -> jax.Array:
+    return batch["mask"] if "mask" in batch else jnp.ones(batch["tokens"].shape)
 
 
 class Llama(nnx.Module):
@@ -65,7 +109,8 @@ class Llama(nnx.Module):
             )
         model = nnx.clone(self)
         model.eval()
-        return dataclasses.replace(language_model_loss, after=_logits)(model, {"tokens": tokens}, jax.random.key(0))
+        parts = dataclasses.replace(language_model_loss, after=_logits)
+        return scan_layers(parts, model, {"tokens": tokens}, jax.random.key(0), remat=self.config.remat)[0]
 
     def first_input(self, embedded: jax.Array, unit: Unit) -> jax.Array:
         """The first layer's input, given the embeddings of the unit's tokens."""
@@ -116,8 +161,7 @@ def _logits(model: Llama, x: jax.Array, unit: Unit) -> jax.Array:
 
 
 def _loss(model: Llama, x: jax.Array, unit: Unit) -> Loss:
-    targets = unit.batch["targets"]
-    weights = unit.batch["mask"] if "mask" in unit.batch else jnp.ones(targets.shape)
+    targets, weights = unit.batch["targets"], _token_weights(unit.batch)
     return Loss(
         total=cross_entropy(model.norm(x), model.head(), targets, weights), count=weights.sum(dtype=jnp.float32)
     )
@@ -128,7 +172,7 @@ language_model_loss = Pipeline(
     before=_embed,
     block=Block.__call__,
     after=_loss,
-    keeps=lambda layer, x: layer.attention.kept(x),
+    keeps=Block.kept,
     remat=lambda model: model.config.remat,
 )
 """Cross-entropy of a batch's `targets` given its `tokens`.

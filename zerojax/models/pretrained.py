@@ -23,6 +23,7 @@ from zerojax.models.tensor_names import EMBEDDING, HEAD, Location, locate
 from zerojax.models.vocabulary import GrownTensor, warn_of_frozen_rows
 from zerojax.models.weight_files import StoredTensor, list_tensors
 from zerojax.params.construction import in_builder, sharded_model
+from zerojax.sharding.experts import ROUTING_BIAS
 from zerojax.sharding.transfer import Region, Streamed, slices
 
 _log = logging.getLogger("zerojax")
@@ -126,10 +127,10 @@ def _with_weights(
     """Swaps the random weights, which the compiler then never computes, for those in the files."""
     config = model.config
     variables = {"/".join(map(str, keys)): leaf for keys, leaf in nnx.to_flat_state(nnx.state(model, nnx.Param))}
-    locations = {path: locate(path, config) for path in variables if not lora.is_adapter(path)}
+    locations = {path: locate(path, config) for path in variables if not _is_new(path)}
     wanted: dict[str, tuple[int, ...]] = {}
     for path, location in locations.items():
-        *first, last = variables[path].shape[location.is_stacked :]
+        *first, last = variables[path].shape[len(location.stack) :]
         shape = (*first, last * len(location.paths))[:: -1 if location.is_transposed else 1]
         wanted |= dict.fromkeys(location.names, (old_vocab_size, config.width) if path in (EMBEDDING, HEAD) else shape)
     _check(wanted, tensors, config)
@@ -140,6 +141,10 @@ def _with_weights(
         shape = tuple(variables[path].shape)
         variables[path].set_raw_value(Streamed(shape, dtype, functools.partial(_read, path, location, sources)))
     return model
+
+
+def _is_new(path: str) -> bool:
+    return lora.is_adapter(path) or path.endswith(f"/{ROUTING_BIAS}")
 
 
 def _check(wanted: Mapping[str, tuple[int, ...]], tensors: Mapping[str, StoredTensor], config: ModelConfig) -> None:
@@ -164,11 +169,12 @@ def _read(path: str, location: Location, sources: Sequence[StoredTensor | GrownT
     shape = [stop - start for start, stop in region]
     if 0 in shape:  # a shard that is all padding
         return np.zeros(shape, np.float32)
-    *first, (start, stop) = region[location.is_stacked :]
+    *first, (start, stop) = region[len(location.stack) :]
     offset = location.paths.index(path) * sources[0].shape[-1] // len(location.paths)
     index = slices((*first, (offset + start, offset + stop)))
 
     def one(source: StoredTensor | GrownTensor) -> np.ndarray:
         return source.read(index[::-1]).T if location.is_transposed else source.read(index)
 
-    return np.stack([one(source) for source in sources[slice(*region[0])]]) if location.is_stacked else one(sources[0])
+    numbers = np.arange(len(sources)).reshape(location.stack)[slices(region[: len(location.stack)])]
+    return np.stack([one(sources[n]) for n in numbers.flat]).reshape(shape) if location.stack else one(sources[0])

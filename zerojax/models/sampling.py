@@ -101,6 +101,10 @@ def _complete(graph: Any, state: Any, prompts: jax.Array, lengths: jax.Array, sa
     block, stack = nnx.split(model.layers)
     segments = (jnp.arange(given + room) >= given - lengths[:, None]).astype(jnp.int32)  # 0 for the padding
 
+    def as_past(cache: Any) -> Any:
+        """A block with experts also takes what it kept for its balance loss, which is not needed here."""
+        return (cache, None) if cache is not None and model.config.spelled_out().experts else cache
+
     def run(tokens: jax.Array, start: Any, cache: Any) -> tuple[jax.Array, Any]:
         """The last position's logits, and each layer's keys and values."""
         own = {"segments": jax.lax.dynamic_slice_in_dim(segments, start, tokens.shape[1], 1)}
@@ -108,7 +112,8 @@ def _complete(graph: Any, state: Any, prompts: jax.Array, lengths: jax.Array, sa
 
         def layer(x: jax.Array, inputs: tuple[Any, Any, jax.Array]) -> tuple[jax.Array, Any]:
             weights, past, index = inputs
-            return nnx.merge(block, weights)(x, dataclasses.replace(unit, past=past, layer=index))
+            x, kept, *sums = nnx.merge(block, weights)(x, dataclasses.replace(unit, past=as_past(past), layer=index))
+            return x, kept[0] if sums else kept
 
         x = model.first_input(model.embed.embedding[...][tokens], unit)
         x, kept = jax.lax.scan(layer, x, (stack, cache, jnp.arange(model.config.layers)))

@@ -54,6 +54,8 @@ def save_pretrained(
     model, read, trained = _open(engine_or_model, ema)
     prefix, llama = _find_llama(model, trained, part)
     config, out, hosts = llama.config, Path(directory).expanduser(), Hosts.of()
+    if unknown := exporting.unknown_to_transformers(config):
+        raise ConfigError(f"transformers has no place for {unknown}; save this model with engine.save")
     paths = list(by_path(nnx.state(nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0))), nnx.Param)))
     if left_out := [path for path in trained if path.removeprefix(prefix) not in paths]:
         warnings.warn(f"transformers has no place for {format_list(left_out)}, so they are not saved", stacklevel=2)

@@ -1,10 +1,12 @@
 """Where each parameter of a built-in model lies among the tensors of a Hugging Face checkpoint."""
 
+import itertools
 import re
 from typing import NamedTuple
 
 from zerojax.config.schema import ModelConfig
 from zerojax.families import Family
+from zerojax.sharding.experts import ROUTED
 
 EMBEDDING, HEAD = "embed/embedding", "lm_head/kernel"
 
@@ -15,6 +17,8 @@ _MODULES = {
     "attention": "self_attn",
     "attention_norm": "input_layernorm",
     "mlp_norm": "post_attention_layernorm",
+    "router": "gate",
+    ROUTED: "experts.{}",
     "query_norm": "q_norm",
     "key_norm": "k_norm",
     **{name: f"{name[0]}_proj" for name in ("query", "key", "value", "out")},
@@ -25,8 +29,8 @@ _FUSED = ("query", "key", "value")
 
 
 class Location(NamedTuple):
-    names: list[str]  # one tensor for each layer of a stack, and otherwise one
-    is_stacked: bool
+    names: list[str]  # one tensor for each index of `stack`, in row-major order
+    stack: tuple[int, ...]  # the parameter's first dims, of layers and of experts, which the tensors lack
     is_transposed: bool  # Flax stores a kernel as (in, out), and PyTorch's Linear as (out, in)
     paths: list[str]  # the parameters that lie side by side along the tensors' last dim, in equal shares
 
@@ -36,9 +40,10 @@ def locate(path: str, config: ModelConfig) -> Location:
     name = ".".join({**_MODULES, **family.module_names}.get(part, part) for part in parts)
     is_conv1d = family.has_conv1d and is_stacked
     is_fused = is_conv1d and parts[-2] in _FUSED
+    stack = (config.layers,) * is_stacked + (config.spelled_out().experts or 0,) * (ROUTED in parts)
     return Location(
-        names=[name.format(layer) for layer in range(config.layers)] if is_stacked else [name],
-        is_stacked=is_stacked,
+        names=[name.format(*index) for index in itertools.product(*map(range, stack))],
+        stack=stack,
         is_transposed=parts[-1] == "kernel" and not is_conv1d,
         paths=["/".join([*parts[:-2], own, parts[-1]]) for own in _FUSED] if is_fused else [path],
     )

@@ -31,7 +31,7 @@ def layer_reader(stacked: ParamSpecs, masters: Arrays, dtype: np.dtype) -> Layer
     placements = {
         path: param.placements.master
         for path, param in stacked.items()
-        if not param.placements.working and not param.placements.master.axes[0]
+        if not param.placements.working and not param.placements.master.axes[0] and not param.stays_float32
     }
     if not any(placement.host or masters[path].dtype != dtype for path, placement in placements.items()):
         return None

@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from zerojax.loops import loop, run_if
 from zerojax.offload.reading import read_rows
 from zerojax.optim.optimizer import Optimizer, OptimizerState
-from zerojax.params.spec import ParamSpec
+from zerojax.params.spec import ParamSpec, as_tuples
 from zerojax.sharding.placement import Placement
 from zerojax.sharding.zero import ZeroPlacements
 from zerojax.trees import Arrays
@@ -97,7 +98,7 @@ def _piece_of(param: ParamSpec, start: Any, size: int) -> tuple[ParamSpec, jax.A
     update, placement = param.update, param.placements.update
     placement = placement.rows(size) if param.shape else placement
     scales, since = (read_rows(jnp.asarray(values), None, start, size) for values in (update.scales, update.since))
-    ones = (1.0,) * size if update.is_per_layer else 1.0
+    ones = as_tuples(np.ones(placement.shape[: np.ndim(update.lr_scale)]))
     update = dataclasses.replace(update, shape=placement.shape, lr_scale=ones, since=since)  # type: ignore[arg-type]
     placements = ZeroPlacements.all_like(placement)
     return dataclasses.replace(param, shape=placement.shape, update=update, placements=placements), scales

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from zerojax.config.schema import OptimizerConfig
@@ -80,6 +81,6 @@ def _optax_transformation(group: str, config: OptimizerConfig) -> optax.Gradient
 def _trust_ratio(
     weight: jax.Array, direction: jax.Array, spec: UpdateSpec, bounds: tuple[float, float] | None
 ) -> jax.Array:
-    within_layer = tuple(range(1 if spec.is_per_layer else 0, weight.ndim))
+    within_layer = tuple(range(np.ndim(spec.lr_scale), weight.ndim))
     size, step = (jnp.sqrt(jnp.sum(x * x, within_layer, jnp.float32, keepdims=True)) for x in (weight, direction))
     return jnp.where((size > 0) & (step > 0), jnp.clip(size / step, *bounds or (0, None)), 1.0)

@@ -6,12 +6,15 @@ import math
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from zerojax.config.schema import OptimizerConfig, Rule
 from zerojax.errors import ConfigError, format_list, nearest
-from zerojax.params.spec import CUSTOM, EMPTY, FROZEN, Matrix, ParamInfo, UpdateSpec
+from zerojax.params.spec import BALANCE, CUSTOM, EMPTY, FROZEN, Matrix, ParamInfo, UpdateSpec, as_tuples
+from zerojax.sharding.axes import Dim
+from zerojax.sharding.experts import ROUTED, ROUTING_BIAS
 
 _NOT_A_MATRIX = re.compile(
     r"embed|lm_head"
@@ -98,6 +101,8 @@ def update_spec(parameter: ParamInfo, config: OptimizerConfig, *, custom: bool =
     lr_scale = _lr_scale(parameter, rules)
     if not np.any(lr_scale):
         return UpdateSpec(shape, FROZEN, lr_scale=0.0)
+    if parameter.stays_float32 and parameter.paths[0].endswith(ROUTING_BIAS):
+        return UpdateSpec(shape, BALANCE, config.routing_bias_rate, lr_scale)
     if custom:
         return UpdateSpec(shape, CUSTOM, 1.0, lr_scale)
 
@@ -113,7 +118,7 @@ def update_spec(parameter: ParamInfo, config: OptimizerConfig, *, custom: bool =
     return UpdateSpec(shape, group, config.lr, lr_scale, weight_decay)
 
 
-def _lr_scale(parameter: ParamInfo, rules: list[Rule]) -> float | tuple[float, ...]:
+def _lr_scale(parameter: ParamInfo, rules: list[Rule]) -> float | tuple[Any, ...]:
     product = np.ones(())
     for rule in rules:
         if isinstance(rule.lr_scale, tuple) and parameter.shape[:1] != (len(rule.lr_scale),):
@@ -121,21 +126,43 @@ def _lr_scale(parameter: ParamInfo, rules: list[Rule]) -> float | tuple[float, .
                 f"the rule '{rule.match}' has {len(rule.lr_scale)} values of lr_scale, but {parameter.paths[0]} has "
                 f"shape {parameter.shape}; give one value for each layer along the first dim, or narrow the pattern"
             )
-        product = product * (_on_some_layers(rule, parameter) if rule.layers else np.asarray(rule.lr_scale))
-    return tuple(map(float, product)) if product.ndim else float(product)
+        # Transposed, arrays broadcast by their first dims.
+        is_picked = _picked_layers(rule, parameter).T & _picked_experts(rule, parameter).T
+        product = product * np.where(is_picked, rule.lr_scale, 1.0)
+    return as_tuples(product.T)
 
 
-def _on_some_layers(rule: Rule, parameter: ParamInfo) -> np.ndarray:
-    assert rule.layers
-    scales = np.ones(parameter.shape[:1] or 0)
-    chosen = scales[slice(*(int(bound) if bound else None for bound in rule.layers.split(":")))]
-    if not chosen.size:
+def _picked_layers(rule: Rule, parameter: ParamInfo) -> np.ndarray:
+    if not rule.layers:
+        return np.array(True)
+    is_picked = np.zeros(parameter.shape[:1] or 0, bool)
+    is_picked[slice(*(int(bound) if bound else None for bound in rule.layers.split(":")))] = True
+    if not is_picked.any():
         raise ConfigError(
             f"the rule '{rule.match}' has layers '{rule.layers}', which picks none of the first dim of "
             f"{parameter.paths[0]} {parameter.shape}; change the slice, or narrow the pattern"
         )
-    chosen[...] = rule.lr_scale
-    return scales
+    return is_picked
+
+
+def _picked_experts(rule: Rule, parameter: ParamInfo) -> np.ndarray:
+    """For each index of the parameter's dims up to that of its experts, whether the rule applies there."""
+    named = (rule.experts or ()) + (rule.except_experts or ())
+    if not named:
+        return np.array(True)
+    if Dim.EXPERTS not in parameter.dims:
+        raise ConfigError(
+            f"the rule '{rule.match}' picks experts, but {parameter.paths[0]} has none; narrow the pattern, as in "
+            f"'*{ROUTED}/*', and freeze the other parameters with another rule"
+        )
+    shape = parameter.shape[: parameter.dims.index(Dim.EXPERTS) + 1]
+    if outside := [number for number in named if not 0 <= number < shape[-1]]:
+        raise ConfigError(
+            f"the rule '{rule.match}' names expert {outside[0]}, but {parameter.paths[0]} has {shape[-1]} experts; "
+            f"number them from 0 to {shape[-1] - 1}"
+        )
+    numbers = np.broadcast_to(np.arange(shape[-1]), shape)
+    return np.isin(numbers, rule.experts or numbers) & ~np.isin(numbers, rule.except_experts or ())
 
 
 def _matrix(parameter: ParamInfo, rules: list[Rule], *, per_layer: bool, is_required: bool) -> Matrix | None:

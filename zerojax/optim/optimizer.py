@@ -11,7 +11,7 @@ import optax
 from zerojax.config.schema import OptimizerConfig
 from zerojax.optim.elementwise import Commit, scale_elementwise
 from zerojax.optim.muon import scale_by_muon
-from zerojax.params.spec import ParamSpecs
+from zerojax.params.spec import BALANCE, ParamSpecs
 from zerojax.trees import Arrays, PyTree, leaf_paths
 
 
@@ -50,6 +50,12 @@ def _keep_new(new: jax.Array, old: jax.Array) -> jax.Array:
     return new
 
 
+def _routing_bias_updates(params: ParamSpecs, grads: Arrays) -> Arrays:
+    """A routing bias's gradient is a positive multiple of each expert's load above the average, over the batch."""
+    biases = {path: param.update for path, param in params.items() if param.update.group == BALANCE}
+    return {path: -update.lr * update.scales * jnp.sign(grads[path]) for path, update in biases.items()}
+
+
 def from_config(
     config: OptimizerConfig, schedule: optax.Schedule, group_axes: tuple[str, ...], params: ParamSpecs
 ) -> Optimizer:
@@ -62,7 +68,7 @@ def from_config(
     def direction(group: str) -> optax.GradientTransformation:
         if group == "muon":
             return scale_by_muon(config.muon, params, group_axes)
-        return scale_elementwise(group, config, params)
+        return optax.identity() if group == BALANCE else scale_elementwise(group, config, params)
 
     # A group without members does not exist, so it has no state and does no work.
     groups = optax.partition({group: direction(group) for group in sorted(set(labels.values()))}, labels)
@@ -76,6 +82,7 @@ def from_config(
         directions, moments = groups.update(grads, state.groups, weights, applied=state.applied, commit=commit)
         factor = schedule(state.applied)
         updates = {path: -factor * (p.update.lr * p.update.scales * directions[path]) for path, p in params.items()}
+        updates |= _routing_bias_updates(params, grads)
         return updates, OptimizerState(commit(optax.safe_increment(state.applied), state.applied), moments)
 
     def rate(state: OptimizerState) -> jax.Array:
@@ -107,6 +114,7 @@ def from_optax(
         updates, inner = transformation.update(as_tree(grads), state.groups, as_tree(weights), **extra)
         paths = jax.tree.leaves(as_tree({path: path for path in grads}))  # type: ignore[misc]
         scaled = {path: params[path].update.scales * u for path, u in zip(paths, jax.tree.leaves(updates), strict=True)}
+        scaled |= _routing_bias_updates(params, grads)
         return scaled, jax.tree.map(commit, OptimizerState(optax.safe_increment(state.applied), inner), state)
 
     def rate(state: OptimizerState) -> jax.Array:

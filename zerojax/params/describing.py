@@ -10,6 +10,7 @@ from flax import nnx
 from zerojax.params import equinox
 from zerojax.params.spec import Matrix, MatrixForm, ParamInfo, Split, split_dims
 from zerojax.sharding.axes import Dim
+from zerojax.sharding.experts import ROUTED, expert_dims, is_routing
 from zerojax.trees import leaf_paths
 
 
@@ -20,7 +21,7 @@ def describe(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Par
         for path in equinox.linear_paths(model) & shapes.keys():
             last = len(shapes[path]) - 1
             parameters[path] = dataclasses.replace(parameters[path], form=Matrix((last,), (last - 1,)))
-        return parameters
+        return _with_experts(parameters)
     uses: dict[int, list[tuple[tuple[str, ...], Any, nnx.Variable]]] = {}
     for use in _walk(model, (), ()):
         uses.setdefault(id(use[2]), []).append(use)
@@ -42,7 +43,21 @@ def describe(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Par
         parameters[name] = ParamInfo((name, *aliases), shapes[name], dims, form)
         if split:
             parameters[name] = dataclasses.replace(parameters[name], units=split.units, split_by="layer")
-    return parameters
+    return _with_experts(parameters)
+
+
+def _with_experts(parameters: dict[str, ParamInfo]) -> dict[str, ParamInfo]:
+    """The parameters of a `MixtureOfExperts` are known by their paths, so that Linen and plain pytrees can hold one."""
+    layers = tuple({path.partition(f"{ROUTED}/")[0] for path in parameters if f"/{ROUTED}/" in f"/{path}"})
+
+    def described(path: str, info: ParamInfo) -> ParamInfo:
+        ndim = len(info.shape)
+        if not path.startswith(layers) or (dims := expert_dims(path, ndim)) is None:
+            return info
+        form: MatrixForm = "no matrix" if is_routing(path) else Matrix((ndim - 2,), (ndim - 1,))
+        return dataclasses.replace(info, dims=dims, form=form, split_by="experts")
+
+    return {path: described(path, info) for path, info in parameters.items()}
 
 
 def _walk(node: Any, keys: tuple[str, ...], ancestors: tuple[Any, ...]) -> Iterator[tuple[tuple[str, ...], Any, Any]]:

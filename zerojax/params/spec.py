@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from zerojax.sharding.axes import MESH_AXES, TENSOR, Dim, Dims
+from zerojax.sharding.experts import is_routing
 from zerojax.sharding.zero import ZeroPlacements
 
 FROZEN = "frozen"
 EMPTY = "empty"  # a parameter with no elements
 CUSTOM = "custom"  # updated by the user's own Optax transformation
+BALANCE = "balance"  # a routing bias, which is moved by the sign of its experts' excess load
 
 
 class Matrix(NamedTuple):
@@ -58,7 +60,14 @@ class ParamInfo:
     form: MatrixForm  # how the layer that owns it multiplies by it
     units: tuple[int, str] | None = dataclasses.field(default=None, kw_only=True)  # as in `Split`
     # What decided whether and how the tensor axis splits it. With None, its `dims` are only a guess.
-    split_by: Literal["layer", "annotation", "rule", "trace"] | None = dataclasses.field(default=None, kw_only=True)
+    split_by: Literal["layer", "experts", "annotation", "rule", "trace"] | None = dataclasses.field(
+        default=None, kw_only=True
+    )
+
+    @property
+    def stays_float32(self) -> bool:
+        """Whether the loss gets it in float32, whatever the compute dtype. That is so for a router's parameters."""
+        return self.split_by == "experts" and is_routing(self.paths[0])
 
 
 def is_split_by_hand(parameters: Mapping[str, ParamInfo]) -> bool:
@@ -68,15 +77,19 @@ def is_split_by_hand(parameters: Mapping[str, ParamInfo]) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class UpdateSpec:
-    """How the optimizer updates one parameter. A tuple has one value for each layer along the first dim."""
+    """How the optimizer updates one parameter.
+
+    A tuple has one value for each index of the first dim, which is usually a layer. Those values may be tuples in turn,
+    for the experts along the next dim.
+    """
 
     shape: tuple[int, ...]
     group: str
     lr: float = 0.0  # the group's peak rate; 1 in the custom group, which has its own
-    lr_scale: float | tuple[float, ...] = 1.0
+    lr_scale: float | tuple[Any, ...] = 1.0
     weight_decay: float = 0.0
     matrix: Matrix | None = None
-    since: int | tuple[int, ...] = 0  # how many updates the run had applied when the moments started from zero
+    since: int | tuple[Any, ...] = 0  # how many updates the run had applied when the moments started from zero
 
     @property
     def trainable(self) -> bool:
@@ -95,7 +108,7 @@ class UpdateSpec:
     @property
     def trained_layers(self) -> slice:
         """The shortest slice of the first dim that holds every layer that is trained."""
-        trained = np.flatnonzero(self.scales)
+        trained = np.nonzero(np.atleast_1d(self.scales))[0]
         return slice(int(trained[0]), int(trained[-1]) + 1) if self.is_per_layer else slice(0, None)
 
     def count(self, applied: jax.Array) -> jax.Array:
@@ -110,7 +123,7 @@ class UpdateSpec:
         return trained if self.scales.all() else jnp.where(self.scales != 0, trained, frozen)
 
     def _by_layer(self, values: Any) -> Any:
-        return values.reshape(-1, *[1] * (len(self.shape) - 1)) if values.ndim else values
+        return values.reshape(*values.shape, *[1] * (len(self.shape) - values.ndim)) if values.ndim else values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,11 +142,16 @@ class ParamSpec(ParamInfo):
     def cast(self, master: jax.Array, dtype: np.dtype) -> jax.Array:
         """The `master` weights in `dtype`. They are cast on their shards, so what is gathered is the narrow copy."""
         placement = self.placements.master
-        return placement.constrain(placement.fetch(master).astype(dtype))
+        return placement.constrain(placement.fetch(master).astype(jnp.float32 if self.stays_float32 else dtype))
 
 
 ParamSpecs = Mapping[str, ParamSpec]
 """By path."""
+
+
+def as_tuples(values: np.ndarray) -> Any:
+    """An array in the form that `UpdateSpec` holds."""
+    return tuple(map(as_tuples, values)) if values.ndim else values.item()
 
 
 def trained(params: ParamSpecs) -> dict[str, ParamSpec]:

@@ -13,11 +13,12 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 REPLICA = "replica"
 PIPELINE = "pipeline"
 DATA = "data"
-# A mesh has the next two only if they are longer than 1.
+# A mesh has the next three only if they are longer than 1.
+EXPERT = "expert"  # the inner part of what the config calls the data axis
 CONTEXT = "context"
 TENSOR = "tensor"
 
-ZERO_AXES = (DATA, CONTEXT)
+ZERO_AXES = (DATA, EXPERT, CONTEXT)
 """The ZeRO group: devices that need the same weights for different tokens."""
 
 
@@ -31,24 +32,24 @@ class Dim(enum.Enum):
     HEADS = enum.auto()
     HIDDEN = enum.auto()  # the inner width of an MLP
     VOCABULARY = enum.auto()
+    EXPERTS = enum.auto()
 
 
 Dims = tuple[Dim | None, ...]
 """The meaning of each dim of an array, or None where the layout does not depend on it."""
 
 MESH_AXES: Mapping[Dim | None, tuple[str, ...]] = {
-    Dim.ROWS: (REPLICA, DATA),
+    Dim.ROWS: (REPLICA, DATA, EXPERT),
     Dim.LENGTH: (CONTEXT,),
     Dim.TOKENS: (CONTEXT, TENSOR),
     Dim.LAYERS: (PIPELINE,),
     Dim.HEADS: (TENSOR,),
     Dim.HIDDEN: (TENSOR,),
     Dim.VOCABULARY: (TENSOR,),
+    Dim.EXPERTS: (EXPERT,),
     None: (),
 }
 """ZeRO is not in this table: it shards one of a parameter's dims that has no axis here."""
-
-ROW_AXES = MESH_AXES[Dim.ROWS]
 
 
 def axis_size(mesh: Mesh | AbstractMesh, *axes: str) -> int:

@@ -11,8 +11,10 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import PartitionSpec
 
-from zerojax.sharding.axes import ROW_AXES, ZERO_AXES, Dim, Dims, axes_of, axis_size, partition_spec
+from zerojax.sharding.axes import DATA, REPLICA, ZERO_AXES, Dim, Dims, axes_of, axis_size, partition_spec
+from zerojax.sharding.experts import expert_dims
 from zerojax.sharding.mesh import row_shards
+from zerojax.trees import leaf_paths
 
 T = TypeVar("T")
 
@@ -21,14 +23,16 @@ def gather(weights: T) -> T:
     """All-gathers `weights` over the ZeRO group at this point of the computation.
 
     Call it on one layer's weights inside a scan or a `jax.checkpoint`. Only that layer is then whole
-    at any time, and XLA moves weights rather than activations.
+    at any time, and XLA moves weights rather than activations. Routed experts stay on their own devices.
 
     >>> layer = jax.checkpoint(lambda weights, x: x @ gather(weights)["kernel"])
 
     Args:
         weights: a pytree of arrays, or an NNX module.
     """
-    return constrain(weights)
+    leaves, structure = jax.tree.flatten(weights)
+    dims = (expert_dims(path, leaf.ndim) or () for path, leaf in zip(leaf_paths(weights), leaves, strict=True))
+    return jax.tree.unflatten(structure, [constrain(leaf, *own) for leaf, own in zip(leaves, dims, strict=True)])
 
 
 def shard_rows(activations: T) -> T:
@@ -46,7 +50,7 @@ def constrain_rows(array: jax.Array, dim: int) -> jax.Array:
     """Shards `dim` as rows. XLA may split the other dims over the context and tensor axes."""
     if shard_count(Dim.TOKENS) == 1:
         return constrain(array, *[None] * dim, Dim.ROWS)
-    spec = [ROW_AXES if index == dim else PartitionSpec.UNCONSTRAINED for index in range(array.ndim)]
+    spec = [partition_spec(Dim.ROWS)[0] if index == dim else PartitionSpec.UNCONSTRAINED for index in range(array.ndim)]
     return jax.lax.with_sharding_constraint(array, PartitionSpec(*spec))
 
 
@@ -109,4 +113,4 @@ def zero_group_size() -> int:
 
 def _is_in_step() -> bool:
     mesh = jax.sharding.get_abstract_mesh()
-    return mesh.size > 1 and set(ROW_AXES) <= set(mesh.auto_axes)
+    return mesh.size > 1 and {REPLICA, DATA} <= set(mesh.auto_axes)

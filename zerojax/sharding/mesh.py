@@ -1,6 +1,7 @@
-"""The device mesh: `replica` copies of a `pipeline` of stages, each split along `data`, `context` and `tensor`.
+"""The device mesh: `replica` copies of a `pipeline` of stages, each split along the other axes.
 
-The axes are in the order of how much they communicate, and neighbouring devices lie along the last.
+Those are `data`, `expert`, `context` and `tensor`. The axes are in the order of how much they communicate, and
+neighbouring devices lie along the last.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from zerojax.config.schema import MeshConfig
 from zerojax.errors import ConfigError, divisors
-from zerojax.sharding.axes import CONTEXT, DATA, PIPELINE, REPLICA, ROW_AXES, TENSOR
+from zerojax.sharding.axes import CONTEXT, DATA, EXPERT, MESH_AXES, PIPELINE, REPLICA, TENSOR, Dim, axis_size
 
 
 def make_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None, stages: int = 1) -> Mesh:
@@ -53,7 +54,13 @@ def abstract_mesh(config: MeshConfig, count: int, stages: int) -> AbstractMesh:
                 f"{math.prod(sizes.values())} devices (on a CPU, set JAX_NUM_CPU_DEVICES)"
             )
         left //= size
-    return AbstractMesh((replicas, stages, left, *inner.values()), (REPLICA, PIPELINE, DATA, *inner))
+    if left % config.expert:
+        raise ConfigError(
+            f"mesh.expert {config.expert} does not divide the data axis, which has {left} of the {count} devices; "
+            f"try one of {divisors(left)} (on a CPU, JAX_NUM_CPU_DEVICES sets the number of devices)"
+        )
+    inner = {DATA: left // config.expert} | ({EXPERT: config.expert} if config.expert > 1 else {}) | inner
+    return AbstractMesh((replicas, stages, *inner.values()), (REPLICA, PIPELINE, *inner))
 
 
 def _product(sizes: dict[str, int]) -> str:
@@ -62,7 +69,7 @@ def _product(sizes: dict[str, int]) -> str:
 
 def row_shards(mesh: Mesh | AbstractMesh) -> int:
     """Into how many parts a batch's rows are spread. All the stages of a pipeline see the same rows."""
-    return math.prod(mesh.shape[axis] for axis in ROW_AXES)
+    return axis_size(mesh, *MESH_AXES[Dim.ROWS])
 
 
 def _count_slices(devices: list[jax.Device]) -> int:

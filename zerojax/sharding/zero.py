@@ -90,7 +90,7 @@ def place(
     of every slice.
     """
     axes = [tuple(axis for axis in MESH_AXES[dim] if axis_size(mesh, axis) > 1) for dim in dims]
-    extra = tuple(axis for axis in spread_over if axis_size(mesh, axis) > 1)
+    extra = tuple(axis for axis in spread_over if axis_size(mesh, axis) > 1 and axis not in sum(axes, ()))
     free = [index for index, dim in enumerate(dims) if not axes[index] and dim != Dim.LAYERS]
     shards = math.prod(mesh.shape[axis] for axis in extra)
 

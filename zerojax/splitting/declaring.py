@@ -8,6 +8,7 @@ from zerojax.config.schema import OptimizerConfig, Rule
 from zerojax.errors import ConfigError, divisors
 from zerojax.optim.groups import matching_rules
 from zerojax.params.spec import ParamInfo, is_split_by_hand, split_dims
+from zerojax.sharding.axes import Dim
 
 
 def with_first_splits(
@@ -23,6 +24,8 @@ def with_first_splits(
     def first(path: str, info: ParamInfo) -> ParamInfo:
         free = range(path in stacked, len(info.shape))
         if rule := next((x for x in reversed(matching_rules(info, config)) if x.tensor is not None), None):
+            if Dim.EXPERTS in info.dims:
+                raise ConfigError(f"the rule '{rule.match}' has tensor, but {path} splits itself; narrow the pattern")
             dims = split_dims(len(info.shape), _dim_of(rule, info, free, parts))
             return dataclasses.replace(info, dims=dims, split_by="rule")
         if not guesses or info.split_by or len(free) < 2 or math.prod(info.shape) < smallest:

@@ -90,6 +90,11 @@ class Op:
         return any(frame.file_name.endswith(("normalization.py", "_batch_norm.py")) for frame in self._frames)
 
     @property
+    def is_in_a_dispatch(self) -> bool:
+        """Whether it is a part of sorting tokens by expert and putting them back."""
+        return any(Path(frame.file_name).match("zerojax/kernels/dispatch.py") for frame in self._frames)
+
+    @property
     def _frames(self) -> list[Any]:
         traceback = self.eqn and (self.call or self.eqn).source_info.traceback
         return traceback.frames if traceback else []

@@ -53,13 +53,14 @@ def _search(ops: list[Op], digits: dict[Value, _Digits]) -> Op | None:
             if found := _search(inside[0], digits):
                 return found
             results = [digits.get(value) for value in inside[1]]
-        elif is_used_as_a_value and not op.is_in_a_norm:
+        elif is_used_as_a_value and not (op.is_in_a_norm or op.is_in_a_dispatch):
             return op
         elif followed:
             try:
                 results = [_follow(op, out, digits) for out in op.outputs]
             except _ComparedError:
-                return op
+                if not op.is_in_a_dispatch:
+                    return op
         digits |= {out: result for out, result in zip(op.outputs, results, strict=True) if result is not None}
     return None
 

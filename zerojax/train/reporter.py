@@ -106,8 +106,16 @@ class Reporter:
     def _scalars(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         """Nested metrics by path, as Python's numbers."""
         flat = by_path(dict(metrics))
+        if np.ndim(flat.get("expert_load", 0)):
+            flat |= _busiest_experts(np.atleast_2d(flat.pop("expert_load")))
         if arrays := {name for name, value in flat.items() if np.ndim(value)} - self._left_out:
             self._left_out |= arrays
             _log.warning("the logs hold only scalars, and leave out the metric %s", format_list(sorted(arrays)))
         scalars = jax.device_get({name: value for name, value in flat.items() if not np.ndim(value)})
         return {name: np.asarray(value).item() for name, value in scalars.items()}
+
+
+def _busiest_experts(load: np.ndarray) -> dict[str, float]:
+    """For the tokens that each expert got, [layers, experts]: the busiest one's multiple of an even share."""
+    by_layer = load.max(-1) / np.maximum(load.mean(-1), np.finfo(np.float32).tiny)
+    return {"expert_load/max": by_layer.max()} | {f"expert_load/{layer}": x for layer, x in enumerate(by_layer)}

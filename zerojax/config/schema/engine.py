@@ -32,6 +32,9 @@ class MeshConfig(Section):
     context: Count = 1
     """This many devices share the length of each row ([context parallelism](long-rows.md)). They also shard the
     training state among them, as part of a ZeRO group."""
+    expert: Count = 1
+    """This many devices share out each layer's [experts](experts.md). They are a part of the data axis, which this must
+    divide, so each still has rows of its own."""
 
 
 class ZeroConfig(Section):

@@ -7,14 +7,16 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 from zerojax.config.schema.fields import (
     BelowOne,
     Count,
+    CountOrZero,
     NameOrFolder,
+    NonNegative,
     Positive,
     Section,
     Texts,
     as_list,
     not_empty,
 )
-from zerojax.families import FAMILIES, OPTIONS, Family
+from zerojax.families import EXPERT_TRAINING, FAMILIES, OPTIONS, Family
 
 
 def _is_changed(section: Section, key: str) -> bool:
@@ -57,6 +59,7 @@ class RopeScalingConfig(Section):
 
 
 Projection = Literal["query", "key", "value", "out", "gate", "up", "down"]
+ExpertKernel = Literal["auto", "mosaic", "ragged_dot", "loop"]
 LayerTypes = Annotated[tuple[Literal["sliding", "full"], ...], BeforeValidator(as_list), AfterValidator(not_empty)]
 
 
@@ -70,7 +73,8 @@ class LoraConfig(Section):
     targets: Annotated[tuple[Projection, ...], BeforeValidator(as_list), AfterValidator(not_empty)] = get_args(
         Projection
     )
-    """These projections of the attention and the MLP get a LoRA adapter in every layer. `gpt2` has no `gate`."""
+    """These projections of the attention and the MLP get a LoRA adapter in every layer, and in every expert. `gpt2`
+    has no `gate`."""
     also_train: Texts = ()
     """Parameters whose paths match one of these [patterns](optimizer.md#rules) are trained along with the LoRA
     adapters. All others are frozen."""
@@ -103,8 +107,29 @@ class ModelConfig(Section):
     """Each attention head has this many features, which must be an even number for rotary positions. If it is null,
     it is `model.width / model.heads`."""
     mlp_width: Count | None = None
-    """The hidden layer of each MLP has this many features. If it is null, it is three times `model.width`, or four
-    times for `gpt2`."""
+    """The hidden layer of each MLP, or of each expert, has this many features. If it is null, it is three times
+    `model.width`, or four times for `gpt2`."""
+    experts: Count | None = None
+    """Each layer has this many routed [experts](experts.md) in place of its MLP. Only `mixtral` and `qwen3_moe` allow
+    this and the next seven keys. If it is null, they have 8."""
+    active_experts: Count | None = None
+    """The router sends each token to this many experts. If it is null, it is 2."""
+    shared_experts: CountOrZero = 0
+    """Every token also goes through this many shared experts. Transformers cannot load a model that has any."""
+    renormalize: bool = True
+    """If true, the probabilities of the experts that a token is sent to are scaled to add up to 1. Only `qwen3_moe`
+    allows false."""
+    balance_loss: NonNegative = 0.01
+    """Each layer's [balance loss](experts.md#balance), which is 1 when a row's tokens are spread evenly over the
+    experts, is added to the loss with this weight."""
+    z_loss: NonNegative = 0.0
+    """Each router's z-loss, the squared log-sum-exp of its logits, is added to the loss with this weight."""
+    routing_bias: bool = False
+    """If true, a bias for each expert, moved by `optimizer.routing_bias_rate` at each step, steers tokens towards the
+    experts that get few. Transformers cannot load a model that has it."""
+    expert_kernel: ExpertKernel = "auto"
+    """This selects the [kernel](experts.md#kernels) for the experts' grouped products. `auto` chooses one that suits
+    the devices."""
     vocab_size: Count = 256
     """The vocabulary has this many tokens. Unless it is set, the trainer uses the size of the tokenizer's
     vocabulary. A pretrained model's vocabulary [grows](models.md#adding-tokens) to this size, and never shrinks."""
@@ -145,8 +170,8 @@ class ModelConfig(Section):
     only the layer's input. Pipeline stages and sequence chunks always use `full`."""
     pretrained: NameOrFolder | None = None
     """Training starts from this [Hugging Face model](fine-tuning.md#models), given as a name on the hub or a local
-    folder. It determines every `model` key except `dropout`, `remat`, `lora`, a larger `vocab_size` and `yarn` scaling.
-    If it is null, the weights start from random values."""
+    folder. It determines every `model` key except `dropout`, `remat`, `lora`, a larger `vocab_size`, `yarn` scaling,
+    and the experts' losses, routing bias and kernel. If it is null, the weights start from random values."""
     lora: LoraConfig | None = None
     """Setting any key of this section trains [low-rank adapters (LoRA)](fine-tuning.md#training-part-of-a-model) and
     freezes the rest of the model. A single number is taken as the rank."""
@@ -172,11 +197,15 @@ class ModelConfig(Section):
             values["layer_types"] = tuple(pattern[layer % len(pattern)] for layer in range(self.layers))
         return self.model_copy(update=values)
 
+    def _may_be_decided(self, option: str) -> bool:
+        """Whether a pretrained model, whose architecture has not been read yet, may turn out to have `option`."""
+        return bool(self.pretrained) and "architecture" not in self.model_fields_set and option in EXPERT_TRAINING
+
     @model_validator(mode="after")
     def _architecture_has_the_options(self) -> Self:
         """Refuses options that the architecture lacks in transformers, so that every model can be exported."""
         for option in OPTIONS:
-            if _is_changed(self, option) and option not in self.family.options:
+            if _is_changed(self, option) and option not in self.family.options and not self._may_be_decided(option):
                 having = [name for name, family in FAMILIES.items() if option in family.options]
                 raise ValueError(f"{option} needs model.architecture {' or '.join(having)}")
         for key, implied in {"kv_heads": self.heads, "head_width": self.width / self.heads}.items():
@@ -189,6 +218,16 @@ class ModelConfig(Section):
             and "gate" in self.lora.targets
         ):
             raise ValueError(f"{self.architecture} has no gate; remove it from model.lora.targets")
+        return self
+
+    @model_validator(mode="after")
+    def _experts_fit(self) -> Self:
+        config = self.spelled_out()
+        if (config.active_experts or 0) > (config.experts or 0):
+            raise ValueError(
+                f"{config.active_experts} active_experts are more than {config.experts} experts; "
+                "lower model.active_experts or raise model.experts"
+            )
         return self
 
     @model_validator(mode="after")

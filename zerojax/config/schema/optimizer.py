@@ -63,6 +63,8 @@ class Rule(Section):
     exceptions: Texts = Field((), alias="except")
     lr_scale: Scale = 1.0
     layers: Slice | None = None
+    experts: Dims | None = None
+    except_experts: Dims | None = None
     use: OptimizerName | None = None
     weight_decay: NonNegative | None = None
     matrix: MatrixConfig | None = None
@@ -70,11 +72,12 @@ class Rule(Section):
 
     @model_validator(mode="after")
     def _does_something(self) -> Self:
-        if self.model_fields_set <= {"match", "exceptions", "layers"}:
+        if self.model_fields_set <= {"match", "exceptions", "layers", "experts", "except_experts"}:
             raise ValueError("changes nothing; add lr_scale, use, weight_decay, matrix or tensor")
         others = (self.use, self.matrix, self.weight_decay, self.tensor)
-        if self.layers and (isinstance(self.lr_scale, tuple) or any(value is not None for value in others)):
-            raise ValueError("has layers, which goes only with one number as lr_scale; put the rest in another rule")
+        part = next((key for key in ("layers", "experts", "except_experts") if getattr(self, key)), None)
+        if part and (isinstance(self.lr_scale, tuple) or any(value is not None for value in others)):
+            raise ValueError(f"has {part}, which goes only with one number as lr_scale; put the rest in another rule")
         return self
 
 
@@ -115,6 +118,9 @@ class OptimizerConfig(Section):
     max_skipped_steps: CountOrZero = 20
     """A step whose gradients are not finite is skipped, and this many skipped steps in a row raise
     `DivergedError`. 0 allows any number."""
+    routing_bias_rate: NonNegative = 1e-3
+    """Each update moves an expert's [routing bias](experts.md#balance) by this much: up if the expert got fewer tokens
+    than the average in that step, and down if it got more. The schedule does not apply to it."""
     muon: MuonConfig = MuonConfig()
     rules: tuple[Rule, ...] = ()
     """Each [rule](optimizer.md#rules) in this list freezes the parameters whose paths match a pattern, or changes their

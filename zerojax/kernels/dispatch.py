@@ -1,0 +1,115 @@
+"""On one device: sorts tokens by expert, runs the experts that the device holds, and adds up their results.
+
+An assignment is one token's choice of one expert. A device with a part of the experts cannot know beforehand how many
+assignments it gets, so it takes them in rounds. One round holds an even share and a margin, and it runs as many rounds
+as it needs. No token is dropped, and memory does not depend on the routing. A round communicates nothing, so devices
+may differ in their number of rounds.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from zerojax.sharding.placement import round_up
+from zerojax.trees import PyTree
+
+Experts = Callable[[PyTree, jax.Array, jax.Array, jax.Array], jax.Array]
+"""`(weights, inputs [rows, width] sorted by expert, each row's factor, each expert's number of rows) -> outputs`."""
+
+_MARGIN = 1.25
+
+
+class _Order(NamedTuple):
+    """All the assignments, sorted by expert. Those to other devices' experts come last."""
+
+    sources: jax.Array  # the assignment at each position, as token * active + choice
+    places: jax.Array  # [tokens, active]: the position of each assignment
+    bounds: jax.Array  # [experts + 1]: the position at which each expert's assignments start, and the last ones end
+
+
+class _Round(NamedTuple):
+    """The assignments of one round, sorted by expert. An index past the end of an array stands for none."""
+
+    sources: jax.Array  # [rows]: the assignment in each row
+    places: jax.Array  # [tokens, active]: the row of each assignment
+    sizes: jax.Array  # [experts]: the last also has the rows that are left over
+
+
+def run_experts(
+    experts: Experts, weights: PyTree, x: jax.Array, choices: jax.Array, factors: jax.Array, held: int, parts: int
+) -> jax.Array:
+    """For each token of `x`, the sum of the results of those of its experts that are here, times their `factors`.
+
+    Args:
+        choices: [tokens, active]. The experts that are here are numbered from 0 to `held`; others are passed over.
+        parts: how many devices share out the experts.
+    """
+    keys = jnp.where((choices >= 0) & (choices < held), choices, held).ravel()
+    sources = jnp.argsort(keys)
+    bounds = (keys < jnp.arange(held + 1)[:, None]).sum(1)
+    order = _Order(sources, jnp.argsort(sources).reshape(choices.shape), bounds)
+    most = len(x) * min(choices.shape[1], held)
+    rows = math.ceil(_MARGIN * choices.size / parts)
+    if (rows := round_up(rows, 128) if rows > 128 else rows) >= most:
+        return _one_round(experts, _round_of(order, 0, most), weights, x, factors)
+    return _in_rounds(experts, rows, order, weights, x, factors)
+
+
+def _round_of(order: _Order, number: jax.Array | int, rows: int) -> _Round:
+    start, count = number * rows, order.bounds[-1]
+    positions = start + jnp.arange(rows)
+    sources = jnp.where(positions < count, order.sources.at[positions].get(mode="clip"), order.places.size)
+    is_inside = (order.places >= start) & (order.places < jnp.minimum(start + rows, count))
+    sizes = jnp.diff(jnp.clip(order.bounds[:-1] - start, 0, rows), append=rows)
+    return _Round(sources, jnp.where(is_inside, order.places - start, rows), sizes.astype(jnp.int32))
+
+
+def _one_round(experts: Experts, order: _Round, weights: PyTree, x: jax.Array, factors: jax.Array) -> jax.Array:
+    tokens = order.sources[:, None] // factors.shape[1]
+    own_factors = _move(factors.reshape(-1, 1), order.sources[:, None], order.places.reshape(-1, 1))
+    outputs = experts(weights, _move(x, tokens, order.places), own_factors, order.sizes)
+    return _move(outputs, order.places, tokens)
+
+
+@jax.custom_vjp
+def _move(array: jax.Array, indices: jax.Array, inverse: jax.Array) -> jax.Array:
+    """Row i is the sum of the rows `indices[i]` of `array`. With `inverse`, the gradient is a gather too."""
+    taken = array.at[indices].get(mode="fill", fill_value=0)
+    return taken.sum(1, dtype=jnp.float32).astype(array.dtype)
+
+
+_move.defvjp(
+    lambda array, indices, inverse: (_move(array, indices, inverse), (inverse, indices)),
+    lambda swapped, d_result: (_move(d_result, *swapped), None, None),
+)
+
+
+def _sum_of_rounds(order: _Order, rows: int, function: Callable[[_Round], PyTree], like: PyTree) -> PyTree:
+    def add(number: jax.Array, totals: PyTree) -> PyTree:
+        return jax.tree.map(jnp.add, totals, function(_round_of(order, number, rows)))
+
+    return jax.lax.fori_loop(0, -(-order.bounds[-1] // rows), add, jax.tree.map(jnp.zeros_like, like))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _in_rounds(
+    experts: Experts, rows: int, order: _Order, weights: PyTree, x: jax.Array, factors: jax.Array
+) -> jax.Array:
+    """The number of rounds is known only as it runs, so the backward pass computes each round's hidden layer again."""
+    return _sum_of_rounds(order, rows, lambda own: _one_round(experts, own, weights, x, factors), x)
+
+
+def _backward(experts: Experts, rows: int, kept: tuple[Any, ...], d_result: jax.Array) -> tuple[Any, ...]:
+    order, *inputs = kept
+
+    def gradients(own: _Round) -> tuple[Any, ...]:
+        return jax.vjp(functools.partial(_one_round, experts, own), *inputs)[1](d_result)
+
+    return None, *_sum_of_rounds(order, rows, gradients, tuple(inputs))
+
+
+_in_rounds.defvjp(lambda experts, rows, *kept: (_in_rounds(experts, rows, *kept), kept), _backward)

@@ -1,0 +1,138 @@
+"""Grouped products: rows that are sorted by group, each multiplied by its own group's matrix.
+
+Each kernel's work follows the number of rows, and not the rows times the groups.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from zerojax.compat import with_core_count
+from zerojax.errors import ConfigError
+from zerojax.kernels.gpus import compute_capability
+from zerojax.sharding.mesh import platform_of
+
+_HOPPER_CORES = 132
+_MOSAIC_BLOCKS = {"block_m": 128, "block_n": 128, "block_k": 64, "max_concurrent_steps": 4, "grid_block_n": 4}
+
+
+class _Kernel(NamedTuple):
+    product: Callable[..., jax.Array]  # (rows [m, k], matrices [groups, k, n], sizes, transposed) -> [m, n]
+    outer: Callable[..., jax.Array]  # (rows [m, k], other rows [m, n], sizes) -> [groups, k, n]
+
+
+def choose_kernel(name: str, dtype: DTypeLike, *, is_per_device: bool) -> str:
+    """The kernel for the current mesh. XLA expands `ragged_dot` into a dense product everywhere but on TPUs."""
+    has_mosaic = is_per_device and jnp.dtype(dtype).itemsize == 2 and int(compute_capability()) == 9
+    if name == "mosaic" and not has_mosaic and is_per_device:
+        raise ConfigError(
+            "the experts' kernel mosaic needs Hopper GPUs, such as H100s, and a 16-bit compute dtype; set "
+            "model.expert_kernel, or the layer's kernel, to auto"
+        )
+    if name in ("ragged_dot", "loop"):
+        return name
+    return (
+        "mosaic" if has_mosaic else "ragged_dot" if platform_of(jax.sharding.get_abstract_mesh()) == "tpu" else "loop"
+    )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def grouped_product(kernel: str, rows: jax.Array, matrices: jax.Array, sizes: jax.Array) -> jax.Array:
+    """The first `sizes[0]` of `rows` times `matrices[0]`, and so on. The sizes must add up to the number of rows."""
+    return _unbatched(_KERNELS[kernel].product, transposed=False)(rows, matrices, sizes)
+
+
+def _backward(kernel: str, inputs: tuple[jax.Array, ...], d_result: jax.Array) -> tuple[jax.Array | None, ...]:
+    (rows, matrices, sizes), (product, outer) = inputs, _KERNELS[kernel]
+    d_rows = _unbatched(product, transposed=True)(d_result, matrices, sizes)
+    return d_rows, _unbatched(outer)(rows, d_result, sizes), None
+
+
+grouped_product.defvjp(lambda kernel, *inputs: (grouped_product(kernel, *inputs), inputs), _backward)
+
+
+def _unbatched(function: Callable[..., jax.Array], **options: Any) -> Callable[..., jax.Array]:
+    """Stages in lock-step run under `vmap`, which the kernels do not support."""
+    return jax.custom_batching.sequential_vmap(functools.partial(function, **options))
+
+
+def _ragged_product(rows: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool) -> jax.Array:
+    return jax.lax.ragged_dot(rows, matrices.mT if transposed else matrices, sizes)
+
+
+def _ragged_outer(rows: jax.Array, others: jax.Array, sizes: jax.Array) -> jax.Array:
+    return jax.lax.ragged_dot_general(
+        rows, others, sizes, jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
+    )
+
+
+def _mosaic_product(rows: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool) -> jax.Array:
+    kernel = importlib.import_module("jax.experimental.pallas.ops.gpu.ragged_dot_mgpu").ragged_dot
+    result = kernel(_blocked(rows), _blocked(matrices), group_sizes=sizes, transpose_rhs=transposed, **_MOSAIC_BLOCKS)
+    return result[: len(rows), : matrices.shape[1 if transposed else 2]]
+
+
+def _mosaic_outer(rows: jax.Array, others: jax.Array, sizes: jax.Array) -> jax.Array:
+    kernel = importlib.import_module("jax.experimental.pallas.ops.gpu.transposed_ragged_dot_mgpu").transposed_ragged_dot
+    with with_core_count(_HOPPER_CORES):
+        result = kernel(_blocked(rows), _blocked(others), group_sizes=sizes, **_MOSAIC_BLOCKS)
+    return result[:, : rows.shape[1], : others.shape[1]]
+
+
+def _blocked(array: jax.Array) -> jax.Array:
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + [(0, -size % 128) for size in array.shape[-2:]])
+
+
+def _tiles(count: int, sizes: jax.Array) -> tuple[int, tuple[jax.Array, jax.Array, jax.Array]]:
+    """Cuts each group into tiles of one size. Gives that size, and each tile's group, first row and number of rows.
+
+    The number of tiles does not depend on `sizes`, so the last few are empty. They start after the last row.
+    """
+    size = -(-count // (2 * len(sizes)))
+    each = -(-sizes // size)
+    tiles = jnp.arange((count + len(sizes) * (size - 1)) // size)
+    groups = jnp.minimum((each.cumsum() <= tiles[:, None]).sum(1), len(sizes) - 1)
+    ends = sizes.cumsum()[groups]
+    starts = jnp.minimum(ends - sizes[groups] + (tiles - (each.cumsum() - each)[groups]) * size, count)
+    return size, (groups, starts, jnp.minimum(ends - starts, size))
+
+
+def _loop_product(rows: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool) -> jax.Array:
+    size, tiles = _tiles(len(rows), sizes)
+    padded = jnp.pad(rows, [(0, size), (0, 0)])
+
+    def one(result: jax.Array, tile: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        """What a tile writes beyond its own rows, a later one overwrites."""
+        matrix, start = matrices[tile[0]], tile[1]
+        product = jax.lax.dynamic_slice_in_dim(padded, start, size) @ (matrix.T if transposed else matrix)
+        return jax.lax.dynamic_update_slice_in_dim(result, product, start, 0), None
+
+    result = jnp.zeros((len(padded), matrices.shape[1 if transposed else 2]), rows.dtype)
+    return jax.lax.scan(one, result, tiles)[0][: len(rows)]
+
+
+def _loop_outer(rows: jax.Array, others: jax.Array, sizes: jax.Array) -> jax.Array:
+    size, tiles = _tiles(len(rows), sizes)
+    padded = [jnp.pad(array, [(0, size), (0, 0)]) for array in (rows, others)]
+
+    def one(totals: jax.Array, tile: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        group, start, count = tile
+        is_own = (jnp.arange(size) < count)[:, None]
+        left, right = (jnp.where(is_own, jax.lax.dynamic_slice_in_dim(array, start, size), 0) for array in padded)
+        total = totals[group] + jnp.dot(left.T, right, preferred_element_type=jnp.float32)
+        return jax.lax.dynamic_update_index_in_dim(totals, total, group, 0), None
+
+    totals = jnp.zeros((len(sizes), rows.shape[1], others.shape[1]), jnp.float32)
+    return jax.lax.scan(one, totals, tiles)[0].astype(rows.dtype)
+
+
+_KERNELS = {
+    "mosaic": _Kernel(_mosaic_product, _mosaic_outer),
+    "ragged_dot": _Kernel(_ragged_product, _ragged_outer),
+    "loop": _Kernel(_loop_product, _loop_outer),
+}
