@@ -118,6 +118,9 @@ class PrecisionConfig(Section):
     autocast: bool = True
     """If true and the compute dtype has 16 bits, the loss's matrix products and convolutions [run in that
     dtype](layers.md#16-bit-products), even where the model has promoted their operands to float32."""
+    float8: bool = False
+    """If true, the layers' large weight products [run in float8](float8.md), in the forward and the backward pass.
+    Embeddings, heads and routers do not."""
     cast_inputs: bool = False
     """If true, the floating-point arrays of each batch are cast to the compute dtype before the loss function sees
     them."""
