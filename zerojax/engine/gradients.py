@@ -63,6 +63,7 @@ def accumulate_fn(loss: MicrobatchLoss, lockstep: bool) -> AccumulateFn:
         schedule = _evaluation_schedule(spec, len(keys)) if loss.evaluating else spec.schedule
 
         options: Any = {"grad_dtype": spec.precision.accumulate, "offload": spec.layers.offload, "lockstep": lockstep}
+        options["rewrite"] = loss.with_float8
         if isinstance(loss.loss_fn, Pipeline) and spec.stack:
             parts = BoundParts(loss.loss_fn, spec.stack, spec.dims, state.model, loss.evaluating, loss.run_part)
             lent = _needed_again(spec) if schedule.has_backward and schedule.virtual_stages > 1 else []

@@ -14,11 +14,12 @@ from zerojax.config import ConfigSource, load_config
 from zerojax.config.schema import LayersConfig, OptimizerConfig, PipelineConfig, ScheduleConfig
 from zerojax.engine.batches import resolve_batch
 from zerojax.engine.engine import Engine
-from zerojax.engine.precision import check_accumulator, compute_dtype
+from zerojax.engine.precision import check_accumulator, check_float8, compute_dtype
 from zerojax.engine.program import Program
 from zerojax.engine.spec import StepSpec, param_spec
 from zerojax.engine.summary import summarize
 from zerojax.errors import ConfigError, format_list
+from zerojax.kernels.gpus import compute_capability
 from zerojax.loss import LossFn
 from zerojax.offload.limits import check_pinned_limit, lift_pinned_limit
 from zerojax.optim import groups
@@ -102,6 +103,7 @@ def prepare(
     check_accumulator(settings.precision, batch.microbatches * settings.pipeline.sequence_chunks)
     with jax.set_mesh(mesh if isinstance(mesh, Mesh) else None):
         if isinstance(mesh, Mesh):
+            check_float8(settings.precision, mesh.devices.flat[0].device_kind, compute_capability(mesh))
             check_options(settings.compiler, mesh)
         source, pipeline, schedule = open_model(model), settings.pipeline, None
         stack = _layer_stack(pipeline, source, loss_fn, eval_fn)

@@ -1,7 +1,10 @@
 """What the engine learns by reading the loss at its first step, and what it tells the user of that."""
 
+import collections
 import itertools
 import logging
+import math
+import re
 import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,8 +14,10 @@ import jax
 from zerojax.engine.losses import rewriting_helps, why_left_as_written
 from zerojax.engine.spec import StepSpec
 from zerojax.errors import ConfigError, format_list
+from zerojax.float8.choosing import NARROWEST
 from zerojax.optim import groups
 from zerojax.sharding.axes import TENSOR, Dims, axis_size
+from zerojax.sharding.mesh import platform_of
 from zerojax.splitting.choosing import Choice
 from zerojax.tracing.cutting import StageCut
 from zerojax.tracing.findings import find_matrix, find_tables, large_constants
@@ -38,13 +43,13 @@ def needs_splits(spec: StepSpec) -> bool:
 
 
 def is_worth_inspecting(spec: StepSpec) -> bool:
-    """A `Pipeline` names its own layers, so it is read only for its splits, Muon's routing or rows that it compares."""
+    """A `Pipeline` names its own layers, so it is read only for splits, Muon's routing, float8 or compared rows."""
     has_guesses = any(param.form == "unknown" and param.update.group == "muon" for param in spec.params.values())
-    has_guesses |= needs_splits(spec)
+    has_guesses |= needs_splits(spec) or spec.precision.float8
     return spec.stack is None or has_guesses or bool(_ambiguous(spec)) or spec.batch.microbatches > 1
 
 
-def inspect(spec: StepSpec, graph: Graph, pieces: list[Piece], choice: Choice | None) -> Inspection:
+def inspect(spec: StepSpec, graph: Graph, pieces: list[Piece], choice: Choice | None, in_float8: set[str]) -> Inspection:
     """Raises if the loss lacks the layers that the config names, or cannot be cut into the pipeline's stages."""
     _warn_with_matrix_rules(spec, graph)
     if spec.batch.microbatches > 1 and (op := find_comparison(graph, spec.batch.group)):
@@ -67,6 +72,8 @@ def inspect(spec: StepSpec, graph: Graph, pieces: list[Piece], choice: Choice | 
         lines += [f"layers on the first or last stage: {format_list(others)}"] if others else []
     elif spec.stack is None:
         lines = [_describe_layers(spec, pieces)]
+    if spec.precision.float8:
+        lines.append(_describe_float8(spec, in_float8, bool(pieces or spec.stack)))
     if constants := large_constants(graph):
         size = sum(value.size * value.aval.dtype.itemsize for value in constants) / 2**20
         lines.append(
@@ -81,7 +88,12 @@ def inspect(spec: StepSpec, graph: Graph, pieces: list[Piece], choice: Choice | 
 
 
 def before_inspection(spec: StepSpec) -> tuple[str, ...]:
-    """The summary's line on layers until the loss has been read."""
+    """The summary's lines on layers and float8 until the loss has been read."""
+    float8 = f"{_float8_label(spec)}: the layers' large weight products; the first step reads the loss to find them"
+    return (*_expected_layers(spec), *[float8] * spec.precision.float8)
+
+
+def _expected_layers(spec: StepSpec) -> tuple[str, ...]:
     if spec.stack is not None:
         return ()
     if spec.layers.path is None:
@@ -94,7 +106,7 @@ def before_inspection(spec: StepSpec) -> tuple[str, ...]:
 
 def _describe_layers(spec: StepSpec, pieces: list[Piece]) -> str:
     if spec.layers.path is None:
-        return before_inspection(spec)[0]
+        return _expected_layers(spec)[0]
     if pieces:
         reason = why_left_as_written(spec, pieces)
         runs = (list(run) for _, run in itertools.groupby(pieces, key=lambda piece: piece.repeat))
@@ -111,6 +123,30 @@ def _describe_layers(spec: StepSpec, pieces: list[Piece]) -> str:
     if rewriting_helps(spec) and (spec.layers.remat != "none" or spec.layers.offload):
         warnings.warn(f"layers.remat and layers.offload have no effect on this loss: {reason}", stacklevel=1)
     return f"layers: {found}; the loss runs as it is written, since {reason}"
+
+
+def _describe_float8(spec: StepSpec, paths: set[str], has_layers: bool) -> str:
+    if not paths:
+        reason = (
+            f"no layer multiplies by a matrix of at least {NARROWEST} x {NARROWEST} that qualifies; see docs/float8.md"
+            if has_layers
+            else "it applies only to layers, and none were found; set layers.path to a pattern that matches them"
+        )
+        warnings.warn(f"precision.float8 has no effect on this loss: {reason}", stacklevel=1)
+        return f"float8: no product, since {reason}"
+    sizes = {path: math.prod(param.shape) for path, param in spec.params.items()}
+    by_pattern: dict[str, list[str]] = collections.defaultdict(list)
+    for path in sizes:
+        by_pattern[re.sub(r"\d+", "*", path, count=1)].append(path)
+    names = []
+    for pattern, own in by_pattern.items():
+        names += [pattern] if len(own) > 1 and paths.issuperset(own) else [path for path in own if path in paths]
+    share = sum(sizes[path] for path in paths) / sum(sizes.values())
+    return f"{_float8_label(spec)}: the products with {format_list(names, 24)}; {share:.1%} of the parameters"
+
+
+def _float8_label(spec: StepSpec) -> str:
+    return "float8, emulated on CPUs" if platform_of(spec.mesh) == "cpu" else "float8"
 
 
 def _span(pieces: list[Piece]) -> str:

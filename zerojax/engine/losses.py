@@ -1,13 +1,16 @@
 """The user's loss as a function of arrays for one microbatch, run layer by layer where it has layers."""
 
+import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 
 from zerojax.engine.batches import count_rows
 from zerojax.engine.spec import StepSpec
+from zerojax.float8.choosing import choose_products, weights_of_layers
+from zerojax.float8.rewriting import in_float8, run_marked
 from zerojax.loss import LossFn, LossSums, to_sums
 from zerojax.offload.reading import layer_reader
 from zerojax.params.adapters import ModelArrays
@@ -36,18 +39,36 @@ class MicrobatchLoss:
     def __init__(self, spec: StepSpec, loss_fn: LossFn, *, evaluating: bool) -> None:
         self.spec, self.loss_fn, self.evaluating = spec, loss_fn, evaluating
         self._unsplit = jax.jit(self._on_arrays(self._with_unwrapped_batch))
-        self._jitted = jax.jit(self._split) if spec.splits_by_trace else self._unsplit
+        self._jitted = jax.jit(self._split) if spec.splits_by_trace or spec.precision.float8 else self._unsplit
 
-    def run_part(self, function: Callable[[Arrays], PyTree], weights: Arrays, rows: int) -> PyTree:
-        """`function(weights)` for the loss or a part of it, sharded over the tensor and context axes."""
+    def run_part(
+        self, function: Callable[[Arrays], PyTree], weights: Arrays, rows: int, in_layers: Collection[str] = ()
+    ) -> PyTree:
+        """`function(weights)` for the loss or a part of it, sharded over the tensor and context axes.
+
+        Its products with the weights of layers, which are a `Pipeline`'s stack or `in_layers`, are marked for float8.
+        """
+        in_layers = self.spec.stack.stacked if self.spec.stack else in_layers
+        if self.spec.precision.float8 and not weights.keys().isdisjoint(in_layers):
+            function = functools.partial(run_marked, function, in_layers, self.spec.autocast_dtype)
         if not self.spec.splits_by_trace:
             return function(weights)
         dims = self.spec.decided_dims  # a block gets one layer of each stacked weight
         own = {path: dims[path][len(dims[path]) - x.ndim :] for path, x in weights.items() if path in dims}
         return run_split(function, weights, own, rows, self.spec.autocast_dtype)
 
+    def with_float8(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        """`function` with the products that `run_part` has marked in float8, ready to be differentiated."""
+        return in_float8(function) if self.spec.precision.float8 else function
+
+    def float8_weights(self, pieces: list[Piece], arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> set[str]:
+        """The paths of the weights that are multiplied in float8."""
+        in_layers = self.spec.stack.stacked if self.spec.stack else weights_of_layers(pieces)
+        products = choose_products(self._dataflow(arrays, microbatch, key), in_layers)
+        return {path for product in products for path in product.weight.sources}
+
     def choose_splits(self, arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> Choice:
-        flow = Dataflow(lambda params: self._unsplit(arrays._replace(params=params), microbatch, key), arrays.params)
+        flow = self._dataflow(arrays, microbatch, key)
         return Choice(flow, self.spec.decided_dims, axis_size(self.spec.mesh, TENSOR), count_rows(microbatch))
 
     def read(
@@ -68,7 +89,8 @@ class MicrobatchLoss:
         """The loss as the step runs it. Layers that are kept in host memory are read from the `masters`."""
         spec, loss_fn = self.spec, self.loss_fn
         if isinstance(loss_fn, Pipeline) and not loss_fn.overrides_call:
-            return autocast(self._on_arrays(self._layer_by_layer(loss_fn, masters)), spec.autocast_dtype)
+            by_layer = self._on_arrays(self._layer_by_layer(loss_fn, masters))
+            return self.with_float8(autocast(by_layer, spec.autocast_dtype))
         as_written = autocast(self._jitted, spec.autocast_dtype)
 
         def loss(arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> tuple[LossSums, Arrays]:
@@ -78,13 +100,17 @@ class MicrobatchLoss:
             runner = LayerRunner(spec.layers, spec.params, masters, spec.compute_dtype, count_rows(microbatch))
             return runner.run(graph, pieces, graph.bind(arrays, microbatch, key))
 
-        return loss if rewriting_helps(spec) else as_written
+        return self.with_float8(loss if rewriting_helps(spec) else as_written)
+
+    def _dataflow(self, arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> Dataflow:
+        return Dataflow(lambda params: self._unsplit(arrays._replace(params=params), microbatch, key), arrays.params)
 
     def _split(self, arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> tuple[LossSums, Arrays]:
         def loss(params: Arrays) -> tuple[LossSums, Arrays]:
             return self._unsplit(arrays._replace(params=params), microbatch, key)
 
-        return self.run_part(loss, arrays.params, count_rows(microbatch))
+        pieces = self.read(arrays, microbatch, key, unsplit=True)[1] if self.spec.precision.float8 else []
+        return self.run_part(loss, arrays.params, count_rows(microbatch), weights_of_layers(pieces))
 
     def _with_unwrapped_batch(self, model: Any, batch: PyTree, key: jax.Array) -> Any:
         """A `Pipeline` unwraps the batch for each of its parts."""

@@ -1,5 +1,6 @@
 """The compute dtype, and float16's loss scale, which grows so that small gradients survive and halves on overflow."""
 
+import re
 import warnings
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from zerojax.config.schema import LossScaleConfig, PrecisionConfig
+from zerojax.errors import ConfigError
 from zerojax.kernels.gpus import compute_capability, half_dtype
 from zerojax.sharding.mesh import platform_of
 from zerojax.trees import Arrays
@@ -20,6 +22,15 @@ _FLOAT16_SUM_SCALE = 256
 def compute_dtype(config: PrecisionConfig, mesh: Mesh) -> np.dtype:
     automatic = {"cpu": "float32", "gpu": half_dtype(compute_capability(mesh))}.get(platform_of(mesh), "bfloat16")
     return jnp.dtype(automatic if config.compute == "auto" else config.compute)
+
+
+def check_float8(config: PrecisionConfig, kind: str, capability: float) -> None:
+    """Raises if float8 is asked of a `kind` of device that cannot multiply in it. CPUs emulate it."""
+    if config.float8 and not (kind == "cpu" or capability >= 8.9 or re.match(r"TPU ?v?7", kind)):
+        raise ConfigError(
+            f"precision.float8 needs hardware with float8 products, and {kind} has none; use NVIDIA GPUs of compute "
+            "capability 8.9 or later, such as the L4, H100 or B200, or set precision.float8 to false"
+        )
 
 
 def check_accumulator(config: PrecisionConfig, terms: int) -> None:

@@ -85,7 +85,8 @@ class Program:
                 arguments = first_microbatch(self.spec, self._unpack(state), batch)
                 graph, pieces = self._loss.read(*arguments, unsplit=True)
                 choice = self._loss.choose_splits(*arguments) if needs_splits(self.spec) else None
-            self.inspection = inspect(self.spec, graph, pieces, choice)
+                in_float8 = self._loss.float8_weights(pieces, *arguments) if self.spec.precision.float8 else set()
+            self.inspection = inspect(self.spec, graph, pieces, choice, in_float8)
 
         if self.inspection is None and is_worth_inspecting(self.spec):
             jax.eval_shape(read, self.abstract_state, batch)

@@ -56,6 +56,7 @@ def run_stages(
     grad_dtype: DTypeLike,
     offload: bool,
     lockstep: bool,
+    rewrite: Callable[[Callable[..., Any]], Callable[..., Any]],
     lent: Collection[str] = (),
 ) -> tuple[LossSums, Arrays, Arrays]:
     """The batch's sums, the gradient of `factor` times their total if `schedule` has a backward pass, and `lent`.
@@ -64,6 +65,7 @@ def run_stages(
         bound: a `BoundParts`, or a dataclass with the same `stack`, `model_state` and methods.
         microbatches: arrays of [microbatches, rows, ...].
         lockstep: whether idle stages compute too. `zerojax.pipeline.lockstep` says when they must.
+        rewrite: is applied to each part, as a function of arrays, before it is differentiated.
         lent: stacked weights to send back from the stages that ran them. A caller that goes on with those in place of
             its own lets XLA move the layers within their array, and not within a copy of it.
     """
@@ -86,7 +88,7 @@ def run_stages(
 
     def on_a_stage(own: tuple[jax.Array, Arrays], shared: _Shared) -> PyTree:
         index, layers = own
-        work = _work(bound, schedule.chunks, shared)
+        work = Work(*map(rewrite, _work(bound, schedule.chunks, shared)))
         shift = functools.partial(_shift, schedule, lockstep)
         stage = Stage(work, schedule, index, assignment, shared.outer, layers, accumulators, shared.factor, offload)
         return stage.run(shapes, shift)

@@ -16,6 +16,7 @@ from zerojax.config import ConfigSource, load_config
 from zerojax.config.schema import MeshConfig
 from zerojax.engine import batches
 from zerojax.engine.initialize import prepare
+from zerojax.engine.precision import check_float8
 from zerojax.engine.program import Program
 from zerojax.engine.summary import describe_splits, summarize
 from zerojax.errors import ConfigError
@@ -59,6 +60,7 @@ def plan(
         batch: a global batch, or `jax.ShapeDtypeStruct`s like one.
     """
     hardware, settings = parse_target(target), load_config(config)
+    check_float8(settings.precision, hardware.kind, hardware.capability)
     missing = gpu_compiler.missing_pieces() if hardware.card else []
     mesh = _mesh(hardware, settings.mesh, settings.pipeline.stages, has_compiler=not missing)
     if missing and settings.precision.compute == "auto":  # an abstract mesh cannot say what its GPUs can do

@@ -93,7 +93,7 @@ class _Runner:
         if cut and step.name == "sharding_constraint" and step.inputs[0].sources:  # such as `zerojax.gather`
             return [_split_only(arrays[0], cut.dim)]
         if step.body and step.name in ("remat2", "scan") and _reads_weights(step):
-            return _call(step, functools.partial(_run, step.body, self._cuts, self._rows), arrays)
+            return run_call(step, functools.partial(_run, step.body, self._cuts, self._rows), arrays)
         if step.body and _calls_cudnn(step.body):
             return self._attention(step, arrays)
         return step.apply(*arrays)
@@ -183,7 +183,7 @@ class _Runner:
         return placed(step.outputs, step.apply(*placed(step.inputs, arrays)))
 
 
-def _call(step: Step, body: Callable[..., list[Any]], arrays: list[Any]) -> list[Any]:
+def run_call(step: Step, body: Callable[..., list[Any]], arrays: list[Any]) -> list[Any]:
     """A `checkpoint` or a `scan`, around another body."""
     params = step.eqn.params
     if step.name == "remat2":

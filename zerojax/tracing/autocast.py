@@ -3,6 +3,7 @@
 Each product's result is cast back to the dtype that it had, so nothing else in the model changes.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -19,6 +20,8 @@ _CALLS = frozenset(
 )
 
 T = TypeVar("T")
+Rewrite = Callable[[Any], list[Any]]
+"""From an equation to those that take its place."""
 
 
 def autocast(function: Callable[..., T], dtype: np.dtype | None) -> Callable[..., T]:
@@ -26,35 +29,50 @@ def autocast(function: Callable[..., T], dtype: np.dtype | None) -> Callable[...
 
     A custom derivative is not yet part of a jaxpr, so its products are reached only if `function` differentiates.
     """
-    if dtype is None:
-        return function
-
-    def narrowed(*arguments: Any) -> T:
-        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        results = core.jaxpr_as_fun(autocast_jaxpr(jaxpr, dtype))(*jax.tree.leaves(arguments))
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-    return narrowed
+    return function if dtype is None else with_equations(function, functools.partial(_narrow, dtype=dtype))
 
 
 def autocast_jaxpr(jaxpr: Any, dtype: np.dtype) -> Any:
+    return _rewritten(jaxpr, functools.partial(_narrow, dtype=dtype))
+
+
+def with_equations(function: Callable[..., T], rewrite: Rewrite) -> Callable[..., T]:
+    """`function` of pytrees of arrays, with `rewrite` applied to its equations, also inside calls."""
+
+    def rewritten(*arguments: Any) -> T:
+        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        results = core.jaxpr_as_fun(_rewritten(jaxpr, rewrite))(*jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return rewritten
+
+
+def asks_for_precision(product: Any) -> bool:
+    """Whether the equation of a product asks for the highest precision, or names an algorithm."""
+    precision = product.params["precision"]
+    return precision is not None and (type(precision) is not tuple or jax.lax.Precision.HIGHEST in precision)
+
+
+def _rewritten(jaxpr: Any, rewrite: Rewrite) -> Any:
     """The same jaxpr, open or closed, if it has nothing to change. JAX's caches then still know it."""
     inner = getattr(jaxpr, "jaxpr", jaxpr)
-    eqns = [new for eqn in inner.eqns for new in _rewrite(eqn, dtype)]
+    eqns = [new for eqn in inner.eqns for new in (_inside(eqn, rewrite) if eqn.primitive.name in _CALLS else rewrite(eqn))]
     if len(eqns) == len(inner.eqns) and all(new is old for new, old in zip(eqns, inner.eqns, strict=True)):
         return jaxpr
     return inner.replace(eqns=eqns) if inner is jaxpr else jaxpr.replace(jaxpr=inner.replace(eqns=eqns))
 
 
-def _rewrite(eqn: Any, dtype: np.dtype) -> list[Any]:
-    if eqn.primitive.name in _CALLS:
-        changed = {}
-        for name, value in eqn.params.items():
-            jaxprs = value if name == "branches" else (value,) if name.endswith("jaxpr") else ()
-            new = tuple(autocast_jaxpr(jaxpr, dtype) for jaxpr in jaxprs)
-            if any(after is not before for after, before in zip(new, jaxprs, strict=True)):
-                changed[name] = new if name == "branches" else new[0]
-        return [eqn.replace(params=eqn.params | changed)] if changed else [eqn]
+def _inside(call: Any, rewrite: Rewrite) -> list[Any]:
+    changed = {}
+    for name, value in call.params.items():
+        jaxprs = value if name == "branches" else (value,) if name.endswith("jaxpr") else ()
+        new = tuple(_rewritten(jaxpr, rewrite) for jaxpr in jaxprs)
+        if any(after is not before for after, before in zip(new, jaxprs, strict=True)):
+            changed[name] = new if name == "branches" else new[0]
+    return [call.replace(params=call.params | changed)] if changed else [call]
+
+
+def _narrow(eqn: Any, dtype: np.dtype) -> list[Any]:
     if not _should_narrow(eqn, dtype):
         return [eqn]
 
@@ -72,13 +90,11 @@ def _rewrite(eqn: Any, dtype: np.dtype) -> list[Any]:
 
 
 def _should_narrow(eqn: Any, dtype: np.dtype) -> bool:
-    if eqn.primitive.name not in PRODUCTS:
+    if eqn.primitive.name not in PRODUCTS or asks_for_precision(eqn):
         return False
-    dtypes, precision = {variable.aval.dtype for variable in eqn.invars[:2]}, eqn.params["precision"]
+    dtypes = {variable.aval.dtype for variable in eqn.invars[:2]}
     if jnp.dtype("float32") not in dtypes or not dtypes <= {jnp.dtype("float32"), dtype}:
         return False
-    if precision is not None and (not isinstance(precision, tuple) or jax.lax.Precision.HIGHEST in precision):
-        return False  # it asks for the highest precision, or names an algorithm
     if eqn.primitive.name == "dot_general":
         # An outer product, such as positions times rotary frequencies, and a weighted sum are not matrix products.
         (contracted, _), (batched, _) = eqn.params["dimension_numbers"]

@@ -1,0 +1,1 @@
+"""`precision.float8`: which products run in float8, and how they are scaled."""

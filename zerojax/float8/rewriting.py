@@ -1,0 +1,62 @@
+"""Puts float8 products into a function, in two passes.
+
+The first marks the chosen products in the user's own code. They are still ordinary products while the loss is split,
+cut into layers and sharded. The second pass replaces them, just before the loss is differentiated.
+"""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from zerojax.float8.choosing import OPEN_CALLS, choose_products
+from zerojax.float8.product import float8_dot
+from zerojax.splitting.dataflow import Body, Dataflow, Node
+from zerojax.splitting.running import run_call
+from zerojax.tracing.autocast import with_equations
+from zerojax.trees import Arrays, PyTree
+
+_MARK = jax.lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32
+
+T = TypeVar("T")
+
+
+def run_marked(
+    function: Callable[[Arrays], PyTree], paths: Collection[str], autocast: np.dtype | None, weights: Arrays
+) -> PyTree:
+    """`function(weights)`, with its large products with the weights at `paths` marked for `in_float8`."""
+    flow = Dataflow(function, weights, autocast)
+    for product in choose_products(flow, paths):
+        product.step.eqn = product.step.eqn.replace(params=product.step.eqn.params | {"precision": _MARK})
+    return flow.result(_run(flow.body, *(weights[path] for path in flow.params)))
+
+
+def in_float8(function: Callable[..., T]) -> Callable[..., T]:
+    """`function` of pytrees of arrays, with its marked products in float8."""
+    return with_equations(function, _replace)
+
+
+def _run(body: Body, *arrays: Any) -> list[Any]:
+    known: dict[Node, Any] = dict(zip(body.inputs, arrays, strict=True))
+    for step in body.steps:
+        inputs = [known.get(node, node.constant) for node in step.inputs]
+        with jax.named_scope(str(step.eqn.source_info.name_stack) or "loss"):
+            if step.body and step.name in OPEN_CALLS and any(node.sources for node in step.inputs):
+                results = run_call(step, functools.partial(_run, step.body), inputs)
+            else:
+                results = step.apply(*inputs)
+        known.update(zip(step.outputs, results, strict=True))
+    return [known[node] if node.constant is None else jnp.asarray(node.constant) for node in body.outputs]
+
+
+def _replace(eqn: Any) -> list[Any]:
+    operands = [variable.aval for variable in eqn.invars]
+    if eqn.params.get("precision") is not _MARK or operands[0].dtype.itemsize == 1:  # or the user's own float8
+        return [eqn]
+    dot = functools.partial(float8_dot, summed=eqn.params["dimension_numbers"][0], dtype=eqn.outvars[0].aval.dtype)
+    with eqn.ctx.manager:
+        (call,) = jax.make_jaxpr(jax.jit(dot))(*operands).eqns
+    return [call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)]
