@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from zerojax.float8.choosing import OPEN_CALLS, choose_products
 from zerojax.float8.product import float8_dot
+from zerojax.sharding.axes import DATA
 from zerojax.splitting.dataflow import Body, Dataflow, Node
 from zerojax.splitting.running import run_call
 from zerojax.tracing.autocast import with_equations
@@ -54,9 +56,28 @@ def _run(body: Body, *arrays: Any) -> list[Any]:
 
 def _replace(eqn: Any) -> list[Any]:
     operands = [variable.aval for variable in eqn.invars]
-    if eqn.params.get("precision") is not _MARK or operands[0].dtype.itemsize == 1:  # or the user's own float8
+    if eqn.params.get("precision") is _MARK and operands[0].dtype.itemsize > 1:  # not the user's own float8
+        summed, _ = eqn.params["dimension_numbers"]
+        function: Any = jax.jit(functools.partial(float8_dot, summed=summed, dtype=eqn.outvars[0].aval.dtype))
+    elif _is_a_gather(eqn):
+        function = _with_free_gradient(functools.partial(eqn.primitive.bind, **eqn.params))
+    else:
         return [eqn]
-    dot = functools.partial(float8_dot, summed=eqn.params["dimension_numbers"][0], dtype=eqn.outvars[0].aval.dtype)
     with eqn.ctx.manager:
-        (call,) = jax.make_jaxpr(jax.jit(dot))(*operands).eqns
+        (call,) = jax.make_jaxpr(function)(*operands).eqns
     return [call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)]
+
+
+def _is_a_gather(eqn: Any) -> bool:
+    """Whether it makes a matrix whole along the data axis, as a layer does with its weights."""
+    if eqn.primitive.name != "sharding_constraint" or eqn.outvars[0].aval.ndim < 2:
+        return False
+    axes = jax.tree.leaves(tuple(getattr(eqn.params["sharding"], "spec", [DATA])))
+    return DATA not in axes and PartitionSpec.UNCONSTRAINED not in axes
+
+
+def _with_free_gradient(gather: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
+    """A weight's gradient is scaled after its product. Were it whole there, XLA would all-reduce it, not scatter it."""
+    function = jax.custom_vjp(lambda weight: gather(weight))
+    function.defvjp(lambda weight: (gather(weight), None), lambda _, grad: (grad,))
+    return function

@@ -16,8 +16,15 @@ _COPIES = "convert_element_type broadcast_in_dim reshape squeeze transpose slice
 # Nor are the keys that attention gathers from other context shards.
 _CHEAP = frozenset([*_ARITHMETIC.split(), *_LOGIC.split(), *_COPIES.split(), "sharding_constraint", "all_gather"])
 
+
+def _is_costly(primitive: Any, *_: Any, **params: Any) -> bool:
+    if primitive.name == "custom_vjp_call":  # such as the gather of a frozen weight, with float8
+        return any(_is_costly(eqn.primitive, **eqn.params) for eqn in params["call_jaxpr"].eqns)
+    return primitive.name not in _CHEAP
+
+
 POLICIES = {
-    "none": lambda primitive, *_, **__: primitive.name not in _CHEAP,
+    "none": _is_costly,
     "dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
     "full": jax.checkpoint_policies.nothing_saveable,
 }
