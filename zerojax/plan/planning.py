@@ -16,6 +16,7 @@ from zerojax.config import Config, ConfigSource, load_config
 from zerojax.engine import batches
 from zerojax.engine.advice import advise
 from zerojax.engine.initialize import prepare
+from zerojax.engine.precision import check_float8
 from zerojax.engine.program import Program
 from zerojax.engine.summary import describe_splits, summarize
 from zerojax.errors import ConfigError
@@ -125,6 +126,7 @@ def prepare_for(
     hardware: Target, model: Any, loss_fn: LossFn, config: Config, optimizer: optax.GradientTransformation | None
 ) -> Program:
     """The program on devices that only the compiler knows, or without the compiler on an abstract mesh."""
+    check_float8(config.precision, hardware.kind, hardware.capability)
     card, stages = hardware.card, config.pipeline.stages
     mesh: Mesh | AbstractMesh = abstract_mesh(config.mesh, hardware.devices, stages)
     if not hardware.missing_compiler():
