@@ -31,11 +31,13 @@ def mpt(layers, width, heads):
 
 MODELS = {
     "Llama 2 7B": shape(32, 4096, 32, 32, 11008, 32000),
-    "Llama 2 13B": shape(40, 5120, 40, 40, 13824, 32000),
     "Llama 2 70B": shape(80, 8192, 64, 8, 28672, 32000),
     "Llama 3 8B": shape(32, 4096, 32, 8, 14336, 128256),
     "Llama 3 70B": shape(80, 8192, 64, 8, 28672, 128256),
-    "Llama 3 405B": shape(126, 16384, 128, 8, 53248, 128256),
+    "Mixtral 8x7B": shape(32, 4096, 32, 8, 14336, 32000, architecture="mixtral", experts=8, active_experts=2),
+    "Qwen3 30B-A3B": shape(
+        48, 2048, 32, 4, 768, 151936, architecture="qwen3_moe", head_width=128, experts=128, active_experts=8
+    ),
     "MaxText 16B": shape(32, 4096, 64, 64, 28672, 32000, head_width=128),
     "MaxText 32B": shape(32, 8192, 64, 64, 28672, 32000),
     "MPT 125M": mpt(12, 768, 12),
@@ -64,9 +66,13 @@ TITAN_500W = "pytorch/torchtitan, at 500 W with HBM2e"
 BRIDGE = "NVIDIA-NeMo/Megatron-Bridge"
 FOUNDRY = "mosaicml/llm-foundry"
 MAXTEXT = "AI-Hypercomputer/maxtext, from TFLOP/s"
-FULL, DOTS = "model.remat=full", "model.remat=dots"
+FULL, DOTS, FLOAT8 = "model.remat=full", "model.remat=dots", "precision.float8=true"
+INTERLEAVED = "zero.stage=2 pipeline.schedule=interleaved pipeline.virtual_stages"
+STAGES = f"{FLOAT8} mesh.tensor=4 pipeline.stages=8 {INTERLEAVED}=5"
+EXPERTS = f"{FLOAT8} mesh.expert=8 pipeline.stages=2 {INTERLEAVED}=24"
 RUNS = [
     Run(RECIPES, "Llama 3 8B", "v6e-16", 48, 8192, f"{FULL} layers.offload=true", 7243),
+    Run(RECIPES, "Mixtral 8x7B", "v6e-256", 3072, 4096, f"{FULL} layers.offload=true", 3645),
     Run(RECIPES, "Llama 3 70B", "v6e-256", 1024, 8192, f"{FULL} layers.offload=true", 948),
     Run(RECIPES, "Llama 2 70B", "v6e-256", 1024, 4096, FULL, 943),
     Run(MAXTEXT, "MaxText 16B", "v5e-256", 1536, 2048, FULL, 120e12 / 100.7e9),
@@ -74,6 +80,17 @@ RUNS = [
     Run(TOOLBOX, "Llama 2 7B", "h100-8", 16, 4096, "", 11361),
     Run(TITAN_500W, "Llama 3 8B", "h100-64", 96, 8192, f"{DOTS} mesh.tensor=8", 4378),
     Run(TITAN_500W, "Llama 3 70B", "h100-256", 512, 8192, f"{FULL} mesh.tensor=8", 597),
+    Run(TITAN_500W, "Llama 3 8B", "h100-8", 16, 8192, DOTS, 6667),
+    Run(TITAN_500W, "Llama 3 8B", "h100-8", 16, 8192, f"{FLOAT8} {DOTS}", 8532),
+    Run(TITAN_500W, "Llama 3 8B", "h100-64", 96, 8192, f"{FLOAT8} {DOTS} mesh.tensor=8", 5078),
+    Run(TITAN_500W, "Llama 3 70B", "h100-256", 512, 8192, f"{FLOAT8} {FULL} mesh.tensor=8", 810),
+    Run(TITAN_500W, "Llama 3 8B", "h100-8", 1, 262144, f"{FLOAT8} {FULL} mesh.context=8", 548),
+    Run(TITAN, "Llama 3 8B", "h200-32", 64, 8192, f"{FLOAT8} {DOTS}", 10938),
+    Run(BRIDGE, "Llama 3 8B", "h100-8", 128, 8192, f"{FLOAT8} batch.microbatches=16", 14451),
+    Run(BRIDGE, "Llama 3 8B", "b200-8", 128, 8192, f"{FLOAT8} zero.stage=2 batch.microbatches=8", 30624),
+    Run(BRIDGE, "Llama 3 70B", "h100-64", 256, 8192, f"{STAGES} batch.microbatches=128", 1664),
+    Run(BRIDGE, "Qwen3 30B-A3B", "h100-16", 512, 4096, f"{EXPERTS} batch.microbatches=32", 5275),
+    Run(FOUNDRY, "MPT 1B", "h100-8", 1792, 512, f"{FLOAT8} batch.microbatches=4", 70315),
     Run(FOUNDRY, "MPT 1B", "h100-8", 112, 2048, "", 45455),
     Run(FOUNDRY, "MPT 7B", "h100-8", 48, 2048, "", 10643),
     Run(FOUNDRY, "MPT 7B", "h100-8", 128, 8192, f"{FULL} batch.microbatches=2", 6935),
@@ -81,8 +98,7 @@ RUNS = [
     Run(FOUNDRY, "MPT 30B", "h100-32", 1344, 2048, f"{FULL} batch.microbatches=3", 2308),
     Run(FOUNDRY, "MPT 70B", "h100-64", 2048, 2048, f"{FULL} batch.microbatches=4", 1039),
     Run(TITAN, "Llama 3 8B", "a100-64", 64, 8192, DOTS, 2973),
-    Run(TITAN, "Llama 3 70B", "a100-64", 64, 8192, FULL, 331),
-    Run(TITAN, "Llama 2 13B", "a100-64", 128, 4096, "", 2162),
+    Run(TITAN, "Llama 3 70B", "a100-64", 64, 8192, FULL, 323),
     Run(FOUNDRY, "MPT 125M", "a100-8", 512, 2048, "batch.microbatches=2", 141737),
     Run(FOUNDRY, "MPT 7B", "a100-8", 96, 2048, "batch.microbatches=2", 4641),
     Run(FOUNDRY, "MPT 70B", "a100-64", 2048, 2048, f"{FULL} batch.microbatches=4", 410),

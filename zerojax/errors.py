@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+import jax
+
 
 class ZerojaxError(Exception):
     """Base class. Commands print these without a traceback."""
@@ -24,7 +26,7 @@ class PeerError(ZerojaxError):
     """Another process of the run has died, failed or not come in time."""
 
 
-class DeviceMemoryError(ZerojaxError, RuntimeError):
+class DeviceMemoryError(ZerojaxError, jax.errors.JaxRuntimeError):
     """A device ran out of memory. The message says which settings would free some."""
 
 

@@ -42,7 +42,7 @@ def _explain(program: Program, doing: str, rows: int | None, report: str) -> str
     asked = f"XLA asked for {format_bytes(wanted)}, and " if wanted else ""
     return "\n".join(
         [
-            f"a device ran out of memory while {doing}: {asked}the weights and the optimizer take "
+            f"a device ran out of memory (RESOURCE_EXHAUSTED) while {doing}: {asked}the weights and the optimizer take "
             f"{format_bytes(state)} on each device. To make it fit, start again with some of these:",
             *(f"  {line}" for line in advice),
             "python -m zerojax.plan --search, or zerojax.plan.search, finds settings that fit on GPUs and TPUs",

@@ -14,14 +14,12 @@ from zerojax.kernels import attention_gpu, attention_xla
 from zerojax.kernels.attention_mask import AttentionMask, Kernel
 from zerojax.kernels.attention_sharded import attend_per_shard
 from zerojax.kernels.gpus import compute_capability
+from zerojax.kernels.stand_ins import stand_ins
 from zerojax.sharding.axes import Dim
 from zerojax.sharding.hints import can_run_per_shard, shard_count
 from zerojax.sharding.mesh import platform_of
 
 Sight = AttentionMask  # an alias, for programs that import this name
-
-stand_in = jax.make_user_context(None)
-"""A `Kernel` that takes the place of all the others while `zerojax.plan` counts a loss's work."""
 
 
 def attention(
@@ -90,8 +88,8 @@ def causal_attention(
         values: of the same shape as `keys`.
         sight: the attention mask, which gives the chunk's position, the packed documents and the sliding window.
     """
-    if stand_in.value:
-        return stand_in.value(queries, keys, values, sight)
+    if stand_ins.value and stand_ins.value.attention:
+        return stand_ins.value.attention(queries, keys, values, sight)
     if shard_count(Dim.TOKENS) > 1 or _kernel_for(queries, keys):
         multiple = 128 if platform_of(jax.sharding.get_abstract_mesh()) == "tpu" else 2
         return attend_per_shard(_on_one_device, queries, keys, values, sight, piece_multiple=multiple)

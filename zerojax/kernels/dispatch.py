@@ -20,7 +20,7 @@ from zerojax.trees import PyTree
 Experts = Callable[[PyTree, jax.Array, jax.Array, jax.Array], jax.Array]
 """`(weights, inputs [rows, width] sorted by expert, each row's factor, each expert's number of rows) -> outputs`."""
 
-_MARGIN = 1.25
+MARGIN = 1.25
 
 
 class _Order(NamedTuple):
@@ -53,7 +53,7 @@ def run_experts(
     bounds = (keys < jnp.arange(held + 1)[:, None]).sum(1)
     order = _Order(sources, jnp.argsort(sources).reshape(choices.shape), bounds)
     most = len(x) * min(choices.shape[1], held)
-    rows = math.ceil(_MARGIN * choices.size / parts)
+    rows = math.ceil(MARGIN * choices.size / parts)
     if (rows := round_up(rows, 128) if rows > 128 else rows) >= most:
         return _one_round(experts, _round_of(order, 0, most), weights, x, factors)
     return _in_rounds(experts, rows, order, weights, x, factors)

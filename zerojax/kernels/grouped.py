@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from zerojax.compat import with_core_count
 from zerojax.errors import ConfigError
 from zerojax.kernels.gpus import compute_capability
+from zerojax.kernels.stand_ins import stand_ins
 from zerojax.sharding.mesh import platform_of
 
 _HOPPER_CORES = 132
@@ -28,6 +29,8 @@ class _Kernel(NamedTuple):
 
 def choose_kernel(name: str, dtype: DTypeLike, *, is_per_device: bool) -> str:
     """The kernel for the current mesh. XLA expands `ragged_dot` into a dense product everywhere but on TPUs."""
+    if stand_ins.value:
+        return stand_ins.value.grouped_product
     has_mosaic = is_per_device and jnp.dtype(dtype).itemsize == 2 and int(compute_capability()) == 9
     if name == "mosaic" and not has_mosaic and is_per_device:
         raise ConfigError(

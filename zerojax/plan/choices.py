@@ -16,7 +16,7 @@ from zerojax.plan.layouts import Layout
 from zerojax.plan.targets import Target
 from zerojax.plan.workload import Trace, Workload, on_one_device
 from zerojax.tracing.cutting import StageCut
-from zerojax.tracing.graph import without_dead_code
+from zerojax.tracing.graph import Graph, Value, without_dead_code
 from zerojax.tracing.rows import find_comparison
 
 _MOST_VIRTUAL_STAGES = 5
@@ -33,11 +33,32 @@ def why_microbatches_matter(program: Program, trace: Trace, workload: Workload) 
     for op in without_dead_code(graph.ops, [sums.total]):
         if op.name == "div" and op.inputs[1].uses_batch and op.inputs[1].size == 1:
             return f"the loss divides by a count of its microbatch at {op.line}, and not by that of a zerojax.Loss"
+    if _is_a_sum(graph, trace.rows):
+        return "the loss seems to be a sum over its rows, and not a mean"
     if workload.is_random:
         return "the loss draws random numbers, as for dropout, from a key for each microbatch"
     if workload.accumulator_itemsize < 4:
         return f"their gradients are added up in {program.spec.precision.accumulate}"
     return None
+
+
+def _is_a_sum(graph: Graph, rows: int) -> bool:
+    """Whether the engine takes the loss for a mean, though nothing in it divides by the number of `rows`."""
+    total, count, _ = graph.outputs[0]
+    factors = [_constant(x) for x in total.producer.inputs] if total.producer and total.producer.name == "mul" else []
+    # `to_sums` multiplies a mean by its count, and a `Loss` without a count has one of 1.
+    if (counted := _constant(count)) is None or counted not in (1, *factors):
+        return False
+    quotients = (op for op in without_dead_code(graph.ops, [total]) if op.name == "div" and op.inputs[0].uses_batch)
+    return not any(
+        (_constant(op.inputs[1]) or 0.5) % rows == 0 and op.inputs[0].aval.shape[:1] != (rows,) for op in quotients
+    )
+
+
+def _constant(value: Value) -> float | None:
+    while value.producer and value.producer.name in ("stop_gradient", "convert_element_type", "broadcast_in_dim"):
+        value = value.producer.inputs[0]
+    return float(value.constant) if value.constant is not None and not value.aval.shape else None
 
 
 def layouts(
@@ -86,7 +107,8 @@ def _meshes(
         # Only `zerojax.attention` divides its work among context shards.
         splits_length = workload.layers.fused and length and length % (context * tensor * chunks) == 0
         if not left_over and stages <= most_stages and (context == 1 or splits_length):
-            yield Layout(data, replicas, stages, context, tensor, chunks=chunks)
+            for expert in divisors(math.gcd(data, workload.experts)):
+                yield Layout(data, replicas, stages, context, tensor, expert, chunks=chunks)
 
 
 def _tensor_sizes(program: Program, trace: Trace, sizes: list[int]) -> list[int]:

@@ -16,8 +16,6 @@ from zerojax.loops import labelled_trips
 from zerojax.pipeline.remat import POLICIES
 from zerojax.tracing.autocast import PRODUCTS
 
-_GROUPED_SPEED = 0.75  # of a dense product's, for one whose rows are sorted into uneven groups
-
 
 class Flow(NamedTuple):
     """What a value depends on."""
@@ -33,6 +31,8 @@ class Work:
     products: float = 0  # with weights, in the forward pass
     gradients: float = 0  # of those products
     last_product: float = 0  # among them. No gradient needs a layer's last result, so remat leaves it out
+    grouped: float = 0  # the experts' products, which are not among those, in the forward pass
+    grouped_gradients: float = 0
     mixing: float = 0  # products of two activations in the forward pass, as in attention that is written out
     fused: float = 0  # in attention's kernel, in the forward pass
     other_gradients: float = 0  # of `mixing`
@@ -45,7 +45,6 @@ class Work:
     inputs: float = 0  # of layers, which is all that `full` keeps
     peak: float = 0  # what is written while one layer, or one trip of a loop, runs
     attended: float = 0  # the queries, keys, values and results of attention's kernel
-    routed: float = 0  # what is sent to experts
 
     def add(self, other: "Work", times: float = 1) -> None:
         for name, value in vars(other).items():
@@ -123,6 +122,11 @@ class Tally:
 
     def _count_product(self, eqn: Any, flows: Sequence[Flow], size: float) -> None:
         work, flops, gradients = self.work, _product_flops(eqn), flows[0].trained + flows[1].trained
+        if eqn.primitive.name == "ragged_dot_general":
+            work.grouped += flops
+            work.grouped_gradients += gradients * flops
+            work.last_product, self._last_result = 0, 0
+            return
         if flows[0].batch and flows[1].batch:
             work.mixing += flops
             work.other_gradients += gradients * flops
@@ -131,8 +135,6 @@ class Tally:
         work.gradients += gradients * flops
         work.last_product, self._last_result = flops, size
         work.kept_dots += size * (gradients > 0 and eqn.primitive.name == "dot_general")
-        if eqn.primitive.name == "ragged_dot_general" and not work.routed:
-            work.routed = size_of(eqn.invars[0].aval)
 
     def _count_call(self, eqn: Any, flows: Sequence[Flow]) -> list[Flow] | None:
         """A loop's body counts once for each trip, and a conditional as the mean of its branches."""
@@ -185,7 +187,7 @@ def _product_flops(eqn: Any) -> float:
     if eqn.primitive.name == "conv_general_dilated":
         return 2 * result.size * right.size / right.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
     if eqn.primitive.name == "ragged_dot_general":
-        return 2 * left.size * result.shape[-1] / _GROUPED_SPEED
+        return 2 * left.size * result.shape[-1]
     return 2 * result.size * math.prod(left.shape[dim] for dim in eqn.params["dimension_numbers"][0][0])
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from zerojax.config import Config
 from zerojax.engine.spec import StepSpec
-from zerojax.sharding.axes import CONTEXT, DATA, PIPELINE, REPLICA, TENSOR, axis_size
+from zerojax.sharding.axes import CONTEXT, DATA, EXPERT, PIPELINE, REPLICA, TENSOR, axis_size
 
 
 class Layout(NamedTuple):
@@ -29,7 +29,8 @@ class Layout(NamedTuple):
     def of(cls, spec: StepSpec, remat: str) -> Self:
         mesh, schedule = spec.mesh, spec.schedule
         return cls(
-            *(axis_size(mesh, axis) for axis in (DATA, REPLICA, PIPELINE, CONTEXT, TENSOR)),
+            axis_size(mesh, DATA, EXPERT),
+            *(axis_size(mesh, axis) for axis in (REPLICA, PIPELINE, CONTEXT, TENSOR, EXPERT)),
             virtual_stages=schedule.virtual_stages if schedule else 1,
             chunks=schedule.chunks if schedule else 1,
             is_gpipe=bool(schedule and schedule.name == "gpipe"),
@@ -76,6 +77,7 @@ class Layout(NamedTuple):
             "mesh.replicas": self.replicas,
             "mesh.shards": None,
             "mesh.context": self.context,
+            "mesh.expert": self.expert,
             "pipeline.schedule": "interleaved" if is_interleaved else "1f1b",
             "pipeline.virtual_stages": self.virtual_stages if is_interleaved else None,
             "layers.offload": self.offload_layers,

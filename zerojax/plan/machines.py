@@ -21,6 +21,7 @@ class Machine(NamedTuple):
     host_memory: float  # GB of it for each device, in a typical machine
     attention: float = 0.8  # the speed of attention's kernel, relative to that of a large product
     float32: float = 0.5  # the same for products in float32
+    grouped: float = 0.5  # and for the experts' products, which pad their tiles where there is no kernel for them
 
     @property
     def flops(self) -> float:
@@ -32,14 +33,14 @@ MACHINES = {
     "l4": Machine("NVIDIA L4", 0.5, 300, 16, 1.5, 32, 48),
     "a100-40gb": Machine("A100", 0.7, 1555, 300, 25, 16, 85),
     "a100": Machine("A100", 0.7, 2039, 300, 25, 16, 170),
-    "h100": Machine("H100", 0.55, 3352, 450, 50, 40, 230),
-    "h200": Machine("H200", 0.55, 4800, 450, 50, 40, 230),
+    "h100": Machine("H100", 0.55, 3352, 450, 50, 40, 230, grouped=0.75),
+    "h200": Machine("H200", 0.55, 4800, 450, 50, 40, 230, grouped=0.75),
     "b200": Machine("B200", 0.55, 7672, 900, 50, 40, 230),
     # A TPU multiplies float32 arrays in bfloat16. The arrays of a v6e are twice as wide as a head of 128.
-    "v4": Machine("TPU v4", 0.85, 1200, 45, 0, 16, 100, 0.6, 1),
-    "v5e": Machine("TPU v5e", 0.85, 819, 45, 0, 16, 48, 0.6, 1),
-    "v5p": Machine("TPU v5", 0.85, 2765, 90, 0, 16, 112, 0.6, 1),
-    "v6e": Machine("TPU v6", 0.7, 1640, 90, 0, 32, 176, 0.5, 1),
+    "v4": Machine("TPU v4", 0.85, 1200, 45, 0, 16, 100, 0.6, 1, 0.75),
+    "v5e": Machine("TPU v5e", 0.85, 819, 45, 0, 16, 48, 0.6, 1, 0.75),
+    "v5p": Machine("TPU v5", 0.85, 2765, 90, 0, 16, 112, 0.6, 1, 0.75),
+    "v6e": Machine("TPU v6", 0.7, 1640, 90, 0, 32, 176, 0.5, 1, 0.75),
 }
 
 

@@ -50,7 +50,7 @@ def step_memory(workload: Workload, layout: Layout) -> Memory:
 
     # A running layer has its results and their gradients, its weights, the next layer's, and its weights' gradients.
     layer = workload.layer_weights.plus(workload.expert_weights, 1 / layout.expert).count / layers / layout.tensor
-    gathered_inputs = 4 * rows * (layout.tensor - 1) * work.inputs / layers
+    gathered_inputs = 4 * rows * (layout.tensor * layout.expert - 1) * work.inputs / layers
     in_a_layer = 2 * rows * work.peak + gathered_inputs + narrow * layer * (3 if layout.zero == 3 else 1)
     outside = rows * max(workload.outer.peak, workload.outer.kept) + 2 * narrow * workload.largest_outer / layout.tensor
     activations = kept + inputs * (not layout.offload_layers) + max(in_a_layer, outside)

@@ -96,10 +96,15 @@ def plan(
     try:
         estimated = estimates(program, batch, hardware, tokens_per_row)
     except Exception as error:
-        if not missing or isinstance(error, ConfigError):
+        if missing and isinstance(error, ConfigError):
             raise
-        estimated = {}  # as for a loss that calls cuDNN itself
-        notes.append(f"there is no estimate, since the loss cannot be traced without the compiler: {error!r:.200}")
+        estimated = {}  # as for a loss that calls cuDNN itself, or that expects a certain mesh
+        where = "without the compiler" if missing else "for one device"
+        notes.append(f"there is no estimate, since the loss cannot be traced {where}: {error!r:.200}")
+    if missing and (needed := estimated.get("estimated_bytes_per_device", 0)) > total:
+        advised = sizes | {"temporaries": needed - sizes["weights"] - sizes["optimizer"]}
+    else:
+        needed, advised = total, sizes
     result = Plan(
         target=target,
         mesh=dict(mesh.shape),
@@ -112,7 +117,7 @@ def plan(
         host_temporary_bytes=host_temporaries,
         collectives=traffic(hlo, mesh.size) if hlo else {},
         bubble=float(spec.schedule.bubble) if spec.schedule else 0.0,
-        advice=advise(program, sizes, rows) if total > hardware.capacity else [],
+        advice=advise(program, advised, rows) if needed > hardware.capacity else [],
         hlo=hlo,
         overlap=overlap(hlo, mesh.size) if hlo and hardware.card else {},
         missing=missing,

@@ -1,5 +1,6 @@
 """Estimates how long a step takes, from its arithmetic, its traffic on each kind of link and its bubble."""
 
+from zerojax.kernels.dispatch import MARGIN
 from zerojax.plan.counting import Work
 from zerojax.plan.layouts import Layout
 from zerojax.plan.machines import MACHINES, Group, Machine, transfer_seconds
@@ -55,13 +56,17 @@ def _compute_seconds(
     """One unit's forward and backward pass through a part of the loss, on one device."""
     rows = layout.rows_on_a_device(workload.rows)
     flops = machine.flops * (machine.float32 if workload.itemsize == 4 else 1)
-    has_backward = work.gradients + work.other_gradients > 0
+    has_backward = work.gradients + work.grouped_gradients + work.other_gradients > 0
     repeats_all, repeats_mixing = has_backward and remat == "full", has_backward and remat != "none"
     weight_flops = flops * (2 if is_float8 else 1)
     needed = (work.products + work.gradients) / weight_flops + (work.mixing + work.other_gradients) / flops
     needed += (work.fused + work.fused_gradients) / (flops * machine.attention)
     again = (work.recomputed + repeats_all * (work.products - work.last_product)) / weight_flops
     again += repeats_mixing * (work.mixing + work.fused / machine.attention) / flops
+    # With the expert axis, a device multiplies a margin of spare rows, and never keeps its experts' hidden layer.
+    grouped_flops = flops * machine.grouped / (MARGIN if layout.expert > 1 else 1)
+    needed += (work.grouped + work.grouped_gradients) / grouped_flops
+    again += (repeats_mixing or (has_backward and layout.expert > 1)) * work.grouped * 2 / 3 / grouped_flops
 
     # Between products, each pass writes and reads each result once. Float8 reads it twice more, to scale and to cast.
     passes = 1 + 2 * has_backward + repeats_all
@@ -76,23 +81,25 @@ def _compute_seconds(
 def _layer_seconds(workload: Workload, layout: Layout, target: Target) -> dict[str, float]:
     """One unit's time in all the layers, with the traffic that their products wait for."""
     machine, work, remat = MACHINES[target.kind], workload.layers, layout.effective_remat
-    rows, layers, passes = layout.rows_on_a_device(workload.rows), workload.layer_count, 2 + (remat == "full")
+    rows, layers = layout.rows_on_a_device(workload.rows), workload.layer_count
     weights = workload.layer_weights.plus(workload.expert_weights, 1 / layout.expert)
     parts = _compute_seconds(workload, work, weights, layout, machine, remat, is_float8=workload.is_float8)
 
     # Attention and the MLP each gather their input and scatter their result, forward and backward, and the backward
     # pass gathers the inputs again. Their products then read and write those arrays whole, on every tensor shard.
-    calls = (2 if work.fused or work.mixing else 1) * (5.5 if remat == "full" else 5)
-    whole = calls * rows * layout.tensor * work.inputs
-    parts["tensor traffic"] = Group(target, layout.tensor).gather(whole, calls * layers)
-    parts["memory traffic"] += transfer_seconds(2 * whole * (1 - 1 / layout.tensor), machine.memory)
+    # The experts' MLP does so over the expert axis too.
+    calls = 5.5 if remat == "full" else 5
+    tensor = Group(target, layout.tensor)
+    experts = Group(target, layout.expert * layout.tensor, layout.context)
+    for group in [tensor] * bool(work.fused or work.mixing) + [experts if layout.expert > 1 else tensor]:
+        whole, name = calls * rows * group.size * work.inputs, "tensor traffic" if group is tensor else "expert traffic"
+        parts[name] = parts.get(name, 0) + group.gather(whole, calls * layers)
+        parts["memory traffic"] += transfer_seconds(2 * whole * (1 - 1 / group.size), machine.memory)
     attends = 2 + (remat != "none")
     context = Group(target, layout.context, layout.tensor)
     parts["context traffic"] = context.all_to_all(
         attends * rows * (work.attended or 4 * work.inputs), 4 * attends * layers
     )
-    experts = Group(target, layout.expert, layout.context * layout.tensor)
-    parts["expert traffic"] = experts.all_to_all(2 * passes * rows * layout.tensor * work.routed, 2 * passes * layers)
     return parts
 
 

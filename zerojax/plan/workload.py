@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, Mesh
 from zerojax.compat import as_if_local
 from zerojax.engine.losses import MicrobatchLoss
 from zerojax.engine.program import Program
-from zerojax.kernels.attention import stand_in
+from zerojax.kernels.stand_ins import StandIns, stand_ins
 from zerojax.params.adapters import ModelArrays
 from zerojax.params.spec import ParamSpec
 from zerojax.plan.counting import Flow, Tally, Work, attention_stand_in, loop_flows, size_of
@@ -48,6 +48,7 @@ class Workload:
     layer_weights: Weights  # without the experts'
     expert_weights: Weights
     outer_weights: Weights
+    experts: int  # the largest number of devices that can share out the experts of each layer
     largest_outer: int  # the elements of the largest outer weight
     muon_flops: float
     itemsize: int  # of the compute dtype
@@ -101,7 +102,7 @@ def trace_loss(program: Program, batch: PyTree, rows: int, target: Target) -> Tr
     params, state = program.model_shapes
     arrays = ModelArrays({path: shape(x, spec.compute_dtype) for path, x in params.items()}, jax.tree.map(shape, state))
     has_kernel = not target.card or (target.capability >= 8 and spec.compute_dtype.itemsize == 2)
-    with on_one_device(program) as mesh, stand_in(attention_stand_in if has_kernel else None):
+    with on_one_device(program) as mesh, stand_ins(StandIns(attention_stand_in if has_kernel else None)):
         arguments = arrays, over_rows(some_rows, jax.tree.map(shape, batch)), jax.eval_shape(jax.random.key, 0)
         loss = MicrobatchLoss(dataclasses.replace(spec, mesh=mesh), program.loss_fn, evaluating=False)  # type: ignore[arg-type]
         return Trace(loss, arguments, *loss.read(*arguments, unsplit=True), rows)
@@ -112,7 +113,7 @@ def read_workload(program: Program, trace: Trace, rows: int) -> Workload:
     spec, stack = program.spec, program.spec.stack
     layers, outer, is_random = _count(trace, program)
     in_layers = stack.stacked if stack else {x.path for p in trace.pieces for w in p.weights for x in w.sources}
-    experts = {path for path in in_layers if getattr(Dim, "EXPERTS", "none") in spec.params[path].dims}
+    experts = {path for path in in_layers if Dim.EXPERTS in spec.params[path].dims}
     others = spec.params.keys() - in_layers
     integers = [x for x in jax.tree.leaves(rows_of(trace.arguments[1])) if jnp.issubdtype(x.dtype, jnp.integer)]
     held = jax.tree.leaves((program.arrays.optimizer, program.arrays.ema))
@@ -135,11 +136,12 @@ def read_workload(program: Program, trace: Trace, rows: int) -> Workload:
         layer_weights=total(in_layers - experts),
         expert_weights=total(experts),
         outer_weights=total(others),
+        experts=math.gcd(*(x.shape[x.dims.index(Dim.EXPERTS)] for x in map(spec.params.__getitem__, experts))) or 1,
         largest_outer=max((math.prod(spec.params[path].shape) for path in others), default=0),
         muon_flops=sum(map(_muon_flops, spec.trained.values())),
         itemsize=spec.compute_dtype.itemsize,
         accumulator_itemsize=jnp.dtype(spec.precision.accumulate).itemsize,
-        is_float8=getattr(spec.precision, "float8", False),
+        is_float8=spec.precision.float8,
         is_random=is_random,
     )
 
