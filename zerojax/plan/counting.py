@@ -33,6 +33,7 @@ class Work:
     last_product: float = 0  # among them. No gradient needs a layer's last result, so remat leaves it out
     grouped: float = 0  # the experts' products, which are not among those, in the forward pass
     grouped_gradients: float = 0
+    routed: float = 0  # a copy of each token for each of its experts, which every tensor shard holds whole
     mixing: float = 0  # products of two activations in the forward pass, as in attention that is written out
     fused: float = 0  # in attention's kernel, in the forward pass
     other_gradients: float = 0  # of `mixing`
@@ -124,6 +125,7 @@ class Tally:
         work, flops, gradients = self.work, _product_flops(eqn), flows[0].trained + flows[1].trained
         if eqn.primitive.name == "ragged_dot_general":
             work.grouped += flops
+            work.routed = size  # of a layer's three products, the last gives this
             work.grouped_gradients += gradients * flops
             work.last_product, self._last_result = 0, 0
             return
@@ -158,6 +160,8 @@ class Tally:
                 work.recomputed += (work.products - work.last_product) * (name == "remat2" and work.gradients > 0)
             if work.products:
                 self.work.last_product, self._last_result = 0, inner._last_result
+            if work.routed:  # a later product's takes the place of an earlier one's
+                self.work.routed = 0
             self.work.add(work, times)
             self.work.peak, self.is_random = peak, self.is_random or inner.is_random
         return results if results and len(results) == len(eqn.outvars) else None

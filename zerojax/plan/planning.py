@@ -101,10 +101,10 @@ def plan(
         estimated = {}  # as for a loss that calls cuDNN itself, or that expects a certain mesh
         where = "without the compiler" if missing else "for one device"
         notes.append(f"there is no estimate, since the loss cannot be traced {where}: {error!r:.200}")
-    if missing and (needed := estimated.get("estimated_bytes_per_device", 0)) > total:
+    needed, advised = total, sizes
+    if missing and estimated:
+        needed = estimated["estimated_bytes_per_device"] = max(total, estimated["estimated_bytes_per_device"])
         advised = sizes | {"temporaries": needed - sizes["weights"] - sizes["optimizer"]}
-    else:
-        needed, advised = total, sizes
     result = Plan(
         target=target,
         mesh=dict(mesh.shape),

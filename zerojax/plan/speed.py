@@ -70,7 +70,7 @@ def _compute_seconds(
 
     # Between products, each pass writes and reads each result once. Float8 reads it twice more, to scale and to cast.
     passes = 1 + 2 * has_backward + repeats_all
-    activations = rows * work.written * 2 * (1 + is_float8)
+    activations = 2 * rows * (work.written * (1 + is_float8) + 2 * (layout.tensor - 1) * work.routed)
     # A device reads its weights in each pass, and adds their gradients to those of the other microbatches.
     sums = 2 * workload.accumulator_itemsize * weights.trained / (layout.zero_group if layout.zero >= 2 else 1)
     held = (passes * workload.itemsize * weights.count + sums * (layout.units > 1)) / layout.tensor
