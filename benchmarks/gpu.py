@@ -1,10 +1,11 @@
 """Runs the GPU tests and then the timed comparisons on one GPU, and prints one table for docs/performance.md.
 
-    benchmarks/gpu.sh [--seconds 570] [tests] [step] [norm] [muon]
+    benchmarks/gpu.sh [--seconds 570] [tests] [step] [norm] [muon] [experts]
 
 It goes on after a failure, and stops a part that runs out of time, so the table always comes. The exit status is 1
 if a part failed or, on an H100, if a figure missed its target: the step at 1.1x PyTorch's speed and 50% MFU, the
-norm at 90% of a copy's bandwidth, and Muon at 2x the faster of Optax and PyTorch.
+norm at 90% of a copy's bandwidth, Muon at 2x the faster of Optax and PyTorch, and the expert layer at 70% of a dense
+MLP's speed.
 """
 
 import argparse
@@ -28,11 +29,13 @@ CHECKS = {  # by a part of the tests' names
     "-auto]": "the norm, as the engine chooses it",
     "offload": "saves with offload, and float16",
     "resumes": "a deterministic run resumes to the bit",
+    "test_mosaic": "the experts' grouped products against NumPy",
 }
 TIMED = {  # the script, its arguments for a CPU, and the most seconds that it may take
     "step": ("step_gpu.py", "", 270),
     "norm": ("norm.py", "--width 64", 75),
     "muon": ("muon.py --width 2048 --target 2 --rounds 20 --layout replicated --torch", "--width 64 --devices 1", 150),
+    "experts": ("experts.py", "--width 32 --hidden 16 --experts 8 --active 2 --tokens 128", 60),
 }
 
 

@@ -96,7 +96,8 @@ def route(
     choices = jax.lax.top_k(jax.lax.stop_gradient(scores), active)[1]
     is_choice = choices[..., None] == jnp.arange(router.shape[1])
     # Taken from the logits, the factors stay finite if the bias picks experts whose probabilities have underflowed.
-    chosen = jnp.where(is_choice, (logits if renormalize else probabilities)[..., None, :], 0).sum(-1)
+    # With a sum in place of the maximum, XLA for GPUs makes a gather of this, and then aborts on it.
+    chosen = jnp.where(is_choice, (logits if renormalize else probabilities)[..., None, :], -jnp.inf).max(-1)
     is_chosen, weights = is_choice.any(-2), mask[..., None]
     routing = Routing(
         tokens=mask.sum(1),
