@@ -107,7 +107,6 @@ def _zero_seconds(workload: Workload, layout: Layout, target: Target, own_share:
     """The time that weights and gradients travel for each unit, and once in a step."""
     each_unit = once = 0.0
     layers, inner = own_share * workload.layer_count, layout.zero_group * layout.tensor
-    replicas = Group(target, layout.replicas, inner * layout.stages)
     for weights, share, apart, calls in (
         (workload.layer_weights, own_share, 1, layers),
         (workload.expert_weights, own_share, layout.expert, layers * (workload.expert_weights.count > 0)),
@@ -116,8 +115,10 @@ def _zero_seconds(workload: Workload, layout: Layout, target: Target, own_share:
         group = Group(target, layout.zero_group // apart, layout.tensor * apart)
         size = workload.itemsize * share / (layout.tensor * apart)
         gradients = group.gather(size * weights.trained, calls)
-        each_unit += gradients if layout.zero >= 2 else 2 * gradients  # reduce-scattered, or all-reduced
-        each_unit += 2 * replicas.gather(size * weights.trained / (group.size if layout.zero >= 2 else 1), calls)
+        if layout.zero >= 2 and layout.replicas == 1:
+            each_unit += gradients
+        else:  # XLA all-reduces them whole, and not shard by shard
+            each_unit += 2 * group._replace(size=group.size * layout.replicas).gather(size * weights.trained, calls)
         each_unit += 2 * group.gather(size * weights.count, calls) * (layout.zero == 3)
         once += gradients * (layout.zero in (1, 2))  # the updated weights, which are as large
     outer = workload.outer_weights.count * (workload.itemsize + workload.accumulator_itemsize)
