@@ -91,6 +91,11 @@ def driver_library(request):
 
 
 @pytest.fixture
+def no_gpu_compiler(monkeypatch):
+    monkeypatch.setattr(gpu_compiler, "_version", lambda package: "")
+
+
+@pytest.fixture
 def compilations():
     """A list that grows by the name of each function that is compiled."""
     names = []

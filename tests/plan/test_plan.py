@@ -4,13 +4,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from zerojax.plan import gpu_compiler, plan
+from zerojax.plan import plan
 from zerojax.plan.__main__ import main
-
-
-@pytest.fixture
-def no_gpu_compiler(monkeypatch):
-    monkeypatch.setattr(gpu_compiler, "_version", lambda package: "")
 
 
 def test_without_the_gpu_compiler_a_plan_is_the_states_arithmetic_and_says_so(no_gpu_compiler, capsys, compilations):

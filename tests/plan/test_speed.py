@@ -1,0 +1,78 @@
+"""The estimate of speed, against arithmetic done by hand and against published runs."""
+
+import json
+import runpy
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from tests.common import ROOT
+from tests.plan.models import LAYERS, builder, loss_fn
+from zerojax.plan import plan
+from zerojax.plan.__main__ import main
+from zerojax.plan.cards import CARDS
+from zerojax.plan.machines import MACHINES, Group
+from zerojax.plan.targets import Target, parse_target
+
+WIDTH, ROWS, LENGTH = 4096, 16, 1024
+WEIGHTS = LAYERS * 8 * WIDTH**2
+FORWARD = 2 * WEIGHTS * ROWS * LENGTH
+PUBLISHED = runpy.run_path(ROOT / "benchmarks/estimates.py")
+
+
+@pytest.fixture(autouse=True)
+def no_compilers(monkeypatch):
+    monkeypatch.setattr(Target, "missing_compiler", lambda target: ["a compiler"])
+
+
+def estimated(target, *settings, **options):
+    batch = jax.ShapeDtypeStruct((ROWS, LENGTH, WIDTH), jnp.bfloat16)
+    return plan(builder(WIDTH), loss_fn, ["optimizer.name=adamw", *settings], batch=batch, target=target, **options)
+
+
+def test_arithmetic_is_the_models_products_at_the_hardwares_efficiency():
+    result, flops = estimated("h100-8", "layers.remat=full"), 8 * 989e12 * MACHINES["h100"].efficiency
+    # The batch needs no gradient, and no gradient needs the result of a block's second product.
+    assert result.estimated_seconds["arithmetic"] == pytest.approx((3 - 1 / (2 * LAYERS)) * FORWARD / flops)
+    assert result.estimated_seconds["recomputation"] == pytest.approx(FORWARD / 2 / flops)
+    assert result.estimated_rows_per_second == pytest.approx(ROWS / sum(result.estimated_seconds.values()))
+    assert (result.estimated_tokens_per_second, "rows/s" in str(result)) == (None, True)
+
+
+def test_a_slow_link_limits_the_step():
+    result = estimated("l4-16", "zero.stage=3", tokens_per_row=LENGTH)
+    assert result.estimated_tokens_per_second == pytest.approx(LENGTH * result.estimated_rows_per_second)
+    assert "limited by ZeRO's traffic" in str(result)
+
+
+def test_the_bubble_is_that_of_the_schedule():
+    result = estimated("h100-4", "pipeline.stages=4", "batch.microbatches=8")
+    busy = sum(result.estimated_seconds[name] for name in ("arithmetic", "recomputation", "memory traffic"))
+    idle = result.estimated_seconds["the pipeline's bubble"]
+    assert idle / (idle + busy) == pytest.approx(3 / 11, rel=0.05)
+
+
+def test_a_group_that_leaves_its_host_is_as_fast_as_its_members_network_cards():
+    target, gigabyte = parse_target("h100-64"), 1e9 * 8 / 7
+    assert Group(target, 8).gather(gigabyte) == pytest.approx(1 / (0.7 * 450))
+    assert Group(target, 8, stride=8).gather(gigabyte) == pytest.approx(1 / (0.7 * 50))
+    assert Group(target, 8, stride=4).gather(gigabyte) == pytest.approx(1 / (0.7 * 2 * 50))
+
+
+def test_each_card_has_its_rates():
+    assert all(MACHINES[kind].flops for kind in CARDS)
+
+
+@pytest.mark.parametrize("target", ["t4-2", "v6e-4"])
+def test_the_command_labels_the_speed_an_estimate(target, capsys):
+    assert main(["tiny", f"--target={target}", "model.layers=1", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["estimated_tokens_per_second"] == pytest.approx(16 * 128 / sum(result["estimated_seconds"].values()))
+    assert result["limited_by"] in result["estimated_seconds"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", PUBLISHED["RUNS"][:6], ids=lambda run: f"{run.model} on {run.target}")
+def test_the_estimate_is_near_a_published_run(run):
+    assert PUBLISHED["estimate"](run)[0] == pytest.approx(run.published, rel=0.2)
