@@ -11,12 +11,12 @@ from zerojax import DeviceMemoryError
 from zerojax.engine.advice import explaining_memory
 from zerojax.train.cli import main
 
-HUGE = 2**24
+HUGE = 10_000_001
 
 
 def loss_fn(model, batch, key):
     row = jnp.sin(jnp.arange(HUGE) * batch.mean())
-    return model["w"].sum() * jnp.fft.fft2(jnp.outer(row, row)).real.max()
+    return model["w"].sum() * jnp.sort(jnp.outer(row, row))[:, 1].max()
 
 
 def task():
