@@ -31,9 +31,11 @@ def mpt(layers, width, heads):
 
 MODELS = {
     "Llama 2 7B": shape(32, 4096, 32, 32, 11008, 32000),
+    "Llama 2 13B": shape(40, 5120, 40, 40, 13824, 32000),
     "Llama 2 70B": shape(80, 8192, 64, 8, 28672, 32000),
     "Llama 3 8B": shape(32, 4096, 32, 8, 14336, 128256),
     "Llama 3 70B": shape(80, 8192, 64, 8, 28672, 128256),
+    "Llama 3 405B": shape(126, 16384, 128, 8, 53248, 128256),
     "Mixtral 8x7B": shape(32, 4096, 32, 8, 14336, 32000, architecture="mixtral", experts=8, active_experts=2),
     "Qwen3 30B-A3B": shape(
         48, 2048, 32, 4, 768, 151936, architecture="qwen3_moe", head_width=128, experts=128, active_experts=8
@@ -41,7 +43,9 @@ MODELS = {
     "MaxText 16B": shape(32, 4096, 64, 64, 28672, 32000, head_width=128),
     "MaxText 32B": shape(32, 8192, 64, 64, 28672, 32000),
     "MPT 125M": mpt(12, 768, 12),
+    "MPT 760M": mpt(24, 1536, 12),
     "MPT 1B": mpt(24, 2048, 16),
+    "MPT 3B": mpt(32, 2560, 20),
     "MPT 7B": mpt(32, 4096, 32),
     "MPT 13B": mpt(40, 5120, 40),
     "MPT 30B": mpt(48, 7168, 56),
@@ -105,6 +109,20 @@ RUNS = [
     Run(FOUNDRY, "MPT 70B", "a100-40gb-64", 128, 2048, FULL, 276),
     Run(FOUNDRY, "MPT 13B", "a100-40gb-128", 2048, 2048, FULL, 1972),
 ]
+CHECKS = [  # which had no part in choosing the efficiencies
+    Run(TITAN, "Llama 2 13B", "a100-64", 128, 4096, "", 2162),
+    Run(TITAN, "Llama 2 13B", "a100-64", 128, 4096, DOTS, 1904),
+    Run(TITAN, "Llama 2 70B", "a100-64", 64, 4096, DOTS, 355),
+    Run(TITAN, "Llama 2 70B", "a100-64", 128, 4096, FULL, 353),
+    Run(TITAN, "Llama 3 405B", "h100-128", 32, 8192, f"{FULL} mesh.tensor=8", 109),
+    Run(TITAN, "Llama 3 405B", "h100-128", 32, 8192, f"{FLOAT8} {FULL} mesh.tensor=8", 177),
+    Run(FOUNDRY, "MPT 760M", "h100-32", 768, 2048, "", 67971),
+    Run(FOUNDRY, "MPT 3B", "h100-64", 1152, 2048, "batch.microbatches=3", 22525),
+    Run(FOUNDRY, "MPT 3B", "h100-8", 480, 2048, f"{FLOAT8} batch.microbatches=6", 30586),
+    Run(FOUNDRY, "MPT 13B", "h100-8", 24, 32768, f"{FULL} batch.microbatches=3 model.max_positions=32768", 1976),
+    Run(FOUNDRY, "MPT 30B", "h100-8", 168, 4096, f"{FULL} batch.microbatches=21", 1802),
+    Run(FOUNDRY, "MPT 70B", "h100-32", 1024, 2048, f"{FULL} batch.microbatches=16", 882),
+]
 
 
 def estimate(run):
@@ -118,25 +136,37 @@ def estimate(run):
     return found["estimated_tokens_per_second"] / target.devices, found["estimated_seconds"]
 
 
-def main(names):
+def compare(title, runs, *, shows_parts):
+    print(f"\n{title}\n")
     print("| Model | Target | Rows x length | Settings | Published | Estimate | Error | Source |\n" + "|---" * 8 + "|")
     errors = []
-    for run in RUNS:
-        if not names or any(name in f"{run.model} {run.target}" for name in names):
-            speed, seconds = estimate(run)
-            errors.append(speed / run.published - 1)
-            settings = f"`{run.settings}`" if run.settings else ""
-            print(
-                f"| {run.model} | {run.target} | {run.rows} x {run.length} | {settings} | {run.published:,.0f} | "
-                f"{speed:,.0f} | {errors[-1]:+.0%} | {run.source} |",
-                flush=True,
-            )
-            if names:
-                print({name: round(time / sum(seconds.values()), 3) for name, time in seconds.items()})
-    sizes = [abs(error) for error in errors]
-    print(
-        f"\n{sum(size <= 0.2 for size in sizes)} of {len(sizes)} within 20%; median error {statistics.median(sizes):.0%}"
-    )
+    for run in runs:
+        speed, seconds = estimate(run)
+        error = speed / run.published - 1
+        errors.append(abs(error))
+        settings = f"`{run.settings}`" if run.settings else ""
+        print(
+            f"| {run.model} | {run.target} | {run.rows} x {run.length} | {settings} | {run.published:,.0f} | "
+            f"{speed:,.0f} | {error:+.0%} | {run.source} |",
+            flush=True,
+        )
+        if shows_parts:
+            print({name: round(time / sum(seconds.values()), 3) for name, time in seconds.items()})
+    near = sum(error <= 0.2 for error in errors)
+    print(f"\n{near} of {len(errors)} within 20%; median error {statistics.median(errors):.0%}")
+
+
+def main(names):
+    groups = {"Runs that the efficiencies were chosen on": RUNS, "Other runs": CHECKS}
+    chosen = {
+        title: [run for run in runs if not names or any(name in f"{run.model} {run.target}" for name in names)]
+        for title, runs in groups.items()
+    }
+    if not any(chosen.values()):
+        sys.exit(f"error: no run's model or target has {' or '.join(names)} in it")
+    for title, runs in chosen.items():
+        if runs:
+            compare(title, runs, shows_parts=bool(names))
 
 
 if __name__ == "__main__":

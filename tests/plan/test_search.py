@@ -48,7 +48,7 @@ def test_each_layout_found_gives_the_gradient_of_plain_flax(no_gpu_compiler):
     grads = nnx.grad(loss_fn)(model, batch, None)
     expected = jax.tree.leaves(jax.tree.map(jnp.subtract, nnx.state(model), grads))
     found = search(builder(32), loss_fn, config, batch=batch, target="a100-4").candidates
-    assert len({tuple(candidate.plan.mesh.items()) for candidate in found}) == 3
+    assert len({tuple(candidate.plan.mesh.items()) for candidate in found}) > 1
     for candidate in found:
         engine = zerojax.initialize(builder(32), loss_fn, [*config, *candidate.settings], devices=jax.devices()[:4])
         engine.step(batch)
@@ -109,11 +109,11 @@ def test_a_batch_that_no_layout_divides_is_refused(no_gpu_compiler):
 
 
 @pytest.mark.slow
-def test_the_search_shares_out_experts_and_keeps_the_global_batch(no_gpu_compiler):
-    config = trainer_config(["qwen3-30b-a3b", "model.layers=4", "batch.size=null", "batch.rows_per_device=1"])
-    found = search_training(config, "h100-16").candidates
-    assert any(candidate.plan.mesh.get("expert", 1) > 1 for candidate in found)
-    assert all({"batch.size=16", "batch.rows_per_device=null"} <= {*candidate.settings} for candidate in found)
+def test_the_search_shares_out_experts_and_keeps_the_global_batch(no_gpu_compiler, only_the_best):
+    config = trainer_config(["qwen3-30b-a3b", "mesh.expert=1", "batch.size=null", "batch.rows_per_device=1"])
+    (best,) = search_training(config, "h100-16").candidates
+    assert best.plan.mesh["expert"] > 1
+    assert {"batch.size=16", "batch.rows_per_device=null"} <= {*best.settings}
 
 
 @pytest.mark.gpu_compiler

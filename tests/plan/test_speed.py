@@ -19,6 +19,7 @@ WIDTH, ROWS, LENGTH = 4096, 16, 1024
 WEIGHTS = LAYERS * 8 * WIDTH**2
 FORWARD = 2 * WEIGHTS * ROWS * LENGTH
 PUBLISHED = runpy.run_path(ROOT / "benchmarks/estimates.py")
+BFLOAT16_RUNS = PUBLISHED["RUNS"][:9]  # on each kind of TPU but v4, and on H100s with and without the tensor axis
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +74,6 @@ def test_the_command_labels_the_speed_an_estimate(target, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("run", PUBLISHED["RUNS"][:6], ids=lambda run: f"{run.model} on {run.target}")
+@pytest.mark.parametrize("run", BFLOAT16_RUNS, ids=lambda run: f"{run.model} on {run.target}")
 def test_the_estimate_is_near_a_published_run(run):
     assert PUBLISHED["estimate"](run)[0] == pytest.approx(run.published, rel=0.2)

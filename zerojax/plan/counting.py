@@ -33,6 +33,7 @@ class Work:
     last_product: float = 0  # among them. No gradient needs a layer's last result, so remat leaves it out
     grouped: float = 0  # the experts' products, which are not among those, in the forward pass
     grouped_gradients: float = 0
+    grouped_results: float = 0
     routed: float = 0  # a copy of each token for each of its experts, which every tensor shard holds whole
     mixing: float = 0  # products of two activations in the forward pass, as in attention that is written out
     fused: float = 0  # in attention's kernel, in the forward pass
@@ -125,6 +126,7 @@ class Tally:
         work, flops, gradients = self.work, _product_flops(eqn), flows[0].trained + flows[1].trained
         if eqn.primitive.name == "ragged_dot_general":
             work.grouped += flops
+            work.grouped_results += size
             work.routed = size  # of a layer's three products, the last gives this
             work.grouped_gradients += gradients * flops
             work.last_product, self._last_result = 0, 0

@@ -47,12 +47,16 @@ def step_memory(workload: Workload, layout: Layout) -> Memory:
         outer_copies = outer * narrow / (layout.zero_group if layout.zero == 3 else 1)
         outer_copies += outer * workload.accumulator_itemsize / (layout.zero_group if layout.zero >= 2 else 1)
     routed = (layout.tensor - 1) * work.routed
-    kept = rows * {"none": work.kept + routed, "dots": work.kept_dots, "full": 0}[layout.effective_remat]
+    # With the expert axis, the backward pass sorts the tokens and runs the experts again.
+    without_remat = work.kept + routed if layout.expert == 1 else work.kept - work.grouped_results - work.routed
+    kept = rows * {"none": without_remat, "dots": work.kept_dots, "full": 0}[layout.effective_remat]
 
     # A running layer has its results and their gradients, its weights, the next layer's, and its weights' gradients.
     layer = workload.layer_weights.plus(workload.expert_weights, 1 / layout.expert).count / layers / layout.tensor
     gathered_inputs = 4 * rows * (layout.tensor * layout.expert - 1) * work.inputs / layers
-    in_a_layer = 2 * rows * (work.peak + 2 * routed / layers) + gathered_inputs + narrow * layer * (3 if layout.zero == 3 else 1)
+    in_a_layer = (
+        2 * rows * (work.peak + 2 * routed / layers) + gathered_inputs + narrow * layer * (3 if layout.zero == 3 else 1)
+    )
     outside = rows * max(workload.outer.peak, workload.outer.kept) + 2 * narrow * workload.largest_outer / layout.tensor
     activations = kept + inputs * (not layout.offload_layers) + max(in_a_layer, outside)
     return Memory(state, gradients + casts + outer_copies + activations, host + inputs * layout.offload_layers)

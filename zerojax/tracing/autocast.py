@@ -56,7 +56,9 @@ def asks_for_precision(product: Any) -> bool:
 def _rewritten(jaxpr: Any, rewrite: Rewrite) -> Any:
     """The same jaxpr, open or closed, if it has nothing to change. JAX's caches then still know it."""
     inner = getattr(jaxpr, "jaxpr", jaxpr)
-    eqns = [new for eqn in inner.eqns for new in (_inside(eqn, rewrite) if eqn.primitive.name in _CALLS else rewrite(eqn))]
+    eqns = [
+        new for eqn in inner.eqns for new in (_inside(eqn, rewrite) if eqn.primitive.name in _CALLS else rewrite(eqn))
+    ]
     if len(eqns) == len(inner.eqns) and all(new is old for new, old in zip(eqns, inner.eqns, strict=True)):
         return jaxpr
     return inner.replace(eqns=eqns) if inner is jaxpr else jaxpr.replace(jaxpr=inner.replace(eqns=eqns))
