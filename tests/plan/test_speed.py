@@ -61,6 +61,12 @@ def test_a_group_that_leaves_its_host_is_as_fast_as_its_members_network_cards():
     assert Group(target, 8, stride=4).gather(gigabyte) == pytest.approx(1 / (0.7 * 2 * 50))
 
 
+def test_offloaded_layer_inputs_are_counted_on_the_host():
+    result = estimated("h100-8", "layers.remat=full", "layers.offload=true")
+    # The first layer's input is the batch, which is on the device anyway.
+    assert result.host_temporary_bytes == (LAYERS - 1) * 2 * ROWS * LENGTH * WIDTH / 8
+
+
 def test_each_card_has_its_rates():
     assert all(MACHINES[kind].flops for kind in CARDS)
 

@@ -12,6 +12,7 @@ class Memory(NamedTuple):
     state: float
     temporaries: float
     host: float
+    host_temporaries: float  # among `host`
 
     @property
     def total(self) -> float:
@@ -59,4 +60,5 @@ def step_memory(workload: Workload, layout: Layout) -> Memory:
     )
     outside = rows * max(workload.outer.peak, workload.outer.kept) + 2 * narrow * workload.largest_outer / layout.tensor
     activations = kept + inputs * (not layout.offload_layers) + max(in_a_layer, outside)
-    return Memory(state, gradients + casts + outer_copies + activations, host + inputs * layout.offload_layers)
+    offloaded = inputs * layout.offload_layers
+    return Memory(state, gradients + casts + outer_copies + activations, host + offloaded, offloaded)

@@ -83,7 +83,6 @@ def plan(
         if calls_cudnn:
             missing, options = gpu_compiler.missing_for_cudnn(), gpu_compiler.CUDNN_WITHOUT_A_GPU
     sizes, hlo = {kind: summary.bytes_per_device[kind] for kind in ("weights", "optimizer")}, ""
-    host_temporaries = 0
     if missing:
         sizes |= {"gradients": summary.bytes_per_device["gradients"], "other": summary.bytes_per_device["model_state"]}
         total = sum(sizes.values())
@@ -102,6 +101,8 @@ def plan(
         where = "without the compiler" if missing else "for one device"
         notes.append(f"there is no estimate, since the loss cannot be traced {where}: {error!r:.200}")
     needed, advised = total, sizes
+    if not missing:
+        estimated["host_temporary_bytes"] = host_temporaries
     if missing and estimated:
         needed = estimated["estimated_bytes_per_device"] = max(total, estimated["estimated_bytes_per_device"])
         advised = sizes | {"temporaries": needed - sizes["weights"] - sizes["optimizer"]}
@@ -114,7 +115,6 @@ def plan(
         capacity=hardware.capacity,
         bytes_by_kind=sizes,
         offloaded_bytes=summary.offloaded_bytes,
-        host_temporary_bytes=host_temporaries,
         collectives=traffic(hlo, mesh.size) if hlo else {},
         bubble=float(spec.schedule.bubble) if spec.schedule else 0.0,
         advice=advise(program, advised, rows) if needed > hardware.capacity else [],
@@ -157,15 +157,17 @@ def trace_step(program: Program, batch: PyTree) -> None:
 
 
 def estimates(program: Program, batch: PyTree, hardware: Target, tokens_per_row: int | None) -> dict[str, Any]:
-    """The fields of a `Plan` that are estimated."""
+    """The fields of a `Plan` that can be estimated."""
     rows, layout = batches.count_rows(batch), Layout.of(program.spec, program.remat)
     workload = read_workload(program, trace_loss(program, batch, rows // layout.microbatches, hardware), rows)
     seconds, length = step_seconds(workload, layout, hardware), tokens_per_row or workload.length
+    memory = step_memory(workload, layout)
     return {
         "estimated_seconds": seconds,
         "estimated_rows_per_second": rows / sum(seconds.values()),
         "estimated_tokens_per_second": length and rows * length / sum(seconds.values()),
-        "estimated_bytes_per_device": int(step_memory(workload, layout).total),
+        "estimated_bytes_per_device": int(memory.total),
+        "host_temporary_bytes": int(memory.host_temporaries),
     }
 
 
