@@ -48,7 +48,7 @@ def test_each_layout_found_gives_the_gradient_of_plain_flax(no_gpu_compiler):
     grads = nnx.grad(loss_fn)(model, batch, None)
     expected = jax.tree.leaves(jax.tree.map(jnp.subtract, nnx.state(model), grads))
     found = search(builder(32), loss_fn, config, batch=batch, target="a100-4").candidates
-    assert len({tuple(candidate.plan.mesh.items()) for candidate in found}) > 1
+    assert len({tuple(candidate.plan.mesh.items()) for candidate in found}) == 3
     for candidate in found:
         engine = zerojax.initialize(builder(32), loss_fn, [*config, *candidate.settings], devices=jax.devices()[:4])
         engine.step(batch)
@@ -90,6 +90,13 @@ def test_microbatches_stay_where_they_would_change_the_result(no_gpu_compiler, m
     found = search(builder(8), loss, "batch.microbatches=2", batch=rows(8), target="h100-1")
     assert counts == ({2} if reason else {1, 2, 4, 8})
     assert (reason or "the nearest") in found.notes[0]
+
+
+def test_a_plain_model_gets_the_tensor_sizes_that_divide_its_width(no_gpu_compiler, monkeypatch):
+    sizes = set()
+    monkeypatch.setattr(searching, "_best", lambda layouts, *_: sizes.update(x.tensor for x in layouts) or [])
+    search(builder(9), loss_fn, batch=rows(8, 9), target="h100-8")
+    assert sizes == {1, 2, 4}  # of 36
 
 
 def test_batch_statistics_keep_their_microbatches(no_gpu_compiler, only_the_best):

@@ -1,9 +1,9 @@
 """The layouts that a loss can run under without any change to what it computes."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
@@ -116,9 +116,15 @@ def _tensor_sizes(program: Program, trace: Trace, sizes: list[int]) -> list[int]
     infos = program.spec.adapter.parameters
     if is_split_by_hand(infos):
         return [size for size in sizes if all(info.units[0] % size == 0 for info in infos.values() if info.units)]
-    with on_one_device(program):
-        choose = functools.partial(trace.loss.choose_splits, *trace.arguments)
-        return [size for size in sizes if size == 1 or (trace.pieces and not choose(size).shortfall())]
+    suited = [1]
+
+    def choose(*arguments: Any) -> None:  # on tracers, by which the choice tells activations from constants
+        suited.extend(size for size in sizes[1:] if not trace.loss.choose_splits(*arguments, size).shortfall())
+
+    if trace.pieces:
+        with on_one_device(program):
+            jax.eval_shape(choose, *trace.arguments)
+    return suited
 
 
 def _layers_for_stages(program: Program, trace: Trace) -> int:
