@@ -9,6 +9,7 @@ import pytest
 
 from tests.common import ROOT
 from tests.plan.models import LAYERS, builder, loss_fn
+from zerojax import attention
 from zerojax.plan import plan
 from zerojax.plan.__main__ import main
 from zerojax.plan.cards import CARDS
@@ -65,6 +66,18 @@ def test_offloaded_layer_inputs_are_counted_on_the_host():
     result = estimated("h100-8", "layers.remat=full", "layers.offload=true")
     # The first layer's input is the batch, which is on the device anyway.
     assert result.host_temporary_bytes == (LAYERS - 1) * 2 * ROWS * LENGTH * WIDTH / 8
+
+
+def test_attention_that_cudnn_does_not_take_is_counted_with_its_scores():
+    def memory(dtype):
+        def loss(model, batch, key):
+            heads = (batch * model["scale"]).astype(dtype)
+            return attention(heads, heads, heads).mean()
+
+        batch = jax.ShapeDtypeStruct((1, 4096, 8, 64), jnp.bfloat16)
+        return plan({"scale": jnp.ones(64)}, loss, batch=batch, target="a100").estimated_bytes_per_device
+
+    assert memory(jnp.bfloat16) < 8 * 4096**2 < memory(jnp.float32)
 
 
 def test_each_card_has_its_rates():

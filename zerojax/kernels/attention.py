@@ -102,28 +102,30 @@ def _on_one_device(queries: jax.Array, keys: jax.Array, values: jax.Array, mask:
 
 def _kernel_for(queries: jax.Array, keys: jax.Array) -> Kernel | None:
     """Returns the fused kernel for one device's rows, or None if the devices have none for these shapes and dtypes."""
-    (_, length, _, head_width), key_length = queries.shape, keys.shape[1]
-    platform = platform_of(jax.sharding.get_abstract_mesh())
-    if (
-        platform == "tpu"
-        and can_run_per_shard(queries)
-        and queries.dtype in (jnp.bfloat16, jnp.float32)
-        and length % 128 == key_length % 128 == 0
-    ):
+    if platform_of(jax.sharding.get_abstract_mesh()) == "tpu" and can_run_per_shard(queries):
         from zerojax.kernels.attention_tpu import attend  # Pallas takes a while to import
 
-        return attend
-    if (
-        (capability := compute_capability()) >= 8.0
-        and queries.dtype in (jnp.bfloat16, jnp.float16)
-        and head_width % 8 == 0
-        and head_width <= (256 if 9.0 <= capability < 10.0 else 128)
-        and length % 2 == key_length % 2 == 0
-    ):
+        return attend if suits_tpus(queries, keys) else None
+    if suits_cudnn(queries, keys, capability := compute_capability()):
         # On Hopper, a deterministic backward pass needs a length x length workspace for each document slot.
         by_offsets = capability >= (10.0 if is_deterministic() else 9.0)
         return functools.partial(attention_gpu.attend, by_offsets=by_offsets)
     return None
+
+
+def suits_tpus(queries: jax.Array, keys: jax.Array) -> bool:
+    return queries.dtype in (jnp.bfloat16, jnp.float32) and queries.shape[1] % 128 == keys.shape[1] % 128 == 0
+
+
+def suits_cudnn(queries: jax.Array, keys: jax.Array, capability: float) -> bool:
+    _, length, _, head_width = queries.shape
+    return (
+        capability >= 8.0
+        and queries.dtype in (jnp.bfloat16, jnp.float16)
+        and head_width % 8 == 0
+        and head_width <= (256 if 9.0 <= capability < 10.0 else 128)
+        and length % 2 == keys.shape[1] % 2 == 0
+    )
 
 
 def _check_arrays(queries: jax.Array, keys: jax.Array, values: jax.Array) -> None:

@@ -13,6 +13,9 @@ from jax.sharding import AbstractMesh, Mesh
 from zerojax.compat import as_if_local
 from zerojax.engine.losses import MicrobatchLoss
 from zerojax.engine.program import Program
+from zerojax.kernels import attention_xla
+from zerojax.kernels.attention import suits_cudnn, suits_tpus
+from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.kernels.stand_ins import StandIns, stand_ins
 from zerojax.params.adapters import ModelArrays
 from zerojax.params.spec import ParamSpec
@@ -99,10 +102,13 @@ def trace_loss(program: Program, batch: PyTree, rows: int, target: Target) -> Tr
         dtype = shape(leaf, spec.compute_dtype if spec.precision.cast_inputs else None).dtype
         return jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), dtype)
 
+    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: AttentionMask) -> jax.Array:
+        has_kernel = suits_cudnn(queries, keys, target.capability) if target.card else suits_tpus(queries, keys)
+        return (attention_stand_in if has_kernel else attention_xla.attend)(queries, keys, values, mask)
+
     params, state = program.model_shapes
     arrays = ModelArrays({path: shape(x, spec.compute_dtype) for path, x in params.items()}, jax.tree.map(shape, state))
-    has_kernel = not target.card or (target.capability >= 8 and spec.compute_dtype.itemsize == 2)
-    with on_one_device(program) as mesh, stand_ins(StandIns(attention_stand_in if has_kernel else None)):
+    with on_one_device(program) as mesh, stand_ins(StandIns(attend)):
         arguments = arrays, over_rows(some_rows, jax.tree.map(shape, batch)), jax.eval_shape(jax.random.key, 0)
         loss = MicrobatchLoss(dataclasses.replace(spec, mesh=mesh), program.loss_fn, evaluating=False)  # type: ignore[arg-type]
         return Trace(loss, arguments, *loss.read(*arguments, unsplit=True), rows)
