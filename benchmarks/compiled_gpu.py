@@ -28,6 +28,7 @@ ROWS = {  # the target, the settings, and the most GiB if the row has targets
     "window": ("h100-8", WINDOW, 18),
     "unpacked": ("h100-8", ["data.path=null"], 18),
     "no-options": ("h100-8", [NO_OPTIONS], None),
+    "float8": ("h100-8", ["precision.float8=true"], None),
     "stages": ("h100-8", STAGES, None),
     "offload": ("h100-1", OFFLOAD, None),
     "deterministic": ("h100-8", ["compiler.deterministic=true"], None),

@@ -1,10 +1,10 @@
 """Runs the GPU tests and then the timed comparisons on one GPU, and prints one table for docs/performance.md.
 
-    benchmarks/gpu.sh [--seconds 570] [tests] [step] [norm] [muon]
+    benchmarks/gpu.sh [--seconds 570] [tests] [step] [float8] [norm] [muon]
 
 It goes on after a failure, and stops a part that runs out of time, so the table always comes. The exit status is 1
-if a part failed or, on an H100, if a figure missed its target: the step at 1.1x PyTorch's speed and 50% MFU, the
-norm at 90% of a copy's bandwidth, and Muon at 2x the faster of Optax and PyTorch.
+if a part failed or, on an H100, if a figure missed its target: the step at 1.1x PyTorch's speed and 50% MFU, float8
+at 1.25x bfloat16, the norm at 90% of a copy's bandwidth, and Muon at 2x the faster of Optax and PyTorch.
 """
 
 import argparse
@@ -31,6 +31,7 @@ CHECKS = {  # by a part of the tests' names
 }
 TIMED = {  # the script, its arguments for a CPU, and the most seconds that it may take
     "step": ("step_gpu.py", "", 270),
+    "float8": ("float8.py", "", 120),
     "norm": ("norm.py", "--width 64", 75),
     "muon": ("muon.py --width 2048 --target 2 --rounds 20 --layout replicated --torch", "--width 64 --devices 1", 150),
 }
@@ -128,7 +129,7 @@ def main():
     print(f"\n`benchmarks/gpu.sh` on one {device}, with {versions} and zerojax {commit or 'from a checkout'}:\n")
     print("| what | zerojax | compared with | ratio |\n|---|---|---|---|")
     for row in rows:
-        ratio = f"{row['ratio']:.2f}" if "ratio" in row else ""
+        ratio = f"{row['ratio']:.2f}" if row.get("ratio") else ""
         print(f"| {row['name']} | {row['ours']} | {row.get('theirs', '')} | {ratio} |")
     return bool(problems)
 

@@ -49,7 +49,9 @@ def is_worth_inspecting(spec: StepSpec) -> bool:
     return spec.stack is None or has_guesses or bool(_ambiguous(spec)) or spec.batch.microbatches > 1
 
 
-def inspect(spec: StepSpec, graph: Graph, pieces: list[Piece], choice: Choice | None, in_float8: set[str]) -> Inspection:
+def inspect(
+    spec: StepSpec, graph: Graph, pieces: list[Piece], choice: Choice | None, in_float8: set[str]
+) -> Inspection:
     """Raises if the loss lacks the layers that the config names, or cannot be cut into the pipeline's stages."""
     _warn_with_matrix_rules(spec, graph)
     if spec.batch.microbatches > 1 and (op := find_comparison(graph, spec.batch.group)):

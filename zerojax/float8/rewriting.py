@@ -5,12 +5,13 @@ cut into layers and sharded. The second pass replaces them, just before the loss
 """
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 from jax.sharding import PartitionSpec
 
 from zerojax.float8.choosing import OPEN_CALLS, choose_products
@@ -18,7 +19,7 @@ from zerojax.float8.product import float8_dot
 from zerojax.sharding.axes import DATA
 from zerojax.splitting.dataflow import Body, Dataflow, Node
 from zerojax.splitting.running import run_call
-from zerojax.tracing.autocast import with_equations
+from zerojax.tracing.autocast import PRODUCTS, rewrite_equations, with_jaxpr
 from zerojax.trees import Arrays, PyTree
 
 _MARK = jax.lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32
@@ -38,7 +39,13 @@ def run_marked(
 
 def in_float8(function: Callable[..., T]) -> Callable[..., T]:
     """`function` of pytrees of arrays, with its marked products in float8."""
-    return with_equations(function, _replace)
+
+    def change(jaxpr: Any) -> Any:
+        multiplied: set[core.Var] = set()
+        _find_multiplied(jaxpr, multiplied)
+        return rewrite_equations(jaxpr, functools.partial(_replace, multiplied))
+
+    return with_jaxpr(function, change)
 
 
 def _run(body: Body, *arrays: Any) -> list[Any]:
@@ -54,12 +61,35 @@ def _run(body: Body, *arrays: Any) -> list[Any]:
     return [known[node] if node.constant is None else jnp.asarray(node.constant) for node in body.outputs]
 
 
-def _replace(eqn: Any) -> list[Any]:
+def _is_marked(eqn: Any) -> bool:
+    return eqn.params.get("precision") is _MARK and eqn.invars[0].aval.dtype.itemsize > 1  # not the user's own float8
+
+
+def _find_multiplied(jaxpr: Any, found: set[core.Var]) -> None:
+    """Adds the variables that reach a marked product, with no other product or look-up on the way."""
+    for eqn in reversed(getattr(jaxpr, "jaxpr", jaxpr).eqns):
+        name, inputs = eqn.primitive.name, []
+        if name in ("jit", *OPEN_CALLS):
+            inner = getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"])
+            results = (inside for inside, outside in zip(inner.outvars, eqn.outvars, strict=True) if outside in found)
+            found.update(_variables(results))
+            _find_multiplied(inner, found)
+            inputs = [outside for inside, outside in zip(inner.invars, eqn.invars, strict=True) if inside in found]
+        elif _is_marked(eqn) or not (name in (*PRODUCTS, "gather", "shard_map") or found.isdisjoint(eqn.outvars)):
+            inputs = eqn.invars
+        found.update(_variables(inputs))
+
+
+def _variables(atoms: Iterable[Any]) -> list[core.Var]:
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+def _replace(multiplied: set[core.Var], eqn: Any) -> list[Any]:
     operands = [variable.aval for variable in eqn.invars]
-    if eqn.params.get("precision") is _MARK and operands[0].dtype.itemsize > 1:  # not the user's own float8
+    if _is_marked(eqn):
         summed, _ = eqn.params["dimension_numbers"]
         function: Any = jax.jit(functools.partial(float8_dot, summed=summed, dtype=eqn.outvars[0].aval.dtype))
-    elif _is_a_gather(eqn):
+    elif _is_a_gather(eqn) and eqn.outvars[0] in multiplied:
         function = _with_free_gradient(functools.partial(eqn.primitive.bind, **eqn.params))
     else:
         return [eqn]

@@ -29,22 +29,22 @@ def autocast(function: Callable[..., T], dtype: np.dtype | None) -> Callable[...
 
     A custom derivative is not yet part of a jaxpr, so its products are reached only if `function` differentiates.
     """
-    return function if dtype is None else with_equations(function, functools.partial(_narrow, dtype=dtype))
+    return function if dtype is None else with_jaxpr(function, functools.partial(autocast_jaxpr, dtype=dtype))
 
 
 def autocast_jaxpr(jaxpr: Any, dtype: np.dtype) -> Any:
-    return _rewritten(jaxpr, functools.partial(_narrow, dtype=dtype))
+    return rewrite_equations(jaxpr, functools.partial(_narrow, dtype=dtype))
 
 
-def with_equations(function: Callable[..., T], rewrite: Rewrite) -> Callable[..., T]:
-    """`function` of pytrees of arrays, with `rewrite` applied to its equations, also inside calls."""
+def with_jaxpr(function: Callable[..., T], change: Callable[[Any], Any]) -> Callable[..., T]:
+    """`function` of pytrees of arrays, with `change` applied to its jaxpr."""
 
-    def rewritten(*arguments: Any) -> T:
+    def changed(*arguments: Any) -> T:
         jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        results = core.jaxpr_as_fun(_rewritten(jaxpr, rewrite))(*jax.tree.leaves(arguments))
+        results = core.jaxpr_as_fun(change(jaxpr))(*jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    return rewritten
+    return changed
 
 
 def asks_for_precision(product: Any) -> bool:
@@ -53,10 +53,12 @@ def asks_for_precision(product: Any) -> bool:
     return precision is not None and (type(precision) is not tuple or jax.lax.Precision.HIGHEST in precision)
 
 
-def _rewritten(jaxpr: Any, rewrite: Rewrite) -> Any:
-    """The same jaxpr, open or closed, if it has nothing to change. JAX's caches then still know it."""
+def rewrite_equations(jaxpr: Any, rewrite: Rewrite) -> Any:
+    """Applies `rewrite`, also inside calls. A jaxpr with nothing to change stays the one that JAX's caches know."""
     inner = getattr(jaxpr, "jaxpr", jaxpr)
-    eqns = [new for eqn in inner.eqns for new in (_inside(eqn, rewrite) if eqn.primitive.name in _CALLS else rewrite(eqn))]
+    eqns = [
+        new for eqn in inner.eqns for new in (_inside(eqn, rewrite) if eqn.primitive.name in _CALLS else rewrite(eqn))
+    ]
     if len(eqns) == len(inner.eqns) and all(new is old for new, old in zip(eqns, inner.eqns, strict=True)):
         return jaxpr
     return inner.replace(eqns=eqns) if inner is jaxpr else jaxpr.replace(jaxpr=inner.replace(eqns=eqns))
@@ -66,7 +68,7 @@ def _inside(call: Any, rewrite: Rewrite) -> list[Any]:
     changed = {}
     for name, value in call.params.items():
         jaxprs = value if name == "branches" else (value,) if name.endswith("jaxpr") else ()
-        new = tuple(_rewritten(jaxpr, rewrite) for jaxpr in jaxprs)
+        new = tuple(rewrite_equations(jaxpr, rewrite) for jaxpr in jaxprs)
         if any(after is not before for after, before in zip(new, jaxprs, strict=True)):
             changed[name] = new if name == "branches" else new[0]
     return [call.replace(params=call.params | changed)] if changed else [call]
