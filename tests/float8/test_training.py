@@ -208,6 +208,7 @@ def test_the_built_in_model_takes_the_same_step_on_four_devices(model, layout, n
     one, four = llama(*model), llama(*model, *layout, devices=4)
     (loss, grads), (sharded_loss, sharded_grads) = gradients(one, TOKENS), gradients(four, TOKENS)
     assert projections(one) == projections(four) == names
+    assert ("the routed experts' products stay in float32" in float8_line(four)) == (model == EXPERTS)
     assert sharded_loss == pytest.approx(loss, rel=1e-5)
     assert distance(sharded_grads, {path: grad for path, grad in grads.items() if grad.any()}) < 1e-3
 

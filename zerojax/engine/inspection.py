@@ -16,7 +16,7 @@ from zerojax.engine.spec import StepSpec
 from zerojax.errors import ConfigError, format_list
 from zerojax.float8.choosing import NARROWEST
 from zerojax.optim import groups
-from zerojax.sharding.axes import TENSOR, Dims, axis_size
+from zerojax.sharding.axes import TENSOR, Dim, Dims, axis_size
 from zerojax.sharding.mesh import platform_of
 from zerojax.splitting.choosing import Choice
 from zerojax.tracing.cutting import StageCut
@@ -144,7 +144,9 @@ def _describe_float8(spec: StepSpec, paths: set[str], has_layers: bool) -> str:
     for pattern, own in by_pattern.items():
         names += [pattern] if len(own) > 1 and paths.issuperset(own) else [path for path in own if path in paths]
     share = sum(sizes[path] for path in paths) / sum(sizes.values())
-    return f"{_float8_label(spec)}: the products with {format_list(names, 24)}; {share:.1%} of the parameters"
+    line = f"{_float8_label(spec)}: the products with {format_list(names, 24)}; {share:.1%} of the parameters"
+    has_experts = any(Dim.EXPERTS in param.dims for param in spec.params.values())
+    return line + f"; the routed experts' products stay in {spec.compute_dtype}" * has_experts
 
 
 def _float8_label(spec: StepSpec) -> str:
