@@ -91,7 +91,7 @@ def inspect(
 
 def before_inspection(spec: StepSpec) -> tuple[str, ...]:
     """The summary's lines on layers and float8 until the loss has been read."""
-    float8 = f"{_float8_label(spec)}: the layers' large weight products; the first step reads the loss to find them"
+    float8 = _float8_line(spec, "the layers' large weight products; the first step reads the loss to find them")
     return (*_expected_layers(spec), *[float8] * spec.precision.float8)
 
 
@@ -144,13 +144,13 @@ def _describe_float8(spec: StepSpec, paths: set[str], has_layers: bool) -> str:
     for pattern, own in by_pattern.items():
         names += [pattern] if len(own) > 1 and paths.issuperset(own) else [path for path in own if path in paths]
     share = sum(sizes[path] for path in paths) / sum(sizes.values())
-    line = f"{_float8_label(spec)}: the products with {format_list(names, 24)}; {share:.1%} of the parameters"
+    return _float8_line(spec, f"the products with {format_list(names, 24)}; {share:.1%} of the parameters")
+
+
+def _float8_line(spec: StepSpec, products: str) -> str:
+    label = "float8, emulated on CPUs" if platform_of(spec.mesh) == "cpu" else "float8"
     has_experts = any(Dim.EXPERTS in param.dims for param in spec.params.values())
-    return line + f"; the routed experts' products stay in {spec.compute_dtype}" * has_experts
-
-
-def _float8_label(spec: StepSpec) -> str:
-    return "float8, emulated on CPUs" if platform_of(spec.mesh) == "cpu" else "float8"
+    return f"{label}: {products}" + f"; the routed experts' products stay in {spec.compute_dtype}" * has_experts
 
 
 def _span(pieces: list[Piece]) -> str:
