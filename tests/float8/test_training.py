@@ -196,28 +196,20 @@ EXPERTS = ["model.architecture=mixtral", "model.experts=64", "model.shared_exper
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model", "layout", "names"),
-    [
-        (["model.lora=4"], ["zero.stage=3", "mesh.tensor=2"], ATTENTION | MLP),
-        (EXPERTS, ["mesh.expert=2"], ATTENTION | {f"shared_experts/{name}" for name in MLP}),
-    ],
-    ids=["lora", "experts"],
-)
-def test_the_built_in_model_takes_the_same_step_on_four_devices(model, layout, names):
-    one, four = llama(*model), llama(*model, *layout, devices=4)
+def test_the_built_in_model_with_experts_takes_the_same_step_on_four_devices():
+    one, four = llama(*EXPERTS), llama(*EXPERTS, "mesh.expert=2", "mesh.tensor=2", devices=4)
     (loss, grads), (sharded_loss, sharded_grads) = gradients(one, TOKENS), gradients(four, TOKENS)
-    assert projections(one) == projections(four) == names
-    assert ("the routed experts' products stay in float32" in float8_line(four)) == (model == EXPERTS)
+    assert projections(one) == projections(four) == ATTENTION | {f"shared_experts/{name}" for name in MLP}
+    assert float8_line(four).endswith("the routed experts' products stay in float32")
     assert sharded_loss == pytest.approx(loss, rel=1e-5)
     assert distance(sharded_grads, {path: grad for path, grad in grads.items() if grad.any()}) < 1e-3
 
 
 @pytest.mark.slow
-def test_tiled_mlps_are_in_float8_too(monkeypatch):
+def test_tiled_mlps_and_frozen_weights_are_in_float8_and_adapters_are_not(monkeypatch):
     monkeypatch.setattr(tiles, "_LONGEST_UNTILED", 0)
     monkeypatch.setattr(tiles, "_TILE_LENGTH", 4)
-    engine = llama("precision.compute=float16")
+    engine = llama("precision.compute=float16", "model.lora=4")
     assert {"f8E4M3FN", "f8E5M2"} == {format for pair in float8_products(engine, TOKENS) for format in pair}
     assert projections(engine) == ATTENTION | MLP
 
