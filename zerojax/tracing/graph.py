@@ -34,7 +34,8 @@ class Source(NamedTuple):
 @dataclasses.dataclass(eq=False)
 class Value:
     aval: Any
-    producer: "Op | None" = None
+    # Printing the links between values, as a traceback with arguments does, would walk every path of the graph.
+    producer: "Op | None" = dataclasses.field(default=None, repr=False)
     constant: Any = None
     param: str | None = None  # its path, if it is a parameter itself
     uses_weights: bool = False
@@ -42,7 +43,7 @@ class Value:
     uses_state: bool = False  # the model's state, the random key, or a shared part of the batch
     sources: frozenset[Source] = frozenset()  # if it is made of weights and constants alone, those weights
     is_output: bool = False
-    consumers: list["Op"] = dataclasses.field(default_factory=list)
+    consumers: list["Op"] = dataclasses.field(default_factory=list, repr=False)
 
     @property
     def size(self) -> int:

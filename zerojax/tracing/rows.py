@@ -49,7 +49,7 @@ def _search(ops: list[Op], digits: dict[Value, _Digits]) -> Op | None:
         is_spread_over_rows = followed and pooled and not takes_a_mean
         is_used_as_a_value = is_spread_over_rows or _is_nonlinear_in(op, [x for x in pooled if x.uses_weights])
         results: list[_Digits | None] = [() if pooled else None] * len(op.outputs)
-        if followed and (inside := look_inside(op)):
+        if (followed or pooled) and (inside := look_inside(op)):
             if found := _search(inside[0], digits):
                 return found
             results = [digits.get(value) for value in inside[1]]
