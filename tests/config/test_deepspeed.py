@@ -191,7 +191,6 @@ def test_two_batch_keys_give_the_third_once_the_mesh_is_known(size, each, steps,
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, "offload_param.device: .* 'nvme'"),
         ({"zero_optimization": {"zenflow": {"topk_ratio": 0.1}}}, "zenflow: zerojax does not have"),
         ({"zero_optimization": {"zero_quantized_weights": True}}, "zero_quantized_weights"),
-        ({"expert_parallel": {"autoep_size": 2}}, "expert_parallel.autoep_size"),
         ({"hybrid_engine": {"enabled": True}}, "hybrid_engine"),
         (ds("OneBitAdam", freeze_step=4), "optimizer.type: zerojax does not have 'OneBitAdam'"),
         (ds("Adam", amsgrad=True), "amsgrad"),
@@ -275,3 +274,9 @@ def test_an_optimizers_params_need_its_type_from_some_source(optimizer):
 def test_tensor_and_sequence_parallelism_become_mesh_axes(size, expected):
     mesh = load_config({"tensor_parallel": {"autotp_size": size}, "sequence_parallel_size": 2}).mesh
     assert (mesh.tensor, mesh.context) == (expected, 2)
+
+
+def test_expert_parallelism_becomes_a_mesh_axis_unless_it_is_switched_off():
+    assert load_config({"expert_parallel": {"enabled": True, "autoep_size": 4}}).mesh.expert == 4
+    with pytest.warns(UserWarning, match="no effect under XLA: expert_parallel"):
+        assert load_config({"expert_parallel": {"enabled": False, "autoep_size": 4}}).mesh.expert == 1

@@ -33,14 +33,13 @@ _UNSUPPORTED: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(
         _with_prefix(_ZERO, "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients")
         + _with_prefix(_ZERO, "super_offload offload_optimizer.super_offload")
-        + _with_prefix("", "hybrid_engine.enabled autotuning.enabled data_efficiency.enabled expert_parallel.enabled")
+        + _with_prefix("", "hybrid_engine.enabled autotuning.enabled data_efficiency.enabled")
         + _with_prefix("", "zenflow super_offload weight_quantization data_types.param_dtype data_types.buffer_dtype")
         + _with_prefix("fp16.", "fp16_master_weights_and_grads")
         + _with_prefix("bf16.", "bf16_master_weights_and_grads bf16_optimizer_states")
         + _with_prefix("optimizer.params.", "amsgrad maximize dampening eps_inside_sqrt max_grad_norm"),
         _is_true,
     ),
-    **dict.fromkeys(_with_prefix("expert_parallel.", "autoep_size ep_size"), _above_one),
     "gradient_allreduce_op": lambda value: value != "mean",
 }
 NO_EFFECT = (

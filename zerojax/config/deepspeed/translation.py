@@ -68,6 +68,8 @@ def _translate_batch(document: Document) -> None:
 def _translate_mesh(document: Document) -> None:
     """DeepSpeed takes both 0 and 1 for an axis that is not used."""
     sizes = {f"tensor_parallel.{key}": "mesh.tensor" for key in ("tp.tp_size", "tp_size", "autotp_size")}
+    if document.flag("expert_parallel.enabled") is not False:
+        sizes |= {f"expert_parallel.{key}": "mesh.expert" for key in ("ep_size", "autoep_size")}
     for key, native_key in (sizes | {"sequence_parallel_size": "mesh.context"}).items():
         if document.number(key, 1) > 1:
             document.copy(key, native_key)
