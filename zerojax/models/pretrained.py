@@ -177,4 +177,4 @@ def _read(path: str, location: Location, sources: Sequence[StoredTensor | GrownT
         return source.read(index[::-1]).T if location.is_transposed else source.read(index)
 
     numbers = np.arange(len(sources)).reshape(location.stack)[slices(region[: len(location.stack)])]
-    return np.stack([one(sources[n]) for n in numbers.flat]).reshape(shape) if location.stack else one(sources[0])
+    return np.stack([one(sources[int(n)]) for n in numbers.flat]).reshape(shape) if location.stack else one(sources[0])

@@ -65,7 +65,7 @@ def token_dims(shape: tuple[int, ...]) -> tuple[Dim, ...]:
     return (Dim.ROWS, *itertools.islice(splits, 1))[: len(shape)]
 
 
-def shard_count(dim: Dim) -> int:
+def shard_count(dim: Dim | None) -> int:
     """Into how many parts a dim with this meaning is split, which is 1 outside a step."""
     mesh = jax.sharding.get_abstract_mesh()
     return axis_size(mesh, *axes_of(dim, mesh)) if _is_in_step() else 1
