@@ -111,10 +111,13 @@ def test_a_pretrained_model_takes_its_balancing_from_the_config(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_trainer_logs_each_layers_load_and_exports(train, tmp_path):
-    status, output = train("model.architecture=qwen3_moe", "model.layers=2", "mesh.expert=2", "run.steps=2")
+def test_the_trainer_logs_each_layers_load_takes_another_balance_loss_and_exports(train, tmp_path):
+    settings = "model.architecture=qwen3_moe", "model.layers=2", "mesh.expert=2", "run.steps=2"
+    status, output = train(*settings)
     assert status == 0, output
     record = next(record for record in logged(tmp_path / "run") if "balance_loss" in record)
     assert 1 <= record["expert_load/max"] == max(record["expert_load/0"], record["expert_load/1"]) <= 4
+    status, output = train(*settings, "model.balance_loss=0.1")
+    assert status == 0, output
     export(tmp_path / "run", tmp_path / "out")
     assert json.loads((tmp_path / "out/config.json").read_text())["num_experts"] == 8

@@ -29,8 +29,9 @@ _FREE_TO_CHANGE = (
     *("mesh", "zero", "layers", "pipeline", "compiler", "run", "checkpoint", "report", "sample"),
     *("data.cache_dir", "batch.microbatches", "model.remat", "optimizer.norm_backend"),
 )
-# Keys that make it another model, whose checkpoint cannot be resumed. Dropout is not among them.
+# Keys that make it another model, whose checkpoint cannot be resumed.
 _MODEL_IDENTITY = ("seed", "model", "data.tokenizer")
+_TRAINING_OF_A_MODEL = ("model.dropout", "model.balance_loss", "model.z_loss", "model.expert_kernel")
 _OWN_FILES = ("config.json", "layout.json", "metrics.jsonl", "eval.jsonl", "loss.png", "sample.txt")
 _UNWRITTEN = "unwritten/"  # the prefix of the log lines among a checkpoint's attachments
 _log = logging.getLogger("zerojax")
@@ -82,7 +83,7 @@ class RunDirectory:
             self._refuse([Change("task", saved_kind(manifest), kind)] if saved_kind(manifest) != kind else [])
             for config in filter(None, (manifest.config, earlier)):
                 changes = self._changes_since(config)
-                self._refuse(c for c in changes if c.is_in(*_MODEL_IDENTITY) and not c.is_in("model.dropout"))
+                self._refuse(c for c in changes if c.is_in(*_MODEL_IDENTITY) and not c.is_in(*_TRAINING_OF_A_MODEL))
             if changes := self._changes_since(manifest.config):
                 _log.warning(
                     "settings that differ from those of the checkpoint: %s", format_list(map(str, changes), 12)
