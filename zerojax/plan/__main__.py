@@ -30,10 +30,9 @@ def search_training(config: Config, target: str, source: TaskSource = None) -> S
         changed = load_config(config, f"model.remat={remat}")
         return resolve_task(changed, source, for_shapes_only=True)[1].builder(needs_values=False)
 
-    arguments = _arguments(config, task, target) | {
-        "with_remat": with_remat if isinstance(task, LanguageTask) else None
-    }
-    return search(task.builder(needs_values=False), task.loss_fn, config, **arguments)
+    model, arguments = task.builder(needs_values=False), _arguments(config, task, target)
+    is_built_in = isinstance(task, LanguageTask)
+    return search(model, task.loss_fn, config, with_remat=with_remat if is_built_in else None, **arguments)
 
 
 def _arguments(config: Config, task: BaseTask, target: str) -> dict[str, Any]:

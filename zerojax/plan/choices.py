@@ -118,8 +118,8 @@ def _tensor_sizes(program: Program, trace: Trace, sizes: list[int]) -> list[int]
         return [size for size in sizes if all(info.units[0] % size == 0 for info in infos.values() if info.units)]
     suited = [1]
 
-    def choose(*arguments: Any) -> None:  # on tracers, by which the choice tells activations from constants
-        suited.extend(size for size in sizes[1:] if not trace.loss.choose_splits(*arguments, size).shortfall())
+    def choose(arrays: Any, batch: Any, key: Any) -> None:  # on tracers, or the batch would count as a constant
+        suited.extend(size for size in sizes[1:] if not trace.loss.choose_splits(arrays, batch, key, size).shortfall())
 
     if trace.pieces:
         with on_one_device(program):

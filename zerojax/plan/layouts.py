@@ -29,8 +29,12 @@ class Layout(NamedTuple):
     def of(cls, spec: StepSpec, remat: str) -> Self:
         mesh, schedule = spec.mesh, spec.schedule
         return cls(
-            axis_size(mesh, DATA, EXPERT),
-            *(axis_size(mesh, axis) for axis in (REPLICA, PIPELINE, CONTEXT, TENSOR, EXPERT)),
+            data=axis_size(mesh, DATA, EXPERT),
+            replicas=axis_size(mesh, REPLICA),
+            stages=axis_size(mesh, PIPELINE),
+            context=axis_size(mesh, CONTEXT),
+            tensor=axis_size(mesh, TENSOR),
+            expert=axis_size(mesh, EXPERT),
             virtual_stages=schedule.virtual_stages if schedule else 1,
             chunks=schedule.chunks if schedule else 1,
             is_gpipe=bool(schedule and schedule.name == "gpipe"),

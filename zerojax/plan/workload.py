@@ -94,8 +94,8 @@ def trace_loss(program: Program, batch: PyTree, rows: int, target: Target) -> Tr
     """Traces the loss on so many `rows` of a `marked` batch."""
     spec = program.spec
 
-    def shape(leaf: Any, dtype: Any = None) -> jax.ShapeDtypeStruct:
-        own = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+    def shape(leaf: Any, dtype: Any = None) -> Any:
+        own: Any = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
         return jax.ShapeDtypeStruct(leaf.shape, dtype if dtype and jnp.issubdtype(own, jnp.floating) else own)
 
     def some_rows(leaf: Any) -> jax.ShapeDtypeStruct:
