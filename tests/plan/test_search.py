@@ -10,7 +10,7 @@ import zerojax
 from tests.common import ROOT, SGD, Net, assert_close, net_batch, net_loss
 from tests.plan.models import builder, loss_fn
 from zerojax import ConfigError
-from zerojax.plan import search, searching
+from zerojax.plan import plan, search, searching
 from zerojax.plan.__main__ import main, search_training
 from zerojax.train.settings import trainer_config
 
@@ -103,6 +103,21 @@ def test_batch_statistics_keep_their_microbatches(no_gpu_compiler, only_the_best
     found = search(lambda: Net(nnx.Rngs(0), 0), net_loss, "batch.microbatches=3", batch=net_batch(0), target="t4-2")
     assert "batch.microbatches=3" in found.candidates[0].settings
     assert "batch.microbatches stays 3, since the" in str(found)
+
+
+def test_a_layout_that_the_compiler_refuses_gives_way_to_the_other_stage(no_gpu_compiler, only_the_best, monkeypatch):
+    tried = []
+
+    def refuse_the_first(model, loss, config, **options):
+        tried.append(config)
+        if len(tried) == 1:
+            raise ConfigError("the compiler refuses this step")
+        return plan(model, loss, config, **options)
+
+    monkeypatch.setattr(searching, "plan", refuse_the_first)
+    found = search(builder(1024), loss_fn, batch=rows(64, 1024, 1024), target="h100-2")
+    assert ({config.zero.stage for config in tried}, tried[0].mesh == tried[1].mesh) == ({2, 3}, True)
+    assert (len(found.candidates), "the compiler refuses" in found.notes[0]) == (1, True)
 
 
 def test_where_nothing_fits_the_nearest_layout_is_named(no_gpu_compiler):

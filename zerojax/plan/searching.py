@@ -170,20 +170,21 @@ def _best(
     factors = dict.fromkeys([False, True], _MARGIN if hardware.missing_compiler() else 1.0)
     memories = {layout: step_memory(workload, layout) for layout in layouts}
     found: list[Candidate] = []
-    done, tried = set(), 0
+    done, refused, tried = set(), set(), 0
     for layout in sorted((x for x in layouts if _overrun(memories[x], 1, hardware) <= 1), key=cost):
-        memory, mesh = (
-            memories[layout],
-            tuple(x > 1 for x in (layout.stages, layout.context, layout.tensor, layout.expert)),
-        )
-        if mesh in done or _overrun(memory, factors[layout.is_scheduled], hardware) > 1:
+        memory = memories[layout]
+        axes = tuple(size > 1 for size in (layout.stages, layout.context, layout.tensor, layout.expert))
+        is_too_large = _overrun(memory, factors[layout.is_scheduled], hardware) > 1
+        if axes in done or (axes, layout.zero) in refused or is_too_large:
             continue
         candidate, tried = try_layout(layout), tried + 1
-        if candidate and candidate.bytes_per_device > hardware.capacity:
+        if candidate is None:  # XLA may fail at one ZeRO stage and compile the other
+            refused.add((axes, layout.zero))
+        elif candidate.bytes_per_device > hardware.capacity:
             factors[layout.is_scheduled] = 1.05 * (candidate.bytes_per_device - memory.state) / memory.temporaries
         else:
-            done.add(mesh)
-            found += [candidate] if candidate else []
+            done.add(axes)
+            found.append(candidate)
         if len(found) == _WANTED or tried >= _MOST_PLANS * (1 if found else 2):
             break
     return sorted(found, key=lambda candidate: -(candidate.plan.estimated_rows_per_second or 0))
