@@ -60,12 +60,13 @@ def weights_of(model):
 
 
 def net_loss(model, batch, key):
-    x, total, loads = model.first(batch["x"]), 0.0, []
+    x, routings = model.first(batch["x"]), []
     for block in model.blocks:
         y, routing = block(x, batch["mask"])
-        x, total, loads = x + y, total + 0.3 * routing.balance_total + 0.1 * routing.z_total, [*loads, routing.load]
-    total += jnp.sum(jnp.sin(x).sum(-1) * batch["mask"])
-    return Loss(total, batch["mask"].sum(), {"expert_load": Sum(jnp.stack(loads))})
+        x, routings = x + y, [*routings, routing]
+    total = jnp.sum(jnp.sin(x).sum(-1) * batch["mask"])
+    total += sum(0.3 * routing.balance_total + 0.1 * routing.z_total for routing in routings)
+    return Loss(total, batch["mask"].sum(), {"expert_load": Sum(jnp.stack([routing.load for routing in routings]))})
 
 
 def plain_loss(weights, batch, **options):

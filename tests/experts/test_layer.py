@@ -13,7 +13,7 @@ from flax import linen, nnx
 from tests import reference
 from tests.common import SGD, assert_close, assert_same_bits, collectives, make
 from tests.experts.reference import WIDTH, Net, batch_of, build, net_loss, plain_layer, plain_loss, weights_of
-from zerojax import ConfigError, Sum
+from zerojax import ConfigError, Sum, Unit
 from zerojax.engine.initialize import prepare
 from zerojax.kernels.gpus import compute_capability
 from zerojax.kernels.grouped import grouped_product
@@ -163,6 +163,8 @@ def test_a_linen_model_with_its_own_optimizer_gets_sharded_experts_and_a_bias_th
         (["precision.accumulate=bfloat16"], "routing bias needs exact counts"),
         (["optimizer.rules=[{match: '*', experts: 1, lr_scale: 0}]"], "picks experts, but .* has none"),
         (["optimizer.rules=[{match: '*/routed_experts/*', experts: 4, lr_scale: 0}]"], "from 0 to 3"),
+        (["optimizer.rules=[{match: '*/routed_experts/*', layers: ':1', lr_scale: 0}]"], "first dim .* is its experts"),
+        (["mesh.experts=2"], "did you mean 'mesh.expert'"),
         (["model.experts=4"], "experts needs model.architecture mixtral or qwen3_moe"),
         (["model={architecture: mixtral, experts: 1}"], "2 active_experts are more than 1"),
     ],
@@ -175,3 +177,22 @@ def test_settings_that_cannot_work_are_refused(config, message):
 def test_mesh_expert_needs_experts():
     with pytest.raises(ConfigError, match="needs a model with experts"):
         prepare({"w": np.ones((2, 2))}, net_loss, "mesh.expert=2")
+
+
+@pytest.mark.parametrize(
+    ("options", "shape", "use", "message"),
+    [
+        ({"active": 2.0}, (2, 3), None, "needs integers.*active=2.0"),
+        ({"lora": {"targets": ["query"]}}, (2, 3), None, "one of the targets gate, up and down"),
+        ({"lora": {"r": 2}}, (2, 3), None, "unknown key 'model.lora.r'"),
+        ({}, (6,), lambda routing: routing.balance_total, "a single token; use routing_bias"),
+        ({}, (2, 3), lambda routing: routing.block_sums(Unit(0, 0, 0, past=0, layer=0), 1), "needs earlier"),
+    ],
+)
+def test_mistakes_with_the_layer_are_refused(options, shape, use, message):
+    def run():
+        layer = MixtureOfExperts(WIDTH, 6, **{"experts": 4, "active": 2, **options}, rngs=nnx.Rngs(0))
+        use(layer(jnp.ones((*shape, WIDTH)))[1])
+
+    with pytest.raises(ConfigError, match=message):
+        jax.eval_shape(run)

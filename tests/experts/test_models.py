@@ -12,7 +12,7 @@ from tests.models.test_families import load, logits, updates_of, weights
 from tests.models.test_llama import build
 from tests.pipeline.test_llama import batch_of, gradient
 from tests.train.runs import logged
-from zerojax import ConfigError
+from zerojax import ConfigError, load_config
 from zerojax.export import export
 from zerojax.models import generate, language_model_loss, load_pretrained, resolve, save_pretrained
 from zerojax.models.flops import flops_per_token
@@ -95,6 +95,11 @@ def test_muon_leaves_the_router_to_adamw_and_flops_count_the_active_experts():
     assert groups["routed_experts/up/kernel"] == groups["shared_experts/up/kernel"] == "muon"
     dense = flops_per_token(*updates_of("model={layers: 2, mlp_width: 72}"), 10)  # three experts of 24 features
     assert flops_per_token(config, updates, 10) == pytest.approx(dense + 6 * 2 * 8 * 4)
+
+
+def test_lora_freezes_the_router_and_not_the_routing_bias():
+    _, updates = updates_of(resolve(load_config(MIXTRAL, "model={lora: {targets: [query]}, routing_bias: true}")))
+    assert [updates[f"layers/mlp/{path}"].group for path in ("router/kernel", "routing_bias")] == ["frozen", "balance"]
 
 
 def test_a_pretrained_model_takes_its_balancing_from_the_config(tmp_path):

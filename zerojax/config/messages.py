@@ -53,7 +53,7 @@ def _hint(keys: Sequence[str | int]) -> str:
     best = close_match(word, siblings)
     # A real key in the wrong section, or with _ for its dot, is likelier than a loose likeness in this section.
     elsewhere = [key for key in known if word in (key[-1], "_".join(key))]
-    if elsewhere and not (best and best.startswith(word)):
+    if elsewhere and not (best and best.startswith(word.removesuffix("s"))):
         return f"did you mean '{'.'.join(elsewhere[0])}'?"
     if best:
         return f"did you mean '{'.'.join(siblings[best])}'?"

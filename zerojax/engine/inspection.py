@@ -130,7 +130,8 @@ def _describe_layers(spec: StepSpec, pieces: list[Piece]) -> str:
 def _describe_float8(spec: StepSpec, paths: set[str], has_layers: bool) -> str:
     if not paths:
         reason = (
-            f"no layer multiplies by a matrix of at least {NARROWEST} x {NARROWEST} that qualifies; see docs/float8.md"
+            f"no layer multiplies by a matrix of at least {NARROWEST} x {NARROWEST}, other than routers, routed "
+            "experts and the rest that docs/float8.md leaves out"
             if has_layers
             else "it applies only to layers, and none were found; set layers.path to a pattern that matches them"
         )

@@ -87,9 +87,14 @@ def export_checkpoint(
 
 def _model_for_transformers(reader: CheckpointReader) -> ModelConfig | None:
     model = ModelConfig.model_validate(reader.manifest.config["model"])
+    return model if fits_transformers(model) else None
+
+
+def fits_transformers(model: ModelConfig) -> bool:
+    """Warns if it does not."""
     if unknown := unknown_to_transformers(model):
         _log.warning("transformers has no place for %s, so the export holds the weights by their own paths", unknown)
-    return None if unknown else model
+    return not unknown
 
 
 def check_target(run: Path, out: Path, overwrite: bool = False) -> None:

@@ -5,12 +5,14 @@ own experts on the tokens that chose them, and a reduce-scatter adds up the resu
 """
 
 import functools
+import numbers
 from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from zerojax.config import load_config
 from zerojax.config.schema import LoraConfig
 from zerojax.config.schema.model import ExpertKernel
 from zerojax.errors import ConfigError
@@ -18,11 +20,13 @@ from zerojax.kernels.dispatch import run_experts
 from zerojax.kernels.grouped import choose_kernel, grouped_product
 from zerojax.models.layers import INITIALIZER
 from zerojax.models.lora import LoraAdapter
-from zerojax.models.routing import Routing, route, with_load_as_gradient
+from zerojax.models.routing import Routing, RowSums, route, with_load_as_gradient
 from zerojax.sharding.axes import EXPERT, TENSOR, Dim, partition_spec
 from zerojax.sharding.experts import ROUTED, expert_dims
 from zerojax.sharding.hints import can_run_per_shard, constrain, per_shard, shard_count, shard_tokens
 from zerojax.trees import Arrays, by_path
+
+PROJECTIONS = frozenset({"gate", "up", "down"})
 
 
 class _Projection(nnx.Module):
@@ -79,14 +83,16 @@ class MixtureOfExperts(nnx.Module):
         kernel: ExpertKernel = "auto",
         rngs: nnx.Rngs,
     ) -> None:
-        if not (1 <= active <= experts and shared >= 0 and min(width, hidden) >= 1):
+        sizes = {"width": width, "hidden": hidden, "experts": experts, "active": active, "shared": shared}
+        is_whole = all(isinstance(size, numbers.Integral) for size in sizes.values())
+        if not (is_whole and 1 <= active <= experts and shared >= 0 and min(width, hidden) >= 1):
             raise ConfigError(
-                "MixtureOfExperts needs 1 <= active <= experts, shared >= 0, and positive widths; got "
-                f"active {active}, experts {experts}, shared {shared}, width {width} and hidden {hidden}"
+                "MixtureOfExperts needs integers, with 1 <= active <= experts, shared >= 0, and positive widths; got "
+                + ", ".join(f"{name}={size!r}" for name, size in sizes.items())
             )
         if kernel not in get_args(ExpertKernel):
             raise ConfigError(f"MixtureOfExperts' kernel should be one of {get_args(ExpertKernel)}; got {kernel!r}")
-        adapters = LoraConfig.model_validate(lora) if lora else None
+        adapters = _read_lora(lora) if lora else None
         self.active, self.renormalize, self.kernel = active, renormalize, kernel
         self.lora_scale = adapters.scale if adapters else 0.0
         self.router = _Projection((width, experts), None, rngs.params())
@@ -110,7 +116,8 @@ class MixtureOfExperts(nnx.Module):
         tokens = x.reshape(len(x), -1, x.shape[-1])
         weighting = jnp.ones(tokens.shape[:2]) if mask is None else mask.reshape(len(x), -1).astype(jnp.float32)
         bias = None if self.routing_bias is None else self.routing_bias[...]
-        y, routing = self._on_all_devices(tokens, weighting, router, jax.lax.stop_gradient(bias), weights)
+        y, by_row = self._on_all_devices(tokens, weighting, router, jax.lax.stop_gradient(bias), weights)
+        routing = Routing.of(by_row, has_length=x.ndim > 2)
         if bias is not None:
             y = with_load_as_gradient(y, bias.astype(jnp.float32), routing.load)
         if self.shared_experts is not None:
@@ -125,7 +132,7 @@ class MixtureOfExperts(nnx.Module):
 
     def _on_all_devices(
         self, x: jax.Array, mask: jax.Array, router: jax.Array, bias: Any, weights: Arrays
-    ) -> tuple[jax.Array, Routing]:
+    ) -> tuple[jax.Array, RowSums]:
         """Rows, positions and hidden features that do not divide among the devices are padded with zeros."""
         (rows, length), dtype = mask.shape, weights["up/kernel"].dtype
         is_sharded = shard_count(Dim.ROWS) * shard_count(Dim.TOKENS) > 1
@@ -146,6 +153,13 @@ class MixtureOfExperts(nnx.Module):
         return y[:rows, :length], jax.tree.map(lambda sums: sums[:rows].sum(1), by_shard)
 
 
+def _read_lora(lora: Any) -> LoraConfig:
+    config = lora if isinstance(lora, LoraConfig) else load_config({"model": {"lora": lora}}).model.lora
+    if not config or PROJECTIONS.isdisjoint(config.targets):
+        raise ConfigError(f"MixtureOfExperts' lora needs one of the targets gate, up and down; got {lora!r}")
+    return config
+
+
 def _padded(array: jax.Array, *dims: Dim | None) -> jax.Array:
     widths = [(0, -size % shard_count(dim)) for size, dim in zip(array.shape, (*dims, None), strict=False)]
     return jnp.pad(array, widths) if any(after for _, after in widths) else array
@@ -161,16 +175,16 @@ def _on_a_device(
     router: jax.Array,
     bias: jax.Array | None,
     weights: Arrays,
-) -> tuple[jax.Array, Routing]:
+) -> tuple[jax.Array, RowSums]:
     """The outputs of this device's tokens, and their sums with a second dim of one shard."""
-    choices, factors, routing = route(x, router, bias, mask, active, renormalize)
+    choices, factors, by_row = route(x, router, bias, mask, active, renormalize)
     held, dtype = len(weights["up/kernel"]), weights["up/kernel"].dtype
     tokens = [array.reshape(-1, array.shape[-1]) for array in (x.astype(dtype), choices, factors)]
     inputs, choices, factors = jax.lax.all_gather(tokens, group, tiled=True) if group else tokens
     first = jax.lax.axis_index(EXPERT) * held if EXPERT in group else 0
     y = run_experts(experts, weights, inputs, choices - first, factors, held, router.shape[1] // held)
     y = jax.lax.psum_scatter(y, group, tiled=True) if group else y
-    return y.reshape(x.shape), jax.tree.map(lambda sums: sums[:, None], routing)
+    return y.reshape(x.shape), jax.tree.map(lambda sums: sums[:, None], by_row)
 
 
 def _routed(

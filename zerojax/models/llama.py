@@ -12,7 +12,7 @@ from zerojax.engine import Loss, Pipeline, Unit
 from zerojax.errors import ConfigError
 from zerojax.kernels.cross_entropy import cross_entropy
 from zerojax.kernels.lookup import look_up
-from zerojax.models.experts import MixtureOfExperts
+from zerojax.models.experts import PROJECTIONS, MixtureOfExperts
 from zerojax.models.layers import INITIALIZER, MLP, Attention, Projection, make_norm
 from zerojax.models.tiles import in_tiles
 from zerojax.pipeline.scan import scan_layers
@@ -46,7 +46,7 @@ class Block(nnx.Module):
             return x + self.dropout(update, rngs=keys[1]), kept
         update, routing = self.mlp(self.mlp_norm(x), unit.batch.get("mask"))
         sums = routing.block_sums(
-            unit.layer,
+            unit,
             self.config.layers,
             balance_loss=self.config.balance_loss,
             z_loss=self.config.z_loss,
@@ -71,7 +71,7 @@ def _experts(config: ModelConfig, rngs: nnx.Rngs) -> MixtureOfExperts:
         shared=config.shared_experts,
         renormalize=config.renormalize,
         routing_bias=config.routing_bias,
-        lora=config.lora,
+        lora=config.lora if config.lora and PROJECTIONS.intersection(config.lora.targets) else None,
         kernel=config.expert_kernel,
         rngs=rngs,
     )

@@ -26,9 +26,10 @@ def is_adapter(path: str) -> bool:
     return "/lora/" in path
 
 
-def freeze_base(config: LoraConfig) -> Rule:
-    """The rule that leaves only the adapters and `config.also_train` to be trained."""
-    return Rule.model_validate({"match": "*", "except": ["*/lora/*", *config.also_train], "lr_scale": 0})
+def freeze_base(config: LoraConfig, has_routing_bias: bool = False) -> Rule:
+    """The rule that leaves only the adapters, `config.also_train` and a routing bias to be trained."""
+    trained = ["*/lora/*", *config.also_train, *["*/routing_bias"] * has_routing_bias]
+    return Rule.model_validate({"match": "*", "except": trained, "lr_scale": 0})
 
 
 def merged(read: Callable[[str], np.ndarray], path: str, config: LoraConfig | None) -> np.ndarray:

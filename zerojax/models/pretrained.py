@@ -84,7 +84,8 @@ def resolve(config: ConfigSource) -> Config:
         if ignored := [f"model.{k}" for k in decided if k in config.model.model_fields_set and given[k] != decided[k]]:
             warnings.warn(f"{name} decides the architecture, in place of {format_list(ignored, 12)}", stacklevel=2)
         config = config.model_copy(update={"model": load_config({"model": given | decided}).model})
-    if config.model.lora and (rule := lora.freeze_base(config.model.lora)) not in config.optimizer.rules:
+    rule = config.model.lora and lora.freeze_base(config.model.lora, config.model.routing_bias)
+    if rule and rule not in config.optimizer.rules:
         config = load_config(config, {"optimizer": {"rules": [*config.optimizer.rules, rule]}})
     return config
 

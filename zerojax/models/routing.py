@@ -1,23 +1,21 @@
 """A router's choices, and the losses and metrics that are made of them."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from zerojax.errors import ConfigError
 from zerojax.metrics import Sum
-from zerojax.pipeline.parts import BlockSums
+from zerojax.pipeline.parts import BlockSums, Unit
 
 # A routing bias's gradient carries counts of tokens. This factor keeps them exact, and out of the gradient's norm.
 _COUNTS_AS_GRADIENT = 2.0**-40
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Routing:
-    """What a `MixtureOfExperts` did with some rows. Each attribute is a sum over a row's tokens, weighted by the mask.
+class RowSums(NamedTuple):
+    """Each attribute is a sum over a row's tokens, weighted by the mask.
 
     Attributes:
         tokens: [rows], the mask's weights.
@@ -33,29 +31,47 @@ class Routing:
     squared_log_sums: jax.Array
     counts: jax.Array
 
-    @property
-    def load(self) -> jax.Array:
-        """How many tokens each expert got. As a metric, wrap it in `Sum`."""
-        return self.counts.sum(-2)
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Routing:
+    """What a `MixtureOfExperts` did with some rows.
+
+    Attributes:
+        load: how many tokens each expert got. As a metric, wrap it in `Sum`.
+        kept: what a `Pipeline`'s block keeps of a sequence chunk, so that the balance loss is still that of whole rows.
+    """
+
+    load: jax.Array
+    kept: jax.Array
+    _balance: jax.Array | None
+    _z: jax.Array
+
+    @classmethod
+    def of(cls, sums: RowSums, *, has_length: bool) -> "Routing":
+        """The rows are added up at once, so that between pipeline stages only the totals have to travel."""
+        kept = jnp.stack([sums.assignments, sums.probabilities], 1)
+        balance = _balance_total(kept, 0, sums.tokens) if has_length else None
+        return cls(sums.counts.sum(0), kept, balance, sums.squared_log_sums.sum())
 
     @property
     def balance_total(self) -> jax.Array:
         """The sum over the tokens of their row's balance loss, E·Σ f·P, which is 1 if the row is spread evenly."""
-        return self._balance(None, None)
+        if self._balance is None:
+            raise ConfigError(
+                "the balance loss is taken within each row, and a row of x [rows, width] is a single token; use "
+                "routing_bias=True in its place, or pass x as [rows / n, n, width] and set batch.group to n"
+            )
+        return self._balance.sum()
 
     @property
     def z_total(self) -> jax.Array:
         """The sum over the tokens of the z-loss."""
-        return self.squared_log_sums.sum()
-
-    @property
-    def kept(self) -> jax.Array:
-        """What a `Pipeline`'s block keeps of a sequence chunk, so that the balance loss is still that of whole rows."""
-        return jnp.stack([self.assignments, self.probabilities], 1)
+        return self._z.sum()
 
     def block_sums(
         self,
-        layer: Any,
+        unit: Unit,
         layers: int,
         *,
         balance_loss: float = 0.01,
@@ -66,29 +82,35 @@ class Routing:
         """For a `Pipeline` whose loss counts tokens: the weighted losses, and metrics of them and of the load.
 
         Args:
-            layer: `unit.layer`, of so many `layers`.
+            unit: the block's, in a stack of so many `layers`.
             earlier: with sequence chunks, the part of `unit.past` that holds `kept`.
             row_tokens: with `earlier`, the length of a whole row, or the sum of each whole row's mask.
         """
-        if earlier is not None and row_tokens is None:
-            raise ConfigError("with earlier chunks, block_sums needs row_tokens, such as unit.whole['mask'].sum(1)")
-        balance, z = self._balance(earlier, row_tokens), self.z_total
-        load = Sum(jnp.where(jnp.arange(layers)[:, None] == layer, self.load, 0))
-        metrics = {"balance_loss": balance / layers, "z_loss": z / layers, "expert_load": load}
-        return BlockSums(balance_loss * balance + z_loss * z, metrics)
+        load = Sum(jnp.where(jnp.arange(layers)[:, None] == unit.layer, self.load, 0))
+        metrics = {"z_loss": self.z_total / layers, "expert_load": load}
+        if self._balance is None and not balance_loss:
+            return BlockSums(z_loss * self.z_total, metrics)
+        if unit.past is None:
+            balance = self.balance_total
+        elif earlier is not None and row_tokens is not None:
+            balance = _balance_total(self.kept, earlier.sum(0), row_tokens)
+        else:
+            raise ConfigError(
+                "with sequence chunks, block_sums needs earlier, the part of unit.past that holds routing.kept, and "
+                "row_tokens, such as unit.whole['mask'].sum(1)"
+            )
+        return BlockSums(balance_loss * balance + z_loss * self.z_total, {"balance_loss": balance / layers, **metrics})
 
-    def _balance(self, earlier: jax.Array | None, row_tokens: Any) -> jax.Array:
-        """A chunk adds the products of its own sums with each other and with the `earlier` chunks' sums."""
-        products = self.assignments * self.probabilities
-        if earlier is not None:
-            products += (earlier.sum(0)[:, ::-1] * self.kept).sum(1)
-        tokens = self.tokens if row_tokens is None else row_tokens
-        return products.shape[-1] * jnp.sum(products.sum(-1) / jnp.where(tokens > 0, tokens, 1))
+
+def _balance_total(kept: jax.Array, earlier: Any, row_tokens: Any) -> jax.Array:
+    """A chunk adds the products of its own sums with each other and with the `earlier` chunks' sums."""
+    products = (kept[:, ::-1] * (kept / 2 + earlier)).sum((1, 2))
+    return kept.shape[-1] * jnp.sum(products / jnp.where(row_tokens > 0, row_tokens, 1))
 
 
 def route(
     x: jax.Array, router: jax.Array, bias: jax.Array | None, mask: jax.Array, active: int, renormalize: bool
-) -> tuple[jax.Array, jax.Array, Routing]:
+) -> tuple[jax.Array, jax.Array, RowSums]:
     """For `x` [rows, length, width], each token's experts and their factors, both [rows, length, active]."""
     logits = jnp.dot(x.astype(jnp.float32), router.astype(jnp.float32), precision=jax.lax.Precision.HIGHEST)
     probabilities = jax.nn.softmax(logits)
@@ -99,14 +121,14 @@ def route(
     # With a sum in place of the maximum, XLA for GPUs makes a gather of this, and then aborts on it.
     chosen = jnp.where(is_choice, (logits if renormalize else probabilities)[..., None, :], -jnp.inf).max(-1)
     is_chosen, weights = is_choice.any(-2), mask[..., None]
-    routing = Routing(
+    sums = RowSums(
         tokens=mask.sum(1),
         assignments=(weights * is_chosen).sum(1) / active,
         probabilities=(weights * probabilities).sum(1),
         squared_log_sums=(mask * jax.nn.logsumexp(logits, -1) ** 2).sum(1),
         counts=(is_chosen & (weights != 0)).sum(1, dtype=jnp.float32),
     )
-    return choices, jax.nn.softmax(chosen) if renormalize else chosen, routing
+    return choices, jax.nn.softmax(chosen) if renormalize else chosen, sums
 
 
 @jax.custom_vjp

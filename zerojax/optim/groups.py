@@ -121,6 +121,11 @@ def update_spec(parameter: ParamInfo, config: OptimizerConfig, *, custom: bool =
 def _lr_scale(parameter: ParamInfo, rules: list[Rule]) -> float | tuple[Any, ...]:
     product = np.ones(())
     for rule in rules:
+        if (rule.layers or isinstance(rule.lr_scale, tuple)) and parameter.dims[:1] == (Dim.EXPERTS,):
+            raise ConfigError(
+                f"the rule '{rule.match}' picks layers of a stack, but the first dim of {parameter.paths[0]} is its "
+                "experts; pick layers with the pattern, and experts with the key experts"
+            )
         if isinstance(rule.lr_scale, tuple) and parameter.shape[:1] != (len(rule.lr_scale),):
             raise ConfigError(
                 f"the rule '{rule.match}' has {len(rule.lr_scale)} values of lr_scale, but {parameter.paths[0]} has "

@@ -4,13 +4,15 @@ import contextlib
 import tempfile
 from pathlib import Path
 
+from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError
-from zerojax.export.run import check_target
+from zerojax.export.run import check_target, fits_transformers
 from zerojax.train.run_directory import RunDirectory
 
 
-def check_export(folder: RunDirectory, target: str) -> None:
+def check_export(folder: RunDirectory, target: str, model: ModelConfig) -> None:
     """Writes a file there, and leaves nothing behind."""
+    fits_transformers(model)
     out = Path(target).expanduser()
     if "://" in target:
         raise ConfigError(f"run.export {target} must be a local folder; copy it to the bucket afterwards")

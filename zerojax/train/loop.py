@@ -73,7 +73,7 @@ def run(
     with contextlib.ExitStack() as held:
         hosts.from_leader("claim run.dir", lambda: held.enter_context(folder.claimed()), seconds)
         if out := config.run.export:
-            hosts.from_leader("check run.export", lambda: check_export(folder, out), seconds)
+            hosts.from_leader("check run.export", lambda: check_export(folder, out, config.model), seconds)
         if config.run.epochs:
             data = _open_data(config, task, hosts, seconds)
             config = with_steps(config, data, *hosts.from_leader("find the position", folder.position, seconds))
