@@ -96,6 +96,7 @@ class StepSpec:
             update = groups.update_spec(info, self.optimizer_config)
             if update.group != params[path].update.group:
                 params[path] = dataclasses.replace(params[path], update=update)
+        groups.check_split_rules(params, {path: param.update for path, param in params.items()}, self.optimizer_config)
         return dataclasses.replace(
             self, tables=tables, params=params, optimizer=self.optimizer.for_params(trained(params))
         )

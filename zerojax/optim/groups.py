@@ -41,7 +41,8 @@ def assign(
                     f"optimizer.rules[{index}]{also}: the pattern '{pattern}' matches no parameter; it must match a "
                     f"whole path, with * for any part. The nearest paths are {', '.join(nearest(pattern, paths, 4))}"
                 )
-    if custom and (ignored := [r.match for r in config.rules if r.use or r.matrix or r.weight_decay is not None]):
+    ignored = [r.match for r in config.rules if r.use or r.matrix or r.split or r.weight_decay is not None]
+    if custom and ignored:
         warnings.warn(
             f"with your own optimizer, only lr_scale has an effect in the rules {format_list(ignored)}", stacklevel=4
         )
@@ -52,9 +53,38 @@ def assign(
             f"every parameter is frozen, by lr_scale 0 on {format_list(freezing)}; narrow those optimizer.rules "
             "(scales multiply, so a later rule cannot undo a 0)"
         )
+    if not custom:
+        check_split_rules(parameters, updates, config)
     if not custom and (unclear := ambiguous(parameters, config)):
         _warn_of_ambiguous(unclear, parameters)
     return updates
+
+
+def check_split_rules(
+    parameters: Mapping[str, ParamInfo], updates: Mapping[str, UpdateSpec], config: OptimizerConfig
+) -> None:
+    """Raises unless each rule with `split` applies to a matrix of Muon's, and divides the outputs of all such."""
+    for index, rule in enumerate(config.rules):
+        if not rule.split:
+            continue
+        own = {path: updates[path] for path, info in parameters.items() if rule in matching_rules(info, config)}
+        matrices = {path: update.matrix for path, update in own.items() if update.matrix}
+        if not matrices:
+            found = format_list(f"{path} ({update.group})" for path, update in own.items()) if own else "exceptions"
+            raise ConfigError(
+                f"optimizer.rules[{index}].split applies to no matrix that Muon trains: '{rule.match}' matches only "
+                f"{found}. Remove split, or give Muon the parameter with 'use: muon' and, above rank 2, with "
+                "matrix: {in: [...], out: [...]}"
+            )
+        shares, total = (rule.split, sum(rule.split)) if isinstance(rule.split, tuple) else ((1,), rule.split)
+        for path, matrix in matrices.items():
+            outputs = matrix.sizes(own[path].shape)[1]
+            if own[path].shares == rule.split and any(outputs * share % total for share in shares):
+                raise ConfigError(
+                    f"optimizer.rules[{index}].split has {total} shares, which do not divide the {outputs} outputs "
+                    f"of {path} {own[path].shape} in dims {list(matrix.out_dims)}; give a count or shares whose sum "
+                    f"divides {outputs}, or narrow the pattern '{rule.match}'"
+                )
 
 
 def ambiguous(parameters: Mapping[str, ParamInfo], config: OptimizerConfig) -> list[str]:
@@ -108,7 +138,8 @@ def update_spec(parameter: ParamInfo, config: OptimizerConfig, *, custom: bool =
         matrix = _matrix(parameter, rules, per_layer=isinstance(lr_scale, tuple), is_required=bool(asked))
         if matrix:
             lr = config.lr if config.muon.lr is None else config.muon.lr
-            return UpdateSpec(shape, group, lr, lr_scale, weight_decay, matrix)
+            shares = next((rule.split for rule in reversed(rules) if rule.split), 1)
+            return UpdateSpec(shape, group, lr, lr_scale, weight_decay, matrix, shares=shares)
         group = "adamw"
     return UpdateSpec(shape, group, config.lr, lr_scale, weight_decay)
 

@@ -1,17 +1,17 @@
 """Muon: momentum, orthogonalised."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from zerojax.config.schema import MuonConfig
 from zerojax.optim.elementwise import Commit, unmasked
 from zerojax.optim.exchange import orthogonalize_sharded
 from zerojax.optim.newton_schulz import orthogonalize
-from zerojax.params.spec import Matrix, ParamSpec, ParamSpecs
+from zerojax.params.spec import ParamSpec, ParamSpecs, UpdateSpec
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.placement import Placement
 from zerojax.trees import Arrays
@@ -33,11 +33,9 @@ def scale_by_muon(
     dtype = _AUTO_DTYPES.get(platform, "float32") if config.dtype == "auto" else config.dtype
 
     def direction(param: ParamSpec, orthogonal: jax.Array, weight: jax.Array) -> jax.Array:
-        fan_in, fan_out = _matrix(param).sizes(param.shape)
-        scale = 0.2 * math.sqrt(max(fan_in, fan_out)) if config.scale == "rms" else math.sqrt(max(1, fan_out / fan_in))
-        first = _layers_to_orthogonalize(param).start
+        scale, first = _scale(param.update, config.scale), _layers_to_orthogonalize(param).start
         padding = [(first, param.shape[0] - first - len(orthogonal))] + [(0, 0)] * (orthogonal.ndim - 1)
-        return param.update.decayed(scale * jnp.pad(orthogonal, padding).astype(jnp.float32), weight)
+        return param.update.decayed(jnp.pad(orthogonal, padding).astype(jnp.float32) * scale, weight)
 
     def init(weights: Arrays) -> dict[str, Arrays]:
         return jax.tree.map(lambda weight: {"momentum": jnp.zeros_like(weight, jnp.float32)}, weights)
@@ -54,7 +52,7 @@ def scale_by_muon(
         inputs = {path: x[_layers_to_orthogonalize(params[path])] for path, x in inputs.items()}
         orthogonal = orthogonalize_sharded(
             inputs,
-            {path: _matrix(params[path]) for path in inputs},
+            {path: params[path].update for path in inputs},
             {path: Placement(x.shape, params[path].placements.update.sharding) for path, x in inputs.items()},
             group_axes,
             lambda x, aspect, team: orthogonalize(x, config.coefficients, aspect, team),
@@ -66,9 +64,15 @@ def scale_by_muon(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _matrix(param: ParamSpec) -> Matrix:
-    assert param.update.matrix
-    return param.update.matrix
+def _scale(update: UpdateSpec, kind: str) -> float | np.ndarray:
+    """The factor for each part of the outputs, by that part's own shape, to broadcast against the parameter."""
+    assert update.matrix
+    inputs, widths, dims = update.matrix.sizes(update.shape)[0], np.array(update.widths), update.matrix.out_dims
+    scales = 0.2 * np.sqrt(np.maximum(inputs, widths)) if kind == "rms" else np.sqrt(np.maximum(1, widths / inputs))
+    if len(set(scales)) == 1:
+        return float(scales[0])
+    shape = [update.shape[dim] for dim in dims] + [1] * (len(update.shape) - len(dims))
+    return np.moveaxis(np.repeat(scales, widths).astype(np.float32).reshape(shape), range(len(dims)), dims)
 
 
 def _layers_to_orthogonalize(param: ParamSpec) -> slice:

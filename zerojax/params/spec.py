@@ -77,10 +77,19 @@ class UpdateSpec:
     weight_decay: float = 0.0
     matrix: Matrix | None = None
     since: int | tuple[int, ...] = 0  # how many updates the run had applied when the moments started from zero
+    shares: int | tuple[int, ...] = 1  # of the matrix's outputs, which Muon takes apart; or a count of equal ones
 
     @property
     def trainable(self) -> bool:
         return self.group not in (FROZEN, EMPTY)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """How many of the matrix's outputs each of the `shares` has."""
+        assert self.matrix
+        shares = self.shares if isinstance(self.shares, tuple) else (1,) * self.shares
+        outputs, total = self.matrix.sizes(self.shape)[1], sum(shares)
+        return tuple(outputs * share // total for share in shares)
 
     @property
     def is_per_layer(self) -> bool:

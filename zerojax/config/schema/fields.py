@@ -67,6 +67,9 @@ Scale = Annotated[
     Annotated[NonNegative, Tag("")] | Annotated[tuple[NonNegative, ...], AfterValidator(not_empty), Tag(" ")],
     _ONE_OR_SEVERAL,
 ]
+Shares = Annotated[
+    Annotated[Count, Tag("")] | Annotated[tuple[Count, ...], AfterValidator(not_empty), Tag(" ")], _ONE_OR_SEVERAL
+]
 Paths = Annotated[
     Annotated[Text, Tag("")] | Annotated[tuple[Text, ...], AfterValidator(not_empty), Tag(" ")], _ONE_OR_SEVERAL
 ]

@@ -14,12 +14,14 @@ from zerojax.config.schema.fields import (
     Positive,
     Scale,
     Section,
+    Shares,
     Slice,
     Text,
     Texts,
 )
 
 OptimizerName = Literal["muon", "adamw", "sgd", "lion", "lamb"]
+MuonBackend = Literal["auto", "xla", "pallas"]
 NormBackend = Literal["auto", "xla", "pallas", "triton"]
 
 
@@ -41,6 +43,9 @@ class MuonConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Muon's Newton-Schulz iteration runs in this dtype. `auto` is float32 on CPUs, float16 on GPUs and bfloat16 on
     TPUs."""
+    backend: MuonBackend = "auto"
+    """This selects the [kernel](optimizer.md#the-symmetric-kernel) for the iteration's symmetric products. `auto` uses
+    `pallas` on Hopper GPUs for the shapes at which it is timed to be faster, and otherwise `xla`."""
 
 
 class MatrixConfig(Section):
@@ -66,13 +71,14 @@ class Rule(Section):
     use: OptimizerName | None = None
     weight_decay: NonNegative | None = None
     matrix: MatrixConfig | None = None
+    split: Shares | None = None
     tensor: Annotated[StrictInt | StrictBool | None, BeforeValidator(_check_split)] = None
 
     @model_validator(mode="after")
     def _does_something(self) -> Self:
         if self.model_fields_set <= {"match", "exceptions", "layers"}:
-            raise ValueError("changes nothing; add lr_scale, use, weight_decay, matrix or tensor")
-        others = (self.use, self.matrix, self.weight_decay, self.tensor)
+            raise ValueError("changes nothing; add lr_scale, use, weight_decay, matrix, split or tensor")
+        others = (self.use, self.matrix, self.split, self.weight_decay, self.tensor)
         if self.layers and (isinstance(self.lr_scale, tuple) or any(value is not None for value in others)):
             raise ValueError("has layers, which goes only with one number as lr_scale; put the rest in another rule")
         return self
@@ -118,7 +124,7 @@ class OptimizerConfig(Section):
     muon: MuonConfig = MuonConfig()
     rules: tuple[Rule, ...] = ()
     """Each [rule](optimizer.md#rules) in this list freezes the parameters whose paths match a pattern, or changes their
-    learning rate, weight decay, optimizer or tensor-parallel split."""
+    learning rate, weight decay, optimizer, Muon's matrices or tensor-parallel split."""
 
 
 class EmaConfig(Section):
