@@ -66,13 +66,13 @@ def assign(
 def check_split_rules(
     parameters: Mapping[str, ParamInfo], updates: Mapping[str, UpdateSpec], config: OptimizerConfig
 ) -> None:
-    """Raises unless each rule with `split` applies to a matrix of Muon's, and divides the outputs of all such."""
+    """Raises unless each rule with `split` matches a matrix of Muon's or a frozen one, and divides Muon's outputs."""
     for index, rule in enumerate(config.rules):
         if not rule.split:
             continue
         own = {path: updates[path] for path, info in parameters.items() if rule in matching_rules(info, config)}
         matrices = {path: update.matrix for path, update in own.items() if update.matrix}
-        if not matrices:
+        if not matrices and all(update.trainable for update in own.values()):
             found = format_list(f"{path} ({update.group})" for path, update in own.items()) if own else "exceptions"
             raise ConfigError(
                 f"optimizer.rules[{index}].split applies to no matrix that Muon trains: '{rule.match}' matches only "

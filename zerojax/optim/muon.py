@@ -6,8 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import AbstractMesh, Mesh
 
 from zerojax.config.schema import MuonConfig
+from zerojax.errors import ConfigError
+from zerojax.kernels.gpus import compute_capability
+from zerojax.kernels.symmetric import SymmetricProduct, in_bands
 from zerojax.optim.elementwise import Commit, unmasked
 from zerojax.optim.exchange import orthogonalize_sharded
 from zerojax.optim.newton_schulz import orthogonalize
@@ -29,8 +33,9 @@ def scale_by_muon(
     The devices along `group_axes` share the work.
     """
     mesh = next(iter(params.values())).placements.update.sharding.mesh
-    platform = platform_of(jax.sharding.get_abstract_mesh() if mesh.empty else mesh)
-    dtype = _AUTO_DTYPES.get(platform, "float32") if config.dtype == "auto" else config.dtype
+    mesh = jax.sharding.get_abstract_mesh() if mesh.empty else mesh
+    dtype = _AUTO_DTYPES.get(platform_of(mesh), "float32") if config.dtype == "auto" else config.dtype
+    symmetric = _symmetric_kernel(mesh, dtype) if config.backend == "pallas" else in_bands
 
     def direction(param: ParamSpec, orthogonal: jax.Array, weight: jax.Array) -> jax.Array:
         scale, first = _scale(param.update, config.scale), _layers_to_orthogonalize(param).start
@@ -55,13 +60,32 @@ def scale_by_muon(
             {path: params[path].update for path in inputs},
             {path: Placement(x.shape, params[path].placements.update.sharding) for path, x in inputs.items()},
             group_axes,
-            lambda x, aspect, team: orthogonalize(x, config.coefficients, aspect, team),
+            lambda x, aspect, team: orthogonalize(x, config.coefficients, aspect, team, symmetric),
             dtype,
         )
         directions = {path: direction(params[path], x, weights[path]) for path, x in orthogonal.items()}
         return grads | directions, state | {path: {"momentum": momentum} for path, momentum in momenta.items()}
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _symmetric_kernel(mesh: Mesh | AbstractMesh, dtype: str) -> SymmetricProduct:
+    platform, capability = platform_of(mesh), compute_capability(mesh)
+    is_unknown = platform == "gpu" and not capability and isinstance(mesh, AbstractMesh)  # a plan without a compiler
+    if capability != 9.0 and not is_unknown:
+        found = f"have compute capability {capability}" if capability else f"are {platform.upper()}s"
+        raise ConfigError(
+            "optimizer.muon.backend 'pallas' needs NVIDIA's Hopper GPUs, such as H100s and H200s, but the devices "
+            f"{found}; use 'xla'"
+        )
+    if dtype == "float32":
+        raise ConfigError(
+            "optimizer.muon.backend 'pallas' multiplies 16-bit matrices, but optimizer.muon.dtype is float32; set "
+            "that to auto, or use the backend 'xla'"
+        )
+    from zerojax.kernels.symmetric_gpu import in_tiles  # Pallas is slow to import
+
+    return in_tiles
 
 
 def _scale(update: UpdateSpec, kind: str) -> float | np.ndarray:

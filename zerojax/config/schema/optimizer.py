@@ -21,7 +21,6 @@ from zerojax.config.schema.fields import (
 )
 
 OptimizerName = Literal["muon", "adamw", "sgd", "lion", "lamb"]
-MuonBackend = Literal["auto", "xla", "pallas"]
 NormBackend = Literal["auto", "xla", "pallas", "triton"]
 
 
@@ -43,9 +42,9 @@ class MuonConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Muon's Newton-Schulz iteration runs in this dtype. `auto` is float32 on CPUs, float16 on GPUs and bfloat16 on
     TPUs."""
-    backend: MuonBackend = "auto"
-    """This selects the [kernel](optimizer.md#the-symmetric-kernel) for the iteration's symmetric products. `auto` uses
-    `pallas` on Hopper GPUs for the shapes at which it is timed to be faster, and otherwise `xla`."""
+    backend: Literal["xla", "pallas"] = "xla"
+    """This selects the code for the iteration's symmetric products. `pallas` is a
+    [kernel](optimizer.md#the-symmetric-kernel) for Hopper GPUs, to be set once you have timed it to be faster."""
 
 
 class MatrixConfig(Section):
