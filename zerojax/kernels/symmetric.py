@@ -1,6 +1,5 @@
 """Products that are known to be symmetric, such as XXᵀ, of which only the upper triangle has to be computed."""
 
-import itertools
 from collections.abc import Callable
 
 import jax
@@ -11,28 +10,25 @@ from zerojax.sharding.mesh import platform_of
 SymmetricProduct = Callable[[jax.Array, jax.Array], jax.Array]
 """`(left, right) -> left · rightᵀ` in float32, for two factors [..., rows, columns]."""
 
-_MOST_BANDS = 4  # which take 5/8 of a product's work
-# Thinner ones multiply too slowly. TPUs have none: their compiler takes seconds over each large product.
-_THINNEST_BAND = {"cpu": 128, "gpu": 1024}
+_MOST_HALVINGS = 2  # which leave 5/8 of a product's work
+# Smaller ones multiply too slowly. TPUs have none: their compiler takes seconds over each large product.
+_SMALLEST_BLOCK = {"cpu": 128, "gpu": 1024}
 
 
-def in_bands(left: jax.Array, right: jax.Array) -> jax.Array:
-    """The symmetric product through XLA: a few bands of rows, each from the diagonal on."""
-    size = left.shape[-2]
-    bands = min(_MOST_BANDS, size // _THINNEST_BAND.get(platform_of(jax.sharding.get_abstract_mesh()), size))
-    if bands < 2:
+def in_blocks(left: jax.Array, right: jax.Array, halvings: int = _MOST_HALVINGS) -> jax.Array:
+    """The symmetric product through XLA.
+
+    The upper right quarter is a plain product. The two quarters on the diagonal are symmetric again, and are taken
+    as one stack, so that each halving gives the compiler only one more product.
+    """
+    *stack, size, depth = left.shape
+    if not halvings or size < 2 * _SMALLEST_BLOCK.get(platform_of(jax.sharding.get_abstract_mesh()), size):
         return product(left, right, transposed=True)
-    rows = []
-    for start, stop in itertools.pairwise(size * band // bands for band in range(bands + 1)):
-        band = product(left[..., start:stop, :], right[..., start:, :], transposed=True)
-        rows.append(jnp.pad(band, [(0, 0)] * (band.ndim - 1) + [(start, 0)]))
-    return mirrored(jnp.concatenate(rows, -2))
-
-
-def mirrored(upper: jax.Array) -> jax.Array:
-    """The symmetric matrices with these upper triangles. What lies below the diagonal is ignored."""
-    row, column = (jax.lax.broadcasted_iota(jnp.int32, upper.shape, upper.ndim + dim) for dim in (-2, -1))
-    return jnp.where(row <= column, upper, upper.mT)
+    padding = [(0, 0)] * len(stack) + [(0, size % 2), (0, 0)]
+    left, right = (jnp.pad(factor, padding).reshape(*stack, 2, -1, depth) for factor in (left, right))
+    corner = product(left[..., 0, :, :], right[..., 1, :, :], transposed=True)
+    first, second = jnp.unstack(in_blocks(left, right, halvings - 1), axis=-3)
+    return jnp.block([[first, corner], [corner.mT, second]])[..., :size, :size]
 
 
 def product(left: jax.Array, right: jax.Array, *, transposed: bool = False) -> jax.Array:

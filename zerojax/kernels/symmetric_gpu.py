@@ -8,8 +8,6 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from zerojax.kernels.symmetric import mirrored
-
 _TILE = 128  # rows and columns of the result that one block sums: 128 registers for each thread of a warpgroup
 _DEPTH = 64  # columns of the factors in one step: 128 bytes, which is the widest swizzle
 _STAGES = 3  # steps in shared memory at once: 96 KiB, so that two blocks fit on a multiprocessor
@@ -65,7 +63,13 @@ def in_tiles(left: jax.Array, right: jax.Array, *, interpret: Any = None) -> jax
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         interpret=interpret,
     )(left, right)
-    return mirrored(upper[:, :size, :size]).reshape(*stack, size, size)
+    return _mirrored(upper[:, :size, :size]).reshape(*stack, size, size)
+
+
+def _mirrored(upper: jax.Array) -> jax.Array:
+    """The symmetric matrices with these upper triangles. What lies below the diagonal was never written."""
+    row, column = (jax.lax.broadcasted_iota(jnp.int32, upper.shape, dim) for dim in (1, 2))
+    return jnp.where(row <= column, upper, upper.mT)
 
 
 def _band(index: jax.Array, dtype: Any) -> plgpu.BlockSpec:

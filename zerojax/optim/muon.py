@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, Mesh
 from zerojax.config.schema import MuonConfig
 from zerojax.errors import ConfigError
 from zerojax.kernels.gpus import compute_capability
-from zerojax.kernels.symmetric import SymmetricProduct, in_bands
+from zerojax.kernels.symmetric import SymmetricProduct, in_blocks
 from zerojax.optim.elementwise import Commit, unmasked
 from zerojax.optim.exchange import orthogonalize_sharded
 from zerojax.optim.newton_schulz import orthogonalize
@@ -35,7 +35,7 @@ def scale_by_muon(
     mesh = next(iter(params.values())).placements.update.sharding.mesh
     mesh = jax.sharding.get_abstract_mesh() if mesh.empty else mesh
     dtype = _AUTO_DTYPES.get(platform_of(mesh), "float32") if config.dtype == "auto" else config.dtype
-    symmetric = _symmetric_kernel(mesh, dtype) if config.backend == "pallas" else in_bands
+    symmetric = _symmetric_kernel(mesh, dtype) if config.backend == "pallas" else in_blocks
 
     def direction(param: ParamSpec, orthogonal: jax.Array, weight: jax.Array) -> jax.Array:
         scale, first = _scale(param.update, config.scale), _layers_to_orthogonalize(param).start

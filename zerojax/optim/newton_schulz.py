@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from zerojax.kernels.symmetric import SymmetricProduct, in_bands, product
+from zerojax.kernels.symmetric import SymmetricProduct, in_blocks, product
 from zerojax.loops import loop
 
 Coefficients = tuple[tuple[float, float, float], ...]
@@ -42,7 +42,7 @@ def is_wide(aspect: float) -> bool:
 
 
 def orthogonalize(
-    x: jax.Array, coefficients: str, aspect: float, team: Team = ALONE, symmetric: SymmetricProduct = in_bands
+    x: jax.Array, coefficients: str, aspect: float, team: Team = ALONE, symmetric: SymmetricProduct = in_blocks
 ) -> jax.Array:
     """Takes the singular values of each matrix from (0, 1] to near 1.
 
@@ -95,9 +95,9 @@ def _gathered_steps(
 
     def step(index: jax.Array, state: State) -> State:
         r, p, q = state
-        r = p.after(p.after(r, symmetric).mT, symmetric)
-        p = _Polynomial.of(r, steps[start + 1 + index], symmetric)
-        return r, p, p.after(q, symmetric)
+        r = jax.lax.fori_loop(0, 2, lambda _, r: p.applied(lambda p: symmetric(p, r), r.mT), r)  # PRᵀ, twice
+        following = _Polynomial.of(r, steps[start + 1 + index], symmetric)
+        return r, following, following.applied(lambda p: symmetric(q, p), q)
 
     first = _Polynomial.of(r, steps[start], symmetric)
     return loop(stop - start - 1, len(steps) / 2 - 1, step, (r, first, first.whole(r.dtype)))[-1].mT
@@ -123,7 +123,3 @@ class _Polynomial(NamedTuple):
             return multiply(self.whole(y.dtype))
         # Rounding aI + Z to a half dtype would lose Z's low bits, so aY is added after the product.
         return (multiply(self.z.astype(y.dtype)) + self.a * y.astype(jnp.float32)).astype(y.dtype)
-
-    def after(self, y: jax.Array, symmetric: SymmetricProduct) -> jax.Array:
-        """YP, for a Y that commutes with P."""
-        return self.applied(lambda p: symmetric(y, p), y)
