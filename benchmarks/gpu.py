@@ -1,6 +1,6 @@
 """Runs the GPU tests and then the timed comparisons on one GPU, and prints one table for docs/performance.md.
 
-    benchmarks/gpu.sh [--seconds 570] [tests] [step] [norm] [muon]
+    benchmarks/gpu.sh [--seconds 570] [tests] [step] [norm] [muon] [symmetric]
 
 It goes on after a failure, and stops a part that runs out of time, so the table always comes. The exit status is 1
 if a part failed or, on an H100, if a figure missed its target: the step at 1.1x PyTorch's speed and 50% MFU, the
@@ -26,6 +26,7 @@ CHECKS = {  # by a part of the tests' names
     "-pallas]": "the norm, Mosaic GPU kernel",
     "-triton]": "the norm, Triton kernel",
     "-auto]": "the norm, as the engine chooses it",
+    "symmetric_kernel": "Muon's symmetric kernel",
     "offload": "saves with offload, and float16",
     "resumes": "a deterministic run resumes to the bit",
 }
@@ -33,6 +34,7 @@ TIMED = {  # the script, its arguments for a CPU, and the most seconds that it m
     "step": ("step_gpu.py", "", 270),
     "norm": ("norm.py", "--width 64", 75),
     "muon": ("muon.py --width 2048 --target 2 --rounds 20 --layout replicated --torch", "--width 64 --devices 1", 150),
+    "symmetric": ("symmetric.py", "--toy", 120),
 }
 
 

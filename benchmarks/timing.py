@@ -24,6 +24,7 @@ def compare(calls, *, processor_time=False, rounds=40):
 def record(name, ours, theirs, ratio, target=None):
     """Adds a row to the table of benchmarks/gpu.sh, if that started this process."""
     if path := os.environ.get("ZEROJAX_RESULTS"):
-        row = {"name": name, "ours": ours, "theirs": theirs, "ratio": ratio} | ({"target": target} if target else {})
+        row = {"name": name, "ours": ours, "theirs": theirs, "ratio": ratio, "target": target}
+        row = {key: value for key, value in row.items() if value is not None}
         with Path(path).open("a") as file:
             file.write(json.dumps(row) + "\n")

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from tests import reference
@@ -91,17 +92,51 @@ def test_each_matrix_is_orthogonalised_once_in_its_group_with_one_exchange(stage
     lowered = engine.lower(ONES)
     # Eight matrices among the four devices of a group: every product is of a device's two.
     batches = re.findall(r"dot_general.*-> tensor<(\d+)x", lowered.as_text())
-    assert batches == ["2"] * 18
+    assert batches == ["2"] * 6  # the Gram form's products, each of which stands once in its loop
     kinds = [kind for kind, _ in collectives(lowered.compile().as_text()) if kind != "all-reduce"]
     assert kinds == (["all-to-all"] * 2 if stage else ["all-gather"])
 
 
-def test_the_gram_form_takes_fewer_operations_on_wide_matrices():
-    def flops(aspect):
-        lowered = jax.jit(lambda x: orthogonalize(x, "jordan", aspect)).lower(jnp.zeros((1, 128, 512)))
-        return lowered.cost_analysis()["flops"]
+def operations(jaxpr):
+    """Of the products that run. A loop of unknown length says its mean length in its name."""
+    total = 0
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "dot_general":
+            (dim,), _ = equation.params["dimension_numbers"][0]
+            total += 2 * equation.outvars[0].aval.size * equation.invars[0].aval.shape[dim]
+        trips = equation.params.get("length", 1)
+        if equation.primitive.name == "while":
+            trips = float(re.findall(r"trips_([\d.]+)", str(equation.source_info.name_stack))[-1])
+        total += trips * sum(map(operations, jaxprs_in_params(equation.params)))
+    return total
 
-    assert flops(4) < 0.7 * flops(1)
+
+def operations_on_a_device(grads):
+    optimizer = make_optimizer(grads, "optimizer.clip_norm=0")
+    return operations(jax.make_jaxpr(lambda grads: optimizer.update(grads, optimizer.init(grads)))(grads).jaxpr)
+
+
+def test_the_gram_form_takes_fewer_operations_on_wide_matrices():
+    def count(aspect):
+        return operations(jax.make_jaxpr(lambda x: orthogonalize(x, "jordan", aspect))(jnp.zeros((1, 128, 512))).jaxpr)
+
+    assert (count(4), count(1)) == (2 * (4 * 4 + 14) * 128**3, 2 * (10 * 4 + 5) * 128**3)
+
+
+def test_near_shapes_share_a_program_and_each_keeps_its_own_update():
+    # The last two are near in size, but on either side of the aspect at which the polynomials change.
+    grads = normal(0, a=(20, 20), b=(21, 23), c=(26, 22), d=(18, 27), e=(18, 28))
+    mesh = Mesh(np.array(jax.devices()[:2]), ("data",))
+    placed = jax.device_put(grads, NamedSharding(mesh, PartitionSpec()))
+    optimizer = make_optimizer(placed, ["optimizer.lr=1", "optimizer.clip_norm=0"])
+    lowered = jax.jit(lambda grads: optimizer.update(grads, optimizer.init(grads))[0]).lower(placed)
+    assert lowered.as_text().count("dot_general") == 3 + 6  # one plain iteration, and one in the Gram form
+    assert_close(lowered.compile()(placed), {name: -reference.muon_direction(g) for name, g in grads.items()}, 1e-4)
+
+
+def test_shapes_that_are_far_apart_are_not_padded():
+    large, small = normal(0, large=(512, 512)), normal(0, small=(384, 384))
+    assert operations_on_a_device(large | small) == operations_on_a_device(large) + operations_on_a_device(small)
 
 
 @pytest.mark.slow
@@ -110,9 +145,10 @@ def test_devices_that_outnumber_the_matrices_share_them(devices, replicas, stage
     shapes = {"a": (256, 256), "b": (256, 256), "tall": (2600, 257), "banded": (515, 600)}
     grads, weights = normal(0, **shapes), {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
     config = ["optimizer.lr=1", f"zero.stage={stage}", f"mesh.replicas={replicas}"]
-    engine, alone = (make(weights, with_gradients(grads), c, devices=n) for c, n in ((config, devices), ([], 1)))
-    ours, whole = (each.lower(ONES).compile().cost_analysis()["flops"] for each in (engine, alone))
-    assert ours < 2.2 * whole * replicas / devices
+    engine = make(weights, with_gradients(grads), config, devices=devices)
+    mesh = Mesh(np.array(jax.devices()[: devices // replicas]), ("data",))
+    shared = jax.device_put(grads, NamedSharding(mesh, PartitionSpec()))
+    assert operations_on_a_device(shared) < 2.2 * operations_on_a_device(grads) * replicas / devices
     engine.step(ONES)
     assert_close(engine.params, {name: -reference.muon_direction(grad) for name, grad in grads.items()}, 2e-3)
 
