@@ -28,8 +28,8 @@ def in_tiles(left: jax.Array, right: jax.Array, *, interpret: Any = None) -> jax
     def symmetric_kernel(left_ref: jax.Ref, right_ref: jax.Ref, out_ref: jax.Ref) -> None:
         matrix, row, column = map(jax.lax.axis_index, ("matrix", "row", "column"))
 
-        def multiply(sum_ref: jax.Ref) -> jax.Array:
-            def step(_: Any, left_tile: jax.Ref, right_tile: jax.Ref) -> None:
+        def multiply(sum_ref: Any) -> jax.Array:
+            def step(_: Any, left_tile: jax.Ref, right_tile: Any) -> None:
                 plgpu.wgmma(sum_ref, left_tile, right_tile.transpose((1, 0)))
                 plgpu.wgmma_wait(1)  # for the step before, whose buffers the pipeline now refills
 
@@ -41,7 +41,7 @@ def in_tiles(left: jax.Array, right: jax.Array, *, interpret: Any = None) -> jax
             )(left_ref.at[matrix], right_ref.at[matrix])
             return sum_ref[...]
 
-        def store(tile: jax.Array, tile_ref: jax.Ref) -> None:
+        def store(tile: jax.Array, tile_ref: Any) -> None:
             tile_ref[...] = tile
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(
@@ -78,4 +78,5 @@ def _band(index: jax.Array, dtype: Any) -> plgpu.BlockSpec:
 
 
 def _swizzled(dtype: Any) -> tuple[Any, ...]:
-    return plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize)), plgpu.SwizzleTransform(128)
+    tile = (8, 128 // jnp.dtype(dtype).itemsize)
+    return plgpu.TilingTransform(tile), plgpu.SwizzleTransform(128)  # type: ignore[abstract]

@@ -57,7 +57,8 @@ def orthogonalize_sharded(
     is_alone = mesh.empty or mesh.size == 1
     layouts = {}
     for path, leaf in leaves.items():
-        update, axes = updates[path], [()] * leaf.ndim if is_alone else placements[path].axes
+        update = updates[path]
+        axes: list[Axes] = [()] * leaf.ndim if is_alone else placements[path].axes
         assert update.matrix
         layouts[path] = Layout(leaf.shape, axes, update.matrix, update.widths)
     if is_alone:
