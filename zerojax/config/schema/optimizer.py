@@ -14,6 +14,7 @@ from zerojax.config.schema.fields import (
     Positive,
     Scale,
     Section,
+    Shares,
     Slice,
     Text,
     Texts,
@@ -41,6 +42,9 @@ class MuonConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Muon's Newton-Schulz iteration runs in this dtype. `auto` is float32 on CPUs, float16 on GPUs and bfloat16 on
     TPUs."""
+    backend: Literal["xla", "pallas"] = "xla"
+    """This selects the code for the iteration's symmetric products. `pallas` is a
+    [kernel](optimizer.md#the-symmetric-kernel) for Hopper GPUs, to be set once you have timed it to be faster."""
 
 
 class MatrixConfig(Section):
@@ -68,13 +72,14 @@ class Rule(Section):
     use: OptimizerName | None = None
     weight_decay: NonNegative | None = None
     matrix: MatrixConfig | None = None
+    split: Shares | None = None
     tensor: Annotated[StrictInt | StrictBool | None, BeforeValidator(_check_split)] = None
 
     @model_validator(mode="after")
     def _does_something(self) -> Self:
         if self.model_fields_set <= {"match", "exceptions", "layers", "experts", "except_experts"}:
-            raise ValueError("changes nothing; add lr_scale, use, weight_decay, matrix or tensor")
-        others = (self.use, self.matrix, self.weight_decay, self.tensor)
+            raise ValueError("changes nothing; add lr_scale, use, weight_decay, matrix, split or tensor")
+        others = (self.use, self.matrix, self.split, self.weight_decay, self.tensor)
         part = next((key for key in ("layers", "experts", "except_experts") if getattr(self, key)), None)
         if part and (isinstance(self.lr_scale, tuple) or any(value is not None for value in others)):
             raise ValueError(f"has {part}, which goes only with one number as lr_scale; put the rest in another rule")
@@ -124,7 +129,7 @@ class OptimizerConfig(Section):
     muon: MuonConfig = MuonConfig()
     rules: tuple[Rule, ...] = ()
     """Each [rule](optimizer.md#rules) in this list freezes the parameters whose paths match a pattern, or changes their
-    learning rate, weight decay, optimizer or tensor-parallel split."""
+    learning rate, weight decay, optimizer, Muon's matrices or tensor-parallel split."""
 
 
 class EmaConfig(Section):

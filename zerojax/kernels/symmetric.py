@@ -1,0 +1,39 @@
+"""Products that are known to be symmetric, such as XXᵀ, of which only the upper triangle has to be computed."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from zerojax.sharding.mesh import platform_of
+
+SymmetricProduct = Callable[[jax.Array, jax.Array], jax.Array]
+"""`(left, right) -> left · rightᵀ` in float32, for two factors [..., rows, columns]."""
+
+_MOST_HALVINGS = 2  # which leave 5/8 of a product's work
+# Smaller ones multiply too slowly. TPUs have none: their compiler takes seconds over each large product.
+_SMALLEST_BLOCK = {"cpu": 128, "gpu": 1024}
+
+
+def in_blocks(left: jax.Array, right: jax.Array, halvings: int = _MOST_HALVINGS) -> jax.Array:
+    """The symmetric product through XLA.
+
+    The upper right quarter is a plain product. The two quarters on the diagonal are symmetric again, and are taken
+    as one stack, so that each halving gives the compiler only one more product.
+    """
+    *stack, size, depth = left.shape
+    if not halvings or size < 2 * _SMALLEST_BLOCK.get(platform_of(jax.sharding.get_abstract_mesh()), size):
+        return product(left, right, transposed=True)
+    padding = [(0, 0)] * len(stack) + [(0, size % 2), (0, 0)]
+    left, right = (jnp.pad(factor, padding).reshape(*stack, 2, -1, depth) for factor in (left, right))
+    corner = product(left[..., 0, :, :], right[..., 1, :, :], transposed=True)
+    first, second = jnp.unstack(in_blocks(left, right, halvings - 1), axis=-3)
+    return jnp.block([[first, corner], [corner.mT, second]])[..., :size, :size]
+
+
+def product(left: jax.Array, right: jax.Array, *, transposed: bool = False) -> jax.Array:
+    """left · right, or left · rightᵀ, in float32."""
+    # Left alone, TPUs and GPUs multiply float32 in fewer bits.
+    precision = jax.lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
+    formula = "...ik,...jk->...ij" if transposed else "...ik,...kj->...ij"
+    return jnp.einsum(formula, left, right, precision=precision, preferred_element_type=jnp.float32)
