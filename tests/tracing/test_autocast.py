@@ -9,6 +9,8 @@ import pytest
 
 from tests.common import SGD, make, normal
 from tests.tracing.models import CASES
+from zerojax import Pipeline
+from zerojax.kernels import attention
 
 BFLOAT16 = "precision.compute=bfloat16"
 WEIGHTS, BATCH = normal(0, w=(6, 6)), normal(1, x=(4, 6))["x"]
@@ -66,3 +68,23 @@ def test_all_but_the_product_keeps_its_dtype_and_the_result_is_that_of_rounding_
     noise = 1 + 1e-3 * np.sin(np.arange(6, dtype=np.float32))
     assert engine.step(x * noise)["loss"] == pytest.approx(float(after(x @ w)), rel=1e-6)
     assert after((x * noise) @ w) != pytest.approx(float(after(x @ w)), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [([], "bfloat16"), (["pipeline.stages=2"], "bfloat16"), (["precision.autocast=false"], "float32")],
+)
+def test_attention_gets_the_dtype_that_its_fused_kernel_needs(monkeypatch, config, expected):
+    def block(layer, x, unit):
+        heads = (x @ layer["w"]).reshape(len(x), 3, 1, 2)
+        return attention.attention(heads, heads, heads).reshape(x.shape)
+
+    dtypes = set()
+    monkeypatch.setattr(
+        attention, "causal_attention", lambda q, k, v, _: dtypes.update([q.dtype, k.dtype, v.dtype]) or v
+    )
+    loss_fn = Pipeline(
+        layers="stack", before=lambda model, unit: unit.batch, block=block, after=lambda model, x, unit: x.mean()
+    )
+    make({"stack": normal(0, w=(2, 6, 6))}, loss_fn, SGD, BFLOAT16, *config, devices=2).lower(BATCH)
+    assert dtypes == {jnp.dtype(expected)}

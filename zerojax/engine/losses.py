@@ -11,6 +11,7 @@ from zerojax.engine.batches import count_rows
 from zerojax.engine.spec import StepSpec
 from zerojax.float8.choosing import choose_products, weights_of_layers
 from zerojax.float8.rewriting import in_float8, run_marked
+from zerojax.kernels.attention import attention_dtype
 from zerojax.loss import LossFn, LossSums, to_sums
 from zerojax.offload.reading import layer_reader
 from zerojax.params.adapters import ModelArrays
@@ -51,11 +52,12 @@ class MicrobatchLoss:
         in_layers = self.spec.stack.stacked if self.spec.stack else in_layers
         if self.spec.precision.float8 and not weights.keys().isdisjoint(in_layers):
             function = functools.partial(run_marked, function, in_layers, self.spec.autocast_dtype)
-        if not self.spec.splits_by_trace:
-            return function(weights)
-        dims = self.spec.decided_dims  # a block gets one layer of each stacked weight
-        own = {path: dims[path][len(dims[path]) - x.ndim :] for path, x in weights.items() if path in dims}
-        return run_split(function, weights, own, rows, self.spec.autocast_dtype)
+        with attention_dtype(self.spec.autocast_dtype):
+            if not self.spec.splits_by_trace:
+                return function(weights)
+            dims = self.spec.decided_dims  # a block gets one layer of each stacked weight
+            own = {path: dims[path][len(dims[path]) - x.ndim :] for path, x in weights.items() if path in dims}
+            return run_split(function, weights, own, rows, self.spec.autocast_dtype)
 
     def with_float8(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
         """`function` with the products that `run_part` has marked in float8, ready to be differentiated."""
@@ -125,7 +127,8 @@ class MicrobatchLoss:
 
         def loss(arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> tuple[LossSums, Arrays]:
             model = adapter.for_loss(arrays, evaluating=self.evaluating)
-            sums, returned = to_sums(loss_fn(model, microbatch, key), count_rows(microbatch))
+            with attention_dtype(self.spec.autocast_dtype):
+                sums, returned = to_sums(loss_fn(model, microbatch, key), count_rows(microbatch))
             if not self.evaluating:
                 adapter.check_metrics(sums.metrics)
                 return sums, adapter.state_after(model, arrays.state, returned)

@@ -21,6 +21,9 @@ from zerojax.sharding.mesh import platform_of
 
 Sight = AttentionMask  # an alias, for programs that import this name
 
+attention_dtype = jax.make_user_context(None)
+"""Under autocast, its `value` is the dtype that `attention` casts float32 arrays to, since cuDNN takes only 16 bits."""
+
 
 def attention(
     queries: ArrayLike,
@@ -71,7 +74,8 @@ def attention(
             )
         ids = ids.astype(jnp.int32)
         mask = mask._replace(segments=(ids, ids)).for_queries(mask.start, length)
-    return causal_attention(queries.astype(values.dtype), keys.astype(values.dtype), values, mask)
+    dtype = values.dtype if attention_dtype.value is None or values.dtype != jnp.float32 else attention_dtype.value
+    return causal_attention(queries.astype(dtype), keys.astype(dtype), values.astype(dtype), mask).astype(values.dtype)
 
 
 def causal_attention(
