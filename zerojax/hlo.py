@@ -41,7 +41,8 @@ def instructions(hlo: str) -> Iterator[Instruction]:
             is_hidden = is_overlapped or ('"is_sync":true' not in line and any(map(multiplies, lines[index + 1 : end])))
             yield Instruction(line, name, runs, loops, result, is_hidden)
             if loop := re.search(r"condition=%([\w.-]+), body=%([\w.-]+)", line):
-                yield from walk(loop[2], runs * _trips(line, bodies[loop[1]]), (*loops, line), is_hidden)
+                condition = "".join(bodies[own] for own in (loop[1], *_callees(bodies[loop[1]])))  # it may be fused
+                yield from walk(loop[2], runs * _trips(line, condition), (*loops, line), is_hidden)
             else:
                 for callee in _callees(line):
                     yield from walk(callee, runs, loops, is_hidden)

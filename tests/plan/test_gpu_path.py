@@ -209,3 +209,18 @@ def test_a_plain_models_offloaded_inputs_leave_the_gpus(settings):
 def test_a_plain_models_offloaded_weights_come_a_layer_at_a_time():
     kept, offloaded = (plain_tower(f"zero.offload_params={on}", target="h100-1") for on in ("false", "true"))
     assert kept.bytes_per_device - offloaded.bytes_per_device > 0.75 * offloaded.offloaded_bytes
+
+
+def test_a_list_of_layers_with_remat_compiles_in_microbatches_and_scatters_its_gradients():
+    def build():
+        return {"layers": [{"scale": jnp.ones(256), "w": jnp.ones((256, 256))} for _ in range(2)]}
+
+    def loss_fn(model, x, key):
+        for layer in model["layers"]:
+            x = x + jnp.tanh((x * layer["scale"]) @ layer["w"])
+        return jnp.mean(x**2)
+
+    config = ["zero.stage=2", "layers.remat=full", "batch.microbatches=8", "optimizer={name: sgd, norm_backend: xla}"]
+    result = plan(build, loss_fn, config, batch=np.zeros((16, 64, 256), np.float32), target="h100-2")
+    assert result.collectives["reduce-scatter"].bytes >= 8 * 2 * 256 * 256
+    assert result.collectives["all-reduce"].bytes < 256 * 256

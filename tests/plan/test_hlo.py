@@ -70,3 +70,10 @@ def test_only_a_product_between_a_collectives_start_and_end_overlaps_it():
     assert overlap(ON_A_GPU, 4) == pytest.approx(
         {"all-gather": 0.5, "all-reduce": 1, "all-to-all": 1, "reduce-scatter": 0}
     )
+
+
+def test_a_loop_with_no_recorded_length_is_counted_by_the_limit_in_its_fused_condition():
+    hlo = ON_A_GPU.replace(', backend_config={"known_trip_count":{"n":"4"}}', "")
+    hlo = hlo.replace("compare(%i, %n), direction=LT", "fusion(%i), kind=kLoop, calls=%limit")
+    hlo += "\n%limit (i: s32[]) -> pred[] {\n  %n = s32[] constant(7)\n  ROOT %less = pred[] compare(%i, %n)\n}\n"
+    assert traffic(hlo, 4)["reduce-scatter"] == Traffic(7, 7 * 900)

@@ -50,7 +50,9 @@ class Program:
         averaged = self.model_placements._replace(params=weights_of(self.placements, True))
         self.copy_model, self.copy_average = (model_copier(spec.adapter, x) for x in (self.model_placements, averaged))
         self._norm_kernel = choose_kernel(spec.optimizer_config.norm_backend, spec.mesh)
-        self._options = compiler_options(spec.compiler, platform_of(spec.mesh))
+        # A plain model's layers may lie directly in the loop over microbatches, each in its own checkpoint.
+        unrolls = spec.stack is not None or bool(spec.schedule) or spec.batch.microbatches <= 2
+        self._options = compiler_options(spec.compiler, platform_of(spec.mesh), unrolls=unrolls)
         self._everywhere = NamedSharding(spec.mesh, PartitionSpec())
         self.step = self._guarded(self.jit_step)
         self.evaluate = self._guarded(functools.partial(self._jit_evaluation, False))

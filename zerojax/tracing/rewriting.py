@@ -17,7 +17,7 @@ import numpy as np
 
 from zerojax.config.schema import LayersConfig
 from zerojax.offload.reading import layer_reader, with_grad_sink
-from zerojax.params.spec import ParamSpecs
+from zerojax.params.spec import ParamSpec, ParamSpecs
 from zerojax.pipeline.remat import layer_input, remat_policy
 from zerojax.sharding.hints import constrain, constrain_rows
 from zerojax.tracing.autocast import PRODUCTS
@@ -101,6 +101,11 @@ def _can_be_stacked(values: tuple[Value, ...], params: ParamSpecs) -> bool:
     )
 
 
+def _is_whole_with_a_sharded_gradient(param: ParamSpec) -> bool:
+    held = param.placements
+    return param.update.trainable and not any((held.working or held.master).axes) and any(held.accumulator.axes)
+
+
 def _carried(pieces: list[Piece]) -> dict[int, int] | None:
     """For each input that comes from the piece before, its position there. None if values pass in any other way."""
     made, carried = set().union(*(piece.made for piece in pieces)), {}
@@ -172,6 +177,8 @@ class LayerRunner:
         """Without the barrier, the partitioner gathers the weight once, outside the checkpoint, and keeps it."""
         if value.param:
             param = self.params[value.param]
+            if value.param not in on_host and _is_whole_with_a_sharded_gradient(param):
+                return weight  # behind a barrier, its gradient would be all-reduced and then sliced
             if value.param in on_host:
                 weight = with_grad_sink(param.cast(on_host[value.param], self.compute_dtype), weight)
             weight = (param.placements.working or param.placements.master).constrain(weight)
