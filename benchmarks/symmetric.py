@@ -38,6 +38,9 @@ def main():
     parser.add_argument("--toy", action="store_true")
     options = parser.parse_args()
     width, rounds, kernel = options.width, 20, in_tiles
+    if options.toy and jax.__version_info__ < (0, 12):
+        record("the symmetric kernel", "skipped", "its interpreter needs JAX 0.12", None)
+        return
     if options.toy:
         from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
