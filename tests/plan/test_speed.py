@@ -75,7 +75,8 @@ def test_attention_that_cudnn_does_not_take_is_counted_with_its_scores():
             return attention(heads, heads, heads).mean()
 
         batch = jax.ShapeDtypeStruct((1, 4096, 8, 64), jnp.bfloat16)
-        return plan({"scale": jnp.ones(64)}, loss, batch=batch, target="a100").estimated_bytes_per_device
+        config = "precision.autocast=false"
+        return plan({"scale": jnp.ones(64)}, loss, config, batch=batch, target="a100").estimated_bytes_per_device
 
     assert memory(jnp.bfloat16) < 8 * 4096**2 < memory(jnp.float32)
 
