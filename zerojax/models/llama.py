@@ -46,7 +46,7 @@ class Block(nnx.Module):
             return x + self.dropout(update, rngs=keys[1]), kept
         update, routing = self.mlp(self.mlp_norm(x), unit.batch.get("mask"))
         sums = routing.block_sums(
-            unit,
+            dataclasses.replace(unit, past=earlier),  # `generate` has a past for attention alone
             self.config.layers,
             balance_loss=self.config.balance_loss,
             z_loss=self.config.z_loss,
