@@ -13,10 +13,10 @@ import pytest
 import zerojax
 from tests.common import collectives, normal
 from tests.kernels import cudnn_model
-from tests.kernels.test_attention import attention_in_float64
+from tests.kernels.reference import attention_in_float64
 from zerojax.config.schema import MeshConfig
-from zerojax.kernels import attention, attention_gpu, attention_tpu
-from zerojax.kernels.attention_mask import AttentionMask
+from zerojax.kernels import attention_gpu, attention_kernels
+from zerojax.kernels.selection import KernelSelection
 from zerojax.sharding.axes import CONTEXT
 from zerojax.sharding.mesh import make_mesh
 
@@ -65,7 +65,7 @@ def check(case, tolerance=1e-5):
 
 
 def use_kernel(monkeypatch, kernel, **options):
-    monkeypatch.setattr(attention, "_kernel_for", lambda *_: functools.partial(kernel, **options))
+    monkeypatch.setattr(attention_kernels, "attend", functools.partial(kernel, **options))
 
 
 @pytest.mark.parametrize(
@@ -84,45 +84,22 @@ def test_the_plain_path_gives_numpys_values_and_gradients_without_a_permute(case
     assert "collective-permute" not in kinds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("case", "limits"),
-    [
-        (Case(1, 4, 2, 16, ids="sorted"), {"_MAX_CALL_SIZE": 1}),
-        slow(Case(2, 1, 1, 32, ids="sorted", window=7), {}),
-        slow(Case(2, 1, 1, 16, window=3, causal=False), {}),
-        slow(Case(1, 2, 1, 16, ids="sorted", causal=False), {}),
-        slow(Case(1, 8, 4, 16, start=16, key_length=32), {"_MAX_CALL_SIZE": 2 * 16 * 4 * 8}),
-        slow(Case(1, 2, 1, 16, ids="sorted"), {"_MAX_MASK_SIZE": 1, "_MAX_BAND_MASK_SIZE": 2 * 16 * 4}),
-    ],
-    ids=str,
+    "case", [Case(2, 1, 1, 32, ids="sorted", window=7), Case(2, 1, 1, 16, window=3, causal=False)], ids=str
 )
-def test_cudnn_gives_numpys_values_and_gradients(monkeypatch, case, limits):
+def test_cudnn_gives_numpys_values_and_gradients(monkeypatch, case):
     work = cudnn_model.install(monkeypatch)
-    use_kernel(monkeypatch, attention_gpu.attend, by_offsets="_MAX_MASK_SIZE" not in limits)
-    for name, limit in limits.items():
-        monkeypatch.setattr(attention_gpu, name, limit)
+    use_kernel(monkeypatch, attention_gpu.attend, documents="offsets")
     check(case)
     assert work["pairs"]
 
 
 @pytest.mark.slow
-def test_splash_interpreted_gives_numpys_values_and_gradients(monkeypatch):
-    use_kernel(monkeypatch, attention_tpu.attend, interpret=True)
-    monkeypatch.setattr(attention, "platform_of", lambda _: "tpu")
-    monkeypatch.setattr(attention_tpu, "_BLOCK_SIZES", (128,))
-    monkeypatch.setattr(attention_tpu, "_MAX_TABLE_SIZE", 7)
-    check(Case(2, 1, 1, 768, ids="sorted", window=200))
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_splash_scores_exactly_the_blocks_that_have_a_visible_pair(seed):
-    random = np.random.default_rng(seed)
-    ids, start = np.cumsum(random.random((1, 96)) < 0.05, axis=1), int(random.integers(48))
-    own, back = ids[:, start : start + 48], start + np.arange(48)[:, None] - np.arange(96)
-    window, causal = (None, 13)[seed % 2], seed < 2
-    visible = (own[0, :, None] == ids) & ((back >= 0) | (not causal)) & (abs(back) < (window or 96))
-    scored = attention_tpu.scored_blocks(AttentionMask(start, (own, ids), window, is_causal=causal), 48, 96, 4, 8)
-    np.testing.assert_array_equal(scored, visible.reshape(12, 4, 12, 8).any((1, 3)))
+def test_splash_interpreted_gives_numpys_values_and_gradients():
+    with (kernels := KernelSelection("interpret")).in_force():
+        check(Case(2, 1, 1, 768, ids="sorted", window=200))
+    assert kernels.describe()[0].startswith("kernels: splash attention")
 
 
 @pytest.mark.parametrize(

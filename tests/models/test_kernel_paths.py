@@ -13,8 +13,9 @@ from tests.plan.programs import CHUNKS, LENGTH, compiled, config_of, matching
 from tests.plan.test_gpu_path import SQUARE, attention_calls
 from tests.plan.test_tpu_lowering import kernels, lowered, tpus
 from zerojax.engine.initialize import prepare
-from zerojax.kernels import attention, attention_tpu
+from zerojax.kernels import attention
 from zerojax.kernels.attention_mask import AttentionMask
+from zerojax.kernels.selection import KernelSelection
 from zerojax.models import Llama, language_model_loss
 from zerojax.sharding.axes import DATA, REPLICA
 
@@ -23,7 +24,7 @@ GEMMA3 = ["model.architecture=gemma3", "model.sliding_window=300", "model.head_w
 
 
 @pytest.mark.slow
-def test_a_kernel_applies_a_window_only_where_a_traced_flag_says(monkeypatch):
+def test_a_kernel_applies_a_window_only_where_a_traced_flag_says():
     queries, keys, weights = np.random.default_rng(0).standard_normal((3, 1, 128, 1, 8), np.float32)
 
     def gradients(window, is_windowed):
@@ -35,10 +36,11 @@ def test_a_kernel_applies_a_window_only_where_a_traced_flag_says(monkeypatch):
         return jax.grad(total, (0, 1))(queries, keys)
 
     expected = {True: gradients(20, True), False: gradients(None, True)}
-    monkeypatch.setattr(attention, "_kernel_for", lambda *_: functools.partial(attention_tpu.attend, interpret=True))
     traced = jax.jit(functools.partial(gradients, 20))
-    for is_windowed, plain in expected.items():
-        np.testing.assert_allclose(traced(is_windowed), plain, atol=1e-4)
+    with (selection := KernelSelection("interpret")).in_force():
+        for is_windowed, plain in expected.items():
+            np.testing.assert_allclose(traced(is_windowed), plain, atol=1e-4)
+    assert selection.describe()[0].startswith("kernels: splash attention")
 
 
 @pytest.mark.slow

@@ -99,11 +99,12 @@ class Engine:
 
         Args:
             batch: as for `lower`. The loss is then read as the first step would read it, so that the summary can show
-                its layers and how the tensor axis splits it.
+                its layers, its kernels and how the tensor axis splits it.
         """
         if batch is not None:
             with jax.set_mesh(self.mesh):
-                self._place_for_training(batch)
+                batch = self._place_for_training(batch)
+                self._program.step.trace(self._state, batch)
         return summarize(self._program)
 
     def save(

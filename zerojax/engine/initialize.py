@@ -22,6 +22,7 @@ from zerojax.engine.spec import StepSpec, param_spec
 from zerojax.engine.summary import summarize
 from zerojax.errors import ConfigError, divisors, format_list
 from zerojax.kernels.gpus import compute_capability
+from zerojax.kernels.selection import without_kernels
 from zerojax.loss import LossFn
 from zerojax.offload.limits import check_pinned_limit, lift_pinned_limit
 from zerojax.optim import groups
@@ -77,7 +78,7 @@ def initialize(
     program, materialize = prepare(model, loss_fn, settings, eval_fn=eval_fn, optimizer=optimizer, devices=devices)
     if program.spec.offloads and platform_of(program.spec.mesh) == "gpu":
         check_pinned_limit(summarize(program).offloaded_bytes)
-    with jax.set_mesh(program.spec.mesh), explaining_memory(program, "making the training state"):
+    with jax.set_mesh(program.spec.mesh), without_kernels(), explaining_memory(program, "making the training state"):
         state = jax.block_until_ready(program.first_state(materialize()))
     return Engine(program, state, settings.model_copy(update={"batch": program.spec.batch}))
 
@@ -104,7 +105,7 @@ def prepare(
         avoid_cached_programs_over_gloo(mesh)
     batch, dtype = resolve_batch(settings.batch, mesh), compute_dtype(settings.precision, mesh)
     check_accumulator(settings.precision, batch.microbatches * settings.pipeline.sequence_chunks)
-    with jax.set_mesh(mesh if isinstance(mesh, Mesh) else None):
+    with jax.set_mesh(mesh if isinstance(mesh, Mesh) else None), without_kernels():
         if isinstance(mesh, Mesh):
             check_float8(settings.precision, mesh.devices.flat[0].device_kind, compute_capability(mesh))
             check_options(settings.compiler, mesh)

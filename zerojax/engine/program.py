@@ -1,7 +1,8 @@
 """The engine's jitted functions, which take and return the state as it is stored."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -16,6 +17,7 @@ from zerojax.engine.spec import StepSpec
 from zerojax.engine.state import State, describe_state, first_state, weights_of
 from zerojax.engine.step import Health, make_evaluation_step, make_train_step
 from zerojax.kernels.norm_backends import choose_kernel
+from zerojax.kernels.selection import KernelSelection
 from zerojax.loss import LossFn
 from zerojax.params.adapters import ModelArrays
 from zerojax.params.copies import model_copier
@@ -35,6 +37,7 @@ class Program:
         arrays: a `StateArray` for each array of the state.
         placements: the `Placement` of each.
         abstract_state: a `jax.ShapeDtypeStruct` for each, as it is stored.
+        kernels: which of them the step uses, as far as it has been traced.
         inspection: what reading the loss has shown, once there has been a batch to read it with.
     """
 
@@ -53,6 +56,7 @@ class Program:
         # A plain model's layers may lie directly in the loop over microbatches, each in its own checkpoint.
         unrolls = spec.stack is not None or bool(spec.schedule) or spec.batch.microbatches <= 2
         self._options = compiler_options(spec.compiler, platform_of(spec.mesh), unrolls=unrolls)
+        self.kernels = KernelSelection(spec.compiler.kernels, spec.mesh, self._options)
         self._everywhere = NamedSharding(spec.mesh, PartitionSpec())
         self.step = self._guarded(self.jit_step)
         self.evaluate = self._guarded(functools.partial(self._jit_evaluation, False))
@@ -66,12 +70,18 @@ class Program:
             jax.eval_shape(lambda arrays: found.append(loss_fn.remat_of(adapter.for_loss(arrays))), self.model_shapes)  # type: ignore[arg-type]
         return found[-1]
 
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Tells the kernels that are traced inside which of them may run, and how they will be compiled."""
+        with tracing_for(self._options), self.kernels.in_force():
+            yield
+
     def _guarded(self, jit: Callable[[bool], jax.stages.Wrapped]) -> GuardedJit | jax.stages.Wrapped:
         return GuardedJit(jit, self.spec.mesh) if can_deadlock(self.spec.mesh) else jit(False)
 
     def with_spec(self, spec: StepSpec) -> "Program":
         program = Program(spec, self.model_shapes, self.loss_fn, self._evaluation_loss.loss_fn)
-        program.inspection = self.inspection
+        program.inspection, program.kernels = self.inspection, self.kernels
         return program
 
     def with_tables(self, tables: frozenset[str]) -> "Program":
@@ -92,7 +102,7 @@ class Program:
         """Reads the loss for a batch like this one, once. Nothing is compiled."""
 
         def read(state: State, batch: PyTree) -> None:
-            with tracing_for(self._options):
+            with self.tracing():
                 arguments = first_microbatch(self.spec, self._unpack(state), batch)
                 graph, pieces = self._loss.read(*arguments, unsplit=True)
                 choice = self._loss.choose_splits(*arguments) if needs_splits(self.spec) else None
@@ -109,8 +119,9 @@ class Program:
         train_step = make_train_step(self._loss, self._norm_kernel, lockstep)
 
         def step(state: State, batch: PyTree) -> tuple[State, dict[str, Any], Health]:
-            with tracing_for(self._options):
+            with self.tracing():
                 state, metrics, health = train_step(self._unpack(state), batch)
+            self.kernels.finish_step()
             return pack(self.placements, state), metrics, health
 
         outputs = shardings(self.placements), self._everywhere, self._everywhere
@@ -120,7 +131,7 @@ class Program:
         evaluation_step = make_evaluation_step(self._evaluation_loss, ema, lockstep)
 
         def evaluate(state: State, batch: PyTree) -> dict[str, Any]:
-            with tracing_for(self._options):
+            with self.tracing():
                 return evaluation_step(self._unpack(state), batch)
 
         return jax.jit(evaluate, out_shardings=self._everywhere, compiler_options=self._options or None)

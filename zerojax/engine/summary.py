@@ -29,11 +29,13 @@ class Summary(str):
             `gradients`, which last for a step.
         groups: the number of parameter elements in each group that has any.
         offloaded_bytes: what each device keeps in host memory besides.
+        kernels: the lines that say which kernels the step uses, and why it does without others.
     """
 
     bytes_per_device: dict[str, int]
     groups: dict[str, int]
     offloaded_bytes: int
+    kernels: list[str]
     _html: str
 
     def __repr__(self) -> str:
@@ -74,7 +76,7 @@ def summarize(program: Program) -> Summary:
     by_kind = ", ".join(f"{kind.replace('_', ' ')} {format_bytes(size)}" for kind, size in sizes.items() if size)
     above = [f"mesh: {axes} ({platform}), ZeRO stage {stage}, {spec.compute_dtype.name} compute"]
     above += program.inspection.lines if program.inspection else before_inspection(spec)
-    above += describe_splits(spec)
+    above += program.kernels.describe() + describe_splits(spec)
     above += _pipeline(spec, spec.stack.layers if spec.stack else (program.inspection or Inspection()).staged_layers)
     clipping = f"; gradients clipped to norm {limit:g}" if (limit := spec.optimizer_config.clip_norm) else ""
     below = [
@@ -83,7 +85,7 @@ def summarize(program: Program) -> Summary:
     ]
     summary = Summary("\n".join([*above, *_align(rows), *below]))
     summary.bytes_per_device, summary.groups, summary._html = sizes, groups, _as_html(above, rows, below)
-    summary.offloaded_bytes = offloaded
+    summary.offloaded_bytes, summary.kernels = offloaded, program.kernels.describe()
     return summary
 
 

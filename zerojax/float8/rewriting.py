@@ -16,6 +16,8 @@ from jax.sharding import PartitionSpec
 
 from zerojax.float8.choosing import OPEN_CALLS, choose_products
 from zerojax.float8.product import float8_dot
+from zerojax.float8.trial import Float8Trial
+from zerojax.kernels.selection import kernel_platform, permits
 from zerojax.sharding.axes import DATA
 from zerojax.splitting.dataflow import Body, Dataflow, Node
 from zerojax.splitting.running import run_call
@@ -87,6 +89,8 @@ def _variables(atoms: Iterable[Any]) -> list[core.Var]:
 def _replace(multiplied: set[core.Var], eqn: Any) -> list[Any]:
     operands = [variable.aval for variable in eqn.invars]
     if _is_marked(eqn):
+        if kernel_platform() != "cpu" and not permits(Float8Trial(dtype=eqn.outvars[0].aval.dtype)):
+            return [eqn.replace(params=eqn.params | {"precision": None})]
         summed, _ = eqn.params["dimension_numbers"]
         function: Any = jax.jit(functools.partial(float8_dot, summed=summed, dtype=eqn.outvars[0].aval.dtype))
     elif _is_a_gather(eqn) and eqn.outvars[0] in multiplied:

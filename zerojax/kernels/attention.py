@@ -1,6 +1,5 @@
 """Grouped-query attention: splash on TPUs, cuDNN on the GPUs that have it, XLA elsewhere."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,16 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from zerojax.compiler import is_deterministic
 from zerojax.errors import ConfigError
-from zerojax.kernels import attention_gpu, attention_xla
-from zerojax.kernels.attention_mask import AttentionMask, Kernel
+from zerojax.kernels import attention_kernels, attention_xla
+from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.kernels.attention_sharded import attend_per_shard
-from zerojax.kernels.gpus import compute_capability
+from zerojax.kernels.selection import kernel_platform
 from zerojax.kernels.stand_ins import stand_ins
 from zerojax.sharding.axes import Dim
-from zerojax.sharding.hints import can_run_per_shard, shard_count
-from zerojax.sharding.mesh import platform_of
+from zerojax.sharding.hints import shard_count
 
 Sight = AttentionMask  # an alias, for programs that import this name
 
@@ -94,42 +91,10 @@ def causal_attention(
     """
     if stand_ins.value and stand_ins.value.attention:
         return stand_ins.value.attention(queries, keys, values, sight)
-    if shard_count(Dim.TOKENS) > 1 or _kernel_for(queries, keys):
-        multiple = 128 if platform_of(jax.sharding.get_abstract_mesh()) == "tpu" else 2
-        return attend_per_shard(_on_one_device, queries, keys, values, sight, piece_multiple=multiple)
+    if shard_count(Dim.TOKENS) > 1 or attention_kernels.has_kernel(queries, keys, sight):
+        multiple = 128 if kernel_platform() == "tpu" else 2
+        return attend_per_shard(attention_kernels.attend, queries, keys, values, sight, piece_multiple=multiple)
     return attention_xla.attend(queries, keys, values, sight)
-
-
-def _on_one_device(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: AttentionMask) -> jax.Array:
-    return (_kernel_for(queries, keys) or attention_xla.attend)(queries, keys, values, mask)
-
-
-def _kernel_for(queries: jax.Array, keys: jax.Array) -> Kernel | None:
-    """Returns the fused kernel for one device's rows, or None if the devices have none for these shapes and dtypes."""
-    if platform_of(jax.sharding.get_abstract_mesh()) == "tpu" and can_run_per_shard(queries):
-        from zerojax.kernels.attention_tpu import attend  # Pallas takes a while to import
-
-        return attend if suits_tpus(queries, keys) else None
-    if suits_cudnn(queries, keys, capability := compute_capability()):
-        # On Hopper, a deterministic backward pass needs a length x length workspace for each document slot.
-        by_offsets = capability >= (10.0 if is_deterministic() else 9.0)
-        return functools.partial(attention_gpu.attend, by_offsets=by_offsets)
-    return None
-
-
-def suits_tpus(queries: jax.Array, keys: jax.Array) -> bool:
-    return queries.dtype in (jnp.bfloat16, jnp.float32) and queries.shape[1] % 128 == keys.shape[1] % 128 == 0
-
-
-def suits_cudnn(queries: jax.Array, keys: jax.Array, capability: float) -> bool:
-    _, length, _, head_width = queries.shape
-    return (
-        capability >= 8.0
-        and queries.dtype in (jnp.bfloat16, jnp.float16)
-        and head_width % 8 == 0
-        and head_width <= (256 if 9.0 <= capability < 10.0 else 128)
-        and length % 2 == keys.shape[1] % 2 == 0
-    )
 
 
 def _check_arrays(queries: jax.Array, keys: jax.Array, values: jax.Array) -> None:

@@ -38,32 +38,62 @@ class _Pass(NamedTuple):
     initial: Callable[[jax.Array, Group], _Results]  # the identity of `combine`, given queries and (keys, values)
 
 
+class _Settings(NamedTuple):
+    documents: str
+    heads_at_once: int | None
+
+
+def settings_for(queries: jax.Array, keys: jax.Array, capability: float, *, is_deterministic: bool) -> dict[str, Any]:
+    """The keywords of `attend` for these shapes."""
+    (rows, length, heads, head_width), group = queries.shape, queries.shape[2] // keys.shape[2]
+    most = max(1, _MAX_CALL_SIZE * heads // queries.size)
+    count = max(n for n in divisors(heads) if n <= most and 0 in (n % group, group % n))
+    # Everywhere else, cuDNN's backward pass takes a whole row's workspace for each slot, or does not compile.
+    has_offsets = (
+        jax.__version_info__ >= (0, 12, 1)
+        and int(capability) in (9, 10)
+        and head_width % 16 == 0
+        and not is_deterministic
+        and queries.size // heads < 2**31  # the offsets count elements in 32 bits
+    )
+    documents = "offsets" if has_offsets else "mask" if rows * length**2 <= _MAX_MASK_SIZE else "bands"
+    return {"documents": documents, "heads_at_once": count if count < heads else None}
+
+
 def attend(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: AttentionMask, *, by_offsets: bool
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    mask: AttentionMask,
+    *,
+    documents: str,
+    heads_at_once: int | None = None,
 ) -> jax.Array:
     """Computes `causal_attention` on one device, for even lengths.
 
-    With `by_offsets`, cuDNN is told where each packed document starts. Otherwise it gets a mask of the documents.
+    Args:
+        documents: how cuDNN learns of packed documents: from their `offsets`, which lets it skip the blocks between
+            them, from a dense `mask` of whole rows, or from the masks of `bands` of queries.
+        heads_at_once: the query heads of one call, if not all: whole groups that share a key head, or part of one.
     """
     window = mask.window if mask.window and mask.window < keys.shape[1] else None
-    by_offsets &= queries.size // queries.shape[2] < 2**31  # the offsets count elements in 32 bits
-    static = AttentionMask(window=window, is_causal=mask.is_causal)
-    return _attend(static, by_offsets, queries, (keys, values), jnp.asarray(mask.start), mask.segments)
+    static, settings = AttentionMask(window=window, is_causal=mask.is_causal), _Settings(documents, heads_at_once)
+    return _attend(static, settings, queries, (keys, values), jnp.asarray(mask.start), mask.segments)
 
 
 def _forward(
-    static: AttentionMask, by_offsets: bool, queries: jax.Array, by_key: Group, start: jax.Array, segments: Any
+    static: AttentionMask, settings: _Settings, queries: jax.Array, by_key: Group, start: jax.Array, segments: Any
 ) -> tuple[jax.Array, Any]:
-    results, _ = _run(_FORWARD, (queries,), by_key, static._replace(start=start, segments=segments), by_offsets)
+    results, _ = _run(_FORWARD, (queries,), by_key, static._replace(start=start, segments=segments), settings)
     # A remat policy cannot save the outputs of a while loop, but it can save this named copy of them.
     outputs, log_sums = jax.tree.map(lambda x: jax.ad_checkpoint.checkpoint_name(x, "attention"), results)
     return outputs, ((queries, outputs, log_sums), by_key, start, segments)
 
 
-def _backward(static: AttentionMask, by_offsets: bool, residuals: Any, d_outputs: jax.Array) -> tuple[Any, ...]:
+def _backward(static: AttentionMask, settings: _Settings, residuals: Any, d_outputs: jax.Array) -> tuple[Any, ...]:
     by_query, by_key, start, segments = residuals
     mask = static._replace(start=start, segments=segments)
-    (d_queries,), d_by_key = _run(_BACKWARD, (*by_query, d_outputs), by_key, mask, by_offsets)
+    (d_queries,), d_by_key = _run(_BACKWARD, (*by_query, d_outputs), by_key, mask, settings)
     return d_queries, d_by_key, None, None
 
 
@@ -71,27 +101,26 @@ _attend = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_arg
 _attend.defvjp(_forward, _backward)
 
 
-def _run(direction: _Pass, by_query: Group, by_key: Group, mask: AttentionMask, by_offsets: bool) -> _Results:
-    (rows, length, heads, _), key_length = by_query[0].shape, by_key[0].shape[1]
-    arguments, is_chunk = (direction, by_query, by_key, mask), length < key_length
-    if by_query[0].size > _MAX_CALL_SIZE and heads > 1:
-        return _by_heads(*arguments, by_offsets)
+def _run(direction: _Pass, by_query: Group, by_key: Group, mask: AttentionMask, settings: _Settings) -> _Results:
+    arguments, is_chunk = (direction, by_query, by_key, mask), by_query[0].shape[1] < by_key[0].shape[1]
+    if settings.heads_at_once:
+        return _by_heads(*arguments, settings.heads_at_once, settings._replace(heads_at_once=None))
     if not (mask.is_causal or mask.window or mask.segments):
         return direction.call(by_query, by_key, Pattern())
-    has_large_mask = mask.segments and not by_offsets and rows * length**2 > _MAX_MASK_SIZE
-    if has_large_mask or (not mask.is_causal and (mask.window or is_chunk)):
+    if (mask.segments and settings.documents == "bands") or (not mask.is_causal and (mask.window or is_chunk)):
         return _in_bands(*arguments)
+    by_offsets = settings.documents == "offsets"
     direct = functools.partial(_own_keys_and_past if is_chunk else _own_keys, *arguments, by_offsets)
     if mask.segments is None or not (is_chunk or by_offsets):
         return direct()
     return jax.lax.cond(_are_sorted(mask.segments[1]), direct, functools.partial(_in_bands, *arguments))
 
 
-def _by_heads(direction: _Pass, by_query: Group, by_key: Group, mask: AttentionMask, by_offsets: bool) -> _Results:
-    """Takes a few query heads at a time, which are whole groups of those that share a key head, or part of one."""
+def _by_heads(
+    direction: _Pass, by_query: Group, by_key: Group, mask: AttentionMask, count: int, settings: _Settings
+) -> _Results:
+    """Takes `count` query heads at a time."""
     heads, group = by_query[0].shape[2], by_query[0].shape[2] // by_key[0].shape[2]
-    most = max(1, _MAX_CALL_SIZE * heads // by_query[0].size)
-    count = max(n for n in divisors(heads) if n <= most and 0 in (n % group, group % n))
 
     def add_heads(index: jax.Array, total: _Results) -> _Results:
         first, first_key = index * count, index * count // group
@@ -100,7 +129,7 @@ def _by_heads(direction: _Pass, by_query: Group, by_key: Group, mask: AttentionM
             return tuple(jax.lax.dynamic_slice_in_dim(x, first_key, max(1, count // group), 2) for x in arrays)
 
         own = tuple(jax.lax.dynamic_slice_in_dim(x, first, count, 2) for x in (total[0][0], *by_query[1:]))
-        new = _run(direction, own, of_key_heads(by_key), mask, by_offsets)
+        new = _run(direction, own, of_key_heads(by_key), mask, settings)
         return _put(total[0], new[0], first, 2), _put(total[1], _add(of_key_heads(total[1]), new[1]), first_key, 2)
 
     # Each head's first result overwrites its queries, which saves an array of their size.

@@ -42,6 +42,13 @@ class AttentionMask(NamedTuple):
         ids = self.segments[1]
         return self._replace(start=start, segments=(jax.lax.dynamic_slice_in_dim(ids, start, length, 1), ids))
 
+    def for_keys(self, first: jax.Array | int, key_length: int) -> "AttentionMask":
+        """The mask for the same queries, among `key_length` keys from position `first` on."""
+        if self.segments is None:
+            return self._replace(start=self.start - first)
+        ids = jax.lax.dynamic_slice_in_dim(self.segments[1], first, key_length, 1)
+        return self._replace(start=self.start - first, segments=(self.segments[0], ids))
+
 
 Kernel = Callable[[jax.Array, jax.Array, jax.Array, AttentionMask], jax.Array]
 """Attention on one device, as a function of the queries, keys, values and mask."""

@@ -6,7 +6,7 @@ These are computed on the device from the blocks' bounds, so they can follow a t
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,26 @@ from zerojax.errors import divisors
 from zerojax.kernels.attention_mask import AttentionMask, attend_in_pieces
 
 _BLOCK_SIZES = (1024, 512, 256, 128)
+_MAX_BLOCK_BYTES = 2**18
+_MAX_KEYS_AT_ONCE = 512  # whose scores the TPU's vector memory holds beside a block of queries
 _MAX_TABLE_SIZE = 2**14  # pairs of blocks in one call, since the tables are kept in the TPU's small scalar memory
+
+
+class Blocks(NamedTuple):
+    """How many positions splash takes together."""
+
+    queries: int
+    keys: int
+    band: int  # the queries of one call
+
+
+def blocks_for(queries: jax.Array, keys: jax.Array) -> Blocks:
+    (_, length, _, head_width), key_length = queries.shape, keys.shape[1]
+    most = max(_MAX_BLOCK_BYTES // (head_width * queries.dtype.itemsize), _BLOCK_SIZES[-1])
+    q, kv = (next(size for size in _BLOCK_SIZES if size <= most and dim % size == 0) for dim in (length, key_length))
+    columns = key_length // min(kv, _MAX_KEYS_AT_ONCE)  # of the widest table
+    count = max(n for n in divisors(length // q) if n == 1 or n * columns <= _MAX_TABLE_SIZE)
+    return Blocks(queries=q, keys=kv, band=q * count)
 
 
 def attend(
@@ -25,27 +44,29 @@ def attend(
 ) -> jax.Array:
     """Computes `causal_attention` on one device, for lengths that are multiples of 128."""
     (rows, length, heads, head_width), key_length = queries.shape, keys.shape[1]
-    sizes = [
-        size for size in _BLOCK_SIZES if size * head_width * queries.dtype.itemsize <= 2**18 or size == _BLOCK_SIZES[-1]
-    ]
-    q, kv = (next(size for size in sizes if dim % size == 0) for dim in (length, key_length))
-    band = q * max(n for n in divisors(length // q) if n == 1 or n * (key_length // kv) <= _MAX_TABLE_SIZE)
+    q, kv, band = blocks_for(queries, keys)
     if band < length:
         bands, starts = queries.reshape(rows, -1, band, heads, head_width), mask.start + jnp.arange(0, length, band)
         on_a_band = functools.partial(attend, interpret=interpret)
         return attend_in_pieces(on_a_band, bands, starts, keys, values, mask).reshape(queries.shape)
 
-    is_scored = scored_blocks(mask, length, key_length, q, kv)
-    reach = (mask.window - 1) * (1 if mask.is_causal else 2) if mask.window else key_length + length
-    positions = mask.start + jnp.arange(length, dtype=jnp.int32)
-    by_query, by_key = _tables(is_scored, (q + reach) // kv + 2), _tables(is_scored.T, (kv + reach) // q + 2)
-    for_queries = MaskInfo(by_query[0][None], None, by_query[1][None], None, positions)  # type: ignore[arg-type]
-    inner = min(kv, 512)
+    # A table counts blocks of one size, so each of the three passes gets one for the sizes that it is given.
+    inner = min(kv, _MAX_KEYS_AT_ONCE)
+    tables = functools.partial(_tables, mask, length, key_length)
     kernel = splash.SplashAttentionKernel(
-        for_queries,
-        for_queries,
-        for_queries._replace(data_next=by_key[0].T[None], block_mask=by_key[1].T[None]),
-        block_sizes=splash.BlockSizes(q, kv, inner, q, kv, inner, q, inner),
+        fwd_mask_info=tables(q=q, kv=kv, by_key=False),
+        dq_mask_info=tables(q=q, kv=inner, by_key=False),
+        dkv_mask_info=tables(q=q, kv=kv, by_key=True),
+        block_sizes=splash.BlockSizes(
+            block_q=q,
+            block_kv=kv,
+            block_kv_compute=inner,
+            block_q_dq=q,
+            block_kv_dq=inner,
+            block_q_dkv=q,
+            block_kv_dkv=kv,
+            block_kv_dkv_compute=inner,
+        ),
         mask_function=_mask_function(mask.is_causal, mask.window),
         mask_value=splash.DEFAULT_MASK_VALUE,
         is_mqa=False,
@@ -54,7 +75,7 @@ def attend(
         residual_checkpoint_name=None,
         interpret=interpret,
     )
-    ids = mask.segments and splash.SegmentIds(*(side.astype(jnp.int32) for side in mask.segments))
+    ids = mask.segments and splash.SegmentIds(q=jnp.int32(mask.segments[0]), kv=jnp.int32(mask.segments[1]))
     by_head = (x.swapaxes(1, 2) for x in (queries * head_width**-0.5, keys, values))
     attended: Any = jax.vmap(kernel)(*by_head, ids)  # one array, since no residuals are saved
     return attended.swapaxes(1, 2)
@@ -74,7 +95,25 @@ def scored_blocks(mask: AttentionMask, length: int, key_length: int, q: int, kv:
     return is_scored
 
 
-def _tables(is_scored: jax.Array, most: int) -> tuple[jax.Array, jax.Array]:
+def _tables(mask: AttentionMask, length: int, key_length: int, *, q: int, kv: int, by_key: bool) -> MaskInfo:
+    """The blocks of `kv` keys that each block of `q` queries scores, or with `by_key`, the other way round."""
+    is_scored = scored_blocks(mask, length, key_length, q, kv)
+    reach = (mask.window - 1) * (1 if mask.is_causal else 2) if mask.window else key_length + length
+    if by_key:
+        indices, is_counted = (table.T for table in _true_indices(is_scored.T, (kv + reach) // q + 2))
+    else:
+        indices, is_counted = _true_indices(is_scored, (q + reach) // kv + 2)
+    positions: Any = mask.start + jnp.arange(length, dtype=jnp.int32)
+    return MaskInfo(
+        data_next=indices[None],
+        mask_next=None,
+        block_mask=is_counted[None],
+        partial_mask_blocks=None,
+        q_sequence=positions,
+    )
+
+
+def _true_indices(is_scored: jax.Array, most: int) -> tuple[jax.Array, jax.Array]:
     """For each row of `is_scored`, the indices of its at `most` true entries, and which of those indices count.
 
     The rest repeat the last index, so that the kernel fetches nothing for them.

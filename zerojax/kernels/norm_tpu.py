@@ -1,6 +1,7 @@
 """The norm's Pallas kernel for TPUs."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -14,19 +15,30 @@ _LANES = 128
 _SUBLANES = 16  # the rows in a bfloat16 tile, which is a multiple of those in a float32 tile
 
 
+def tiling(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The three dims in which the kernel views an array, and those of a block.
+
+    A TPU tiles the last two dims, so a reshape that keeps them copies nothing.
+    """
+    count, (rows, columns) = math.prod(shape[:-2]), (1, 1, *shape)[-2:]
+    block_columns = min(columns, _MAX_COLUMNS)
+    padded_columns = pl.cdiv(block_columns, _LANES) * _LANES
+    block_rows = min(rows, _BLOCK_ELEMENTS // padded_columns // _SUBLANES * _SUBLANES)
+    padded_rows = pl.cdiv(block_rows, _SUBLANES) * _SUBLANES
+    return (count, rows, columns), (
+        min(count, _BLOCK_ELEMENTS // (padded_rows * padded_columns)),
+        block_rows,
+        block_columns,
+    )
+
+
 @functools.partial(jax.jit, static_argnames=("p", "interpret"))
 def total(x: jax.Array, p: float, *, interpret: bool = False) -> jax.Array:
     """Σ|x|ᵖ, or max|x|, of a non-empty array on one device, read once in blocks."""
     if x.dtype not in (jnp.float32, jnp.bfloat16):
         x = x.astype(jnp.float32)  # Mosaic cannot load other floating-point dtypes
-    # A TPU tiles the last two dims, so a reshape that keeps them copies nothing.
-    rows, columns = (1, 1, *x.shape)[-2:]
-    x = x.reshape(-1, rows, columns)
-    block_columns = min(columns, _MAX_COLUMNS)
-    padded_columns = pl.cdiv(block_columns, _LANES) * _LANES
-    block_rows = min(rows, _BLOCK_ELEMENTS // padded_columns // _SUBLANES * _SUBLANES)
-    padded_rows = pl.cdiv(block_rows, _SUBLANES) * _SUBLANES
-    block = (min(len(x), _BLOCK_ELEMENTS // (padded_rows * padded_columns)), block_rows, block_columns)
+    shape, block = tiling(x.shape)
+    x, block_columns = x.reshape(shape), block[2]
     partials = pl.pallas_call(
         functools.partial(_kernel, shape=x.shape, p=p),
         out_shape=jax.ShapeDtypeStruct((1, block_columns), powers.term_dtype(p)),

@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, Mesh
 from zerojax.config.schema import MuonConfig
 from zerojax.errors import ConfigError
 from zerojax.kernels.gpus import compute_capability
-from zerojax.kernels.symmetric import SymmetricProduct, in_blocks
+from zerojax.kernels.symmetric import SymmetricProduct, by_kernel, in_blocks
 from zerojax.optim.elementwise import Commit, unmasked
 from zerojax.optim.exchange import orthogonalize_sharded
 from zerojax.optim.newton_schulz import orthogonalize
@@ -83,9 +83,7 @@ def _symmetric_kernel(mesh: Mesh | AbstractMesh, dtype: str) -> SymmetricProduct
             "optimizer.muon.backend 'pallas' multiplies 16-bit matrices, but optimizer.muon.dtype is float32; set "
             "that to auto, or use the backend 'xla'"
         )
-    from zerojax.kernels.symmetric_gpu import in_tiles  # Pallas is slow to import
-
-    return in_tiles
+    return by_kernel
 
 
 def _scale(update: UpdateSpec, kind: str) -> float | np.ndarray:

@@ -12,6 +12,7 @@ from zerojax.config import ConfigSource, load_config
 from zerojax.errors import ConfigError, format_list
 from zerojax.kernels.norm import power_sums
 from zerojax.kernels.norm_backends import choose_kernel
+from zerojax.kernels.selection import KernelSelection
 from zerojax.optim import groups, optimizer
 from zerojax.optim.clipping import clip
 from zerojax.optim.optimizer import OptimizerState
@@ -57,6 +58,7 @@ def make_optimizer(params: PyTree, config: ConfigSource = None) -> optax.Gradien
     schedule = run_schedule(settings.schedule, settings.run)
     inner = optimizer.from_config(settings.optimizer, schedule, mesh.axis_names, specs)
     kernel = choose_kernel(settings.optimizer.norm_backend, mesh)
+    kernels = KernelSelection(settings.compiler.kernels)
 
     def select(tree: PyTree) -> Arrays:
         leaves = _by_path(tree)
@@ -97,7 +99,8 @@ def make_optimizer(params: PyTree, config: ConfigSource = None) -> optax.Gradien
     def update(grads: PyTree, state: OptimizerState, params: PyTree = None) -> tuple[PyTree, OptimizerState]:
         if params is None and any(t.weight_decay or t.group == "lamb" for t in trained.values()):
             raise ConfigError("weight decay and Lamb need the weights: call update(grads, state, params)")
-        updates, state = step(select(grads), state, select(grads if params is None else params))
+        with kernels.in_force():
+            updates, state = step(select(grads), state, select(grads if params is None else params))
         leaves = [
             updates[path].astype(grad.dtype) if path in trained else -jnp.zeros_like(grad, jnp.result_type(given[path]))
             for path, grad in _by_path(grads).items()

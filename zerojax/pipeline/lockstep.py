@@ -7,6 +7,7 @@ compiled program shows this. If it has such a permute, the step is compiled agai
 every instruction.
 """
 
+import functools
 import logging
 import re
 from collections.abc import Callable
@@ -80,11 +81,14 @@ class GuardedJit:
 
     def __init__(self, jit: Callable[[bool], jax.stages.Wrapped], mesh: Mesh) -> None:
         """`jit` makes the jitted function, given whether its stages run in lock-step."""
-        self._jit, self._mesh = jit, mesh
+        self._jit, self._mesh = functools.cache(jit), mesh
         self._programs: dict[Any, tuple[jax.stages.Lowered, jax.stages.Compiled]] = {}
 
     def __call__(self, state: PyTree, batch: PyTree) -> Any:
         return self._program(state, batch)[1](state, batch)
+
+    def trace(self, state: PyTree, batch: PyTree) -> jax.stages.Traced:
+        return self._jit(False).trace(state, batch)
 
     def lower(self, state: PyTree, batch: PyTree) -> jax.stages.Lowered:
         return self._program(state, batch)[0]

@@ -80,6 +80,7 @@ def plan(
     notes = [*(program.inspection.lines if program.inspection else ()), *describe_splits(spec)]
     if not missing:
         lowered, calls_cudnn = _lower(program, batch)
+        notes += program.kernels.describe()
         if calls_cudnn:
             missing, options = gpu_compiler.missing_for_cudnn(), gpu_compiler.CUDNN_WITHOUT_A_GPU
     sizes, hlo = {kind: summary.bytes_per_device[kind] for kind in ("weights", "optimizer")}, ""

@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 from zerojax.engine.summary import format_bytes
-from zerojax.kernels.attention_xla import PLAIN_SCOPE
 from zerojax.offload.limits import pinned_advice, pinned_limit
 from zerojax.plan.gpu_compiler import gpus_in_a_host
 from zerojax.plan.targets import Target
@@ -130,7 +129,7 @@ class Plan:
 
 
 def gpu_notes(plan: Plan, target: Target) -> list[str]:
-    """How JAX's limits on memory bear on the plan, and whether zerojax's attention has to do without cuDNN."""
+    """How JAX's limits on memory bear on the plan."""
     assert target.card
     share = f"JAX reserves {gpu_share():.0%} of the card's {format_bytes(target.card.memory)}"
     # The rest of the card is for CUDA's context, NCCL's buffers and the kernels.
@@ -140,9 +139,5 @@ def gpu_notes(plan: Plan, target: Target) -> list[str]:
         notes.append(
             f"a host pins {format_bytes(pinned)}, and JAX stops at {format_bytes(pinned_limit())}; the trainer lifts "
             f"that limit, and your own program should set {pinned_advice(pinned)} before JAX starts"
-        )
-    if PLAIN_SCOPE in plan.hlo:
-        notes.append(
-            "attention holds whole score matrices, since cuDNN does not take this GPU, dtype or shape; see docs/gpus.md"
         )
     return notes

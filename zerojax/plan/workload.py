@@ -14,7 +14,7 @@ from zerojax.compat import as_if_local
 from zerojax.engine.losses import MicrobatchLoss
 from zerojax.engine.program import Program
 from zerojax.kernels import attention_xla
-from zerojax.kernels.attention import suits_cudnn, suits_tpus
+from zerojax.kernels.attention_kernels import lack_on_gpus, lack_on_tpus
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.kernels.stand_ins import StandIns, stand_ins
 from zerojax.params.adapters import ModelArrays
@@ -103,12 +103,13 @@ def trace_loss(program: Program, batch: PyTree, rows: int, target: Target) -> Tr
         return jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), dtype)
 
     def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: AttentionMask) -> jax.Array:
-        has_kernel = suits_cudnn(queries, keys, target.capability) if target.card else suits_tpus(queries, keys)
+        lack = lack_on_gpus(queries, keys, mask, target.capability) if target.card else lack_on_tpus(queries, keys)
+        has_kernel = not lack and spec.compiler.kernels != "xla"
         return (attention_stand_in if has_kernel else attention_xla.attend)(queries, keys, values, mask)
 
     params, state = program.model_shapes
     arrays = ModelArrays({path: shape(x, spec.compute_dtype) for path, x in params.items()}, jax.tree.map(shape, state))
-    with on_one_device(program) as mesh, stand_ins(StandIns(attend)):
+    with on_one_device(program) as mesh, program.tracing(), stand_ins(StandIns(attend)):
         arguments = arrays, over_rows(some_rows, jax.tree.map(shape, batch)), jax.eval_shape(jax.random.key, 0)
         loss = MicrobatchLoss(dataclasses.replace(spec, mesh=mesh), program.loss_fn, evaluating=False)  # type: ignore[arg-type]
         return Trace(loss, arguments, *loss.read(*arguments, unsplit=True), rows)

@@ -21,6 +21,7 @@ from zerojax.errors import ConfigError, DivergedError, PeerError, format_list
 from zerojax.export.run import export_checkpoint, write_assets
 from zerojax.export.sources import find_best
 from zerojax.hosts import Hosts
+from zerojax.kernels.selection import without_kernels
 from zerojax.offload.limits import lift_pinned_limit
 from zerojax.pipeline.units import check_length
 from zerojax.sharding.mesh import make_mesh
@@ -103,7 +104,9 @@ def run(
                 )
                 _say(f"stopped by a signal at step {step}: {saved}")
                 return engine
-            if (text := printable(task.sample(engine) or "")) and hosts.is_leader:
+            with without_kernels():
+                text = printable(task.sample(engine) or "")
+            if text and hosts.is_leader:
                 _say(f"sample:\n{text}")
                 with warning_on_failure(folder.path / "sample.txt"):
                     (folder.path / "sample.txt").write_text(text, "utf-8")
@@ -236,7 +239,7 @@ def _run_steps(
                     reporter.add_evaluation(step, result, None if data.has_padding else data.held_out.size)
             saver.add_evaluation(step, float(result["loss"]), fingerprint)
 
-    is_stepping = False
+    is_stepping, first = False, step + 1
     with reporter, contextlib.closing(profiler), contextlib.closing(stream):
         try:
             evaluate()
@@ -250,6 +253,8 @@ def _run_steps(
                     metrics = engine.step(batch)
                     is_stepping, step = False, step + 1
                     with stop.deferring_errors():
+                        if step == first:
+                            _say("\n".join(engine.summary().kernels))
                         reporter.add(metrics)
                         saver.drop_spare(metrics)
                 evaluate()

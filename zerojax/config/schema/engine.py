@@ -173,6 +173,9 @@ class _Options(dict[str, Any]):
 class CompilerConfig(Section):
     """How XLA compiles the step."""
 
+    kernels: Literal["auto", "xla", "interpret"] = "auto"
+    """With `auto`, the step uses each [kernel](kernels.md) that suits the devices and passes its trial on them. `xla`
+    turns off every hand-written kernel. `interpret` runs the TPU's kernels on CPUs, in Pallas's interpreter."""
     deterministic: bool = False
     """If true, a run on GPUs gives [bitwise identical results](gpus.md#deterministic-runs) each time, at a cost in
     speed and memory. Runs on CPUs and TPUs always do."""
