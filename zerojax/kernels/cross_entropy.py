@@ -1,7 +1,7 @@
 """A language model's head and cross-entropy in one, holding the logits of a few positions at a time."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ _LARGEST_WHOLE_HEAD = 2**28  # elements; gathered, with its float32 gradient, th
 def cross_entropy(hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
     """The weighted sum over positions of -log softmax(hidden @ head)[target], in float32.
 
-    It holds the logits of only a few positions at a time, and is differentiable in `hidden` and `head`.
+    It holds the logits of only a few positions at a time, and is differentiable in `hidden`, `head` and `weights`.
 
     >>> float(cross_entropy(jnp.ones((1, 2, 4)), jnp.ones((4, 1)), jnp.zeros((1, 2), int), jnp.ones((1, 2))))
     0.0
@@ -70,6 +70,15 @@ def _over_split_tokens(head: jax.Array, hidden: jax.Array, targets: jax.Array, w
     return mapped(hidden, head, targets, weights).sum()
 
 
+class _Gradients(NamedTuple):
+    """The total's gradients. Those of `head` and `hidden` are in multiples of `unit`."""
+
+    head: jax.Array  # in float32
+    hidden: jax.Array
+    weights: jax.Array  # each position's loss, which the compiler drops unless it is asked for
+    unit: jax.Array | None
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _total(
     vocabulary: int | None, head: jax.Array, hidden: jax.Array, targets: jax.Array, weights: jax.Array
@@ -80,18 +89,23 @@ def _total(
 
 def _total_and_gradients(
     vocabulary: int | None, head: jax.Array, hidden: jax.Array, targets: jax.Array, weights: jax.Array
-) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+) -> tuple[jax.Array, _Gradients]:
     """The total is a scalar, so its gradients can be taken while each chunk's logits are at hand.
 
     The backward pass then only scales them, and no logits are stored or computed twice.
     """
-    rows, length, width = hidden.shape
+    rows, length = targets.shape
     chunks = max(min(_FEWEST_CHUNKS, length), -(-length // _LONGEST_CHUNK))
+    # The loss scale comes only in the backward pass, too late to keep small weights within float16's range.
+    unit = jnp.abs(weights).max(initial=jnp.finfo(jnp.float32).tiny) if hidden.dtype == jnp.float16 else None
 
     def cut(x: jax.Array) -> jax.Array:  # [rows, length, ...] -> [chunks, positions, ...]
         x = x.reshape(rows * length, *x.shape[2:])
         x = jnp.pad(x, [(0, -len(x) % chunks)] + [(0, 0)] * (x.ndim - 1))  # with weight zero
         return x.reshape(chunks, -1, *x.shape[1:])
+
+    def join(x: jax.Array) -> jax.Array:  # the reverse
+        return x.reshape(-1, *x.shape[2:])[: rows * length].reshape(rows, length, *x.shape[2:])
 
     def one_chunk(d_head: jax.Array, chunk: Any) -> tuple[jax.Array, Any]:
         hidden, targets, weights = chunk
@@ -108,23 +122,23 @@ def _total_and_gradients(
         is_target = ids == targets[:, None]
         if vocabulary is not None:
             is_target &= ids < vocabulary
-        total = jnp.sum(weights * (own_log_sums - jnp.sum(jnp.where(is_target, logits, 0.0), axis=-1)))
-        d_logits = (weights[:, None] * (jnp.exp(logits - log_sums[:, None]) - is_target)).astype(hidden.dtype)
+        losses = own_log_sums - jnp.sum(jnp.where(is_target, logits, 0.0), axis=-1)
+        factors = weights if unit is None else weights / unit
+        d_logits = (factors[:, None] * (jnp.exp(logits - log_sums[:, None]) - is_target)).astype(hidden.dtype)
         d_head += jnp.dot(hidden.T, d_logits, preferred_element_type=jnp.float32)
-        return d_head, (total, jnp.dot(d_logits, head.T).astype(hidden.dtype))
+        return d_head, (jnp.sum(weights * losses), jnp.dot(d_logits, head.T).astype(hidden.dtype), losses)
 
-    d_head, (totals, d_hidden) = jax.lax.scan(
+    d_head, (totals, d_hidden, losses) = jax.lax.scan(
         one_chunk, jnp.zeros(head.shape, jnp.float32), (cut(hidden), cut(targets), cut(weights))
     )
-    d_hidden = d_hidden.reshape(-1, width)[: rows * length].reshape(hidden.shape)
-    return totals.sum(), (d_head, d_hidden)
+    return totals.sum(), _Gradients(head=d_head, hidden=join(d_hidden), weights=join(losses), unit=unit)
 
 
-def _scale_gradients(
-    _: Any, gradients: tuple[jax.Array, jax.Array], d_total: jax.Array
-) -> tuple[jax.Array | None, ...]:
+def _scale_gradients(_: Any, gradients: _Gradients, d_total: jax.Array) -> tuple[jax.Array | None, ...]:
     """The head's is narrowed only now: unscaled, a sum over many positions could overflow float16."""
-    return *((d_total * gradient).astype(gradients[1].dtype) for gradient in gradients), None, None
+    scale = d_total if gradients.unit is None else d_total * gradients.unit
+    d_head, d_hidden = ((scale * x).astype(gradients.hidden.dtype) for x in (gradients.head, gradients.hidden))
+    return d_head, d_hidden, None, d_total * gradients.weights
 
 
-_total.defvjp(_total_and_gradients, _scale_gradients)
+_total.defvjp(fwd=_total_and_gradients, bwd=_scale_gradients)

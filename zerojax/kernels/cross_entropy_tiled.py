@@ -34,12 +34,14 @@ def _forward(head: jax.Array, hidden: jax.Array, targets: jax.Array, weights: ja
             log_sums, chosen = sums
             return jnp.logaddexp(log_sums, jax.nn.logsumexp(logits, axis=-1)), chosen + logits.sum(-1, where=is_target)
 
-        return _over_tiles(add, (jnp.full(len(hidden), -jnp.inf), jnp.zeros(len(hidden))), shard, hidden, targets)
+        zeros = jnp.zeros(len(hidden), dtype=jnp.float32)
+        return _over_tiles(add, (zeros - jnp.inf, zeros), shard, hidden, targets)
 
     rows = partition_spec(Dim.ROWS)
     mapped = per_shard(on_each_device, in_specs=(PartitionSpec(None, _group()), rows, rows), out_specs=rows)
     log_sums, chosen = mapped(head, hidden, targets)
-    return jnp.sum(weights * (log_sums - chosen)), (head, hidden, targets, weights, log_sums)
+    losses = log_sums - chosen
+    return jnp.sum(weights * losses), (head, hidden, targets, weights, log_sums, losses)
 
 
 def _backward(kept: Any, d_total: jax.Array) -> tuple[jax.Array | None, ...]:
@@ -49,17 +51,18 @@ def _backward(kept: Any, d_total: jax.Array) -> tuple[jax.Array | None, ...]:
         def add(grads: Any, start: jax.Array, tile: jax.Array, logits: jax.Array, is_target: jax.Array) -> Any:
             d_logits = (factors[:, None] * (jnp.exp(logits - log_sums[:, None]) - is_target)).astype(hidden.dtype)
             d_tile = jax.lax.psum_scatter(jnp.dot(d_logits.T, hidden), _group(), tiled=True).T
-            d_tile += jax.lax.dynamic_slice_in_dim(grads[0], start, d_tile.shape[1], 1)
+            d_tile += jax.lax.dynamic_slice_in_dim(grads[0], start, slice_size=d_tile.shape[1], axis=1)
             d_hidden = grads[1] + jnp.dot(d_logits, tile, preferred_element_type=jnp.float32)
-            return jax.lax.dynamic_update_slice_in_dim(grads[0], d_tile, start, 1), d_hidden
+            return jax.lax.dynamic_update_slice_in_dim(grads[0], d_tile, start, axis=1), d_hidden
 
-        d_shard, d_hidden = _over_tiles(add, (jnp.zeros_like(shard), jnp.zeros(hidden.shape)), shard, hidden, targets)
+        zeros = jnp.zeros_like(shard), jnp.zeros_like(hidden, dtype=jnp.float32)
+        d_shard, d_hidden = _over_tiles(add, zeros, shard, hidden, targets)
         return jax.lax.psum(d_shard, REPLICA), d_hidden.astype(hidden.dtype)
 
-    head, hidden, targets, weights, log_sums = kept
+    head, hidden, targets, weights, log_sums, losses = kept
     rows, shards = partition_spec(Dim.ROWS), PartitionSpec(None, _group())
     mapped = per_shard(on_each_device, in_specs=(shards, *[rows] * 4), out_specs=(shards, rows))
-    return *mapped(head, hidden, targets, d_total * weights, log_sums), None, None
+    return *mapped(head, hidden, targets, d_total * weights, log_sums), None, d_total * losses
 
 
 def _over_tiles(add: Callable[..., Any], first: Any, shard: jax.Array, hidden: jax.Array, targets: jax.Array) -> Any:
@@ -70,7 +73,8 @@ def _over_tiles(add: Callable[..., Any], first: Any, shard: jax.Array, hidden: j
 
     def one(index: jax.Array, sums: Any) -> Any:
         start = jnp.minimum(index * size, each - size)  # the last overlaps the one before
-        tile = jax.lax.all_gather(jax.lax.dynamic_slice_in_dim(shard, start, size, 1).T, _group(), tiled=True)
+        part = jax.lax.dynamic_slice_in_dim(shard, start, slice_size=size, axis=1)
+        tile = jax.lax.all_gather(part.T, _group(), tiled=True)
         places = start + jnp.arange(size)
         ids = jnp.where(places >= index * size, jnp.arange(shards)[:, None] * each + places, -1).ravel()
         logits = jnp.where(ids >= 0, jnp.dot(hidden, tile.T, preferred_element_type=jnp.float32), -jnp.inf)
@@ -79,4 +83,4 @@ def _over_tiles(add: Callable[..., Any], first: Any, shard: jax.Array, hidden: j
     return jax.lax.fori_loop(0, -(-each // size), one, first)
 
 
-tiled_total.defvjp(_forward, _backward)
+tiled_total.defvjp(fwd=_forward, bwd=_backward)
