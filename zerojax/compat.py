@@ -161,10 +161,3 @@ def forget_listings(path: Any) -> None:
 def before_threads_stop(function: Callable[[], None]) -> None:
     """Calls `function` at exit while thread pools still take work, which `atexit` is too late for."""
     threading._register_atexit(function)  # type: ignore[attr-defined]
-
-
-def with_core_count(cores: int) -> contextlib.AbstractContextManager[Any]:
-    """JAX's transposed ragged product asks the default device for its cores, which fails when compiling for others."""
-    if hasattr(jax.devices()[0], "core_count") and jax.default_backend() == "gpu":
-        return contextlib.nullcontext()
-    return mock.patch.object(jax, "devices", lambda *_: [mock.Mock(core_count=cores)])

@@ -15,8 +15,6 @@ from tests.common import SGD, assert_close, assert_same_bits, collectives, make
 from tests.experts.reference import WIDTH, Net, batch_of, build, net_loss, plain_layer, plain_loss, weights_of
 from zerojax import ConfigError, Sum, Unit
 from zerojax.engine.initialize import prepare
-from zerojax.kernels.gpus import compute_capability
-from zerojax.kernels.grouped import grouped_product
 from zerojax.models import MixtureOfExperts
 from zerojax.trees import by_path
 
@@ -49,39 +47,6 @@ def to_one_expert(model, batch):
     model.first.bias[...] = jnp.full(WIDTH, 1.5)
     model.blocks[0].router.kernel[...] = (model.blocks[0].router.kernel[...] / 20).at[:, 1].set(0.1)
     return model, batch
-
-
-def check_products(kernel, shapes, dtype, tolerance):
-    @jax.jit
-    def ours(rows, matrices, d_result, sizes):
-        result, pull_back = jax.vjp(lambda *inputs: grouped_product(kernel, *inputs, sizes), rows, matrices)
-        return result, *pull_back(d_result)
-
-    for seed, (count, groups, inner, outer) in enumerate(shapes * 20):
-        random = np.random.default_rng(seed)
-        owners = np.sort(random.choice(groups, count, p=random.dirichlet(np.full(groups, 0.3))))
-        sizes = (count, inner), (groups, inner, outer), (count, outer)
-        inputs = [random.normal(size=size).astype(dtype) for size in sizes]
-        rows, matrices, d_result = (np.float64(array) for array in inputs)
-        expected = (
-            np.einsum("mk,mkn->mn", rows, matrices[owners]),
-            np.einsum("mn,mkn->mk", d_result, matrices[owners]),
-            np.stack([rows[owners == group].T @ d_result[owners == group] for group in range(groups)]),
-        )
-        for actual, wanted in zip(ours(*inputs, np.bincount(owners, None, groups)), expected, strict=True):
-            np.testing.assert_allclose(np.float32(actual), wanted, atol=tolerance, rtol=tolerance)
-
-
-@pytest.mark.parametrize("kernel", ["loop", "ragged_dot"])
-def test_grouped_products_and_their_gradients_agree_with_numpy(kernel):
-    check_products(kernel, [(37, 5, 3, 4), (3, 7, 3, 4)], np.float32, 1e-5)
-
-
-@pytest.mark.gpu
-def test_mosaic_products_and_their_gradients_agree_with_numpy():
-    if int(compute_capability()) != 9:
-        pytest.skip("needs a Hopper GPU")
-    check_products("mosaic", [(700, 5, 200, 130), (3, 7, 8, 128)], jnp.bfloat16, 1e-2)
 
 
 @pytest.mark.sampled

@@ -12,13 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from zerojax.compat import with_core_count
 from zerojax.errors import ConfigError
 from zerojax.kernels.gpus import compute_capability
 from zerojax.kernels.stand_ins import stand_ins
 from zerojax.sharding.mesh import platform_of
 
-_HOPPER_CORES = 132
 _MOSAIC_BLOCKS = {"block_m": 128, "block_n": 128, "block_k": 64, "max_concurrent_steps": 4, "grid_block_n": 4}
 
 
@@ -69,9 +67,10 @@ def _ragged_product(rows: jax.Array, matrices: jax.Array, sizes: jax.Array, tran
 
 
 def _ragged_outer(rows: jax.Array, others: jax.Array, sizes: jax.Array) -> jax.Array:
-    return jax.lax.ragged_dot_general(
-        rows, others, sizes, jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
+    dims = jax.lax.RaggedDotDimensionNumbers(
+        dot_dimension_numbers=(((0,), (0,)), ((), ())), lhs_ragged_dimensions=[0], rhs_group_dimensions=[]
     )
+    return jax.lax.ragged_dot_general(rows, others, sizes, ragged_dot_dimension_numbers=dims)
 
 
 def _mosaic_product(rows: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool) -> jax.Array:
@@ -81,10 +80,8 @@ def _mosaic_product(rows: jax.Array, matrices: jax.Array, sizes: jax.Array, tran
 
 
 def _mosaic_outer(rows: jax.Array, others: jax.Array, sizes: jax.Array) -> jax.Array:
-    kernel = importlib.import_module("jax.experimental.pallas.ops.gpu.transposed_ragged_dot_mgpu").transposed_ragged_dot
-    with with_core_count(_HOPPER_CORES):
-        result = kernel(_blocked(rows), _blocked(others), group_sizes=sizes, **_MOSAIC_BLOCKS)
-    return result[:, : rows.shape[1], : others.shape[1]]
+    kernel = importlib.import_module("zerojax.kernels.grouped_gpu").grouped_outer
+    return kernel(_blocked(rows), _blocked(others), sizes)[:, : rows.shape[1], : others.shape[1]]
 
 
 def _blocked(array: jax.Array) -> jax.Array:
