@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from zerojax.plan import plan
+from zerojax.plan import gpu_compiler, plan
 from zerojax.plan.__main__ import main
 
 
@@ -18,6 +18,29 @@ def test_without_the_gpu_compiler_a_plan_is_the_states_arithmetic_and_says_so(no
     assert all(part in said for part in ("only the state's arithmetic", "does not fit, by 203.", "zero.stage=3"))
     assert 'run pip install "jax[cuda13]==0.12.' in said
     assert not compilations
+
+
+@pytest.mark.parametrize(
+    ("version", "cudnn", "is_enough"),
+    [
+        ("0.12.1", "9.19.0.56", True),
+        ("0.12.0", "9.19.0.56", False),
+        ("0.11.2", "9.19.0.56", False),
+        ("0.12.1", "9.29.0.1", False),
+    ],
+)
+def test_versions_that_cannot_compile_cudnns_attention_get_the_command_for_ones_that_can(
+    monkeypatch, version, cudnn, is_enough
+):
+    monkeypatch.setattr(jax, "__version__", version)
+    monkeypatch.setattr(jax, "__version_info__", tuple(map(int, version.split("."))))
+    monkeypatch.setattr(gpu_compiler, "_version", lambda package: cudnn)
+    monkeypatch.setattr(gpu_compiler, "_missing_driver", list)
+    missing = gpu_compiler.missing_for_cudnn()
+    assert len(missing) == (0 if is_enough else 1)
+    for line in missing:
+        assert f"has JAX {version} and cuDNN {cudnn}" in line
+        assert line.endswith('pip install "jax[cuda13]==0.12.1" nvidia-cudnn-cu13==9.19.0.56')
 
 
 def test_a_gpus_capacity_is_the_share_that_jax_takes(no_gpu_compiler, monkeypatch, capsys):

@@ -22,6 +22,7 @@ CUDNN_WITHOUT_A_GPU = {"xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVIC
 """The compiler option for a program that calls cuDNN."""
 
 _CUDNN = "9.19.0.56"  # as in the gpu-compiler extra; 9.29 rejects XLA's description of a device
+_JAX = (0, 12, 1)  # the oldest that compiles with that cuDNN and no device; 0.12.0 needs cuDNN 9.23
 
 
 def missing_pieces() -> list[str]:
@@ -39,11 +40,11 @@ def missing_pieces() -> list[str]:
 def missing_for_cudnn() -> list[str]:
     """What a program that calls cuDNN's attention needs besides the compiler, and this machine lacks."""
     cudnn = _version("nvidia-cudnn-cu13")
-    if jax.__version_info__ >= (0, 12) and _minor(cudnn) == _minor(_CUDNN):
+    if jax.__version_info__ >= _JAX and _minor(cudnn) == _minor(_CUDNN):
         return _missing_driver()
     found = f"JAX {jax.__version__} and " + (f"cuDNN {cudnn}" if cudnn else "no cuDNN")
     return [
-        f"JAX 0.12 and cuDNN 9.19 for the attention, where it has {found}: {_install_command()}",
+        f"JAX 0.12.1 and cuDNN 9.19 for the attention, where it has {found}: {_install_command()}",
         *_missing_driver(),
     ]
 
@@ -64,7 +65,7 @@ def devices(card: Card, count: int) -> list[Any]:
 
 
 def _install_command() -> str:
-    version = jax.__version__ if jax.__version_info__ >= (0, 12) else "0.12.1"
+    version = ".".join(map(str, max(jax.__version_info__, _JAX)))
     where = "with Python 3.12 or later, " if sys.version_info < (3, 12) else ""
     return f'{where}run pip install "jax[cuda13]=={version}" nvidia-cudnn-cu13=={_CUDNN}'
 
