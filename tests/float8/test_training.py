@@ -14,7 +14,7 @@ import zerojax
 from tests.common import SGD, assert_same_bits, make, normal
 from zerojax.engine.precision import check_float8
 from zerojax.errors import ConfigError
-from zerojax.models import Llama, language_model_loss, tiles
+from zerojax.models import Llama, language_model_loss
 from zerojax.plan import plan
 from zerojax.trees import by_path
 
@@ -206,11 +206,11 @@ def test_the_built_in_model_with_experts_takes_the_same_step_on_four_devices():
 
 
 @pytest.mark.slow
-def test_tiled_mlps_and_frozen_weights_are_in_float8_and_adapters_are_not(monkeypatch):
-    monkeypatch.setattr(tiles, "_LONGEST_UNTILED", 0)
-    monkeypatch.setattr(tiles, "_TILE_LENGTH", 4)
+def test_tiled_mlps_and_frozen_weights_are_in_float8_and_adapters_are_not():
     engine = llama("precision.compute=float16", "model.lora=4")
-    assert {"f8E4M3FN", "f8E5M2"} == {format for pair in float8_products(engine, TOKENS) for format in pair}
+    batch = dict.fromkeys(TOKENS, np.zeros((1, 32769), np.int32))  # the shortest row in tiles, which is only lowered
+    assert {"f8E4M3FN", "f8E5M2"} == {format for pair in float8_products(engine, batch) for format in pair}
+    assert f"{32769 // 3}x{WIDTH}xf8E4M3FN" in engine.lower(batch).as_text()
     assert projections(engine) == ATTENTION | MLP
 
 

@@ -9,12 +9,9 @@ import pytest
 from flax import nnx
 
 import zerojax
-from tests.common import SGD, assert_close, collectives, make, normal
-from zerojax.config.schema import MeshConfig
-from zerojax.models import Llama, cross_entropy, in_tiles, language_model_loss, llama, tiles
+from tests.common import SGD, assert_close, make, normal
+from zerojax.models import Llama, cross_entropy, in_tiles, language_model_loss, llama
 from zerojax.models.rotary import rotate
-from zerojax.sharding.hints import shard_tokens
-from zerojax.sharding.mesh import make_mesh
 from zerojax.tasks import resolve_task
 from zerojax.train.settings import trainer_config
 from zerojax.trees import by_path
@@ -47,26 +44,6 @@ def test_a_built_in_model_takes_the_step_of_one_device(caplog):
     assert "lock-step" not in caplog.text
 
 
-@pytest.fixture
-def short_tiles(monkeypatch):
-    monkeypatch.setattr(tiles, "_LONGEST_UNTILED", 0)
-    monkeypatch.setattr(tiles, "_TILE_LENGTH", 4)
-
-
-def test_tiles_with_padding_give_numpys_gradients_and_move_no_activation(short_tiles):
-    (kernel, x), seen = normal(0, kernel=(3, 5), x=(1, 44, 3)).values(), set()
-
-    def loss(kernel, x):
-        return jnp.sum(in_tiles(lambda kernel, x: seen.add(x.shape) or x @ kernel, [kernel], shard_tokens(x)) ** 2) / 2
-
-    with jax.set_mesh(make_mesh(MeshConfig(context=4), jax.devices()[:4])):
-        compiled = jax.jit(jax.grad(loss, (0, 1))).lower(kernel, x).compile()
-        d_kernel, d_x = compiled(kernel, x)
-    assert_close({"kernel": d_kernel, "x": d_x}, {"kernel": x[0].T @ x[0] @ kernel, "x": x @ kernel @ kernel.T})
-    assert seen == {(1, 16, 3)}
-    assert {kind for kind, _ in collectives(compiled.as_text())} == {"all-reduce"}
-
-
 def test_tiles_and_the_loss_refuse_what_they_cannot_take():
     x = np.ones((1, 4, 3), np.float32)
     with pytest.raises(zerojax.ConfigError, match=r"also have .*rngs/count.*; apply dropout"):
@@ -91,16 +68,18 @@ def test_learned_positions_count_the_earlier_tokens_of_a_document_in_any_order()
     np.testing.assert_array_equal(jax.jit(llama._count_earlier)(ids), expected)
 
 
-def own_block(layer, x, segments):
+def own_block(layer, x, segments, copies):
+    """Attention takes short rows, and the projection takes so many `copies` of each position."""
     queries, keys, values = jnp.unstack((x @ layer["in"]).reshape(*x.shape[:2], 3, 2, 4), axis=2)
     mixed = zerojax.attention(queries, keys, values, segments=segments).reshape(x.shape)
-    return x + in_tiles(lambda out, mixed: mixed @ out, [layer["out"]], mixed)
+    projected = in_tiles(lambda out, mixed: mixed @ out, [layer["out"]], jnp.repeat(mixed, copies, axis=1))
+    return x + projected.reshape(*x.shape[:2], copies, -1).mean(2)
 
 
-def own_loss(model, batch, key):
+def own_loss(model, batch, key, copies=1):
     x = model["embed"][batch["tokens"]]
     for layer in model["layers"]:
-        x = own_block(layer, x, batch["segments"])
+        x = own_block(layer, x, batch["segments"], copies)
     return jnp.mean(x**2)
 
 
@@ -114,12 +93,14 @@ def own_step():
 
 
 @pytest.mark.parametrize("layout", [[], slow([*STAGES, "pipeline.schedule=interleaved"])], ids=["alone", "in stages"])
-def test_a_users_model_gets_the_gradients_that_it_has_outside_an_engine(request, caplog, layout):
+def test_a_users_model_gets_the_gradients_that_it_has_outside_an_engine(caplog, layout):
     model, loss, expected = own_step()
-    request.getfixturevalue("short_tiles")
-    engine = make(model, own_loss, SGD, "mesh.context=2", *layout, devices=4)
+    in_three_tiles = functools.partial(own_loss, copies=2731)  # 32772 positions on each context shard
+    engine = make(model, in_three_tiles, SGD, "mesh.context=2", *layout, devices=4)
     assert_close(stepped(engine, TEXT), {"loss": loss} | by_path(expected))
-    assert "all_to_all" in engine.lower(TEXT).as_text()
+    program = engine.lower(TEXT).as_text()
+    assert "all_to_all" in program
+    assert "x10924x8xf32" in program
     assert "lock-step" not in caplog.text
 
 

@@ -53,7 +53,11 @@ def in_tiles(function: Callable[..., jax.Array], modules: Sequence[object], x: j
         result = function(*nnx.merge(structure, narrow), shard_tokens(tile.reshape(rows, -1, width)))
         return constrain(result.reshape(*tile.shape[:3], -1), Dim.ROWS, Dim.TOKENS)
 
-    padded = jnp.pad(x.reshape(rows, shards, each, width), [(0, 0), (0, 0), (0, -each % count), (0, 0)])
+    padded = x.reshape(rows, shards, each, width)
+    if each % count:
+        # At zeros a function may have no derivative, and its NaN would reach the weights, so real positions pad.
+        # `jnp.pad` could repeat them too, but its gradient would move activations between devices.
+        padded = jnp.concatenate([padded, jax.lax.stop_gradient(padded[:, :, : -each % count])], axis=2)
     tiles = constrain(jnp.moveaxis(padded.reshape(rows, shards, count, -1, width), 2, 0), None, Dim.ROWS, Dim.TOKENS)
     results = constrain(jax.lax.map(on_a_tile, tiles), None, Dim.ROWS, Dim.TOKENS)
     return jnp.moveaxis(results, 0, 2).reshape(*padded.shape[:3], -1)[:, :, :each].reshape(rows, length, -1)
