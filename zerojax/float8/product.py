@@ -40,7 +40,9 @@ def _dot(lhs: jax.Array, rhs: jax.Array, count: int, unscaled: DTypeLike) -> jax
 def _forward(lhs: jax.Array, rhs: jax.Array, count: int, unscaled: DTypeLike) -> tuple[jax.Array, Any]:
     summed = tuple(range(lhs.ndim - count, lhs.ndim)), tuple(range(count))
     left, right = _quantize(lhs, summed[0], _FORWARD), _quantize(rhs, summed[1], _FORWARD)
-    result = jax.lax.dot_general(left.values, right.values, (summed, ((), ())), preferred_element_type=unscaled)
+    result = jax.lax.dot_general(
+        left.values, right.values, dimension_numbers=(summed, ((), ())), preferred_element_type=unscaled
+    )
     return _times_rows(result, left.scales) * right.scales, (left, right)
 
 
@@ -49,9 +51,15 @@ def _backward(count: int, unscaled: DTypeLike, operands: Any, grad: jax.Array) -
     left, right = operands
     rows, columns = tuple(range(left.scales.ndim)), tuple(range(left.scales.ndim, grad.ndim))
 
-    def dot(lhs: jax.Array, rhs: jax.Array, *summed: Sequence[int]) -> jax.Array:
+    def dot(lhs: jax.Array, rhs: jax.Array, lhs_dims: Sequence[int], rhs_dims: Sequence[int]) -> jax.Array:
         # The highest precision turns off cuBLAS's fast accumulation, which loses small terms of a long sum.
-        return jax.lax.dot_general(lhs, rhs, (summed, ((), ())), "highest", unscaled)  # type: ignore[arg-type]
+        return jax.lax.dot_general(
+            lhs,
+            rhs,
+            dimension_numbers=((lhs_dims, rhs_dims), ((), ())),
+            precision="highest",
+            preferred_element_type=unscaled,
+        )
 
     by_row = _quantize(grad * right.scales, columns, _GRADIENT)
     by_column = _quantize(_times_rows(grad, left.scales), rows, _GRADIENT)
@@ -61,7 +69,7 @@ def _backward(count: int, unscaled: DTypeLike, operands: Any, grad: jax.Array) -
     )
 
 
-_dot.defvjp(_forward, _backward)
+_dot.defvjp(fwd=_forward, bwd=_backward)
 
 
 def _quantize(array: jax.Array, dims: tuple[int, ...], dtype: DTypeLike) -> _Quantized:

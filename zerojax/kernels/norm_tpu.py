@@ -43,8 +43,8 @@ def total(x: jax.Array, p: float, *, interpret: bool = False) -> jax.Array:
         functools.partial(_kernel, shape=x.shape, p=p),
         out_shape=jax.ShapeDtypeStruct((1, block_columns), powers.term_dtype(p)),
         grid=tuple(pl.cdiv(size, step) for size, step in zip(x.shape, block, strict=True)),
-        in_specs=[pl.BlockSpec(block, lambda *index: index)],
-        out_specs=pl.BlockSpec((1, block_columns), lambda *_: (0, 0)),
+        in_specs=[pl.BlockSpec(block_shape=block, index_map=lambda *index: index)],
+        out_specs=pl.BlockSpec(block_shape=(1, block_columns), index_map=lambda *_: (0, 0)),
         interpret=interpret,
         name="power_sum",
     )(x)

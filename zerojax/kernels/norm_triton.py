@@ -27,7 +27,7 @@ def power_sum_kernel(
     tile: tl.constexpr,
 ) -> None:
     block = tl.program_id(0)
-    accumulator = tl.zeros((tile,), tl.float32)
+    accumulator = tl.zeros((tile,), dtype=tl.float32)
     for iteration in range(iterations):
         offsets = (block + iteration * tl.num_programs(0)).to(tl.int64) * tile + tl.arange(0, tile)
         x = tl.abs(tl.load(x_ptr + offsets, mask=offsets < size, other=0.0).to(tl.float32))
@@ -38,9 +38,9 @@ def power_sum_kernel(
         else:
             accumulator += x * x
     if p == 0:
-        tl.store(out_ptr + block, tl.max(accumulator.to(tl.int32, bitcast=True), 0))
+        tl.store(out_ptr + block, tl.max(accumulator.to(tl.int32, bitcast=True), axis=0))
     else:
-        tl.store(out_ptr + block, tl.sum(accumulator, 0))
+        tl.store(out_ptr + block, tl.sum(accumulator, axis=0))
 
 
 def launch_arguments(size: int, p: float) -> tuple[int, dict[str, int]]:

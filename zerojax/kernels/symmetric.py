@@ -26,7 +26,7 @@ def by_kernel(left: jax.Array, right: jax.Array) -> jax.Array:
     return trial.kernel(left, right) if permits(trial) else in_blocks(left, right)
 
 
-def in_blocks(left: jax.Array, right: jax.Array, halvings: int = _MOST_HALVINGS) -> jax.Array:
+def in_blocks(left: jax.Array, right: jax.Array, *, halvings: int = _MOST_HALVINGS) -> jax.Array:
     """The symmetric product through XLA.
 
     The upper right quarter is a plain product. The two quarters on the diagonal are symmetric again, and are taken
@@ -38,7 +38,7 @@ def in_blocks(left: jax.Array, right: jax.Array, halvings: int = _MOST_HALVINGS)
     padding = [(0, 0)] * len(stack) + [(0, size % 2), (0, 0)]
     left, right = (jnp.pad(factor, padding).reshape(*stack, 2, -1, depth) for factor in (left, right))
     corner = product(left[..., 0, :, :], right[..., 1, :, :], transposed=True)
-    first, second = jnp.unstack(in_blocks(left, right, halvings - 1), axis=-3)
+    first, second = jnp.unstack(in_blocks(left, right, halvings=halvings - 1), axis=-3)
     return jnp.block([[first, corner], [corner.mT, second]])[..., :size, :size]
 
 

@@ -51,8 +51,8 @@ def in_tiles(left: jax.Array, right: jax.Array, *, interpret: Any = None) -> jax
 
         @pl.when(row <= column)
         def _() -> None:
-            tile = pl.run_scoped(multiply, plgpu.ACC((_TILE, _TILE), jnp.float32))
-            staging = plgpu.SMEM((_TILE, _TILE), jnp.float32, transforms=_swizzled(jnp.float32))
+            tile = pl.run_scoped(multiply, plgpu.ACC(shape=(_TILE, _TILE), dtype=jnp.float32))
+            staging = plgpu.SMEM(shape=(_TILE, _TILE), dtype=jnp.float32, transforms=_swizzled(jnp.float32))
             pl.run_scoped(functools.partial(store, tile), staging)
 
     upper = plgpu.kernel(
@@ -74,9 +74,11 @@ def _mirrored(upper: jax.Array) -> jax.Array:
 
 def _band(index: jax.Array, dtype: Any) -> plgpu.BlockSpec:
     """A factor's rows for one tile, step by step. A product still reads its buffer while the next one is issued."""
-    return plgpu.BlockSpec((_TILE, _DEPTH), lambda step: (index, step), transforms=_swizzled(dtype), delay_release=1)
+    return plgpu.BlockSpec(
+        block_shape=(_TILE, _DEPTH), index_map=lambda step: (index, step), transforms=_swizzled(dtype), delay_release=1
+    )
 
 
 def _swizzled(dtype: Any) -> tuple[Any, ...]:
     tile = (8, 128 // jnp.dtype(dtype).itemsize)
-    return plgpu.TilingTransform(tile), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    return plgpu.TilingTransform(tiling=tile), plgpu.SwizzleTransform(swizzle=128)  # type: ignore[abstract]
