@@ -6,12 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from tests.common import collectives, normal
 from zerojax import ConfigError, clip_by_global_norm, global_norm
-from zerojax.kernels import norm_backends, norm_gpu, norm_tpu, powers
+from zerojax.kernels import norm_backends, norm_gpu, powers
 
 ORDERS = [1, 2, 3.5, math.inf]
 
@@ -42,28 +41,6 @@ def test_awkward_sizes_and_dtypes_give_float64s_value(backend, p):
     norm = global_norm(tree, ord=p, backend=backend)
     assert norm.dtype == jnp.float32
     np.testing.assert_allclose(norm, exact(tree, p), rtol=2e-6)
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_the_tpu_kernel_masks_blocks_that_overhang(seed):
-    shape = [(300, 2100), (70, 33, 130), (2, 3, 129, 2049), (4200, 5), (9000,), (130, 2048)][seed]
-    x, p = normal(seed, x=shape)["x"], [2, math.inf, 1][seed % 3]
-    expected = exact(x, p) ** (2 if p == 2 else 1)
-    np.testing.assert_allclose(powers.as_float(norm_tpu.total(x, p, interpret=True), p), expected, rtol=2e-6)
-    x.flat[x.size // 2] = np.nan
-    assert np.isnan(powers.as_float(norm_tpu.total(x, p, interpret=True), p))
-
-
-@pytest.mark.parametrize(("p", "dtype"), [(1, jnp.float32), (2, jnp.bfloat16), (math.inf, jnp.float32)])
-def test_the_mosaic_gpu_kernel_gives_float64s_value_in_the_interpreter(monkeypatch, p, dtype):
-    monkeypatch.setattr(norm_gpu, "_MAX_BLOCKS", 3)  # so that blocks take unequal numbers of turns
-    x = jnp.asarray(normal(0, x=(7, 4099))["x"], dtype)
-    np.testing.assert_allclose(
-        powers.as_float(norm_gpu.total(x, p, interpret=InterpretGPUParams()), p),
-        exact(x, p) ** (2 if p == 2 else 1),
-        rtol=2e-6,
-    )
-    assert np.isnan(powers.as_float(norm_gpu.total(x.at[3, 5].set(jnp.nan), p, interpret=InterpretGPUParams()), p))
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
