@@ -1,3 +1,15 @@
+"""The symmetric product against NumPy, with the blocks that each shape selects.
+
+| through | choice | branches |
+|---|---|---|
+| XLA | halvings | none; one from 256 rows on CPUs and 2048 on GPUs; two from 511 and 4095; none on TPUs |
+| XLA | rows | even or padded, in each halving |
+| Pallas | tiles | one or several; whole or padded |
+| Pallas | steps | fewer than the pipeline's stages, as many, or more; whole or padded |
+
+The Pallas kernel has no derivative, since only the optimizer calls it.
+"""
+
 import functools
 import re
 
@@ -6,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from tests import reference
 from tests.common import ONES, normal
@@ -31,6 +44,12 @@ def check_product(function, shape, dtype):
     np.testing.assert_allclose(result, expected, atol=1e-5 * np.abs(expected).max())
 
 
+def count_halvings(shape):
+    """Each adds one product to the program."""
+    x = jax.ShapeDtypeStruct(shape, np.float32)
+    return str(jax.make_jaxpr(symmetric.in_blocks)(x, x)).count("dot_general") - 1
+
+
 def planned(target, *config):
     def build():
         return {"square": jnp.zeros((256, 256)), "wide": jnp.zeros((200, 1000))}
@@ -41,10 +60,35 @@ def planned(target, *config):
     return plan(build, loss_fn, ["optimizer.norm_backend=xla", *config], batch=ONES, target=target)
 
 
-@pytest.mark.parametrize("shape", [(2, 32, 9), (37, 5), (3, 17, 20)])
-def test_blocks_of_any_size_give_float64s_product(monkeypatch, shape):
-    monkeypatch.setattr(symmetric, "_SMALLEST_BLOCK", {"cpu": 8})
-    check_product(jax.jit(lambda *factors: symmetric.in_blocks(*factors)), shape, np.float32)
+@pytest.mark.parametrize(
+    ("shape", "dtype", "halvings"),
+    [
+        pytest.param((255, 5), np.float32, 0, id="none"),
+        pytest.param((256, 5), jnp.bfloat16, 1, id="one"),
+        pytest.param((2, 257, 5), np.float16, 1, id="one, padded"),
+        pytest.param((511, 5), np.float32, 2, id="two, the first padded", marks=pytest.mark.slow),
+        pytest.param((2, 513, 5), np.float32, 2, id="two, both padded"),
+    ],
+)
+def test_each_number_of_halvings_gives_float64s_product_and_gradient(shape, dtype, halvings):
+    assert count_halvings(shape) == halvings
+    check_product(jax.jit(symmetric.in_blocks), shape, dtype)
+    # Only the triangle above the diagonal is computed, so only a change that keeps the symmetry has a derivative.
+    x, d_result = (array.astype(dtype) for array in normal(1, x=shape, d_result=(*shape[:-1], shape[-2])).values())
+    grad = jax.jit(jax.grad(lambda x: jnp.sum(symmetric.in_blocks(x, x) * d_result)))(x)
+    x, d_result = x.astype(np.float64), d_result.astype(np.float64)
+    expected, tolerance = (d_result + d_result.mT) @ x, max(2 * float(jnp.finfo(dtype).eps), 1e-5)
+    np.testing.assert_allclose(np.asarray(grad, np.float64), expected, atol=tolerance * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("platform", "halvings"),
+    [("cpu", {510: 1, 8192: 2}), ("gpu", {2047: 0, 2048: 1, 4094: 1, 4095: 2, 8192: 2}), ("tpu", {8192: 0})],
+)
+def test_each_platform_halves_only_blocks_that_stay_large_enough(platform, halvings):
+    device = AbstractDevice(platform, None, platform)
+    with jax.sharding.use_abstract_mesh(AbstractMesh((1,), ("data",), (AxisType.Auto,), abstract_device=device)):
+        assert {size: count_halvings((size, 5)) for size in halvings} == halvings
 
 
 def test_blocks_take_five_eighths_of_the_operations():
@@ -54,10 +98,20 @@ def test_blocks_take_five_eighths_of_the_operations():
 
 @needs_the_interpreter
 @pytest.mark.sampled
-@pytest.mark.parametrize(("shape", "dtype"), [((2, 200, 300), np.float16), ((384, 64), jnp.bfloat16)])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        pytest.param((2, 200, 300), np.float16, id="padded tiles and more steps than stages"),
+        pytest.param((384, 64), jnp.bfloat16, id="whole tiles and one step"),
+        pytest.param((128, 192), jnp.bfloat16, id="one tile and a step for each stage"),
+        pytest.param((2, 1, 5, 65), np.float16, id="part of a tile and two steps"),
+    ],
+)
 def test_the_kernel_gives_float64s_product_in_the_interpreter(capsys, shape, dtype):
     check_product(interpreted, shape, dtype)
     assert "RACE" not in capsys.readouterr().out
+    x = jax.ShapeDtypeStruct(shape, dtype)
+    assert "@mosaic_gpu" in in_tiles.trace(x, x).lower(lowering_platforms=("cuda",)).as_text()
 
 
 @needs_the_interpreter

@@ -29,9 +29,9 @@ def test_both_forms_of_the_iteration_apply_the_polynomials_to_the_singular_value
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.02), ("bfloat16", 0.1)])
-def test_half_dtypes_stay_near_float64_at_any_scale(monkeypatch, dtype, tolerance):
-    monkeypatch.setattr("zerojax.kernels.symmetric._SMALLEST_BLOCK", {"cpu": 24})
-    grads = normal(0, square=(64, 64), wide=(32, 128), banded=(48, 100))
+def test_half_dtypes_stay_near_float64_at_any_scale(dtype, tolerance):
+    """From 256 rows, the symmetric products are taken in blocks."""
+    grads = normal(0, square=(64, 64), wide=(32, 128), banded=(256, 400))
     grads |= {"square": grads["square"] * 1e6, "wide": grads["wide"] * 1e-9}
     for name, update in first_update(grads, f"optimizer.muon.dtype={dtype}").items():
         expected = reference.muon_direction(grads[name])
