@@ -1,4 +1,10 @@
-"""One float8 product and its derivative, against NumPy in float64."""
+"""One float8 product and its derivative, against NumPy in float64.
+
+It has no blocks. Its products are in bfloat16 if both operands and the result are, and otherwise in float32.
+"""
+
+import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +15,7 @@ from tests.common import normal
 from zerojax.float8.product import float8_dot
 
 X, W, GRAD = normal(0, x=(24, 32), w=(32, 16), grad=(24, 16)).values()
+TOLERANCES = {"float32": 1e-5, "bfloat16": 2**-8, "float16": 2**-10}
 
 
 def rounded(array, bits):
@@ -17,9 +24,9 @@ def rounded(array, bits):
     return np.ldexp(np.round(fraction * 2**bits), exponent - bits)
 
 
-@jax.jit
-def all_three(x, w, grad):
-    y, pull_back = jax.vjp(lambda x, w: float8_dot(x, w, ([1], [0]), x.dtype), x, w)
+@functools.partial(jax.jit, static_argnames="summed")
+def all_three(x, w, grad, summed=((1,), (0,))):
+    y, pull_back = jax.vjp(lambda x, w: float8_dot(x, w, summed, grad.dtype), x, w)
     return y, *pull_back(grad)
 
 
@@ -29,7 +36,7 @@ def assert_near(actual, expected, tolerance):
     assert np.all(np.abs(np.float64(actual) - expected) <= tolerance * largest)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2**-8), ("float16", 2**-10)])
+@pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES.items())
 def test_operands_keep_four_bits_and_gradients_three(dtype, tolerance):
     x, w, grad = (jnp.asarray(array, dtype) for array in (X, W, GRAD))
     results = all_three(x, w, grad)
@@ -59,7 +66,38 @@ def test_an_overflow_reaches_the_results(bad):
     assert not np.isfinite(all_three(X + np.tile(spoiled, 2), W, GRAD)[0][3]).any()
 
 
-def test_any_dims_may_be_summed():
-    a, b = normal(1, a=(4, 3, 5, 2), b=(5, 6, 4)).values()
-    actual = jax.jit(lambda a, b: float8_dot(a, b, ([2, 0], [0, 2]), a.dtype))(a, b)
-    assert_near(actual, np.tensordot(rounded(a, 4), rounded(b, 4), ([2, 0], [0, 2])), 1e-5)
+@pytest.mark.parametrize(
+    ("dtypes", "result"),
+    [(("bfloat16", "bfloat16"), "float32"), (("bfloat16", "float32"), "float32"), (("float32", "float16"), "bfloat16")],
+    ids=str,
+)
+def test_mixed_dtypes_round_each_result_only_to_its_own(dtypes, result):
+    x, w, grad = (jnp.asarray(array, dtype) for array, dtype in zip((X, W, GRAD), (*dtypes, result), strict=True))
+    results = all_three(x, w, grad)
+    assert [each.dtype for each in results] == [result, *dtypes]
+    x, w, grad = rounded(x, 4), rounded(w, 4), rounded(grad, 3)
+    for actual, expected in zip(results, (x @ w, grad @ w.T, x.T @ grad), strict=True):
+        assert_near(actual, expected, TOLERANCES[actual.dtype.name])
+
+
+@pytest.mark.parametrize(
+    ("formula", "summed"),
+    [
+        pytest.param("abcd,cea->bde", ((2, 0), (0, 2)), id="two summed dims out of order"),
+        pytest.param("abc,cde->abde", ((2,), (0,)), id="two dims of rows and two of columns"),
+        pytest.param("a,ba->b", ((0,), (1,)), id="no rows"),
+        pytest.param("ab,b->a", ((1,), (0,)), id="no columns"),
+    ],
+)
+def test_any_dims_may_be_summed(formula, summed):
+    dims, sizes = re.split(",|->", formula), {"a": 4, "b": 3, "c": 5, "d": 2, "e": 6}
+    x, w, grad = normal(1, **{each: [sizes[dim] for dim in each] for each in dims}).values()
+    results = all_three(x, w, grad, summed=summed)
+    x, w, grad = rounded(x, 4), rounded(w, 4), rounded(grad, 3)
+    expected_results = (
+        np.einsum(formula, x, w),
+        np.einsum("{2},{1}->{0}".format(*dims), grad, w),
+        np.einsum("{0},{2}->{1}".format(*dims), x, grad),
+    )
+    for actual, expected in zip(results, expected_results, strict=True):
+        assert_near(actual, expected, 1e-5)
