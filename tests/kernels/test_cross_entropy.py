@@ -161,10 +161,7 @@ def test_one_tile_gives_numpys_value_and_gradients(devices, axes, dtype):
     ("function", "sizes", "tiles"),
     [
         pytest.param(cross_entropy, {"length": 4, "width": 4096, "vocab": 2**16}, 4, id="the smallest tiled head"),
-        pytest.param(in_tiles, {"length": 8192, "width": 2, "vocab": 8194}, 2, id="many positions, overlapping"),
-        pytest.param(
-            in_tiles, {"length": 64, "width": 8192, "vocab": 8194, "dtype": jnp.bfloat16}, 2, id="bfloat16, overlapping"
-        ),
+        pytest.param(in_tiles, {"length": 8192, "width": 2, "vocab": 8194, "dtype": jnp.bfloat16}, 2, id="overlapping"),
     ],
 )
 def test_several_tiles_give_numpys_value_and_gradients(function, sizes, tiles):

@@ -9,7 +9,7 @@ from tests.common import SGD, assert_close, collectives, make
 from tests.reference import muon_direction
 from zerojax import load_config
 from zerojax.engine.initialize import prepare
-from zerojax.kernels import cross_entropy, cross_entropy_tiled
+from zerojax.kernels import cross_entropy
 from zerojax.models import Llama, language_model_loss
 from zerojax.trees import by_path
 
@@ -130,8 +130,8 @@ def test_a_vocabulary_taken_in_tiles_gives_the_same_step(monkeypatch, tied, repl
     )
     batch = BATCH | {"targets": 41 - BATCH["targets"]}
     loss = whole.step(batch)["loss"]
+    # The smallest head that takes this path has 1 GiB of weights. The tiles' size is still the kernel's own choice.
     monkeypatch.setattr(cross_entropy, "_LARGEST_WHOLE_HEAD", 1)
-    monkeypatch.setattr(cross_entropy_tiled, "_LOGITS_AT_ONCE", 400)
     assert tiled.step(batch)["loss"] == pytest.approx(float(loss), rel=1e-6)
     assert "reduce_scatter" in tiled.lower(batch).as_text()
     assert_close(tiled.params, whole.params)
