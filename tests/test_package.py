@@ -7,7 +7,7 @@ LAYERS = [  # each imports only from itself and those after it
     "plan", "train", "export", "tasks", "models", "data", "engine", "checkpoint", "float8", "splitting", "tracing",
     "pipeline", "offload", "optim", "params", "loss", "metrics", "shared",
     "kernels", "sharding", "compiler", "config", "families", "commands", "importing", "hub", "hosts",
-    "hlo", "loops", "interrupts", "compat", "trees", "decoding", "errors", "__version__",
+    "hlo", "loops", "interrupts", "compat", "trees", "decoding", "paths", "errors", "__version__",
 ]  # fmt: skip
 
 

@@ -85,7 +85,7 @@ def test_without_a_file_the_tiny_config_applies_and_its_trainer_sections_are_the
         (["model.pretrained=./nowhere"], "./nowhere is not a folder"),
         (["run.export=out", "checkpoint.every=0"], "run.export reads the last checkpoint"),
         (["run.export=/"], "is not empty"),
-        (["run.dir=gs://bucket/run"], "put the bucket in checkpoint.dir"),
+        (["run.dir=gs://bucket/run"], "put a gs:// bucket in checkpoint.dir"),
     ],
 )
 def test_bad_input_gives_a_message_and_no_traceback(tmp_path, monkeypatch, capsys, compilations, arguments, message):

@@ -19,14 +19,13 @@ from zerojax.checkpoint import manifest as manifests
 from zerojax.checkpoint.manifest import REPAIR, WEIGHTS, Manifest
 from zerojax.compat import forget_listings
 from zerojax.errors import CheckpointError, ZerojaxError
+from zerojax.paths import PathLike, is_remote
 
 MANIFEST = "manifest.json"
 ABANDONED = "abandoned"
 _MARKER = ".incomplete"
 _NAME = re.compile(r"(0|[1-9]\d*)(?:\.([1-9]\d*))?")  # the step, then its generation: how often it was overwritten
 _log = logging.getLogger("zerojax")
-
-PathLike = str | os.PathLike[str]
 
 
 def checkpoint_steps(directory: PathLike) -> list[int]:
@@ -41,17 +40,21 @@ def read_manifest(directory: PathLike, step: int | None = None) -> Manifest:
         return open_folder(find(resolve(directory), step))
 
 
-def is_remote(path: PathLike) -> bool:
-    return "://" in os.fspath(path)
-
-
 def resolve(directory: PathLike) -> epath.Path:
     """Returns an absolute path. Orbax needs one, and the working directory may change during a background save."""
     if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
         raise CheckpointError(f"a checkpoint directory is a path, such as 'checkpoints'; got {directory!r}")
     path = os.fspath(directory).removeprefix("file://")
-    with as_checkpoint_error(f"{path} is neither a local path nor in a known object store"):
-        root = epath.Path(path) if is_remote(path) else epath.Path(path).expanduser().resolve()
+    if is_remote(path) and not path.startswith("gs://"):  # etils opens other stores too, but Orbax cannot write there
+        raise CheckpointError(
+            f"the checkpoint directory {path} is neither a local path nor a gs:// path; use one of those, and copy "
+            "checkpoints between it and any other store yourself"
+        )
+    root = epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+    if is_remote(root) and not is_remote(path):  # under /gs, /s3, /az or /hf
+        raise CheckpointError(
+            f"etils would take the local path {path} for {root}; choose another directory, or a symlink to this one"
+        )
     if "\\" in root.as_posix():
         raise CheckpointError(f"{root} has a backslash, which TensorStore takes for a slash; choose another directory")
     return root

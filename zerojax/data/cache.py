@@ -16,6 +16,7 @@ import filelock
 
 from zerojax.data.remote import DataFile, RemoteFile
 from zerojax.errors import ConfigError
+from zerojax.paths import local_folder
 
 _DIGEST = re.compile("[0-9a-f]{24}")
 
@@ -33,7 +34,7 @@ def cached(root: str | None, identity: Any, version: Any, build: Callable[[Path]
         version: JSON values that change when the entry is stale. A new version replaces the entry's older ones.
         build: writes the files into the empty folder that it is given.
     """
-    entry = Path(root or cache_home()).expanduser() / _digest(identity)
+    entry = local_folder(root or cache_home(), "data.cache_dir", "name one, or leave it null") / _digest(identity)
     folder = entry / _digest(version)
     if folder.exists():
         return folder

@@ -22,6 +22,7 @@ from zerojax.export.sources import ASSETS, assets_of, open_checkpoint
 from zerojax.export.tensors import write_tensors
 from zerojax.models.exporting import DTYPES as DTYPES
 from zerojax.models.exporting import check_dtype, unknown_to_transformers, write_model
+from zerojax.paths import local_folder
 from zerojax.tasks import BaseTask, Task, saved_kind
 
 _ORIGIN = "zerojax.json"
@@ -49,8 +50,9 @@ def export(
     check_dtype(dtype)
     if best and step is not None:
         raise ConfigError("an export takes either a step or the best checkpoint; leave out --step or --best")
+    out = local_folder(out_dir, "the export's folder")
     reader = open_checkpoint(run_dir, step, best=best)
-    return export_checkpoint(reader, Path(run_dir).expanduser(), out_dir, dtype, overwrite, ema)
+    return export_checkpoint(reader, Path(run_dir).expanduser(), out, dtype, overwrite, ema)
 
 
 def export_checkpoint(

@@ -21,6 +21,7 @@ from zerojax.errors import ConfigError, format_list
 from zerojax.hosts import Hosts
 from zerojax.models import exporting
 from zerojax.models.llama import Llama
+from zerojax.paths import local_folder
 from zerojax.sharding.placement import Placement
 from zerojax.sharding.transfer import to_host
 from zerojax.trees import by_path
@@ -51,9 +52,10 @@ def save_pretrained(
         overwrite: allows a folder that is not empty. The files of a model in it are replaced.
     """
     exporting.check_dtype(dtype)
+    out = local_folder(directory, "the export's folder")
     model, read, trained = _open(engine_or_model, ema)
     prefix, llama = _find_llama(model, trained, part)
-    config, out, hosts = llama.config, Path(directory).expanduser(), Hosts.of()
+    config, hosts = llama.config, Hosts.of()
     if unknown := exporting.unknown_to_transformers(config):
         raise ConfigError(f"transformers has no place for {unknown}; save this model with engine.save")
     paths = list(by_path(nnx.state(nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0))), nnx.Param)))

@@ -7,15 +7,14 @@ from pathlib import Path
 from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError
 from zerojax.export.run import check_target, fits_transformers
+from zerojax.paths import local_folder
 from zerojax.train.run_directory import RunDirectory
 
 
 def check_export(folder: RunDirectory, target: str, model: ModelConfig) -> None:
     """Writes a file there, and leaves nothing behind."""
     fits_transformers(model)
-    out = Path(target).expanduser()
-    if "://" in target:
-        raise ConfigError(f"run.export {target} must be a local folder; copy it to the bucket afterwards")
+    out = local_folder(target, "run.export")
     missing: list[Path] = []
     try:
         check_target(folder.path, out)

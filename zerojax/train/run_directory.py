@@ -14,11 +14,12 @@ from typing import Any
 import filelock
 
 from zerojax.checkpoint import Manifest, checkpoint_steps, read_manifest
-from zerojax.checkpoint.directory import abandon_after, as_checkpoint_error, is_remote, resolve
+from zerojax.checkpoint.directory import abandon_after, as_checkpoint_error, resolve
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config.comparing import Change, changed_keys
 from zerojax.config.schema import CheckpointConfig, RunConfig
 from zerojax.errors import CheckpointError, ConfigError, format_list
+from zerojax.paths import is_remote, local_folder
 from zerojax.tasks import saved_kind
 from zerojax.train.metrics_log import MetricsLog
 from zerojax.train.rate_jumps import warn_of_rate_jump
@@ -42,15 +43,12 @@ class RunDirectory:
 
     def __init__(self, run: RunConfig, checkpoint: CheckpointConfig, settings: dict[str, Any]) -> None:
         """`settings` is the run's config as JSON, which is recorded here and compared with an earlier run's."""
-        if is_remote(run.dir):
-            raise ConfigError(
-                f"run.dir {run.dir} must be a local folder, since metrics are appended to; "
-                "put the bucket in checkpoint.dir"
-            )
         self._last_step, self._checkpoint_dir, self._settings = run.steps, checkpoint.dir, settings
         self._resume_from = run.resume_from
-        self.path = Path(run.dir).expanduser()
+        self.path = local_folder(run.dir, "run.dir", "name one, and put a gs:// bucket in checkpoint.dir")
         self.checkpoints = checkpoint.dir or str(self.path / "checkpoints")
+        root = resolve(self.checkpoints)
+        self._local_checkpoints = None if is_remote(root) else Path(root)
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
         self.evaluations = MetricsLog(self.path / "eval.jsonl")
 
@@ -58,8 +56,8 @@ class RunDirectory:
     def claimed(self) -> Iterator[None]:
         """Keeps other trainers out. The system frees the lock when the process ends, however it ends."""
         folders = {"run.dir": self.path}
-        if self._checkpoint_dir and not is_remote(self.checkpoints):
-            folders["checkpoint.dir"] = Path(self.checkpoints).expanduser()
+        if self._checkpoint_dir and self._local_checkpoints:
+            folders["checkpoint.dir"] = self._local_checkpoints
         with contextlib.ExitStack() as locks:
             for folder, key in {folder.resolve(): key for key, folder in reversed(folders.items())}.items():
                 locks.enter_context(_locked(folder, key))
@@ -158,7 +156,7 @@ class RunDirectory:
                     log.write()
 
     def own_paths(self) -> list[Path]:
-        checkpoints = [] if is_remote(self.checkpoints) else [Path(self.checkpoints).expanduser()]
+        checkpoints = [self._local_checkpoints] if self._local_checkpoints else []
         return [*checkpoints, *(self.path / name for name in (*_OWN_FILES, "tensorboard", "profile", "wandb"))]
 
     def _attached_logs(self, step: int) -> dict[str, bytes]:
