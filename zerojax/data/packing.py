@@ -40,7 +40,7 @@ def _pack(part: Part, length: int) -> tuple[array.array, int]:
     bounds, start, split_count = array.array("q"), 0, 0
     while start < len(part) - 1:
         flags = part.read(start, start + length + 2)[1]
-        later_starts = np.flatnonzero(flags[1:] & STARTS_DOCUMENT) + 1
+        later_starts = (np.flatnonzero(flags[1:] & STARTS_DOCUMENT) + 1).tolist()
         ends_document = len(flags) <= length + 1 or len(later_starts)
         size = len(flags) if len(flags) <= length + 1 else later_starts[-1] if len(later_starts) else length + 1
         split_count += int(not ends_document and flags[0] & STARTS_DOCUMENT)

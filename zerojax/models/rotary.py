@@ -65,5 +65,5 @@ def _kept_by_yarn(base: float, scaling: RopeScalingConfig, head_width: int) -> n
     first, last = head_width / 2 * np.log(most_turns / np.array([scaling.beta_fast, scaling.beta_slow])) / np.log(base)
     if scaling.truncate:
         first, last = np.floor(first), np.ceil(last)
-    first, last = max(first, 0), min(last, head_width - 1)
-    return 1 - np.clip((np.arange(head_width // 2) - first) / (last - first or 1e-3), 0, 1)
+    start, stop = max(float(first), 0), min(float(last), head_width - 1)
+    return 1 - np.clip((np.arange(head_width // 2) - start) / (stop - start or 1e-3), 0, 1)

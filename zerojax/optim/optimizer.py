@@ -53,7 +53,7 @@ def _keep_new(new: jax.Array, old: jax.Array) -> jax.Array:
 def _routing_bias_updates(params: ParamSpecs, grads: Arrays) -> Arrays:
     """A routing bias's gradient is a positive multiple of each expert's load above the average, over the batch."""
     biases = {path: param.update for path, param in params.items() if param.update.group == BALANCE}
-    return {path: -update.lr * update.scales * jnp.sign(grads[path]) for path, update in biases.items()}
+    return {path: jnp.sign(grads[path]) * (-update.lr * update.scales) for path, update in biases.items()}
 
 
 def from_config(
