@@ -15,6 +15,7 @@ from zerojax.kernels.trials import Sample, Trial, normal
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Float8Trial(Trial):
     name: str = "float8 product"
+    is_hand_written: bool = False
 
     operands = "activations", "weights"
     cost = "which multiplies in the compute dtype, at up to twice the time"
@@ -29,10 +30,6 @@ class Float8Trial(Trial):
 
     def plain(self, *arguments: Any) -> jax.Array:
         return jnp.matmul(*arguments)
-
-    @property
-    def is_hand_written(self) -> bool:
-        return False
 
     def tolerance(self, platform: str) -> float:
         return 0.03  # GPUs sum float8 products in fewer bits than float32's

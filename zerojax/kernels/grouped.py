@@ -3,19 +3,22 @@
 Each kernel's work follows the number of rows, and not the rows times the groups.
 """
 
+import dataclasses
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from zerojax.errors import ConfigError
 from zerojax.kernels.gpus import compute_capability
+from zerojax.kernels.selection import kernel_platform, permits
 from zerojax.kernels.stand_ins import stand_ins
-from zerojax.sharding.mesh import platform_of
+from zerojax.kernels.trials import Sample, Trial, normal, shortened
 
 _MOSAIC_BLOCKS = {"block_m": 128, "block_n": 128, "block_k": 64, "max_concurrent_steps": 4, "grid_block_n": 4}
 
@@ -37,9 +40,43 @@ def choose_kernel(name: str, dtype: DTypeLike, *, is_per_device: bool) -> str:
         )
     if name in ("ragged_dot", "loop"):
         return name
-    return (
-        "mosaic" if has_mosaic else "ragged_dot" if platform_of(jax.sharding.get_abstract_mesh()) == "tpu" else "loop"
-    )
+    return "mosaic" if has_mosaic else "ragged_dot" if kernel_platform() == "tpu" else "loop"
+
+
+def proven_product(kernel: str, rows: jax.Array, matrices: jax.Array, sizes: jax.Array) -> jax.Array:
+    """`grouped_product` with `kernel` if that passes its trial, and otherwise with the loop."""
+    is_proven = kernel == "loop" or stand_ins.value or permits(grouped_trial(kernel, matrices.shape, rows.dtype))
+    return grouped_product(kernel if is_proven else "loop", rows, matrices, sizes)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GroupedTrial(Trial):
+    choice: str
+    matrix: tuple[int, ...]
+
+    operands = "rows", "matrices"
+    cost = "a loop over tiles of rows, which does up to 1.5 times the arithmetic in many small products"
+
+    def samples(self, random: np.random.Generator) -> Iterator[Sample]:
+        """The groups are empty, within a block, and across several."""
+        sizes = np.array([300, 0, 21, 128, 191], np.int32)
+        shapes = (int(sizes.sum()), self.matrix[0]), (sizes.size, *self.matrix)
+        yield *(normal(random, shape, self.dtype) for shape in shapes), sizes
+
+    def kernel(self, *arguments: Any) -> jax.Array:
+        return grouped_product(self.choice, *arguments)
+
+    def plain(self, *arguments: Any) -> jax.Array:
+        rows, matrices, sizes = arguments
+        groups = jnp.repeat(jnp.eye(len(sizes), dtype=rows.dtype), sizes, axis=0, total_repeat_length=len(rows))
+        return jnp.einsum("mg,mk,gkn->mn", groups, rows, matrices)
+
+
+def grouped_trial(kernel: str, shape: tuple[int, ...], dtype: np.dtype) -> GroupedTrial:
+    """For matrices of this `shape`."""
+    matrix = tuple(shortened(size, 512) for size in shape[1:])
+    name = f"{'Mosaic' if kernel == 'mosaic' else kernel} grouped product"
+    return GroupedTrial(name=name, dtype=dtype, is_hand_written=kernel == "mosaic", choice=kernel, matrix=matrix)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -31,7 +31,7 @@ def choose_kernel(backend: str, mesh: Mesh | AbstractMesh) -> Kernel:
     """Returns the function `(shard, p) -> Σ|shard|ᵖ` for `backend` on the devices of `mesh`."""
     if backend not in typing.get_args(NormBackend):
         raise ConfigError(f"unknown norm backend {backend!r}; use one of {', '.join(typing.get_args(NormBackend))}")
-    if backend == "triton" and (lack := _lack_of_triton()):
+    if backend == "triton" and (lack := lack_of_triton()):
         raise ConfigError(
             f"the triton norm backend needs jax-triton ({lack}); install zerojax's triton extra "
             "on Python 3.12 or later, or use the backend 'auto'"
@@ -63,7 +63,7 @@ class _FirstProven:
             yield "norm_tpu", {"interpret": is_interpreted() or platform == "cpu"}
         elif self.backend == "pallas" or (is_auto and self.capability >= 9.0 and _claim_mosaic(self.capability)):
             yield "norm_gpu", {}
-        if self.backend == "triton" or (is_auto and self.capability >= 8.0 and not _lack_of_triton()):
+        if self.backend == "triton" or (is_auto and self.capability >= 8.0 and not lack_of_triton()):
             # Unless it is given a capability, jax-triton uses that of the first local GPU.
             yield "norm_triton", {"compute_capability": round(10 * self.capability) or None}
 
@@ -104,7 +104,7 @@ def _load(module: str) -> Any:
     return importlib.import_module(f"zerojax.kernels.{module}")
 
 
-def _lack_of_triton() -> str | None:
+def lack_of_triton() -> str | None:
     try:
         _load("norm_triton")
     except ImportError as error:

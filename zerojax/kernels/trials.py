@@ -28,11 +28,12 @@ class Trial(abc.ABC):
         name: of the kernel, as a user sees it.
         operands: the names of the first arguments, whose gradients are compared too.
         cost: what a step loses by taking the plain path.
-        is_hand_written: false for one of XLA's own operations, which `compiler.kernels: xla` leaves on.
+        is_hand_written: false for what is made of XLA's own operations, which `compiler.kernels: xla` leaves on.
     """
 
     name: str
     dtype: np.dtype
+    is_hand_written: bool = True
     operands: ClassVar[tuple[str, ...]] = ()
     cost: ClassVar[str]
 
@@ -46,10 +47,6 @@ class Trial(abc.ABC):
     @abc.abstractmethod
     def plain(self, *arguments: Any) -> jax.Array:
         """The same function in plain operations. It gets float32 arrays, and runs at the highest precision."""
-
-    @property
-    def is_hand_written(self) -> bool:
-        return True
 
     def tolerance(self, platform: str) -> float:
         """The largest relative error that rounding explains. Accelerators multiply float32 in fewer bits."""
@@ -92,7 +89,7 @@ def run_trial(
         if is_timed:
             arguments = jax.device_put((cotangent, *sample), devices[0])
             alone = kernel if len(devices) == 1 else _on_each(trial, trial.kernel, devices[:1], options)
-            seconds = _seconds(alone, arguments), _seconds(plain, arguments)
+            seconds = least_seconds(alone, arguments), least_seconds(plain, arguments)
     except Exception as error:  # Pallas, Mosaic, cuDNN and XLA each have errors of their own
         return Verdict(f"it does not compile or run ({type(error).__name__}: {' '.join(str(error).split())[:300]})")
     tolerance = trial.tolerance(devices[0].platform)
@@ -137,7 +134,7 @@ def _on_each(
     return jax.jit(mapped, in_shardings=NamedSharding(mesh, whole), compiler_options=dict(options or {}) or None)
 
 
-def _seconds(function: Callable[..., Any], arguments: Sequence[jax.Array]) -> float:
+def least_seconds(function: Callable[..., Any], arguments: Sequence[jax.Array]) -> float:
     """The least of a few runs, of which the first may compile."""
     times = []
     for _ in range(_TIMED_RUNS):

@@ -17,7 +17,7 @@ from zerojax.config.schema import LoraConfig
 from zerojax.config.schema.model import ExpertKernel
 from zerojax.errors import ConfigError
 from zerojax.kernels.dispatch import run_experts
-from zerojax.kernels.grouped import choose_kernel, grouped_product
+from zerojax.kernels.grouped import choose_kernel, proven_product
 from zerojax.models.layers import INITIALIZER
 from zerojax.models.lora import LoraAdapter
 from zerojax.models.routing import Routing, RowSums, route, with_load_as_gradient
@@ -190,7 +190,7 @@ def _on_a_device(
 def _routed(
     kernel: str, lora_scale: float, weights: Arrays, x: jax.Array, factors: jax.Array, sizes: jax.Array
 ) -> jax.Array:
-    return _swiglu(lambda rows, each: grouped_product(kernel, rows, each, sizes), lora_scale, weights, x, factors)
+    return _swiglu(lambda rows, each: proven_product(kernel, rows, each, sizes), lora_scale, weights, x, factors)
 
 
 def _swiglu(multiply: Any, lora_scale: float, weights: Arrays, x: jax.Array, factors: Any = 1.0) -> jax.Array:
