@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import jax
 
 from zerojax.commands import run_command
-from zerojax.errors import ConfigError, ZerojaxError
+from zerojax.errors import ZerojaxError
 from zerojax.offload.limits import lift_pinned_limit
 from zerojax.tasks import resolve_task
 from zerojax.train import cluster
@@ -42,8 +42,6 @@ def _train(arguments: argparse.Namespace) -> None:
     if arguments.print_config:
         print(as_yaml(resolve_task(config, arguments.task)[0], has_task=has_task), end="")
         return
-    if not 0 < arguments.timeout < 1e6:
-        raise ConfigError(f"--timeout should be a positive number of seconds; got {arguments.timeout:g}")
     lift_pinned_limit(config.zero, offloads_layers=config.layers.offload)
     try:
         cluster.join(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.timeout)
@@ -92,17 +90,5 @@ def _parser() -> argparse.ArgumentParser:
         help="a function of (step, metrics) that gets each step and evaluation; may be repeated",
     )
     parser.add_argument("--print-config", action="store_true", help="show the native config that results, and stop")
-    hosts = parser.add_argument_group("several hosts", "Found without these flags on TPU pods, Slurm and Open MPI.")
-    hosts.add_argument(
-        "--coordinator", metavar="HOST:PORT", help="where process 0 listens; in a job it may stand alone"
-    )
-    hosts.add_argument("--num-processes", type=int, metavar="N")
-    hosts.add_argument("--process-id", type=int, metavar="I", help="from 0 to N-1")
-    hosts.add_argument(
-        "--timeout",
-        type=float,
-        default=300,
-        metavar="SECONDS",
-        help="how long to wait for a late process (default 300)",
-    )
+    cluster.add_flags(parser)
     return parser

@@ -1,5 +1,6 @@
 """Joins the other processes of a run, and leaves without waiting for dead ones."""
 
+import argparse
 import contextlib
 import os
 import re
@@ -18,8 +19,27 @@ _HEARTBEAT_SECONDS = 30  # a process that is silent for this long is dead, and J
 _FAREWELL_SECONDS = 5.0
 
 
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags that `join` takes."""
+    hosts = parser.add_argument_group("several hosts", "Found without these flags on TPU pods, Slurm and Open MPI.")
+    hosts.add_argument(
+        "--coordinator", metavar="HOST:PORT", help="where process 0 listens; in a job it may stand alone"
+    )
+    hosts.add_argument("--num-processes", type=int, metavar="N")
+    hosts.add_argument("--process-id", type=int, metavar="I", help="from 0 to N-1")
+    hosts.add_argument(
+        "--timeout",
+        type=float,
+        default=300,
+        metavar="SECONDS",
+        help="how long to wait for a late process (default 300)",
+    )
+
+
 def join(coordinator: str | None, processes: int | None, process_id: int | None, seconds: float) -> None:
     """Starts `jax.distributed` from the three flags, or else from a job of several processes, if there is one."""
+    if not 0 < seconds < 1e6:
+        raise ConfigError(f"--timeout should be a positive number of seconds; got {seconds:g}")
     flags = {"--coordinator": coordinator, "--num-processes": processes, "--process-id": process_id}
     missing = [flag for flag, value in flags.items() if value is None]
     if not missing:
