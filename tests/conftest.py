@@ -53,7 +53,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
-        pytest.skip("no GPU; with one, run benchmarks/gpu.sh")
+        pytest.skip("no GPU; with one, run JAX_PLATFORMS=cuda,cpu pytest -m gpu -n 0")
     if item.get_closest_marker("gpu_compiler") and (missing := gpu_compiler.missing_pieces()):
         pytest.fail(f"needs {'; '.join(missing)}", pytrace=False)  # these tests run only when they are asked for
     for marker, module, extra in (("tpu_compiler", "libtpu", "tpu"), ("triton", "jax_triton", "triton")):
