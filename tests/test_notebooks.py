@@ -4,6 +4,7 @@ import importlib.metadata
 import importlib.util
 import json
 import re
+import sys
 import types
 
 import pytest
@@ -28,6 +29,7 @@ def outputs(name, folder, monkeypatch, again=lambda source: False, more=""):
 
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4)
+    del notebook.cells[2]  # the check, which has tests of its own
     repeated = [cell.source for cell in notebook.cells if cell.cell_type == "code" and again(cell.source)]
     notebook.cells += map(nbformat.v4.new_code_cell, [*repeated, more])
     nbclient.execute(notebook, cwd=folder, timeout=600)
@@ -71,3 +73,10 @@ def test_the_install_cell_upgrades_the_accelerators_packages_with_jax(monkeypatc
     commands = []
     exec(re.sub(r"%pip (.*)", r"pip(f'\1')", cell), {"pip": commands.append})
     assert commands == [f'install --quiet ".." "jax[{extra}]"']
+
+
+def test_each_runs_the_check_before_it_imports_jax():
+    (cell,) = {"".join(json.loads(file.read_text())["cells"][2]["source"]) for file in ROOT.glob("notebooks/*.ipynb")}
+    commands = []
+    exec(re.sub(r"!(.*)", r"shell(f'\1')", cell), {"shell": commands.append})
+    assert commands == [f'"{sys.executable}" -m zerojax.check']

@@ -4,8 +4,8 @@ import json
 from tests.common import ROOT, finish, start_python
 
 LAYERS = [  # each imports only from itself and those after it
-    "check", "plan", "train", "export", "tasks", "models", "data", "engine", "checkpoint", "float8", "splitting", "tracing",
-    "pipeline", "offload", "optim", "params", "loss", "metrics", "shared",
+    "check", "plan", "train", "export", "tasks", "models", "data", "engine", "checkpoint", "float8", "splitting",
+    "tracing", "pipeline", "offload", "optim", "params", "loss", "metrics", "shared",
     "kernels", "sharding", "compiler", "config", "families", "commands", "importing", "hub", "hosts",
     "hlo", "loops", "interrupts", "compat", "trees", "decoding", "paths", "errors", "__version__",
 ]  # fmt: skip

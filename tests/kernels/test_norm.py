@@ -11,6 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from tests.common import collectives, normal
 from zerojax import ConfigError, clip_by_global_norm, global_norm
 from zerojax.kernels import norm_backends, norm_gpu, powers
+from zerojax.kernels.selection import KernelSelection
 
 ORDERS = [1, 2, 3.5, math.inf]
 
@@ -98,19 +99,20 @@ def test_bad_options_are_refused(options, message):
 
 
 def test_auto_leaves_out_a_gpu_kernel_that_fails(monkeypatch):
-    monkeypatch.setattr(norm_backends, "own_compute_capability", lambda: 9.0)
+    monkeypatch.setattr(norm_backends, "compute_capability", lambda mesh: 9.0)
     monkeypatch.setattr(norm_backends, "_mosaic_capability", [])
-    monkeypatch.setattr(norm_backends, "_load_for", norm_backends._load_for.__wrapped__)
-    monkeypatch.setattr(norm_gpu, "total", lambda x, p: jnp.float32(1))
+    monkeypatch.setattr(norm_gpu, "total", lambda x, p: powers.total(x[::2], p))
     monkeypatch.setitem(sys.modules, "zerojax.kernels.norm_triton", None)
-    with pytest.warns(UserWarning, match="norm_gpu kernel does not work"):
-        assert norm_backends._proven_gpu_kernel.__wrapped__(9.0) is powers.total
+    with KernelSelection().in_force(), pytest.warns(UserWarning, match="Mosaic norm is turned off.* off by 50"):
+        assert global_norm(np.ones((256, 256), np.float32)) == 256
 
 
 @pytest.mark.parametrize("p", [1, 2, math.inf])
 def test_the_pallas_backend_lowers_to_mosaic_gpu_for_cuda(p):
     tree = [jax.ShapeDtypeStruct((1000, 1001), dtype) for dtype in (jnp.float32, jnp.bfloat16)]
-    traced = jax.jit(lambda tree: global_norm(tree, ord=p, backend="pallas")).trace(tree)
+    mesh = jax.sharding.AbstractMesh((1,), ("data",), abstract_device=jax.sharding.AbstractDevice("H100", None, "gpu"))
+    with jax.sharding.use_abstract_mesh(mesh):
+        traced = jax.jit(lambda tree: global_norm(tree, ord=p, backend="pallas")).trace(tree)
     assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 2
 
 

@@ -11,9 +11,13 @@ import pytest
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+import zerojax
 from tests.common import finish, start_python
 from tests.plan.programs import CHUNKS, LAYERS, LENGTH, WIDTH, compiled, config_of, matching
 from zerojax import global_norm, load_config
+from zerojax.compat import as_if_local
+from zerojax.compiler import compiler_options, tracing_for
+from zerojax.config.schema import CompilerConfig
 from zerojax.models import Llama, language_model_loss
 from zerojax.plan import gpu_compiler, plan
 from zerojax.plan.__main__ import plan_training
@@ -92,7 +96,32 @@ def test_a_t4_computes_in_float16_with_a_loss_scale_and_without_cudnn():
     assert matching(program, r'= \(f16\[.*custom_call_target="__cublas')
     assert matching(program, r"loss_scale.*scale")
     assert not re.search(r"bf16\[|__cudnn|mosaic_gpu", result.hlo)
-    assert "attention holds whole score matrices" in str(result)
+    assert "attention takes the plain path, since cuDNN's attention needs" in str(result)
+    assert not matching(program, SQUARE)
+
+
+def test_without_kernels_a_step_for_h100s_calls_none():
+    result, program = compiled("h100-1", "model.layers=2", "compiler.kernels=xla")
+    assert not re.search("__cudnn|mosaic_gpu", result.hlo)
+    assert not matching(program, SQUARE)
+
+
+@pytest.mark.parametrize(
+    ("card", "capability", "width", "deterministic"),
+    [("h100", 9.0, 128, False), ("h100", 9.0, 72, False), ("b200", 12.0, 128, False), ("b200", 10.0, 128, True)],
+)
+def test_attention_over_a_long_packed_row_takes_little_memory(card, capability, width, deterministic):
+    (device,) = gpu_compiler.devices(CARDS[card]._replace(capability=capability), 1)
+    mesh, options = (
+        Mesh(np.array([device]), ("data",)),
+        compiler_options(CompilerConfig(deterministic=deterministic), "gpu"),
+    )
+    x, ids = jax.ShapeDtypeStruct((1, 8192, 32, width), jnp.bfloat16), jax.ShapeDtypeStruct((1, 8192), jnp.int32)
+    gradient = jax.jit(jax.grad(lambda xs, ids: zerojax.attention(*xs, segments=ids).astype(jnp.float32).sum()))
+    with jax.set_mesh(mesh), as_if_local(device), tracing_for(options):
+        program = gradient.lower((x, x, x), ids).compile(options | gpu_compiler.CUDNN_WITHOUT_A_GPU)
+    assert ("__cudnn" in program.as_text()) != deterministic
+    assert program.memory_analysis().temp_size_in_bytes < (2 if deterministic else 0.6) * 2**30
 
 
 def test_a_deterministic_step_asks_cudnn_for_that_and_keeps_its_workspace_small():
@@ -114,7 +143,10 @@ def test_a_users_model_with_jaxs_own_cudnn_attention_from_python_with_no_variabl
     monkeypatch.undo()  # the user's cache folder may hold libcuda
     code = """if True:
         import jax, jax.numpy as jnp
-        from zerojax.plan import plan
+        from zerojax.compat import as_if_local
+from zerojax.compiler import compiler_options, tracing_for
+from zerojax.config.schema import CompilerConfig
+from zerojax.plan import plan
         jnp.zeros(1)
         def loss_fn(model, x, key):
             return jax.nn.dot_product_attention(x @ model["w"], x, x, is_causal=True, implementation="cudnn").mean()
