@@ -5,7 +5,7 @@ import pytest
 
 from tests.common import ROOT, finish, start_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = "getting-started.md"
 CONVOLUTIONAL = ["image_classifier.py", "linen_resnet.py"]
 
