@@ -94,7 +94,7 @@ def check_random_groups(kernel, shapes, dtype):
 )
 def test_the_kernel_suits_the_device(monkeypatch, name, dtype, is_per_device, platform, capability, expected):
     monkeypatch.setattr(grouped, "compute_capability", lambda: capability)
-    monkeypatch.setattr(grouped, "platform_of", lambda mesh: platform)
+    monkeypatch.setattr(grouped, "kernel_platform", lambda: platform)
     assert choose_kernel(name, dtype, is_per_device=is_per_device) == expected
 
 

@@ -13,10 +13,12 @@ import numpy as np
 from etils import epath
 from flax import nnx
 
-import zerojax
 from zerojax.check.results import Checks, Result
 from zerojax.checkpoint import directory
 from zerojax.checkpoint.probe import check_writable_and_shared
+from zerojax.config import load_config
+from zerojax.engine import Engine
+from zerojax.engine.initialize import initialize
 from zerojax.errors import CheckpointError
 from zerojax.hosts import Hosts
 from zerojax.models import Llama, language_model_loss
@@ -31,7 +33,7 @@ _CONFIG = {
 
 
 class _Run(NamedTuple):
-    engine: zerojax.Engine
+    engine: Engine
     outcome: dict[str, np.ndarray]  # the losses, the gradients' norms, and each parameter's change
     seconds: float  # of the last step
 
@@ -106,13 +108,11 @@ class TrainingChecks:
                 folder.rmtree(missing_ok=True)
 
     def _train(self, *settings: str, devices: Any = None) -> _Run:
-        config = zerojax.load_config(_CONFIG, *settings)
-        engine = zerojax.initialize(
-            lambda: Llama(config.model, nnx.Rngs(0)), language_model_loss, config, devices=devices
-        )
+        config = load_config(_CONFIG, *settings)
+        engine = initialize(lambda: Llama(config.model, nnx.Rngs(0)), language_model_loss, config, devices=devices)
         return _Run(engine, *self._steps(engine, _STEPS))
 
-    def _steps(self, engine: zerojax.Engine, count: int) -> tuple[dict[str, np.ndarray], float]:
+    def _steps(self, engine: Engine, count: int) -> tuple[dict[str, np.ndarray], float]:
         before, metrics = dict(engine.params), []
         rows = {name: x[engine.local_rows(len(x))] for name, x in self._batch.items()}
         for _ in range(count):
