@@ -38,9 +38,8 @@ def main() -> None:
                 *sys.argv[1:],
             )
             steps[kernels] = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    print(
-        "| Step | Loss, `xla` | Loss, `interpret` | Gradient norm, `xla` | Gradient norm, `interpret` |\n|---|---|---|---|---|"
-    )
+    print("| Step | Loss, `xla` | Loss, `interpret` | Gradient norm, `xla` | Gradient norm, `interpret` |")
+    print("|---|---|---|---|---|")
     for both in zip(*steps.values(), strict=True):
         print("|", both[0]["step"], *(f"| {step[name]:.6f}" for name in ("loss", "grad_norm") for step in both), "|")
 

@@ -67,6 +67,7 @@ class Verdict(NamedTuple):
     seconds: tuple[float, float] | None = None
 
 
+@jax.transfer_guard("allow")
 def run_trial(
     trial: Trial, devices: Sequence[jax.Device], options: Mapping[str, Any] | None = None, *, is_timed: bool = False
 ) -> Verdict:

@@ -253,7 +253,7 @@ def _run_steps(
                     metrics = engine.step(batch)
                     is_stepping, step = False, step + 1
                     with stop.deferring_errors():
-                        if step == first:
+                        if step == first and config.compiler.kernels != "xla":
                             _say("\n".join(engine.summary().kernels))
                         reporter.add(metrics)
                         saver.drop_spare(metrics)
