@@ -1,4 +1,4 @@
-"""Reads the bytes of a config or data file as text, in whichever encoding it was saved."""
+"""Reads the bytes of a config or data file as text, in any Unicode encoding."""
 
 import codecs
 import io
@@ -9,31 +9,22 @@ import chardet
 
 from zerojax.errors import ConfigError
 
-WINDOWS = "Windows-1252"
+# No code page is among these, since the same bytes are valid text in many of them.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 # Bytes that do not decode become NUL, which no text contains, so that the error can name their line.
 codecs.register_error("zerojax.nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
 
 
-def detect_encoding(stream: IO[bytes], name: str, *, or_windows: bool = False) -> str:
-    """Returns the Unicode encoding of `stream`, or with `or_windows` perhaps that in which Excel saves a CSV file.
-
-    Raises:
-        ConfigError: if chardet takes the stream for binary data.
-    """
-    sample = stream.read(chardet.DEFAULT_MAX_BYTES)
-    while or_windows and sample.isascii() and b"\0" not in sample and (block := stream.read(2**16)):
-        sample = block  # only the bytes beyond ASCII tell the two apart
-    # The added bytes complete a last character. chardet would take the escape codes of a coloured log for binary data.
-    sample = (sample + stream.read(4)).replace(b"\x1b", b" ")
-    choices = (*_ENCODINGS, WINDOWS) if or_windows and not sample.isascii() else _ENCODINGS
-    found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=choices, no_match_encoding="utf-8")
-    if found["encoding"] is None:
+def detect_encoding(stream: IO[bytes], name: str) -> str:
+    """Returns the encoding of `stream`, or raises a `ConfigError` if it looks like binary data."""
+    sample = stream.read(chardet.DEFAULT_MAX_BYTES).replace(b"\x1b", b" ")  # a coloured log is not binary data
+    encoding = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8")["encoding"]
+    if encoding is None:
         raise ConfigError(
             f"{name} is not text, or its encoding is unclear; if it is text, save it as UTF-8 with a byte-order mark"
         )
-    return found["encoding"]
+    return encoding
 
 
 def decode(

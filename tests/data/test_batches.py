@@ -66,12 +66,31 @@ def test_packing_keeps_documents_apart_and_short_examples_whole(tmp_path, seed):
     sizes = random.integers(1, 16 if seed % 2 else 7, (26, 2))
     letters = [chr(ord("a") + index) for index in range(26)]
     records = [{"prompt": c * p, "completion": c.upper() * n} for c, (p, n) in zip(letters, sizes, strict=True)]
-    batch = everything(dataset(json_lines(tmp_path / "a.jsonl", *records), f"data.sequence_length={length}").training)
-    assert bytes(batch["targets"][batch["mask"]].tolist()).decode() == "".join(r["completion"] for r in records)
+    settings = f"data.sequence_length={length}", "data.skip_long_examples=true"
+    batch = everything(dataset(json_lines(tmp_path / "a.jsonl", *records), *settings).training)
+    fitting = [record for record, size in zip(records, sizes, strict=True) if size.sum() <= length + 1]
+    assert bytes(batch["targets"][batch["mask"]].tolist()).decode() == "".join(r["completion"] for r in fitting)
     assert batch["mask"].any(axis=1).all()
     for tokens, targets, mask, segments in zip(*batch.values(), strict=True):
         for position in np.flatnonzero(mask):
             seen = bytes(tokens[: position + 1][segments[: position + 1] == segments[position]].tolist()).decode()
             record = records[targets[position] - ord("A")]
             whole = record["prompt"] + record["completion"]
-            assert whole.startswith(seen) if len(whole) <= length + 1 else seen in whole
+            assert whole.startswith(seen) and seen.startswith(record["prompt"])
+
+
+@pytest.mark.parametrize(("prompt", "completion"), [("p" * 20, "c"), ("p", "c" * 20)])
+def test_an_example_that_is_longer_than_a_row_is_refused_or_skipped_at_every_start(tmp_path, prompt, completion):
+    records = [{"prompt": "a", "completion": "b"}, {"prompt": prompt, "completion": completion}, {"text": "t" * 30}]
+    path = json_lines(tmp_path / "a.jsonl", *records)
+
+    def targets(*settings):
+        batch = everything(dataset(path, *settings).training)
+        return bytes(batch["targets"][batch["mask"]].tolist()).decode()
+
+    for _ in range(2):
+        assert targets("data.sequence_length=20") == f"b{completion}{'t' * 29}"
+        with pytest.raises(ConfigError, match=r"a.jsonl, line 2: .* set data.sequence_length=20, or data.skip_long"):
+            targets("data.sequence_length=19")
+        with pytest.warns(UserWarning, match=r"in 1 record \(first: .*line 2\), the example is longer"):
+            assert targets("data.sequence_length=19", "data.skip_long_examples=true") == f"b{'t' * 29}"

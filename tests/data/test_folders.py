@@ -85,6 +85,15 @@ FOLDERS = {  # the files to train on, those to evaluate on, and the others
     ),
     "hub without splits": (["a.parquet"], None, ["README.md", "figure.svg"]),
     "hub of json": (["train.jsonl.gz"], ["test.jsonl"], ["README.md"]),
+    "json lines": (["train.jsonl"], ["test.jsonl"], []),
+    "text": (["wiki.train.raw"], ["wiki.valid.raw"], ["wiki.test.raw"]),
+    "folders of text": (["train/the-test-of-time.txt"], ["test/train-journeys.txt"], []),
+    "prefixes": (["ChatsTrain.csv", "more.jsonl"], ["ChatsTest.csv"], []),
+    "suffixes": (["train_sft-00000.parquet"], ["test_gen-00000.parquet", "test_sft-00000.parquet"], ["README.md"]),
+    "no training split": (["data.jsonl"], None, ["held-out.jsonl", "testset.jsonl"]),
+    "topics": (["cooking.jsonl", "dog-training.jsonl"], None, ["README.md"]),
+    "more data": (["book.txt", "extra.csv", "train.csv"], None, ["README.md", "load.py"]),
+    "source code": (["a/test/notes.txt", "test.py", "train.py"], None, []),
     "tables": (["latest.csv", "train.csv"], ["dev.csv"], []),
 }
 
@@ -104,11 +113,33 @@ def test_a_data_set_folder_gives_its_training_split_and_to_evaluation_another(tm
         assert (names_in(data.training), names_in(data.held_out)) == (training, held_out)
 
 
-@pytest.mark.parametrize("names", [["README.md", "test.parquet"], ["test.jsonl", "train.jsonl"]])
-def test_a_test_split_that_is_trained_on_is_pointed_out(tmp_path, names):
-    make(tmp_path, names)
-    with pytest.warns(UserWarning, match=r"test or validation split, which is trained on: \S*/test\.\w+;"):
-        assert names_in(dataset(tmp_path).training) == [name for name in names if name != "README.md"]
+@pytest.mark.parametrize(
+    ("names", "doubtful", "message"),
+    [
+        (["README.md"], "test.parquet", "only what looks like a test"),
+        (["cooking.jsonl"], "blood-test.jsonl", "may be a test or validation split"),
+        (["story.txt"], "story_test.txt", "may be a test or validation split"),
+        (["train.jsonl", "test.jsonl"], "all.jsonl", "may repeat the held-out rows"),
+        (["README.md", "train.csv", "test.csv"], "extra.csv", "may repeat the held-out rows"),
+    ],
+)
+def test_a_file_that_may_have_held_out_rows_is_trained_on_only_if_it_is_named(tmp_path, names, doubtful, message):
+    make(tmp_path, [*names, doubtful])
+    with pytest.raises(ConfigError, match=f"{message}.*/{doubtful}; to train on"):
+        dataset(tmp_path)
+    assert doubtful in names_in(dataset([tmp_path, tmp_path / doubtful]).training)
+
+
+def test_a_split_is_trained_on_if_the_path_asks_for_it(tmp_path):
+    make(tmp_path, ["train/train-0.jsonl", "test/test-0.jsonl"])
+    for pattern in ("test", "*/test-*"):
+        assert names_in(dataset(f"{tmp_path}/{pattern}").training) == ["test/test-0.jsonl"]
+
+
+def test_records_in_a_json_file_are_not_taken_for_statistics(tmp_path):
+    make(tmp_path, ["README.md", "train.jsonl", "stats.json"])
+    (tmp_path / "more.json").write_text('[\n  {"text": "more;"}\n]')
+    assert names_in(dataset(tmp_path).training) == ["more", "train.jsonl"]
 
 
 @pytest.mark.hub

@@ -33,10 +33,18 @@ def test_files_give_the_same_tokens_however_they_were_saved(tmp_path, saved):
     assert bytes(tokens_of(tmp_path)).decode() == "one\n\ntwo é 🙂\nthreefour é"
 
 
-def test_json_lines_under_a_text_files_name_are_pointed_out(tmp_path):
-    (tmp_path / "a.jsonl.txt").write_text('{"text": "one"}')
-    with pytest.warns(UserWarning, match="end its name in .jsonl"):
-        assert bytes(tokens_of(tmp_path)) == b'{"text": "one"}'
+@pytest.mark.parametrize(
+    "contents", ['{"text": "one"}\n', '[\n {"text": "one"}]', '{"text": "%s"}' % ("a" * 2**17)], ids=len
+)
+def test_records_under_a_text_files_name_are_refused(tmp_path, contents):
+    (tmp_path / "a.txt").write_text(contents)
+    with pytest.raises(ConfigError, match=r"a.txt holds JSON records.* end its name in .jsonl"):
+        dataset(tmp_path)
+
+
+def test_other_json_is_plain_text(tmp_path):
+    (tmp_path / "a.ipynb").write_bytes(notebook := b'{"cells": [{"text": "one"}]}')
+    assert bytes(tokens_of(tmp_path)) == notebook
 
 
 def test_utf_16_without_a_mark_is_known_also_in_another_alphabet(tmp_path):
@@ -82,14 +90,16 @@ def test_the_byte_tokenizer_is_the_same_in_its_exported_form():
 def counted_text(tmp_path, record, *settings):
     tokenizer = make_tokenizer(tmp_path / "t")
     path = json_lines(tmp_path / "a.jsonl", record, record)
-    batch = everything(dataset(path, f"data.tokenizer={tmp_path}/t", *settings).training)
+    (tmp_path / "ids.bin").write_bytes(bytes([1, 0] * 81))  # end tokens, which fill a row and have no loss
+    settings = f"data.tokenizer={tmp_path}/t", "data.sequence_length=80", *settings
+    batch = everything(dataset([path, tmp_path / "ids.bin"], *settings).training)
     return tokenizer.decode(batch["targets"][batch["mask"]].tolist(), skip_special_tokens=False)
 
 
 def test_the_loss_is_on_replies_and_their_closing_tokens_alone(tmp_path):
     assert counted_text(tmp_path, {"messages": CHAT}) == "yes</s>user\nyes é</s>" * 2
     assert counted_text(tmp_path, {"messages": [*CHAT[:4], CHAT[4] | {"weight": 0}]}) == "yes</s>" * 2
-    with pytest.raises(ConfigError, match=r"is empty: .*line 1\), the chat template leaves out tool calls"):
+    with pytest.raises(ConfigError, match=r"line 1: the chat template leaves out tool calls"):
         counted_text(tmp_path, {"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]})
     assert counted_text(tmp_path, {"prompt": "2+2=", "completion": " 4"}) == " 4</s>" * 2
     assert counted_text(tmp_path, {"body": "a b c", "messages": 0}, "data.text_field=body") == " b c</s>" * 2
@@ -162,6 +172,7 @@ def test_token_files_are_read_where_they_lie_with_their_documents(tmp_path):
         ("a.bin", np.pad(np.int32([20240520, 1, 9]), (0, 257)).tobytes(), "header gives 9 tokens.* it has 1,040"),
         ("a.bin", np.pad(np.int32([20240520, 1, 7]), (0, 257)).tobytes(), "header gives 7 tokens"),
         ("a.jsonl", b'{"body": "a"}', r"line 1: .* this has 'body'; set data.text_field"),
+        ("a.jsonl", b'{"text": "a", "text": "b"}', r"line 1: .*the key 'text' has two values"),
         ("a.jsonl", b'{"text": null}', r"line 1: 'text' should be a string"),
         ("a.jsonl", rb'{"text": "\ud83d"}', r"line 1: .* surrogate"),
         ("a.jsonl", b'{"messages": [{"role": "assistant", "content": "a"}]}', "set data.chat_template"),

@@ -17,6 +17,7 @@ from pyarrow import feather, ipc, parquet
 from tests.data.opening import dataset, everything, json_lines, table_of, tokens_of
 from tests.data.tokenizers_for_tests import make_tokenizer
 from zerojax import ConfigError
+from zerojax.data.columns import Fields
 from zerojax.data.delimited import read_delimited
 from zerojax.data.tables import read_table
 
@@ -53,8 +54,12 @@ def write_csv(table, path):
     path.write_text(as_csv([table.column_names, *rows]), "utf-8")
 
 
+def records_in(path):
+    return [record for _, record in read_table(path, Fields(), lambda _: None)]
+
+
 def texts_in(path, field="text"):
-    return [record[field] for _, record in read_delimited(path, field, lambda _: None, lambda _: None)]
+    return [record[field] for _, record in read_delimited(path, Fields(field), lambda _: None, lambda _: None)]
 
 
 @pytest.mark.parametrize(
@@ -82,14 +87,37 @@ def test_every_form_of_record_gives_the_rows_that_it_gives_in_json_lines(tmp_pat
 
 def test_a_value_that_json_has_no_type_for_is_written_as_text(tmp_path):
     parquet.write_table(pa.table({"question": ["when?"], "answer": [datetime.date(2001, 2, 3)]}), tmp_path / "a.pq")
-    assert bytes(tokens_of(tmp_path / "a.pq")).endswith(b"2001-02-03")
+    assert records_in(tmp_path / "a.pq") == [{"question": "when?", "answer": "2001-02-03"}]
+
+
+@pytest.mark.parametrize("write", [parquet.write_table, write_stream])
+def test_arrows_json_type_is_decoded_at_any_depth(tmp_path, write):
+    values = ['say "é"\n', [{"type": "text", "text": "a"}], {"kept": None}, "[1]"]
+    column = pa.array(map(json.dumps, values), pa.json_())
+    offsets, keys = list(range(5)), pa.array(["key"] * 4)
+    structs = pa.StructArray.from_arrays([column], ["content"])
+    columns = {
+        "text": (column, lambda value: value),
+        "messages": (pa.ListArray.from_arrays(offsets, structs), lambda value: [{"content": value}]),
+        "tools": (pa.LargeListArray.from_arrays(offsets, column), lambda value: [value]),
+        "history": (pa.FixedSizeListArray.from_arrays(column, 1), lambda value: [value]),
+        "documents": (pa.MapArray.from_arrays(offsets, keys, structs), lambda value: {"key": {"content": value}}),
+    }
+    path = tmp_path / ("a.arrow" if write is write_stream else "a.parquet")
+    write(pa.table({name: array for name, (array, _) in columns.items()}), path)
+    assert records_in(path) == [{name: wrap(value) for name, (_, wrap) in columns.items()} for value in values]
+
+
+def test_parquets_own_json_type_is_decoded_without_arrows_schema(tmp_path):
+    parquet.write_table(pa.table({"text": pa.array(['"a"'], pa.json_())}), tmp_path / "a.pq", store_schema=False)
+    assert records_in(tmp_path / "a.pq") == [{"text": "a"}]
 
 
 def test_the_nulls_that_a_struct_adds_do_not_reach_the_template(tmp_path):
     calls = [[{"name": "f", "arguments": arguments}] for arguments in ({"a": 1}, {"b": "c"})]
     records = [{"messages": [CHAT[0], {"role": "assistant", "content": None, "tool_calls": call}]} for call in calls]
     parquet.write_table(table_of(records), tmp_path / "a.parquet")
-    assert [record for _, record in read_table(tmp_path / "a.parquet", "text", lambda _: None)] == records
+    assert records_in(tmp_path / "a.parquet") == records
 
 
 @pytest.mark.parametrize("kind", [pa.large_string(), pa.binary(), pa.dictionary(pa.int32(), pa.string())])
@@ -101,10 +129,9 @@ def test_text_is_read_from_any_type_of_column_that_holds_it(tmp_path, kind):
 SAVED_AS = {
     "excel": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "cp1252": lambda text: text.encode("cp1252"),
     "old mac": lambda text: text.replace("\n", "\r").encode(),
     "hint and blank rows": lambda text: f"sep=,\n{text}\n\n".encode(),
-    "gzip": lambda text: gzip.compress(text.encode("cp1252")),
+    "gzip": lambda text: gzip.compress(text.encode()),
     "zstd": lambda text: zstd(text.encode()),
 }
 
@@ -129,21 +156,59 @@ def test_any_cells_that_pyarrow_writes_are_read_back(tmp_path, seed):
     assert texts_in(tmp_path / "a.csv") == texts
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_the_first_accent_may_come_after_a_huge_cell(tmp_path, encoding):
+def test_the_first_accent_may_come_after_a_huge_cell(tmp_path):
     texts = ["a few words\n" * 200_000, "café"]
-    (tmp_path / "a.csv").write_text(as_csv([["id", "text"], *enumerate(texts)]), encoding)
-    notes = []
-    assert [r["text"] for _, r in read_delimited(tmp_path / "a.csv", "text", lambda _: None, notes.append)] == texts
-    assert ["read as Windows-1252" in note for note in notes] == [True] * (encoding == "cp1252")
+    (tmp_path / "a.csv").write_text(as_csv([["id", "text"], *enumerate(texts)]), "utf-8")
+    assert texts_in(tmp_path / "a.csv") == texts
+
+
+ABOVE_THE_HEADER = [
+    "Ferry notices\n",
+    "Ferry notices, spring edition\n",
+    "Conversations\n\n",
+    "Notices,,\n,,\n",
+    '# exported on 3 May; "draft\n# by Anna\n',
+    "Source: port office\nColumns: id, text\n",
+    "Each row has an id, text, and nothing else\n",
+    "Exported,2024-05-03\n",
+]
+
+
+@pytest.mark.parametrize("above", ["", *ABOVE_THE_HEADER])
+@pytest.mark.parametrize("space", ["", " "])
+def test_notes_above_the_header_and_spaces_after_separators_change_nothing(tmp_path, above, space):
+    for separator in ",;\t|":
+        cells = [as_csv([[text]], delimiter=separator)[:-1] for text in [*TEXTS, "text"]]
+        for rows in ([["id", "text"], *(["1", c] for c in cells)], [["text", "id"], *([c, "1"] for c in cells)]):
+            (tmp_path / "a.csv").write_text(above + "".join((separator + space).join(r) + "\n" for r in rows), "utf-8")
+            assert texts_in(tmp_path / "a.csv") == [*TEXTS, "text"]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "texts"),
+    [
+        ("a.csv", "Notices\ntext\none\ntwo", ["one", "two"]),
+        ("a.csv", "text\nimages, text, and sound\nmore", ["images, text, and sound", "more"]),
+        ("a.csv", "id,text\n1, one\n2, two", [" one", " two"]),
+        ("a.csv", "id,   text\n1,    one\n22,   two", ["one", "two"]),
+        ("a.csv", "id,text\n1,one\n\ufeffid,text\n2,two", ["one", "two"]),
+        ("a.csv", "id,text,,\n1,one,,\n2,two", ["one", "two"]),
+        ("a.csv", 'id,text\n1,"one\ntwo, three"', ["one\ntwo, three"]),
+        ("a.tsv", 'id\ttext\n1\t"one\ntwo"\n2\t5" nail', ["one\ntwo", '5" nail']),
+        ("a.tsv", 'id\ttext\n1\t"Go.\n2\ta 5" nail"\n3\t"Stop."', ['"Go.', 'a 5" nail"', '"Stop."']),
+        ("a.tsv", '"id"\t"text"\n1\t"Go.\n2\tStop."', ["Go.\n2\tStop."]),
+    ],
+)
+def test_each_row_of_a_hand_made_file_is_one_record(tmp_path, name, contents, texts):
+    (tmp_path / name).write_text(contents, "utf-8")
+    assert texts_in(tmp_path / name) == texts
 
 
 @pytest.mark.parametrize(("header", "prefix"), [("text", ""), ("id\ttext", "1\t")])
 def test_a_file_that_was_written_without_quoting_keeps_its_quotes_and_commas(tmp_path, header, prefix):
     texts = ['"Well," she said, twice', '"open', "a; b, c"]
     (tmp_path / "a.tsv").write_text("\n".join([header, *(prefix + text for text in texts)]))
-    with pytest.warns(UserWarning, match="quotes .* are read as text"):
-        assert bytes(tokens_of(tmp_path / "a.tsv")).decode() == "".join(texts)
+    assert bytes(tokens_of(tmp_path / "a.tsv")).decode() == "".join(texts)
 
 
 @pytest.mark.parametrize(
@@ -167,6 +232,19 @@ def parquet_bytes(**columns):
         ("a.csv", b"Text,TEXT\na,b", "several columns for 'text'"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,c,d\n', r"line 4: .*header has 2 cells, and this row has 3"),
         ("a.csv", b'id,text\n1,a\n2,"cut\nshort', r"line 3: not a valid row"),
+        ("a.csv", b'text\na\n"cut\nshort', r"line 3: not a valid row"),
+        ("a.tsv", b'id\ttext\n1\t"a\nb"\n2\t"bad" quote', r"line 4: not a valid row"),
+        ("a.csv", b"id,text,\n1,one, two", "line 2: .*header has 2 cells, and this row has 3"),
+        ("a.tsv", b'id\ttext\n1\t"Go.\n2\tWait.\n3\tStop."', "line 2: the quotes here and on line 4"),
+        ("a.csv", b'id,text\n1,"Go.\n2,Stop."', "line 2: the quotes here and on line 3"),
+        ("a.tsv", b'text\n"Go.\nStop."', "line 2: the quotes here and on line 3"),
+        ("a.csv", b'text\n"Go.\nStop."\nWell, no', "line 2: the quotes here and on line 3"),
+        ("a.csv", b"kind,body\nimage,a.png\ntext,hello", "either line 1 or line 3 may be the header"),
+        ("a.csv", b"Row id,Kind\n1,text", "either line 1 or line 2 may be the header"),
+        ("a.csv", "text\nDéjà vu\n".encode() + b"it\x92s", "line 3: not text in UTF-8; save it as UTF-8"),
+        ("a.csv", "text\nПаром отходит".encode("cp1251"), "line 2: not text in UTF-8"),
+        ("a.csv", b"text,question,answer\npassage,who?,Anna", "line 2: .* no place for 'question', 'answer'"),
+        ("a.parquet", parquet_bytes(text=pa.array(["{"], pa.json_())), "row 1: .* is not valid JSON"),
         ("a.csv", b"", "is empty"),
         ("a.csv", b"text\n", "is empty"),
         ("a.csv", b"PK\x03\x04", "save it as CSV"),
@@ -194,7 +272,7 @@ def test_a_row_group_is_not_held_in_memory(tmp_path):
     parquet.write_table(pa.table({"text": [chance.randbytes(500).hex() for _ in range(40_000)]}), tmp_path / "a.pq")
     before = pa.total_allocated_bytes()
     tracemalloc.start()
-    held = [pa.total_allocated_bytes() - before for _ in read_table(tmp_path / "a.pq", "text", lambda _: None)]
+    held = [pa.total_allocated_bytes() - before for _ in read_table(tmp_path / "a.pq", Fields(), lambda _: None)]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(held) == 40_000 and max(held) + peak < 15e6

@@ -145,12 +145,11 @@ def test_a_published_model_agrees(transformers, name):
 
 def test_a_chat_has_the_tokens_that_transformers_gives_it(transformers, tmp_path):
     name, path = f"{SMOL}-Instruct", json_lines(tmp_path / "a.jsonl", {"messages": CHAT[1:]})
-    tokenizer, data = (
-        transformers.AutoTokenizer.from_pretrained(name),
-        dataset(path, f"data.tokenizer={name}", vocab_size=49152),
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    expected = tokenizer.apply_chat_template(CHAT[1:], return_dict=False)
+    data = dataset(path, f"data.tokenizer={name}", f"data.sequence_length={len(expected) - 1}", vocab_size=49152)
     (part,) = data.training.rows.corpus.parts
-    assert part.read(0, len(part))[0].tolist() == tokenizer.apply_chat_template(CHAT[1:], return_dict=False)
+    assert part.read(0, len(part))[0].tolist() == expected
     batch = everything(data.training)
     assert tokenizer.decode(batch["targets"][batch["mask"]]) == " yes <|im_end|>user\nyes é<|im_end|>"
 

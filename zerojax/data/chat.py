@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from zerojax.data.conversations import Conversation, Note
-from zerojax.data.marks import left_out
+from zerojax.data.marks import LeftOut, left_out
 from zerojax.data.replies import Range, Reply
 from zerojax.data.spellings import count_garbled, count_nulls, spellings
 from zerojax.data.template import Template, TemplateTimeout
 from zerojax.data.tokenizer import Tokenizer
-from zerojax.errors import ConfigError
+from zerojax.errors import ConfigError, format_list
 
 _Counted = tuple[int, int, frozenset[int]]  # a range of text in the loss, and the tokens that may end a turn there
 
@@ -37,15 +37,63 @@ class ChatTemplate:
             raise ConfigError("the chat template writes nothing; set data.chat_template to a Jinja file that does")
         if (trimmed := self._without_doubled_tokens(conversation, text)) != conversation:
             conversation, text = trimmed, self._render(trimmed)
-        for kind in dict.fromkeys(missing):
-            note(f"the chat template leaves out {kind}; to train on that, set data.chat_template to one that writes it")
+        if missing.always:
+            raise ConfigError(
+                f"the chat template leaves out {format_list(dict.fromkeys(missing.always))}; set data.chat_template to "
+                "one that writes it, or take it out of the data, as data.ignore_fields does for a field"
+            )
+        for kind in dict.fromkeys(missing.from_history):
+            note(f"the chat template leaves out {kind} once a turn is over, as it does during generation")
         tokens = _Tokens(text, self._tokenizer, self._added_ids)
-        loss_mask, stop_tokens = np.zeros(len(tokens.ids), bool), set()
-        for start, stop, may_stop_at in self._counted_ranges(conversation, text, tokens, note):
+        ranges, needs_end = list(self._counted_ranges(conversation, text, tokens, note)), False
+        if not all(tokens.id_before(stop) in self._special_ids for _, stop, _ in ranges):
+            closings, needs_end = self._closing_text(conversation, text, tokens, ranges)
+            ranges += closings
+        ids, loss_mask, stop_tokens = tokens.ids, np.zeros(len(tokens.ids), bool), set()
+        for start, stop, may_stop_at in ranges:
             loss_mask |= ((tokens.stops > start) | (tokens.starts >= start)) & (tokens.starts < stop)
-            if (token := tokens.added_token_before(stop)) is not None and tokens.ids[token] in may_stop_at:
-                stop_tokens.add(int(tokens.ids[token]))
-        return tokens.ids, loss_mask, frozenset(stop_tokens)
+            stop_tokens |= may_stop_at.intersection([tokens.id_before(stop)])
+        if needs_end and (eos := self._tokenizer.eos) is not None:
+            size = np.searchsorted(tokens.starts, max(stop for _, stop, _ in ranges))  # nothing later is in the loss
+            ids, loss_mask = np.append(ids[:size], np.uint32(eos)), np.append(loss_mask[:size], True)
+            stop_tokens.add(eos)
+        return ids, loss_mask, frozenset(stop_tokens)
+
+    def _closing_text(
+        self, conversation: Conversation, text: str, tokens: "_Tokens", ranges: list[_Counted]
+    ) -> tuple[list[_Counted], bool]:
+        """Finds the text that closes each reply whose counted range does not end with a token for that.
+
+        Returns:
+            The ranges of that text, and whether the last counted reply still has no such token.
+        """
+        closings, needs_end, has_ending = [], False, True
+        for index, message in enumerate(conversation.messages):
+            if message["role"] != "assistant" or not conversation.counts(index):
+                continue
+            reply = Reply(self._try_render, conversation, index, text)
+            if not reply.core:
+                continue
+            end, turn_stop = reply.stop(), reply.turn_stop()
+            stops = [stop for start, stop, _ in ranges if stop >= reply.core[0] and start < max(turn_stop, end + 1)]
+            if not stops:
+                continue
+            stop = max(stops)
+            if not self._is_closed(tokens, end, stop) and turn_stop > stop:
+                closings.append((stop, turn_stop, self._special_ids))
+                stop = turn_stop
+            needs_end, has_ending = not self._is_closed(tokens, end, stop), stop > end
+        if needs_end and not has_ending and self._tokenizer.eos is None:
+            raise ConfigError(
+                f"the chat template writes nothing after a reply, and the tokenizer {self._tokenizer.name} has no end "
+                "token, so the model could not learn to stop; set data.chat_template to one that closes each reply"
+            )
+        return closings, needs_end
+
+    def _is_closed(self, tokens: "_Tokens", end: int, stop: int) -> bool:
+        """Whether a token that ends a turn comes before `stop`. One before `end`, in the reply, may be a mere tag."""
+        token = tokens.added_token_before(stop)
+        return token is not None and (tokens.ids[token] in self._special_ids or bool(tokens.stops[token] > end))
 
     def _counted_ranges(
         self, conversation: Conversation, text: str, tokens: "_Tokens", note: Note
@@ -99,7 +147,7 @@ class ChatTemplate:
         """
         return self._special_ids if has_calls else self._added_ids if is_last else frozenset()
 
-    def _best_spelling(self, conversation: Conversation) -> tuple[Conversation, str, list[str]]:
+    def _best_spelling(self, conversation: Conversation) -> tuple[Conversation, str, LeftOut]:
         """Returns the first spelling of which the template writes the most, its text, and what that leaves out."""
         best, fewest, refusals = None, None, []
         for spelling in spellings(conversation):
@@ -111,7 +159,7 @@ class ChatTemplate:
                 refusals.append(str(error))
                 continue
             missing = left_out(spelling, self._try_render)
-            faults = (count_garbled(spelling, text), len(missing), count_nulls(spelling, text))
+            faults = (count_garbled(spelling, text), sum(map(len, missing)), count_nulls(spelling, text))
             if fewest is None or faults < fewest:
                 best, fewest = (spelling, text, missing), faults
             if not any(faults):
@@ -169,6 +217,10 @@ class _Tokens:
         earlier = self._added[self.starts[self._added] < position]
         is_last = len(earlier) and not self._text[self.stops[earlier[-1]] : position].strip()
         return int(earlier[-1]) if is_last else None
+
+    def id_before(self, position: int) -> int | None:
+        token = self.added_token_before(position)
+        return None if token is None else int(self.ids[token])
 
     def is_before_eos(self, position: int) -> bool:
         return bool(np.any((self.starts == position) & (self.ids == self._eos)))

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -19,7 +20,8 @@ FORMS = [
     *((field,) for field in MESSAGE_FIELDS),
     *itertools.product(_INSTRUCTION_FIELDS, _REPLY_FIELDS),
 ]
-OPTIONAL_FIELDS = (
+FIELDS = (
+    *(*MESSAGE_FIELDS, *_INSTRUCTION_FIELDS, *_REPLY_FIELDS),
     *("input", "context", "history", "system", "system_prompt"),
     *("tools", "functions", "documents", "chat_template_kwargs"),
 )
@@ -28,6 +30,7 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model"), "assistant"),
     **dict.fromkeys(("observation", "function_response", "tool_response"), "tool"),
 }
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _EXAMPLE = '[{"role": "user", "content": "..."}, ...]'
 
@@ -50,30 +53,41 @@ class Conversation(NamedTuple):
         return self._replace(messages=self.messages[:index])
 
 
-def from_messages(record: Mapping[str, Any], note: Note) -> Conversation:
-    field = next(field for field in MESSAGE_FIELDS if record.get(field) is not None)
-    return _conversation(record, _list(record, field, _EXAMPLE), field, note)
+def from_messages(record: Mapping[str, Any], field: str) -> Conversation:
+    return _conversation(record, _list(record, field, _EXAMPLE), field)
 
 
-def from_prompt(record: Mapping[str, Any], note: Note) -> Conversation | None:
+def from_prompt(record: Mapping[str, Any]) -> Conversation | None:
     """Returns None if the prompt and the completion are both text."""
     prompt, completion = _as_messages(record["prompt"]), _as_messages(record["completion"])
     if prompt is None and completion is None:
         return None
     prompt = prompt or [{"role": "user", "content": record["prompt"]}]
     completion = completion or [{"role": "assistant", "content": record["completion"]}]
-    return _conversation(record, prompt + completion, "prompt' and 'completion", note, len(completion))
+    return _conversation(record, prompt + completion, "prompt' and 'completion", len(completion))
 
 
-def from_instruction(record: Mapping[str, Any], note: Note) -> Conversation | None:
-    """Returns None if the record has no instruction, or no reply."""
-    asked = [field for field in _INSTRUCTION_FIELDS if record.get(field) is not None][:1]
-    asked += [field for field in ("input", "context") if record.get(field) is not None]
-    reply = next((field for field in _REPLY_FIELDS if record.get(field) is not None), None)
-    if not asked or not reply:
+def from_instruction(record: Mapping[str, Any]) -> tuple[list[str], Conversation] | None:
+    """Returns the fields that it reads and the conversation, or None if either side of it is missing."""
+
+    def given(fields: tuple[str, ...]) -> list[str]:
+        present = [field for field in fields if record.get(field) is not None]
+        return [field for field in present if not is_blank(record[field])] or present[:1]
+
+    instructions, replies = given(_INSTRUCTION_FIELDS), given(_REPLY_FIELDS)
+    asked = instructions[:1] + [field for field in ("input", "context") if record.get(field) is not None]
+    if not asked or not replies:
         return None
-    if _as_messages(record[asked[0]]) or _as_messages(record[reply]):
-        return from_prompt({**record, "prompt": record[asked[0]], "completion": record[reply]}, note)
+    reply = replies[0]
+    if conversation := from_prompt({**record, "prompt": record[asked[0]], "completion": record[reply]}):
+        return [asked[0], reply], conversation
+    for field in instructions[1:]:
+        text, others = (
+            text_of(record, field),
+            [text_of(record, other) for other in asked if not is_blank(record[other])],
+        )
+        if not any(contains(text, other) or contains(other, text) for other in others):
+            asked.append(field)
     pairs = _list(record, "history", '[["question", "answer"], ...]')
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise ConfigError('\'history\' should be a list such as [["question", "answer"], ...]')
@@ -83,7 +97,24 @@ def from_instruction(record: Mapping[str, Any], note: Note) -> Conversation | No
         for pair in [*pairs, [question, text_of(record, reply)]]
         for role, content in zip(("user", "assistant"), pair, strict=True)
     ]
-    return _conversation(record, messages, "history", note)
+    return [*asked, reply, "history"], _conversation(record, messages, "history")
+
+
+def is_blank(value: Any) -> bool:
+    return not value or value.isspace() if isinstance(value, str) else value in (None, [], {})
+
+
+def contains(text: str, part: str) -> bool:
+    """Whether `part` is in `text`, other than as a piece of a longer word or number."""
+    part, start = part.strip(), -1
+    while (start := text.find(part, start + 1)) >= 0:
+        edges = (
+            text[max(start - 1, 0) : start] + part[:1],
+            part[-1:] + text[start + len(part) : start + len(part) + 1],
+        )
+        if not any(re.fullmatch("[A-Za-z]{2}|[0-9]{2}", edge) for edge in edges):
+            return True
+    return False
 
 
 def text_of(record: Mapping[str, Any], field: str) -> str:
@@ -120,23 +151,16 @@ def parsed(value: Any) -> Any:
 
 
 def _conversation(
-    record: Mapping[str, Any], entries: list[Any], field: str, note: Note, completion_size: int | None = None
+    record: Mapping[str, Any], entries: list[Any], field: str, completion_size: int | None = None
 ) -> Conversation:
     if not all(map(_is_message, entries)):
         raise ConfigError(f"'{field}' should be a list such as {_EXAMPLE}")
     # A conversation with the usual name for the assistant has the template's own names for its other roles too.
     has_own_roles = any(entry.get("role") == "assistant" for entry in entries)
-    faults: set[str] = set()
-    messages = [_message(entry, has_own_roles, faults.add) for entry in entries]
-    system = next(
-        (key for key in ("system", "system_prompt") if record.get(key) and isinstance(record[key], str)), None
-    )
-    if system and messages and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": record[system]})
-    elif system and messages and messages[0].get("content") != record[system]:
-        faults.add(f"'{system}' is left out, since the messages start with a system prompt of their own")
-    for fault in sorted(faults):
-        note(fault)
+    messages = [_message(entry, has_own_roles) for entry in entries]
+    prompts = dict.fromkeys(text_of(record, key) for key in ("system", "system_prompt") if record.get(key))
+    if prompts and messages and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": "\n\n".join(prompts)})
     options = parsed(record.get("chat_template_kwargs") or {})
     if not isinstance(options, dict):
         raise ConfigError("'chat_template_kwargs' should be an object such as {\"enable_thinking\": false}")
@@ -147,7 +171,7 @@ def _conversation(
     return Conversation(messages, tools, options, len(messages) - (completion_size or len(messages)))
 
 
-def _message(entry: Message, has_own_roles: bool, note: Note) -> Message:
+def _message(entry: Message, has_own_roles: bool) -> Message:
     message = dict(entry)
     if not isinstance(entry.get("role"), str):
         message["role"], has_own_roles = message.pop("from"), False
@@ -161,12 +185,22 @@ def _message(entry: Message, has_own_roles: bool, note: Note) -> Message:
         message["tool_calls"] = _objects(message, "function_call")
     elif message.get("tool_calls"):
         message["tool_calls"] = _objects(message, "tool_calls")
-    content = message.get("content")
-    if message["role"] in ("system", "developer", "user", "assistant") and isinstance(content, list):
-        message["content"] = kept = [part for part in content if part_text(part) is not None or _is_thought(part)]
-        if len(kept) < len(content):
-            note("parts of a message that are not text, such as images, are left out")
+    if message["role"] in ("system", "developer", "user", "assistant"):
+        _check_content(message)
     return message
+
+
+def _check_content(message: Message) -> None:
+    content = message.get("content")
+    if isinstance(content, list) and not all(part_text(part) is not None or _is_thought(part) for part in content):
+        raise ConfigError(
+            "a message has a part that is not text, such as an image, which the model cannot see; remove the part or "
+            "the record"
+        )
+    if content is None and not any(message.get(field) for field in ("tool_calls", "tools", *REASONING_FIELDS)):
+        others = [key for key, value in message.items() if value and key not in ("role", "name", "weight")]
+        if others:
+            raise ConfigError(f"a message has {others[0]!r} but no 'content'; put its text in 'content'")
 
 
 def _is_thought(part: Any) -> bool:

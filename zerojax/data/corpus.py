@@ -16,13 +16,14 @@ from zerojax.config.schema import DataConfig
 from zerojax.data import files
 from zerojax.data.cache import cached, read_facts, stamp, write_facts
 from zerojax.data.documents import DocumentReader
+from zerojax.data.examples import Examples, check_examples_fit
 from zerojax.data.notes import Notes
 from zerojax.data.parts import CachedText, Part, Summary, Tokenized, blocks, summarize, write_spans
 from zerojax.data.remote import DataFile, RemoteFile, size_of
 from zerojax.data.token_files import TokenFile
 from zerojax.errors import ConfigError
 
-_CACHE_VERSION = 4  # increase this when the same files would give other tokens
+_CACHE_VERSION = 5  # increase this when the same files would give other tokens
 
 
 class Corpus(NamedTuple):
@@ -57,13 +58,16 @@ def read_corpus(
     text_files = [path for path in found if files.suffix(path) not in files.TOKEN_SUFFIXES]
     token_paths = [path for path in found if files.suffix(path) in files.TOKEN_SUFFIXES]
     token_files = [TokenFile.open(_on_disk(path, config), config, vocab_size, tokenizer) for path in token_paths]
+    limit = config.sequence_length if config.skip_long_examples else None
+    settings = [config.text_field, *([config.ignore_fields, limit] if config.ignore_fields or limit else [])]
     folder = cached(
         config.cache_dir,
-        [identity, tokenizer.fingerprint, reader.template, reader.tool_template, config.text_field],
+        [identity, tokenizer.fingerprint, reader.template, reader.tool_template, *settings],
         [_CACHE_VERSION, [stamp(path) for path in text_files]],
-        lambda draft: _build(draft, text_files, reader, dtype),
+        lambda draft: _build(draft, text_files, reader, dtype, limit),
     )
     facts = read_facts(folder)
+    check_examples_fit(facts["longest_example"], config.sequence_length)
     for note in facts["notes"]:
         warnings.warn(note, stacklevel=1)
 
@@ -110,17 +114,21 @@ def _on_disk(path: DataFile, config: DataConfig) -> Path:
     return folder / path.name
 
 
-def _build(folder: Path, text_files: list[DataFile], reader: DocumentReader, dtype: np.dtype) -> None:
+def _build(
+    folder: Path, text_files: list[DataFile], reader: DocumentReader, dtype: np.dtype, limit: int | None
+) -> None:
     notes = Notes()
+    examples = Examples(limit, notes)
     with (
         _progress("tokenising", sum(map(size_of, text_files))) as advance,
         (folder / "tokens").open("wb") as tokens,
         (folder / "flags").open("wb") as flags,
     ):
-        facts = write_spans(reader.read_files(text_files, advance, notes), dtype, tokens, flags)
+        facts = write_spans(examples.measure(reader.read_files(text_files, advance, notes)), dtype, tokens, flags)
     text = CachedText(folder, dtype)
     extents = itertools.pairwise([*facts.pop("file_starts"), len(text)])
     facts["checksums"] = [summarize(blocks(text, *extent)).checksum for extent in extents]
+    facts["longest_example"] = examples.longest
     write_facts(folder, facts | {"summary": summarize(blocks(text, 0, len(text))), "notes": notes.messages()})
 
 

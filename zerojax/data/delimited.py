@@ -1,73 +1,131 @@
 """Reads the rows of a CSV or TSV file as records, one at a time. Every cell is text."""
 
-import collections
 import csv
 import itertools
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from zerojax.data import files
-from zerojax.data.columns import forms, has_text, match_columns
+from zerojax.data.columns import Fields
+from zerojax.data.header import NO_SEPARATOR, NUMBER, Header, find_header
 from zerojax.data.remote import DataFile
-from zerojax.decoding import WINDOWS
 from zerojax.errors import ConfigError
 
-_SEPARATORS = "\t,;|"
-_NO_SEPARATOR = "\0"  # which no text contains
 _QUOTING = 'put double quotes around a cell that has a separator, a quote or a line break, and write its quotes as ""'
+_QUOTED_CELL = r'"(?:[^"]|"")*+"'
+
+
+class _Row(NamedTuple):
+    line: int
+    source: list[str]  # its lines
+    cells: list[str]
+    error: str | None = None
 
 
 def read_delimited(
-    path: DataFile, text_field: str, advance: Callable[[int], None], note: Callable[[str], None]
+    path: DataFile, fields: Fields, advance: Callable[[int], None], note: Callable[[str], None]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields each record, after its place in the file as a message would give it."""
     csv.field_size_limit(max(csv.field_size_limit(), files.LONGEST_LINE))
-    encoding = files.encoding_of(path, or_windows=True)
-    if encoding == WINDOWS:
-        note(f"the text is not Unicode, and is read as {WINDOWS}; if it is in another encoding, save it as UTF-8")
-
-    def lines(advance: Callable[[int], None] = lambda _: None) -> Iterator[str]:
-        return files.read_lines(path, advance, encoding)
-
-    # Excel takes a first line such as `sep=;` as a hint.
-    preamble, header = next(((n, s) for n, s in enumerate(lines()) if not re.fullmatch(r"(sep=.)?\s*", s)), (0, ""))
-    if not header:
+    header = find_header(files.read_lines(path, lambda _: None), fields, path)
+    if header is None:
         return
-    separator, names = _split_header(header, text_field)
-    columns = match_columns(names, text_field, path)
-    quoting: Any = csv.QUOTE_MINIMAL
-    usable = [form for form in forms(text_field) if columns.keys() >= set(form)]
-    # Such files are often written without any quoting, so that a quote which starts a cell is part of its text.
-    if separator in ("\t", _NO_SEPARATOR) and not header.startswith('"') and not _is_quoted(lines(), separator):
-        note("the quotes do not follow CSV's rules, so they are read as text, and each line is one row")
-        quoting = csv.QUOTE_NONE
-    body = itertools.islice(lines(advance), preamble + 1, None)
-    rows, line = csv.reader(body, delimiter=separator, quoting=quoting, strict=True), preamble + 2
-    try:
-        for cells in rows:
-            if any(map(str.strip, cells)):
-                if len(cells) < len(names) or any(cells[len(names) :]):
-                    raise csv.Error(f"the header has {len(names)} cells, and this row has {len(cells)}")
-                yield f"{path}, line {line}", _record({field: cells[i] for field, i in columns.items()}, usable)
-            line = preamble + 2 + rows.line_num
-    except csv.Error as error:
-        raise ConfigError(f"{path}, line {line}: not a valid row ({error}); {_QUOTING}") from None
+    columns = fields.match_columns(header.names, path)
+    usable = [form for form in fields.forms if columns.keys() >= set(form)]
+    if header.has_notes:
+        note(f"line {header.line} is the header, and the text above it is not read")
+    # Files with tabs or one column are often written without any quoting, so that their quotes are text.
+    has_quoting = header.is_quoted or header.separator not in ("\t", NO_SEPARATOR) or _has_quoting(path, header)
+    for row in _rows(files.read_lines(path, advance), header, has_quoting):
+        if row.error is None and (not any(map(str.strip, row.cells)) or _repeats_header(row, header)):
+            continue
+        if row.error or not header.fits(row.cells):
+            cause = row.error or f"the header has {len(header.names)} cells, and this row has {len(row.cells)}"
+            raise ConfigError(f"{path}, line {row.line}: not a valid row ({cause}); {_QUOTING}")
+        if _may_be_several_rows(row, header):
+            raise _unclear_quote(path, row)
+        yield f"{path}, line {row.line}", _record({field: row.cells[i] for field, i in columns.items()}, usable)
 
 
-def _split_header(header: str, text_field: str) -> tuple[str, list[str]]:
-    """Returns the separator and the columns' names. Only the header is looked at, since prose is full of commas."""
-    split = {mark: next(csv.reader([header], delimiter=mark, skipinitialspace=True)) for mark in _SEPARATORS}
-    separator = max(split, key=lambda mark: (has_text(split[mark], text_field), len(split[mark])))
-    return separator if len(split[separator]) > 1 else _NO_SEPARATOR, split[separator]
+def _rows(lines: Iterable[str], header: Header, has_quoting: bool) -> Iterator[_Row]:
+    """Yields the rows below the header, including those that cannot be parsed."""
+    source: list[str] = []
+    # `skipinitialspace` would also take a cell's own spaces, so the first of those is hidden from it as NUL.
+    own_space = re.compile(rf'(?:^|(?<={re.escape(header.separator)} )) (?! *")')
+
+    def body() -> Iterator[str]:
+        for line in itertools.islice(lines, header.line, None):
+            source.append(line)
+            yield own_space.sub("\0", line) if header.padding == 1 else line
+
+    quoting: Any = csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
+    reader = csv.reader(
+        body(), delimiter=header.separator, quoting=quoting, skipinitialspace=header.padding > 0, strict=True
+    )
+    while True:
+        line = header.line + reader.line_num + 1
+        try:
+            cells, error = [cell.replace("\0", " ") for cell in next(reader)], None
+        except StopIteration:
+            return
+        except csv.Error as cause:
+            cells, error = [], str(cause)
+        yield _Row(line, source.copy(), cells, error)
+        source.clear()
 
 
-def _is_quoted(lines: Iterator[str], separator: str) -> bool:
-    try:
-        collections.deque(csv.reader(lines, delimiter=separator, strict=True), maxlen=0)
-    except csv.Error:
+def _has_quoting(path: DataFile, header: Header) -> bool:
+    """Whether a file with tabs or one column follows CSV's rules for quotes. Refuses one that may or may not."""
+    is_one_column = header.separator == NO_SEPARATOR
+    separator = "," if is_one_column and files.suffix(path) == ".csv" else "\t"
+    cell = rf'(?: *{_QUOTED_CELL}|[^"{separator}]*+)'
+    as_written = re.compile(rf"{cell}\n?" if is_one_column else rf"{cell}(?:\t{cell})*+\n?")
+    has_escapes, has_bare_marks, spanning, unclosed = False, False, None, None
+    for row in _rows(files.read_lines(path, lambda _: None), header, has_quoting=True):
+        if row.error == "unexpected end of data":
+            unclosed = row
+        elif row.error or not as_written.fullmatch("".join(row.source)):
+            has_bare_marks = True
+            if len(row.source) > 1 and not row.error:
+                spanning = spanning or row
+        elif len(row.source) == 1 or is_one_column:
+            has_escapes |= any('"' in text or (separator in text and len(row.source) == 1) for text in row.cells)
+            if len(row.source) > 1:
+                spanning = spanning or row
+        elif not _may_be_several_rows(row, header):
+            has_escapes = True
+    if is_one_column and spanning and (has_bare_marks or (separator == "\t" and not has_escapes)):
+        raise _unclear_quote(path, spanning)
+    if is_one_column and unclosed and not has_bare_marks:  # the file may have been cut short
+        return True
+    return has_escapes or not (has_bare_marks or unclosed)
+
+
+def _may_be_several_rows(row: _Row, header: Header) -> bool:
+    """Whether each of its lines looks like a row, as when one cell starts with a quote and a later one ends with one.
+
+    Prose is full of commas, so unless the separator is a tab, the lines must also have numbers in the same columns.
+    """
+    if len(row.source) == 1 or header.is_quoted or header.separator == NO_SEPARATOR:
         return False
-    return True
+    lines = [line.rstrip("\n").split(header.separator) for line in row.source if line.strip()]
+    if not all(map(header.fits, lines)):
+        return False
+    return header.separator == "\t" or any(all(map(NUMBER.fullmatch, cells)) for cells in zip(*lines, strict=False))
+
+
+def _unclear_quote(path: DataFile, row: _Row) -> ConfigError:
+    return ConfigError(
+        f"{path}, line {row.line}: the quotes here and on line {row.line + len(row.source) - 1} may enclose one cell, "
+        "or be text in separate rows; if it is one cell, put double quotes around the names in the header, and "
+        f"otherwise {_QUOTING}"
+    )
+
+
+def _repeats_header(row: _Row, header: Header) -> bool:
+    """As where several files were joined."""
+    return len(header.names) > 1 and row.source[0].lstrip("\ufeff") == header.source
 
 
 def _record(cells: dict[str, str], usable: list[tuple[str, ...]]) -> dict[str, Any]:

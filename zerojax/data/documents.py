@@ -3,7 +3,6 @@
 import collections
 import functools
 import itertools
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,18 +12,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zerojax.config.schema import DataConfig
-from zerojax.data import conversations, files
+from zerojax.data import files
 from zerojax.data.chat import ChatTemplate
+from zerojax.data.columns import Fields
 from zerojax.data.conversations import Conversation
 from zerojax.data.delimited import read_delimited
+from zerojax.data.forms import Completion, read_record
 from zerojax.data.notes import Notes
-from zerojax.data.records import read_records
+from zerojax.data.records import first_keys, read_records
 from zerojax.data.remote import DataFile
 from zerojax.data.tables import read_table
 from zerojax.data.tokenizer import Tokenizer
-from zerojax.errors import ConfigError, format_list
+from zerojax.errors import ConfigError
 
-_HEADINGS = {"user": "### Instruction:\n", "assistant": "### Response:\n"}  # Alpaca's, for a model with no template
 _BATCH_CHARACTERS = 2**20
 _BATCHES_AT_ONCE = 3
 _SPAN_CHARACTERS = 2**16
@@ -42,6 +42,7 @@ class Span(NamedTuple):
         context: the text just before it, so that the tokenizer does not treat it as the start of a text.
         starts_file: whether it is the empty span that comes before each file's.
         stop_tokens: in a chat, the tokens with which the model ends its turn.
+        example: if it is part of a chat, or of a prompt and its completion, that record's place in its file.
     """
 
     content: Any
@@ -50,11 +51,12 @@ class Span(NamedTuple):
     context: str = ""
     starts_file: bool = False
     stop_tokens: frozenset[int] = frozenset()
+    example: str = ""
 
 
 class DocumentReader:
     def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self._text_field = tokenizer, config.text_field
+        self.tokenizer, self._fields = tokenizer, Fields(config.text_field, config.ignore_fields)
         self.template = tokenizer.chat_template
         self.tool_template = None if config.chat_template else tokenizer.named_template("tool_use")
         self._first_text = tokenizer.decode(tokenizer.first)
@@ -81,78 +83,51 @@ class DocumentReader:
         if (suffix := files.suffix(path)) in files.RECORD_SUFFIXES:
             records = read_records(path, advance)
         elif suffix in files.CSV_SUFFIXES:
-            records = read_delimited(path, self._text_field, advance, functools.partial(notes.add, "file", str(path)))
+            records = read_delimited(path, self._fields, advance, functools.partial(notes.add, "file", str(path)))
         elif suffix in files.TABLE_SUFFIXES:
-            records = read_table(path, self._text_field, advance)
+            records = read_table(path, self._fields, advance)
         else:
             blocks = files.read_blocks(path, advance)
-            if re.match(r'(\[\s*)?\{\s*"', first := next(blocks, "")):
-                notes.add("file", str(path), "what looks like JSON is read as plain text; end its name in .jsonl")
+            if self._fields.has_form(first_keys(first := next(blocks, ""))):
+                raise ConfigError(f"{path} holds JSON records, but is named like plain text; end its name in .jsonl")
             yield from self._with_special_tokens(_split_text(itertools.chain([first], blocks)))
             return
         for place, record in records:
             try:
-                yield from self._read_record(record, functools.partial(notes.add, "record", place))
+                yield from self._read_record(record, place, functools.partial(notes.add, "record", place))
             except ConfigError as error:
                 raise ConfigError(f"{place}: {error}") from None
             except RecursionError:
                 raise ConfigError(f"{place}: it is nested too deeply; remove it") from None
 
-    def _read_record(self, record: dict[str, Any], note: Callable[[str], None]) -> Iterator[Span]:
-        field, given = self._text_field, {key for key, value in record.items() if value is not None}
-        if field != "text":
-            if field not in record:
-                raise self._unknown_form(record)
-            yield from self._read_plain(record)
-        elif "messages" in given:
-            yield from self._read_chat(conversations.from_messages(record, note), note)
-        elif {"prompt", "completion"} <= given:
-            if conversation := conversations.from_prompt(record, note):
-                yield from self._read_chat(conversation, note)
-            else:
-                yield from self._read_completion(*(conversations.text_of(record, k) for k in ("prompt", "completion")))
-        elif field in given:
-            if "conversations" in given or {"instruction", "output"} <= given:
-                note("all of 'text' is trained on; to train on the replies in the other fields alone, remove 'text'")
-            yield from self._read_plain(record)
-        elif given & set(conversations.MESSAGE_FIELDS):
-            yield from self._read_chat(conversations.from_messages(record, note), note)
-        elif conversation := conversations.from_instruction(record, note):
-            yield from self._read_chat(conversation, note) if self.template else self._read_instruction(conversation)
-        elif field in record:
-            yield from self._read_plain(record)
-        else:
-            raise self._unknown_form(record)
+    def _read_record(self, record: dict[str, Any], place: str, note: Callable[[str], None]) -> Iterable[Span]:
+        content = read_record(record, self._fields, bool(self.template), note)
+        if isinstance(content, str):
+            return self._read_plain(content)
+        if isinstance(content, Conversation):
+            return self._read_chat(content, place, note)
+        spans = self._read_completion(content)
+        return (span._replace(example=place) for span in spans) if content.prompt else spans
 
-    def _unknown_form(self, record: dict[str, Any]) -> ConfigError:
-        fields = format_list(f"{key!r}{' (null)' * (value is None)}" for key, value in record.items())
-        return ConfigError(
-            f"a record needs '{self._text_field}', 'prompt' and 'completion', 'instruction' and 'output', 'messages' "
-            f"or 'conversations', and this has {fields or 'nothing'}; set data.text_field to the one with the text"
-        )
-
-    def _read_plain(self, record: dict[str, Any]) -> Iterator[Span]:
-        if not isinstance(text := record[self._text_field], str):
-            raise ConfigError(f"'{self._text_field}' should be a string; got {json.dumps(text)[:60]}")
+    def _read_plain(self, text: str) -> Iterator[Span]:
         if len(text) < _SPAN_CHARACTERS:  # most records, for which splitting would only cost time
             return self._with_special_tokens([Span(text)] if text.strip() else [])
         return self._with_special_tokens(_split_text([text]))
 
-    def _read_completion(self, prompt: str, completion: str) -> Iterator[Span]:
+    def _read_completion(self, content: Completion) -> Iterator[Span]:
+        prompt, completion = content
         spans = [Span(prompt, loss_mask=False), Span(completion, context="\n")] if prompt else [Span(completion)]
         return self._with_special_tokens(spans, start_in_loss=False)
 
-    def _read_instruction(self, conversation: Conversation) -> Iterator[Span]:
-        *earlier, reply = conversation.messages
-        turns = [f"{_HEADINGS.get(m['role'], '')}{conversations.text_of(m, 'content')}\n\n" for m in earlier]
-        return self._read_completion("".join(turns) + _HEADINGS["assistant"], conversations.text_of(reply, "content"))
-
-    def _read_chat(self, conversation: Conversation, note: Callable[[str], None]) -> Iterator[Span]:
-        if not any(message["role"] == "assistant" for message in conversation.messages):
-            note("no message has the role 'assistant', so there is nothing to learn; add the reply")
-            return
-        ids, loss_mask, stop_tokens = self.chat.encode(conversation, note)
-        yield Span(ids, True, loss_mask, stop_tokens=stop_tokens)
+    def _read_chat(self, conversation: Conversation, place: str, note: Callable[[str], None]) -> Iterator[Span]:
+        roles = {message["role"] for message in conversation.messages}
+        if "assistant" in roles:
+            ids, loss_mask, stop_tokens = self.chat.encode(conversation, note)
+            yield Span(ids, True, loss_mask, stop_tokens=stop_tokens, example=place)
+        elif unknown := roles - {"system", "developer", "user", "tool"}:
+            raise ConfigError(f"no message has the role 'assistant'; if {min(unknown)!r} gives the replies, rename it")
+        else:
+            note("there is no reply, and so nothing to learn")
 
     def _with_special_tokens(self, spans: Iterable[Span], start_in_loss: bool = True) -> Iterator[Span]:
         """Puts the tokenizer's start and end tokens around a document's text, unless the text has them already."""

@@ -21,6 +21,7 @@ CSV_SUFFIXES = (".csv", ".tsv")
 PARQUET_SUFFIXES = (".parquet", ".pq")
 TABLE_SUFFIXES = (*CSV_SUFFIXES, *PARQUET_SUFFIXES, ".arrow", ".arrows", ".feather", ".ipc")
 TOKEN_SUFFIXES = (".bin", ".npy")
+STRUCTURED_SUFFIXES = (*RECORD_SUFFIXES, *TABLE_SUFFIXES, *TOKEN_SUFFIXES)
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 
@@ -45,7 +46,17 @@ _NOT_TEXT = {
 
 def suffix(path: DataFile) -> str:
     """The suffix that gives the format, which comes before that of a compression."""
-    return Path(re.sub(r"\.(gz|gzip|bz2|xz|zstd?)$", "", path.name.lower())).suffix
+    return Path(without_compression(path.name)).suffix
+
+
+def without_compression(name: str) -> str:
+    """A file's name in lower case, without a suffix such as `.gz`."""
+    return re.sub(r"\.(gz|gzip|bz2|xz|zstd?)$", "", name.lower())
+
+
+def is_structured(path: DataFile) -> bool:
+    """Whether the file has records or tokens, as opposed to plain text."""
+    return suffix(path) in STRUCTURED_SUFFIXES
 
 
 @contextlib.contextmanager
@@ -66,30 +77,28 @@ def read_bytes(path: DataFile) -> Iterator[bytes]:
         raise ConfigError(f"cannot read {path}: {error}; make it readable, or name other files") from None
 
 
-def encoding_of(path: DataFile, *, or_windows: bool = False) -> str:
+def _encoding_of(path: DataFile) -> str:
     try:
         with open_bytes(path) as (stream, file):
             head = file.peek(16) if stream is file else b""  # type: ignore[attr-defined]
             if kind := next((name for magic, name in _NOT_TEXT.items() if head.startswith(magic)), None):
                 raise ConfigError(f"{path} is not text but {kind}")
-            return detect_encoding(stream, str(path), or_windows=or_windows)
+            return detect_encoding(stream, str(path))
     except READ_ERRORS as error:
         raise ConfigError(f"cannot read {path}: {error}; replace the file") from None
 
 
 def read_blocks(path: DataFile, advance: Callable[[int], None]) -> Iterator[str]:
     """Yields the text in blocks, with `\\n` for every line end. Calls `advance` with the bytes read for each."""
-    return _read(path, advance, lambda text: text.read(_BLOCK), None)
+    return _read(path, advance, lambda text: text.read(_BLOCK))
 
 
-def read_lines(path: DataFile, advance: Callable[[int], None], encoding: str | None = None) -> Iterator[str]:
-    return _read(path, advance, lambda text: text.readline(LONGEST_LINE + 1), encoding)
+def read_lines(path: DataFile, advance: Callable[[int], None]) -> Iterator[str]:
+    return _read(path, advance, lambda text: text.readline(LONGEST_LINE + 1))
 
 
-def _read(
-    path: DataFile, advance: Callable[[int], None], read_piece: Callable[[TextIO], str], encoding: str | None
-) -> Iterator[str]:
-    line, position, encoding = 1, 0, encoding or encoding_of(path)
+def _read(path: DataFile, advance: Callable[[int], None], read_piece: Callable[[TextIO], str]) -> Iterator[str]:
+    line, position, encoding = 1, 0, _encoding_of(path)
     try:
         with open_bytes(path) as (stream, file):
             for piece in decode(stream, str(path), read_piece, encoding):

@@ -5,7 +5,7 @@ import glob
 import itertools
 import re
 import warnings
-from collections.abc import Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from pathlib import Path
 
 from zerojax.data import cache, remote
@@ -32,9 +32,17 @@ def find_files(
     """
     found: dict[Hashable, DataFile] = {}
     links = []
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    named = {
+        pattern if pattern.startswith(remote.PREFIX) else Path(pattern).expanduser().absolute() for pattern in patterns
+    }
+
+    def is_named(file: DataFile) -> bool:
+        return file in named or str(file) in named or file_key(file) in held
+
+    for pattern in patterns:
         try:
-            for file in _expand(pattern, key, outputs, held):
+            for file in _expand(pattern, key, outputs, is_named):
                 if found.setdefault(file_key(file), file) != file:
                     links.append(str(file))
         except OSError as error:
@@ -52,7 +60,9 @@ def file_key(path: DataFile) -> Hashable:
     return (status.st_dev, status.st_ino, status.st_size) if status.st_ino else path.resolve()
 
 
-def _expand(pattern: str, key: str, outputs: Sequence[Path], held: Container[Hashable]) -> Sequence[DataFile]:
+def _expand(
+    pattern: str, key: str, outputs: Sequence[Path], is_named: Callable[[DataFile], bool]
+) -> Sequence[DataFile]:
     name, path = f"{key} {pattern}", Path(pattern).expanduser()
     found: list[DataFile]
     if pattern.startswith(remote.PREFIX):
@@ -70,7 +80,7 @@ def _expand(pattern: str, key: str, outputs: Sequence[Path], held: Container[Has
         raise ConfigError(f"cannot read {name}: {cause}; give a file, a folder or a glob")
     if remote.location(found[0]) == root:  # the file itself was named
         return found
-    return select(found, root, name, for_training=key == "data.path", is_held=lambda file: file_key(file) in held)
+    return select(found, root, key, pattern, is_named)
 
 
 def _without_remote_outputs(listed: list[RemoteFile]) -> list[DataFile]:

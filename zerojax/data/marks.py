@@ -3,36 +3,55 @@
 import json
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from zerojax.data.conversations import Conversation, Message, is_parts, parsed, with_function
+from zerojax.data.conversations import REASONING_FIELDS, Conversation, Message, is_parts, parsed, with_function
 
 MARK = "\ue000"  # a private-use character, which ordinary text does not contain
 _NUMBERED = re.compile(r"(?i)(?:\ue000|\\ue000)(\d+)_")  # a template may write it as JSON's escape
 _TAG = re.compile(r"(<[^<>\s]{1,40}>)")
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought")
 
 NewMark = Callable[[str], str]  # returns a mark, given a name for the kind of thing that it goes into
 
 
-def left_out(conversation: Conversation, render: Callable[[Conversation], str | None]) -> list[str]:
-    """Returns the kind of each piece of the conversation that `render` does not write."""
+class LeftOut(NamedTuple):
+    """The kind of each piece of a conversation that a template does not write."""
+
+    always: list[str]
+    from_history: list[str]  # pieces of a reply that it writes only while that is the last message
+
+
+def left_out(conversation: Conversation, render: Callable[[Conversation], str | None]) -> LeftOut:
     kinds: list[str] = []
 
     def new_mark(kind: str) -> str:
         kinds.append(kind)
         return f"{MARK}{len(kinds) - 1}_"
 
-    messages = [mark_names(mark_message(message, new_mark), new_mark) for message in conversation.messages]
+    messages, replies = [], {}
+    for index, message in enumerate(conversation.messages):
+        first = len(kinds)
+        messages.append(mark_names(mark_message(message, new_mark), new_mark))
+        if message["role"] == "assistant":
+            replies[index] = range(first, len(kinds))
     tools = conversation.tools and [
         _mark_name(tool, lambda: new_mark("the list of tools")) for tool in conversation.tools
     ]
     options = dict(conversation.options)
     if options.get("documents"):
         options["documents"] = _mark_values(options["documents"], lambda: new_mark("text of 'documents'"))
-    text = render(conversation._replace(messages=messages, tools=tools, options=options))
-    written = set(map(int, _NUMBERED.findall(text or "")))
-    return [kind for number, kind in enumerate(kinds) if number not in written and text is not None]
+    marked = conversation._replace(messages=messages, tools=tools, options=options)
+    if (text := render(marked)) is None:
+        return LeftOut([], [])
+    missing, from_history = set(range(len(kinds))) - _numbers(text), set()
+    for index, numbers in replies.items():
+        if lost := missing.intersection(numbers):
+            from_history |= lost & _numbers(render(marked.before(index + 1)) or "")
+    return LeftOut([kinds[n] for n in sorted(missing - from_history)], [kinds[n] for n in sorted(from_history)])
+
+
+def _numbers(text: str) -> set[int]:
+    return set(map(int, _NUMBERED.findall(text)))
 
 
 def mark_message(message: Message, new_mark: NewMark) -> Message:
@@ -68,7 +87,7 @@ def mark_message(message: Message, new_mark: NewMark) -> Message:
         marked["content"] = _mark_values(content, lambda: new_mark(kind))
     # Data sets often repeat the reasoning under the names that several templates read.
     thoughts: dict[str, str] = {}
-    for field in _REASONING_FIELDS:
+    for field in REASONING_FIELDS:
         if isinstance(text := message.get(field), str):
             if text not in thoughts:
                 thoughts[text] = _mark_text(text, "reasoning", new_mark)

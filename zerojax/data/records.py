@@ -13,7 +13,19 @@ _FORM = 'the file should hold one JSON object on each line, such as {"text": "..
 _SPACE = re.compile(r"(?:[\s\ufeff]+|(?:#|//)[^\n]*)*+")  # with comments, and the marks inside concatenated files
 _SURROGATE = re.compile(r"(?i)\\ud[89a-f]")
 _KINDS = {list: "a list", str: "a string", bool: "a boolean", type(None): "null"}
-_decode = json.JSONDecoder().raw_decode
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Python's own decoder would keep only the last value of a repeated key."""
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        for key, item in pairs:
+            if value[key] is not item and value[key] != item:
+                raise ValueError(f"the key {key[:40]!r} has two values")
+    return value
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 
 def read_records(path: DataFile, advance: Callable[[int], None]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -31,6 +43,16 @@ def read_records(path: DataFile, advance: Callable[[int], None]) -> Iterator[tup
         yield place, value
 
 
+def first_keys(text: str) -> list[str]:
+    """The keys of the JSON object that the start of a file begins with, if it does."""
+    if not (opening := re.match(r'\s*(\[\s*)?(?=\{\s*")', text)):
+        return []
+    try:
+        return list(json.JSONDecoder().raw_decode(text, opening.end())[0])
+    except (ValueError, RecursionError):  # the object may go on beyond `text`
+        return re.findall(r'"(\w+)"\s*:', text.partition("\n")[0])
+
+
 def check_characters(value: Any, source: str) -> None:
     """Refuses a value that no tokenizer can take, given the JSON that it was parsed from."""
     try:
@@ -45,7 +67,7 @@ def _lines(path: DataFile, advance: Callable[[int], None]) -> Iterator[tuple[str
         line = line.lstrip("\ufeff").strip()
         if line and not line.startswith(("#", "//")):
             try:
-                value = json.loads(line)
+                value = _DECODER.decode(line)
             except (ValueError, RecursionError) as error:
                 raise _invalid(path, number, getattr(error, "msg", error)) from None
             yield f"{path}, line {number}", value, line
@@ -100,7 +122,7 @@ class _Cursor:
         """Returns the next value, and its source."""
         while True:
             try:
-                value, stop = _decode(self._text, self._position)
+                value, stop = _DECODER.raw_decode(self._text, self._position)
             except (ValueError, RecursionError) as error:
                 position, cause = getattr(error, "pos", self._position), getattr(error, "msg", str(error))
                 may_be_cut = position > len(self._text) - 16 or cause.startswith("Unterminated string")

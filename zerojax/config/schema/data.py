@@ -34,6 +34,12 @@ class DataConfig(Section):
     `bytes` without one."""
     text_field: Text = "text"
     """The text of each record is read from this field, or in a table from this column."""
+    ignore_fields: Annotated[tuple[Text, ...], BeforeValidator(as_list)] = ()
+    """These fields of records and of their messages, or these columns of tables, are not read. A record is refused if
+    its [form](data.md#records) has no place for one of its parts, unless that is named here."""
+    skip_long_examples: bool = False
+    """Whether to leave out each chat, and each prompt with its completion, that is [longer than a row](data.md#rows).
+    Otherwise such an example is an error."""
     chat_template: Text | None = None
     """Conversations are formatted with the Jinja template in this file. If it is null, the tokenizer's own chat
     template is used."""
