@@ -6,7 +6,7 @@ import tracemalloc
 
 import pytest
 
-from tests.data.opening import dataset, tokens_of
+from tests.data.opening import dataset, json_lines, tokens_of
 from tests.data.tokenizers_for_tests import make_tokenizer
 from zerojax import ConfigError
 from zerojax.data import corpus
@@ -33,6 +33,18 @@ def test_text_is_tokenised_once_and_again_when_its_inputs_change(tmp_path, monke
 
     tokenizer = make_tokenizer(tmp_path / "t")
     assert tokens_of(book, cache, f"data.tokenizer={tmp_path}/t")[:-1] == tokenizer.encode("the other text").ids
+
+
+def test_tokens_that_were_made_under_other_rules_are_not_served(tmp_path, monkeypatch):
+    path = json_lines(tmp_path / "a.jsonl", {"context": "c", "prompt": "p", "completion": "reply"})
+    settings = f"data.cache_dir={tmp_path}/cache", "data.sequence_length=8"
+    with monkeypatch.context() as released:
+        released.setattr(corpus, "_CACHE_VERSION", 4)
+        released.setattr("zerojax.data.forms._BEFORE_A_PROMPT", ())
+        released.setattr("zerojax.data.forms._is_within", lambda *_: True)
+        assert bytes(tokens_of(path, settings[0], "data.sequence_length=5")) == b"preply"
+    assert bytes(tokens_of(path, *settings)) == b"c\n\npreply"
+    assert bytes(tokens_of(path, settings[0], "data.sequence_length=5", "data.ignore_fields=context")) == b"preply"
 
 
 def test_a_build_that_is_cut_short_leaves_nothing_that_counts_and_only_one_of_several_builds(tmp_path):

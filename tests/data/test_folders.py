@@ -87,6 +87,7 @@ FOLDERS = {  # the files to train on, those to evaluate on, and the others
     "hub of json": (["train.jsonl.gz"], ["test.jsonl"], ["README.md"]),
     "json lines": (["train.jsonl"], ["test.jsonl"], []),
     "text": (["wiki.train.raw"], ["wiki.valid.raw"], ["wiki.test.raw"]),
+    "languages": (["train.de", "train.en"], ["test.de", "test.en"], []),
     "folders of text": (["train/the-test-of-time.txt"], ["test/train-journeys.txt"], []),
     "prefixes": (["ChatsTrain.csv", "more.jsonl"], ["ChatsTest.csv"], []),
     "suffixes": (["train_sft-00000.parquet"], ["test_gen-00000.parquet", "test_sft-00000.parquet"], ["README.md"]),

@@ -30,6 +30,7 @@ RECORDS = [
     {"prompt": "2+2=", "completion": " 4"},
     {"prompt": "", "completion": "alone"},
     {"text": ""},
+    {"prompt": "", "completion": ""},
     {"instruction": "add", "input": "1 1", "output": "2"},
     {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "ho"}]},
 ]
@@ -189,6 +190,10 @@ def test_notes_above_the_header_and_spaces_after_separators_change_nothing(tmp_p
     [
         ("a.csv", "Notices\ntext\none\ntwo", ["one", "two"]),
         ("a.csv", "text\nimages, text, and sound\nmore", ["images, text, and sound", "more"]),
+        ("a.csv", "text\none\nsound, text\nwell, no", ["one", "sound, text", "well, no"]),
+        ("a.csv", 'text\nwell, no\n"a; b"\n"one\ntwo"', ["well, no", "a; b", "one\ntwo"]),
+        ("a.tsv", 'id\ttext\n1\t"Go."\n2\tHe went.', ['"Go."', "He went."]),
+        ("a.tsv", 'id\ttext\n1\t"Go."\n2\t"He went."', ["Go.", "He went."]),
         ("a.csv", "id,text\n1, one\n2, two", [" one", " two"]),
         ("a.csv", "id,   text\n1,    one\n22,   two", ["one", "two"]),
         ("a.csv", "id,text\n1,one\n\ufeffid,text\n2,two", ["one", "two"]),
@@ -238,7 +243,7 @@ def parquet_bytes(**columns):
         ("a.tsv", b'id\ttext\n1\t"Go.\n2\tWait.\n3\tStop."', "line 2: the quotes here and on line 4"),
         ("a.csv", b'id,text\n1,"Go.\n2,Stop."', "line 2: the quotes here and on line 3"),
         ("a.tsv", b'text\n"Go.\nStop."', "line 2: the quotes here and on line 3"),
-        ("a.csv", b'text\n"Go.\nStop."\nWell, no', "line 2: the quotes here and on line 3"),
+        ("a.csv", b'text\n"Go.\nStop."\na 5" nail', "line 2: the quotes here and on line 3"),
         ("a.csv", b"kind,body\nimage,a.png\ntext,hello", "either line 1 or line 3 may be the header"),
         ("a.csv", b"Row id,Kind\n1,text", "either line 1 or line 2 may be the header"),
         ("a.csv", "text\nDéjà vu\n".encode() + b"it\x92s", "line 3: not text in UTF-8; save it as UTF-8"),

@@ -49,7 +49,7 @@ class ChatTemplate:
         if not all(tokens.id_before(stop) in self._special_ids for _, stop, _ in ranges):
             closings, needs_end = self._closing_text(conversation, text, tokens, ranges)
             ranges += closings
-        ids, loss_mask, stop_tokens = tokens.ids, np.zeros(len(tokens.ids), bool), set()
+        ids, loss_mask, stop_tokens = tokens.ids, np.zeros(len(tokens.ids), bool), set[int]()
         for start, stop, may_stop_at in ranges:
             loss_mask |= ((tokens.stops > start) | (tokens.starts >= start)) & (tokens.starts < stop)
             stop_tokens |= may_stop_at.intersection([tokens.id_before(stop)])
@@ -159,7 +159,7 @@ class ChatTemplate:
                 refusals.append(str(error))
                 continue
             missing = left_out(spelling, self._try_render)
-            faults = (count_garbled(spelling, text), sum(map(len, missing)), count_nulls(spelling, text))
+            faults = (count_garbled(spelling, text), *map(len, missing), count_nulls(spelling, text))
             if fewest is None or faults < fewest:
                 best, fewest = (spelling, text, missing), faults
             if not any(faults):

@@ -13,7 +13,8 @@ from zerojax.data.remote import DataFile
 from zerojax.errors import ConfigError
 
 _QUOTING = 'put double quotes around a cell that has a separator, a quote or a line break, and write its quotes as ""'
-_QUOTED_CELL = r'"(?:[^"]|"")*+"'
+_CELL = re.compile(r'\t( *"(?:[^"]|"")*+"|[^"\t]*+)')
+_WELL_QUOTED = re.compile(rf"(?:{_CELL.pattern})+\n?")
 
 
 class _Row(NamedTuple):
@@ -78,28 +79,34 @@ def _rows(lines: Iterable[str], header: Header, has_quoting: bool) -> Iterator[_
 def _has_quoting(path: DataFile, header: Header) -> bool:
     """Whether a file with tabs or one column follows CSV's rules for quotes. Refuses one that may or may not."""
     is_one_column = header.separator == NO_SEPARATOR
-    separator = "," if is_one_column and files.suffix(path) == ".csv" else "\t"
-    cell = rf'(?: *{_QUOTED_CELL}|[^"{separator}]*+)'
-    as_written = re.compile(rf"{cell}\n?" if is_one_column else rf"{cell}(?:\t{cell})*+\n?")
-    has_escapes, has_bare_marks, spanning, unclosed = False, False, None, None
+    is_csv = is_one_column and files.suffix(path) == ".csv"
+    has_escapes = has_bare_quotes = is_unclosed = False  # what only a CSV writer gives, and what it never does
+    needs_quotes = {'"', "\t"} | ({",", ";"} if is_csv else set()) | (set() if is_one_column else {"\n"})
+    spanning = None
+    needlessly_quoted: set[int] = set()
+    unquoted: set[int] = set()
     for row in _rows(files.read_lines(path, lambda _: None), header, has_quoting=True):
         if row.error == "unexpected end of data":
-            unclosed = row
-        elif row.error or not as_written.fullmatch("".join(row.source)):
-            has_bare_marks = True
-            if len(row.source) > 1 and not row.error:
-                spanning = spanning or row
-        elif len(row.source) == 1 or is_one_column:
-            has_escapes |= any('"' in text or (separator in text and len(row.source) == 1) for text in row.cells)
-            if len(row.source) > 1:
-                spanning = spanning or row
+            is_unclosed = True
+        elif row.error or not _WELL_QUOTED.fullmatch("\t" + "".join(row.source)):
+            has_bare_quotes = True
         elif not _may_be_several_rows(row, header):
-            has_escapes = True
-    if is_one_column and spanning and (has_bare_marks or (separator == "\t" and not has_escapes)):
+            for column, (written, text) in enumerate(
+                zip(_CELL.findall("\t" + "".join(row.source)), row.cells, strict=False)
+            ):
+                if not written.lstrip().startswith('"'):
+                    unquoted.update([column] if text else [])
+                elif not needs_quotes.isdisjoint(text):
+                    has_escapes = True
+                elif re.fullmatch(r"[^\s,;]([^\n,;]*[^\s,;])?", text):
+                    needlessly_quoted.add(column)
+        if is_one_column and len(row.source) > 1 and not row.error:
+            spanning = spanning or row
+    if not is_csv:  # a writer that quotes without need does so in the whole column
+        has_bare_quotes |= is_unclosed or bool(needlessly_quoted & unquoted)
+    if spanning and (has_bare_quotes or not (is_csv or has_escapes)):
         raise _unclear_quote(path, spanning)
-    if is_one_column and unclosed and not has_bare_marks:  # the file may have been cut short
-        return True
-    return has_escapes or not (has_bare_marks or unclosed)
+    return has_escapes or not has_bare_quotes
 
 
 def _may_be_several_rows(row: _Row, header: Header) -> bool:
@@ -108,6 +115,8 @@ def _may_be_several_rows(row: _Row, header: Header) -> bool:
     Prose is full of commas, so unless the separator is a tab, the lines must also have numbers in the same columns.
     """
     if len(row.source) == 1 or header.is_quoted or header.separator == NO_SEPARATOR:
+        return False
+    if any('""' in line for line in row.source):
         return False
     lines = [line.rstrip("\n").split(header.separator) for line in row.source if line.strip()]
     if not all(map(header.fits, lines)):

@@ -69,6 +69,8 @@ def _first_form(record: dict[str, Any], has_template: bool) -> tuple[list[str], 
         return ["text"], _plain(record, "text")
     if field := next(filter(has, conversations.MESSAGE_FIELDS), None):
         return [field], conversations.from_messages(record, field)
+    if record.get("prompt") == record.get("completion") == "" and not any(map(has, conversations.FIELDS)):
+        return ["prompt", "completion"], ""
     if found := conversations.from_instruction(record):
         sources, conversation = found
         return sources, conversation if has_template else _under_headings(conversation)

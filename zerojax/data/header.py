@@ -54,7 +54,7 @@ def find_header(lines: Iterable[str], fields: Fields, table: object) -> Header |
         if rows and not header.fits(rows[0]):
             return 0
         if len(header.names) == 1:
-            return 1
+            return 3 if header.names[0] in fields.known else 1
         return 2 if any(map(_PROSE.match, header.names)) else 3
 
     header = max(candidates, key=rank)

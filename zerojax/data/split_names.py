@@ -14,7 +14,9 @@ _SPLITS = {
     **dict.fromkeys(("testing", "test", "evaluation", "eval", "holdout", "heldout"), "test"),
 }
 _FILLERS = ("of", "set", "data", "split", "part", "shard")
-_PROSE_SUFFIXES = ("", ".txt", ".text", ".raw", ".tokens")  # so that train.py and test.py are no splits
+_PROSE_SUFFIXES = (".txt", ".text", ".md")
+# In a corpus of source code, train.py and test.py are no splits.
+_CODE = re.compile(r"\.(pyi?|ipynb|sh|ya?ml|toml|cfg|[jt]sx?|[ch](pp)?|cc|cu|cs|go|rs|java|rb|php|lua|jl|r)")
 
 
 class Splits(NamedTuple):
@@ -36,7 +38,7 @@ def find_splits(paths: Mapping[DataFile, PurePosixPath]) -> Splits:
     A name gives a split if it says nothing else, as `test-00000-of-00002.parquet` does, or if it differs from another
     only by its split, as `wiki.test.txt` does from `wiki.train.txt`.
     """
-    paths = {file: path for file, path in paths.items() if _may_have_split(file)}
+    paths = {file: path for file, path in paths.items() if not _CODE.fullmatch(files.suffix(file))}
     names = {file: _names(path) for file, path in paths.items()}
     present = {name for found in names.values() for name in found}
 
@@ -66,11 +68,6 @@ def names_a_split(text: str) -> bool:
 
 def is_split_name(text: str) -> bool:
     return text.lower() in _SPLITS
-
-
-def _may_have_split(file: DataFile) -> bool:
-    suffix = files.suffix(file)
-    return files.is_structured(file) or suffix in _PROSE_SUFFIXES or is_split_name(suffix[1:])
 
 
 def _names(path: PurePosixPath) -> list[_Name]:
