@@ -39,7 +39,7 @@ def test_a_run_on_chats_reports_resumes_and_exports(train, tmp_path, monkeypatch
     json_lines(tmp_path / "train.jsonl", *({"messages": chat} for chat in chats))
     json_lines(tmp_path / "held.jsonl", *({"prompt": a, "completion": b} for a, b in itertools.pairwise(words[:38])))
     monkeypatch.setattr("zerojax.train.peaks._PEAKS", {"cpu": 1e-3})
-    settings = ["data.path=train.jsonl", "eval.path=held.jsonl", "data.tokenizer=t", "data.sequence_length=32"]
+    settings = ["data.path=train.jsonl", "eval.path=held.jsonl", "data.tokenizer=t", "data.sequence_length=56"]
     settings += [
         "eval.every=2",
         "batch.size=4",

@@ -116,12 +116,11 @@ def _may_be_several_rows(row: _Row, header: Header) -> bool:
     """
     if len(row.source) == 1 or header.is_quoted or header.separator == NO_SEPARATOR:
         return False
-    if any('""' in line for line in row.source):
-        return False
     lines = [line.rstrip("\n").split(header.separator) for line in row.source if line.strip()]
     if not all(map(header.fits, lines)):
         return False
-    return header.separator == "\t" or any(all(map(NUMBER.fullmatch, cells)) for cells in zip(*lines, strict=False))
+    has_numbers = any(all(map(NUMBER.fullmatch, cells)) for cells in zip(*lines, strict=False))
+    return header.separator == "\t" or (has_numbers and not any('""' in line for line in row.source))
 
 
 def _unclear_quote(path: DataFile, row: _Row) -> ConfigError:
