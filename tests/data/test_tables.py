@@ -247,6 +247,7 @@ def parquet_bytes(**columns):
         ("a.csv", b"kind,body\nimage,a.png\ntext,hello", "either line 1 or line 3 may be the header"),
         ("a.csv", b"Row id,Kind\n1,text", "either line 1 or line 2 may be the header"),
         ("a.csv", "text\nDéjà vu\n".encode() + b"it\x92s", "line 3: not text in UTF-8; save it as UTF-8"),
+        ("a.csv", "text\nZażółć gęślą jaźń, proszę".encode("cp1250"), "line 2: not text in UTF-8"),
         ("a.csv", "text\nПаром отходит".encode("cp1251"), "line 2: not text in UTF-8"),
         ("a.csv", b"text,question,answer\npassage,who?,Anna", "line 2: .* no place for 'question', 'answer'"),
         ("a.parquet", parquet_bytes(text=pa.array(["{"], pa.json_())), "row 1: .* is not valid JSON"),
@@ -281,3 +282,11 @@ def test_a_row_group_is_not_held_in_memory(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(held) == 40_000 and max(held) + peak < 15e6
+
+
+@pytest.mark.parametrize(
+    "text", ["Où est passé l'été ?", "Größe und Übermaß für Bäume", "It\u2019s \u201copen\u201d at £5"]
+)
+def test_a_table_in_excels_western_code_page_is_read(tmp_path, text):
+    (tmp_path / "a.csv").write_bytes(f"id,text\r\n1,{text}\r\n".encode("cp1252"))
+    assert bytes(tokens_of(tmp_path / "a.csv")).decode() == text

@@ -29,7 +29,7 @@ def read_delimited(
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields each record, after its place in the file as a message would give it."""
     csv.field_size_limit(max(csv.field_size_limit(), files.LONGEST_LINE))
-    header = find_header(files.read_lines(path, lambda _: None), fields, path)
+    header = find_header(files.read_lines(path, lambda _: None, or_windows=True), fields, path)
     if header is None:
         return
     columns = fields.match_columns(header.names, path)
@@ -38,7 +38,7 @@ def read_delimited(
         note(f"line {header.line} is the header, and the text above it is not read")
     # Files with tabs or one column are often written without any quoting, so that their quotes are text.
     has_quoting = header.is_quoted or header.separator not in ("\t", NO_SEPARATOR) or _has_quoting(path, header)
-    for row in _rows(files.read_lines(path, advance), header, has_quoting):
+    for row in _rows(files.read_lines(path, advance, or_windows=True), header, has_quoting):
         if row.error is None and (not any(map(str.strip, row.cells)) or _repeats_header(row, header)):
             continue
         if row.error or not header.fits(row.cells):
@@ -85,7 +85,7 @@ def _has_quoting(path: DataFile, header: Header) -> bool:
     spanning = None
     needlessly_quoted: set[int] = set()
     unquoted: set[int] = set()
-    for row in _rows(files.read_lines(path, lambda _: None), header, has_quoting=True):
+    for row in _rows(files.read_lines(path, lambda _: None, or_windows=True), header, has_quoting=True):
         if row.error == "unexpected end of data":
             is_unclosed = True
         elif row.error or not _WELL_QUOTED.fullmatch("\t" + "".join(row.source)):

@@ -77,13 +77,13 @@ def read_bytes(path: DataFile) -> Iterator[bytes]:
         raise ConfigError(f"cannot read {path}: {error}; make it readable, or name other files") from None
 
 
-def _encoding_of(path: DataFile) -> str:
+def _encoding_of(path: DataFile, or_windows: bool) -> str:
     try:
         with open_bytes(path) as (stream, file):
             head = file.peek(16) if stream is file else b""  # type: ignore[attr-defined]
             if kind := next((name for magic, name in _NOT_TEXT.items() if head.startswith(magic)), None):
                 raise ConfigError(f"{path} is not text but {kind}")
-            return detect_encoding(stream, str(path))
+            return detect_encoding(stream, str(path), or_windows=or_windows)
     except READ_ERRORS as error:
         raise ConfigError(f"cannot read {path}: {error}; replace the file") from None
 
@@ -93,12 +93,14 @@ def read_blocks(path: DataFile, advance: Callable[[int], None]) -> Iterator[str]
     return _read(path, advance, lambda text: text.read(_BLOCK))
 
 
-def read_lines(path: DataFile, advance: Callable[[int], None]) -> Iterator[str]:
-    return _read(path, advance, lambda text: text.readline(LONGEST_LINE + 1))
+def read_lines(path: DataFile, advance: Callable[[int], None], *, or_windows: bool = False) -> Iterator[str]:
+    return _read(path, advance, lambda text: text.readline(LONGEST_LINE + 1), or_windows)
 
 
-def _read(path: DataFile, advance: Callable[[int], None], read_piece: Callable[[TextIO], str]) -> Iterator[str]:
-    line, position, encoding = 1, 0, _encoding_of(path)
+def _read(
+    path: DataFile, advance: Callable[[int], None], read_piece: Callable[[TextIO], str], or_windows: bool = False
+) -> Iterator[str]:
+    line, position, encoding = 1, 0, _encoding_of(path, or_windows)
     try:
         with open_bytes(path) as (stream, file):
             for piece in decode(stream, str(path), read_piece, encoding):
