@@ -1,4 +1,4 @@
-"""Reads the bytes of a config or data file as text, in whichever encoding it was saved."""
+"""Reads the bytes of a config or data file as text."""
 
 import codecs
 import io
@@ -9,31 +9,29 @@ import chardet
 
 from zerojax.errors import ConfigError
 
-WINDOWS = "Windows-1252"
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# Excel saves western languages in Windows-1252. The other code pages are here so that they are not taken for it.
+_CODE_PAGES = (*(f"cp{number}" for number in (874, 932, 949, *range(1250, 1258))), "gb18030", "big5", "mac-roman")
 
 # Bytes that do not decode become NUL, which no text contains, so that the error can name their line.
 codecs.register_error("zerojax.nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
 
 
 def detect_encoding(stream: IO[bytes], name: str, *, or_windows: bool = False) -> str:
-    """Returns the Unicode encoding of `stream`, or with `or_windows` perhaps that in which Excel saves a CSV file.
+    """Returns the Unicode encoding of `stream`, or with `or_windows` perhaps Windows-1252.
 
     Raises:
-        ConfigError: if chardet takes the stream for binary data.
+        ConfigError: if it looks like binary data.
     """
-    sample = stream.read(chardet.DEFAULT_MAX_BYTES)
-    while or_windows and sample.isascii() and b"\0" not in sample and (block := stream.read(2**16)):
-        sample = block  # only the bytes beyond ASCII tell the two apart
-    # The added bytes complete a last character. chardet would take the escape codes of a coloured log for binary data.
-    sample = (sample + stream.read(4)).replace(b"\x1b", b" ")
-    choices = (*_ENCODINGS, WINDOWS) if or_windows and not sample.isascii() else _ENCODINGS
-    found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=choices, no_match_encoding="utf-8")
-    if found["encoding"] is None:
+    sample = stream.read(chardet.DEFAULT_MAX_BYTES).replace(b"\x1b", b" ")  # a coloured log is not binary data
+    has_no_utf_8 = not sample[: chardet.DEFAULT_MAX_BYTES - 3].isascii() and sample.decode(errors="ignore").isascii()
+    choices = _ENCODINGS + _CODE_PAGES if or_windows and has_no_utf_8 else _ENCODINGS
+    encoding = chardet.detect(sample, include_encodings=choices, no_match_encoding="utf-8")["encoding"]
+    if encoding is None:
         raise ConfigError(
             f"{name} is not text, or its encoding is unclear; if it is text, save it as UTF-8 with a byte-order mark"
         )
-    return found["encoding"]
+    return encoding if encoding.lower().startswith(("utf", "windows-1252")) else "utf-8"  # which `decode` then refuses
 
 
 def decode(
