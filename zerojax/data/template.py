@@ -1,102 +1,123 @@
-"""Renders a model's Jinja template, which is untrusted code, in a sandbox and with a time limit."""
+"""Renders a model's Jinja template, which is untrusted code, in a process with limits on its time and memory."""
 
-import datetime
+import atexit
+import contextlib
+import functools
+import io
 import json
+import os
+import pickle
 import re
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any, NoReturn
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from typing import Any
 
-import jinja2
-from jinja2 import nodes, sandbox
-
+from zerojax.data import template_worker
+from zerojax.data.template_worker import CLOSE, GENERATION_TAG, OPEN
 from zerojax.errors import ConfigError
 
 _SECONDS = 10.0  # of processor time for one conversation, where real templates take milliseconds
-_MAX_RESULT_SIZE = 2**20  # items of a repetition, or bits of a number
-_GENERATION_TAGS = {"generation": "filter _generated", "endgeneration": "endfilter"}  # transformers' tags
-_OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # noncharacters, which Unicode reserves for a program's own use
-# Tokens must not depend on the day on which they are made. This is the date that Llama 3 writes if it has no clock.
-_TODAY = datetime.datetime(2024, 7, 26)
+_SPARE_BYTES, _GROWTH = 2**28, 32  # it may take this much memory, and this much for each byte of the conversation
+_MAX_SOURCE_CHARACTERS = 2**20
 
 
 class TemplateTimeout(ConfigError):
-    """A template that ran out of time, which no other conversation should wait for."""
+    """A template that ran out of time or memory, which no other conversation should wait for."""
 
 
-class Template(sandbox.ImmutableSandboxedEnvironment):
-    """Jinja's sandbox, set up as in transformers. Only loops and calls can repeat work, so they check the deadline."""
-
-    intercepted_binops = frozenset(["*", "**"])
-
+class Template:
     def __init__(self, source: str) -> None:
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-        self._deadline, self._shows_tags = 0.0, False
-        self.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-        self.filters["_timed"] = jinja2.pass_context(lambda _, items: self._timed(items))
-        self.filters["_generated"] = lambda text: f"{_OPEN}{text}{_CLOSE}" if self._shows_tags else text
-        self.filters["random"] = self.filters["first"]
-        self.globals |= {"raise_exception": _refuse, "strftime_now": _TODAY.strftime}
-        plain = re.sub(r"(\{%[-+]?\s*)((?:end)?generation)\b", lambda tag: tag[1] + _GENERATION_TAGS[tag[2]], source)
-        self._has_tags = plain != source
-        try:
-            tree = self.parse(plain)
-            for loop in list(tree.find_all(nodes.For)):
-                loop.iter = nodes.Filter(loop.iter, "_timed", [], [], None, None, lineno=loop.lineno, environment=self)
-            self._compiled = self.from_string(tree)
-        except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
-            where = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-            cause = getattr(error, "message", "it is nested too deeply")
-            raise ConfigError(f"the chat template{where}: {cause}; set data.chat_template to a correct one") from None
+        if len(source) > _MAX_SOURCE_CHARACTERS:
+            raise ConfigError(
+                f"the chat template has more than {_MAX_SOURCE_CHARACTERS} characters; "
+                "set data.chat_template to another"
+            )
+        self._source, self._has_tags = source, bool(GENERATION_TAG.search(source))
+        self._run(None)
 
     def render(self, values: Mapping[str, Any]) -> str:
-        self._deadline = time.thread_time() + _SECONDS
-        try:
-            return self._compiled.render(values)
-        except Exception as error:  # a template's expressions can raise anything
-            kind = TemplateTimeout if time.thread_time() > self._deadline else ConfigError
-            raise kind(f"the chat template fails on these messages: {error}") from None
+        return self._run(values)
 
     def generated_ranges(self, text: str, values: Mapping[str, Any]) -> list[tuple[int, int]]:
         """Returns the start and stop of what each `{% generation %}` block wrote of `text`, which `values` gave."""
         if not self._has_tags:
             return []
-        self._shows_tags = True
-        try:
-            tagged = self.render(values)
-        finally:
-            self._shows_tags = False
-        if tagged.replace(_OPEN, "").replace(_CLOSE, "") != text:  # the template edits the output of its blocks
+        tagged = self._run(values, shows_tags=True)
+        if tagged.replace(OPEN, "").replace(CLOSE, "") != text:  # the template edits the output of its blocks
             return []
         opened, ranges = [], []
-        for earlier, tag in enumerate(re.finditer(f"[{_OPEN}{_CLOSE}]", tagged)):
-            if tag[0] == _OPEN:
+        for earlier, tag in enumerate(re.finditer(f"[{OPEN}{CLOSE}]", tagged)):
+            if tag[0] == OPEN:
                 opened.append(tag.start() - earlier)
             elif opened:
                 ranges.append((opened.pop(), tag.start() - earlier))
         return ranges
 
-    def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
-        self._check_deadline()
-        return super().call(context, function, *arguments, **options)
-
-    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        for value, times in [(left, right)] if operator == "**" else [(left, right), (right, left)]:
-            if isinstance(times, int) and isinstance(value, Sized | int):
-                size = len(value) if isinstance(value, Sized) else value.bit_length()
-                if size * (times if operator == "**" or isinstance(value, Sized) else 1) > _MAX_RESULT_SIZE:
-                    _refuse(f"the result of a {operator} is too large; set data.chat_template to another")
-        return super().call_binop(context, operator, left, right)
-
-    def _timed(self, items: Iterable[Any]) -> Iterator[Any]:
-        for item in items:
-            self._check_deadline()
-            yield item
-
-    def _check_deadline(self) -> None:
-        if time.thread_time() > self._deadline:
-            _refuse(f"it runs for more than {_SECONDS:g} s; set data.chat_template to another")
+    def _run(self, values: Mapping[str, Any] | None, shows_tags: bool = False) -> str:
+        pickler = pickle.Pickler(request := io.BytesIO())
+        pickler.fast = True  # the limits follow the request's size, so a text that is repeated has to count each time
+        pickler.dump((self._source, shows_tags, values))
+        answer = _worker_of(os.getpid()).ask(request.getvalue())
+        if "text" in answer:
+            return answer["text"]
+        if "syntax" in answer:
+            raise ConfigError(f"the chat template{answer['syntax']}; set data.chat_template to a correct one")
+        if "limit" in answer:
+            raise TemplateTimeout(f"the chat template is stopped: {answer['limit']}; set data.chat_template to another")
+        raise ConfigError(f"the chat template fails on these messages: {answer['failure']}")
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+class _Worker:
+    """Starts `template_worker` when it is first needed, and again whenever it has ended."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+        atexit.register(self._stop)
+
+    def ask(self, request: bytes) -> dict[str, str]:
+        with self._lock:
+            process = self._running()
+            assert process.stdin and process.stdout
+            line = b""
+            try:
+                with contextlib.suppress(BrokenPipeError):
+                    pickle.dump((_SECONDS, _SPARE_BYTES + _GROWTH * len(request), request), process.stdin)
+                    process.stdin.flush()
+                line = process.stdout.readline()
+            finally:
+                if not line.endswith(b"\n"):  # also after an interrupt, or the next request would get this answer
+                    self._stop()
+        if line.endswith(b"\n"):
+            return json.loads(line)
+        if process.returncode == -signal.SIGPROF:
+            return {"limit": f"it runs for more than {_SECONDS:g} s"}
+        return {"limit": f"the process that renders it ended with status {process.returncode}"}
+
+    def _running(self) -> subprocess.Popen[bytes]:
+        if self._process is None or self._process.poll() is not None:
+            self._stop()
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", template_worker.__file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the trainer. The worker ends when its input closes.
+            )
+        return self._process
+
+    def _stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with contextlib.suppress(BrokenPipeError), process:
+                process.kill()
+            process.wait()
+
+
+@functools.cache
+def _worker_of(process_id: int) -> _Worker:
+    """A forked process must not share its parent's pipes."""
+    return _Worker()
