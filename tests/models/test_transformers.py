@@ -110,23 +110,6 @@ def test_a_model_agrees_as_loaded_and_as_exported_with_and_without_its_first_con
         np.testing.assert_allclose(ours, their_logits(transformers, tmp_path / folder, recording.TOKENS), atol=1e-4)
 
 
-def test_a_multimodal_gemma_agrees_on_text(transformers, tmp_path):
-    import torch
-
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.Gemma3Config(text_config=recording.their_model("gemma3").config, vision_config=vision)
-    theirs = transformers.Gemma3ForConditionalGeneration(config).eval()
-    torch.manual_seed(0)
-    for weight in theirs.parameters():
-        torch.nn.init.normal_(weight, std=0.3)
-    theirs.save_pretrained(tmp_path / "in")
-    expected = theirs(torch.tensor(recording.TOKENS)).logits.detach().numpy()
-    with pytest.warns(UserWarning, match="only its language model"):
-        save_pretrained(ours := load_pretrained(tmp_path / "in"), tmp_path / "out")
-    np.testing.assert_allclose(our_logits(ours, recording.TOKENS), expected, atol=1e-4)
-    np.testing.assert_allclose(their_logits(transformers, tmp_path / "out", recording.TOKENS), expected, atol=1e-4)
-
-
 def test_a_model_trained_from_scratch_on_bytes_loads_with_its_tokenizer(transformers, train):
     assert train("run.steps=3", "model.architecture=mistral", "run.export=out")[0] == 0
     tokens = np.array([transformers.AutoTokenizer.from_pretrained("out")("naïve text\n")["input_ids"]])

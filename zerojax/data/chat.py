@@ -134,7 +134,7 @@ class ChatTemplate:
         return conversation
 
     def _template_for(self, conversation: Conversation) -> Template:
-        return self._tool_template if conversation.tools else self._template
+        return self._template if self._values(conversation, False)["tools"] is None else self._tool_template
 
     def _values(self, conversation: Conversation, open_reply: bool) -> dict[str, Any]:
         values = {"messages": conversation.messages, "add_generation_prompt": open_reply}

@@ -20,6 +20,7 @@ from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError, ZerojaxError
 from zerojax.export.sources import ASSETS, assets_of, open_checkpoint
 from zerojax.export.tensors import write_tensors
+from zerojax.models.assets import OTHER_TENSORS
 from zerojax.models.exporting import DTYPES as DTYPES
 from zerojax.models.exporting import check_dtype, unknown_to_transformers, write_model
 from zerojax.paths import local_folder
@@ -131,7 +132,4 @@ def write_assets(run: Path, task: BaseTask) -> None:
         draft, assets = Path(scratch), run / ASSETS
         task.write_assets(draft)
         assets.mkdir(exist_ok=True)
-        for stale in {*hub.CONFIGS, *hub.TOKENIZER} - {file.name for file in draft.iterdir()}:
-            (assets / stale).unlink(missing_ok=True)
-        for file in draft.iterdir():
-            file.replace(assets / file.name)
+        hub.move_files(draft, assets, [OTHER_TENSORS])

@@ -14,10 +14,10 @@ from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config import load_config
 from zerojax.errors import ConfigError
 from zerojax.hosts import Hosts
+from zerojax.models.assets import ATTACHED
 from zerojax.tasks import resolve_task
 
 ASSETS = ".for-export"  # in `run.dir`
-_ATTACHED = "export/"  # in a checkpoint
 _log = logging.getLogger("zerojax")
 
 
@@ -58,13 +58,13 @@ def find_best(checkpoints: directory.PathLike) -> int:
 def as_attachments(run: Path) -> dict[str, bytes]:
     """The assets in a run's folder, for its checkpoints to carry."""
     files = (file for file in (run / ASSETS).rglob("*") if file.is_file())
-    return {_ATTACHED + file.relative_to(run / ASSETS).as_posix(): file.read_bytes() for file in sorted(files)}
+    return {ATTACHED + file.relative_to(run / ASSETS).as_posix(): file.read_bytes() for file in sorted(files)}
 
 
 @contextlib.contextmanager
 def assets_of(reader: CheckpointReader, run: Path) -> Iterator[Path]:
     """A folder with the checkpoint's assets. Older checkpoints have none, so the run's folder or the config serves."""
-    attached = reader.attachments(_ATTACHED)
+    attached = reader.attachments(ATTACHED)
     around = [Path(reader.folder).parents[1]] if reader.folder.parent.name == "checkpoints" else []
     if not attached and (kept := [folder / ASSETS for folder in (run, *around) if (folder / ASSETS).is_dir()]):
         yield kept[0]

@@ -1,11 +1,11 @@
 """Writes a built-in model's weights as a folder that transformers loads."""
 
+import itertools
 import json
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,10 +15,13 @@ from zerojax import hub
 from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError
 from zerojax.models import conventions, lora
+from zerojax.models.assets import OTHER_TENSORS
 from zerojax.models.tensor_names import locate
 from zerojax.models.weight_files import INDEX, ONE_FILE
 
 DTYPES = ("float32", "bfloat16", "float16")
+
+OTHER_PARAMETERS = "zerojax/other_parameters.safetensors"  # in a folder, where no server takes it for a shard
 
 _FILE_BYTES = 2**31
 _SHARDS = "model-?????-of-?????.safetensors"
@@ -32,24 +35,6 @@ def check_dtype(dtype: str) -> None:
 def unknown_to_transformers(config: ModelConfig) -> str:
     """The keys that are set and for which the model's class in transformers has no place. Usually there are none."""
     return " and ".join(f"model.{key}" for key in ("shared_experts", "routing_bias") if getattr(config, key))
-
-
-def hugging_face_settings(config: ModelConfig, length: int | None) -> dict[str, Any]:
-    """The `config.json` for a model that was trained on rows of `length`, which only a pretrained one may omit."""
-    if not config.pretrained:
-        assert length
-        return conventions.to_hugging_face(config, length)
-    settings = conventions.language_part(hub.read_json(hub.fetch(config.pretrained, hub.CONFIGS) / "config.json"))
-    settings |= {"vocab_size": config.vocab_size, "tie_word_embeddings": config.tie_embeddings}
-    if config.rope_scaling and config.rope_scaling.name == "yarn":
-        # It may be new, or have options that follow from max_position_embeddings.
-        replaced = ("rope_parameters", "original_max_position_embeddings")
-        settings = {key: value for key, value in settings.items() if key not in replaced} | conventions.rope_keys(
-            config
-        )
-    if length and length > (settings.get("max_position_embeddings") or length):
-        settings["max_position_embeddings"] = length
-    return settings
 
 
 def write_model(
@@ -70,12 +55,20 @@ def write_folder(named: Iterator[tuple[str, np.ndarray]], assets: Path, out: Pat
         draft = Path(name)
         shutil.copytree(assets, draft, dirs_exist_ok=True)
         (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
-        _write_tensors(named, draft)
-        for earlier in [*(out / n for n in (*hub.CONFIGS, *hub.TOKENIZER, INDEX, ONE_FILE)), *out.glob(_SHARDS)]:
-            earlier.unlink(missing_ok=True)
-        for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
+        if conventions.is_multimodal(settings):
+            named = ((f"language_model.{key}", tensor) for key, tensor in named)
+        _write_tensors(itertools.chain(named, _taken_from(draft / OTHER_TENSORS)), draft)
+        for file in draft.rglob("*.safetensors"):
             shutil.copymode(draft / "config.json", file)  # safetensors makes files that only their owner can read
-            file.rename(out / file.name)
+        hub.move_files(draft, out, ["config.json", INDEX, ONE_FILE, _SHARDS, OTHER_PARAMETERS])
+
+
+def _taken_from(file: Path) -> Iterator[tuple[str, np.ndarray]]:
+    """The tensors in `file`, if it exists, which is then deleted."""
+    if file.exists():
+        with safetensors.safe_open(file, "numpy") as opened:
+            yield from ((key, opened.get_tensor(key)) for key in opened.keys())  # noqa: SIM118
+        file.unlink()
 
 
 def tensors(

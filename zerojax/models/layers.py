@@ -1,5 +1,6 @@
 """The layers that all the built-in families are made of."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -9,6 +10,7 @@ from flax import nnx
 from zerojax.config.schema import ModelConfig
 from zerojax.engine import Unit
 from zerojax.kernels.attention import causal_attention
+from zerojax.kernels.attention_dropout import attend_with_dropout
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.models.lora import LoraAdapter
 from zerojax.models.rotary import rotate
@@ -19,6 +21,15 @@ from zerojax.sharding.hints import constrain, shard_count, shard_tokens
 KeysAndValues = tuple[jax.Array, jax.Array]
 
 INITIALIZER = nnx.initializers.normal(0.02)
+
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": jax.nn.gelu,
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+}
 
 # Megatron's scheme: the first product of each half of a block is split by its outputs, and the second by its inputs.
 _SPLITS = {
@@ -110,6 +121,7 @@ class Attention(nnx.Module):
         self.key = Projection("key", config.width, key_width, config, rngs, bias=bias)
         self.value = Projection("value", config.width, key_width, config, rngs, bias=bias)
         self.out = Projection("out", query_width, config.width, config, rngs, bias=out_bias)
+        self.dropout = nnx.Dropout(config.attention_dropout)
         if config.family.has_qk_norm:
             self.query_norm, self.key_norm = make_norm(self.head_width, config), make_norm(self.head_width, config)
 
@@ -123,6 +135,11 @@ class Attention(nnx.Module):
             gain = (self.head_width / (self.config.query_scalar or self.head_width)) ** 0.5
             queries = rotate(queries, unit.start, self.config, is_sliding, gain)
             keys = rotate(keys, unit.start, self.config, is_sliding)
+        if not self.config.scale_scores:
+            queries *= self.head_width**0.5
+        if self.config.scale_scores_by_layer:
+            assert unit.layer is not None
+            queries = (queries / jnp.float32(unit.layer + 1)).astype(queries.dtype)
 
         def with_past(own: jax.Array, past: jax.Array) -> jax.Array:  # [chunks, rows, length, ...] -> [rows, all, ...]
             return past.at[unit.chunk].set(own).swapaxes(0, 1).reshape(len(own), -1, *own.shape[2:])
@@ -132,7 +149,10 @@ class Attention(nnx.Module):
         )
         segments = (unit.batch["segments"], unit.whole["segments"]) if "segments" in unit.batch else None
         mask = AttentionMask(unit.start, segments, self.config.sliding_window, is_sliding)
-        mixed = causal_attention(queries, all_keys, all_values, mask)
+        if self.dropout.rate and not self.dropout.deterministic:
+            mixed = attend_with_dropout(queries, all_keys, all_values, mask, self.dropout.rate, unit.key)
+        else:
+            mixed = causal_attention(queries, all_keys, all_values, mask)
         return self.out(mixed.reshape(*x.shape[:2], -1)), (keys, values)
 
     def _by_head(self, projected: jax.Array) -> jax.Array:
@@ -158,19 +178,19 @@ class Attention(nnx.Module):
 
 
 class MLP(nnx.Module):
-    """SwiGLU, GeGLU, or GELU without a gate. GELU is the tanh approximation."""
+    """With a gate, as in SwiGLU and GeGLU, or without one."""
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         mlp_width, bias = config.spelled_out().mlp_width, config.mlp_bias or config.family.has_biases
         assert mlp_width
-        self.kind = config.family.mlp
-        if self.kind != "gelu":
+        self.activation, self.has_gate = config.activation or config.family.activation, config.family.has_gate
+        if self.has_gate:
             self.gate = Projection("gate", config.width, mlp_width, config, rngs, bias=bias)
         self.up = Projection("up", config.width, mlp_width, config, rngs, bias=bias)
         self.down = Projection("down", mlp_width, config.width, config, rngs, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = _with_all_tokens(x)
-        activation = jax.nn.silu if self.kind == "swiglu" else jax.nn.gelu
-        hidden = activation(self.up(x)) if self.kind == "gelu" else activation(self.gate(x)) * self.up(x)
+        activation = _ACTIVATIONS[self.activation]
+        hidden = activation(self.gate(x)) * self.up(x) if self.has_gate else activation(self.up(x))
         return self.down(constrain(hidden, Dim.ROWS, Dim.LENGTH, Dim.HIDDEN))

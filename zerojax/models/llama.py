@@ -36,15 +36,21 @@ class Block(nnx.Module):
     def __call__(self, x: jax.Array, unit: Unit) -> tuple[Any, ...]:
         """The output, what later chunks need of this one, and with experts, their `BlockSums`."""
         keys = jax.random.split(unit.key)
+        attention_key, jitter_key = jax.random.split(jax.random.fold_in(unit.key, 2))
         has_experts = isinstance(self.mlp, MixtureOfExperts)
         past, earlier = unit.past if has_experts and unit.past is not None else (unit.past, None)
-        mixed, kept = self.attention(self.attention_norm(x), dataclasses.replace(unit, past=past))
+        mixed, kept = self.attention(self.attention_norm(x), dataclasses.replace(unit, past=past, key=attention_key))
         x = x + self.dropout(self.attention_output_norm(mixed) if self.has_output_norms else mixed, rngs=keys[0])
         if not isinstance(self.mlp, MixtureOfExperts):
             update = in_tiles(lambda norm, mlp, x: mlp(norm(x)), (self.mlp_norm, self.mlp), x)
             update = self.mlp_output_norm(update) if self.has_output_norms else update
             return x + self.dropout(update, rngs=keys[1]), kept
-        update, routing = self.mlp(self.mlp_norm(x), unit.batch.get("mask"))
+        inputs = self.mlp_norm(x)
+        if (jitter := self.config.router_jitter) and not self.dropout.deterministic:
+            inputs = (inputs * jax.random.uniform(jitter_key, x.shape, jnp.float32, 1 - jitter, 1 + jitter)).astype(
+                inputs.dtype
+            )
+        update, routing = self.mlp(inputs, unit.batch.get("mask"))
         sums = routing.block_sums(
             dataclasses.replace(unit, past=earlier),  # `generate` has a past for attention alone
             self.config.layers,
@@ -97,6 +103,7 @@ class Llama(nnx.Module):
         self.norm = make_norm(config.width, config)
         head = None if config.tie_embeddings else Projection("lm_head", config.width, config.vocab_size, config, rngs)
         self.lm_head = nnx.data(head)
+        self.dropout = nnx.Dropout(config.embedding_dropout)
         if positions := config.spelled_out().max_positions:
             self.position_embed = nnx.Embed(positions, config.width, embedding_init=INITIALIZER, rngs=rngs)
 
@@ -121,7 +128,7 @@ class Llama(nnx.Module):
             # Only the padding in `generate` can lie beyond the table.
             positions = jnp.minimum(_positions(unit, embedded.shape[1]), len(table) - 1)
             embedded += look_up(table, jnp.broadcast_to(positions, embedded.shape[:2]))
-        return embedded
+        return self.dropout(embedded, rngs=unit.key)
 
     def head(self) -> jax.Array:
         """The matrix [width, vocab] that gives the logits."""
@@ -129,7 +136,12 @@ class Llama(nnx.Module):
 
 
 def check_length(config: ModelConfig, length: int, name: str, fix: str) -> None:
-    """Raises if the model has learned fewer positions than `length`, the size of what `name` describes."""
+    """Raises if the model takes fewer positions than `length`, the size of what `name` describes."""
+    if (scaling := config.rope_scaling) and scaling.name == "dynamic" and length > scaling.original_length:
+        raise ConfigError(
+            f"{name} needs {length} positions, and dynamic rotary scaling is not implemented beyond the model's "
+            f"{scaling.original_length}; {fix}, or extend the model with yarn"
+        )
     if (positions := config.spelled_out().max_positions) and length > positions:
         other = "" if config.pretrained else ", or raise model.max_positions"
         raise ConfigError(f"{name} needs {length} positions, and the model has only {positions}; {fix}{other}")

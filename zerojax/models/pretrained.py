@@ -10,17 +10,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import safetensors.numpy
 from flax import nnx
 from jax.typing import DTypeLike
 
-from zerojax import hub
 from zerojax.config import Config, ConfigSource, load_config
 from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError, format_list
+from zerojax.families import NOISE
 from zerojax.models import conventions, lora
 from zerojax.models.llama import Llama
-from zerojax.models.tensor_names import EMBEDDING, HEAD, Location, locate
-from zerojax.models.vocabulary import GrownTensor, warn_of_frozen_rows
+from zerojax.models.tensor_names import EMBEDDING, HEAD, Location, is_in_decoder, locate
+from zerojax.models.vocabulary import GrownTensor, check_new_rows_train
 from zerojax.models.weight_files import StoredTensor, list_tensors
 from zerojax.params.construction import in_builder, sharded_model
 from zerojax.sharding.experts import ROUTING_BIAS
@@ -42,7 +43,7 @@ def load_pretrained(
     engine's shards. Otherwise the weights are spread over `devices`, by default all.
 
     Args:
-        config: for `model.lora`, `model.remat`, `model.dropout`, a larger `model.vocab_size`, YaRN and `seed`.
+        config: for `model.lora`, `model.remat`, the dropout rates, a larger `model.vocab_size`, YaRN and `seed`.
 
     Raises:
         ConfigError: if a file is missing or damaged, or the model needs a feature that is not implemented.
@@ -51,9 +52,12 @@ def load_pretrained(
     given = load_config(config, {"model": {"pretrained": name}})
     settings = resolve(given)
     if settings.optimizer != given.optimizer:
-        warnings.warn("to train the adapters alone, pass initialize zerojax.models.resolve(config)", stacklevel=2)
+        raise ConfigError(
+            "model.lora needs the rule that freezes the base model; pass zerojax.models.resolve(config) to both "
+            "load_pretrained and initialize"
+        )
     model = with_stored_head(settings.model)
-    warn_of_frozen_rows(settings.model_copy(update={"model": model}))
+    check_new_rows_train(settings.model_copy(update={"model": model}))
     build = pretrained_builder(model, settings.seed, dtype)
     return build() if in_builder() else sharded_model(build, dtype, devices)
 
@@ -61,13 +65,8 @@ def load_pretrained(
 def pretrained_builder(config: ModelConfig, seed: int, dtype: DTypeLike = jnp.float32) -> Callable[[], Llama]:
     """The builder for `config.pretrained`, whose sizes `resolve` has filled in. `seed` is for all new weights."""
     assert config.pretrained
-    tensors = list_tensors(config.pretrained, config.family)
-    file = hub.fetch(config.pretrained, hub.CONFIGS) / "config.json"
-    if (settings := hub.read_json(file)) != conventions.language_part(settings):
-        warnings.warn(
-            f"{config.pretrained} is multimodal; only its language model is loaded and exported", stacklevel=2
-        )
-    if (old_size := conventions.from_hugging_face(settings, file)["vocab_size"]) < config.vocab_size:
+    tensors = _decoder_tensors(config)
+    if (old_size := conventions.read_pretrained(config.pretrained)["vocab_size"]) < config.vocab_size:
         _log.info("the vocabulary of %s grows from %d to %d tokens", config.pretrained, old_size, config.vocab_size)
     return lambda: _with_weights(Llama(config, nnx.Rngs(seed)), tensors, np.dtype(dtype), old_size, seed)
 
@@ -81,6 +80,7 @@ def resolve(config: ConfigSource) -> Config:
     if name := config.model.pretrained:
         decided, given = conventions.read_pretrained(name), config.model.model_dump()
         decided |= _extensions(config.model, decided)
+        decided |= {key: given[key] for key in NOISE if key in config.model.model_fields_set}
         if ignored := [f"model.{k}" for k in decided if k in config.model.model_fields_set and given[k] != decided[k]]:
             warnings.warn(f"{name} decides the architecture, in place of {format_list(ignored, 12)}", stacklevel=2)
         config = config.model_copy(update={"model": load_config({"model": given | decided}).model})
@@ -122,6 +122,24 @@ def with_stored_head(config: ModelConfig) -> ModelConfig:
     return config.model_copy(update={"tie_embeddings": False})
 
 
+def other_tensors(config: ModelConfig) -> bytes | None:
+    """A safetensors file of what `config.pretrained` stores beside its decoder, such as a vision tower, if anything."""
+    assert config.pretrained
+    tensors = list_tensors(config.pretrained, config.family)
+    others = {tensor.key: tensor.read(()) for name, tensor in tensors.items() if not is_in_decoder(name, config.family)}
+    return safetensors.numpy.save(others) if others else None
+
+
+def _decoder_tensors(config: ModelConfig) -> dict[str, StoredTensor]:
+    """A tied matrix may be stored as the embedding, as the head, or as both. It is listed as the embedding."""
+    assert config.pretrained
+    tensors = list_tensors(config.pretrained, config.family)
+    (head,), (embedding,) = locate(HEAD, config).names, locate(EMBEDDING, config).names
+    if config.tie_embeddings and head in tensors:
+        tensors.setdefault(embedding, tensors.pop(head))
+    return {name: tensor for name, tensor in tensors.items() if is_in_decoder(name, config.family)}
+
+
 def _with_weights(
     model: Llama, tensors: Mapping[str, StoredTensor], dtype: np.dtype, old_vocab_size: int, seed: int
 ) -> Llama:
@@ -149,10 +167,9 @@ def _is_new(path: str) -> bool:
 
 
 def _check(wanted: Mapping[str, tuple[int, ...]], tensors: Mapping[str, StoredTensor], config: ModelConfig) -> None:
-    spare = locate(HEAD, config).names if config.tie_embeddings else []
     faults = {
         "lack": [name for name in wanted if name not in tensors],
-        "have the unknown": [name for name in tensors if name not in wanted and name not in spare],
+        "have the unknown": [name for name in tensors if name not in wanted],
         "have": [
             f"{name} as {tensors[name].dtype} {tensors[name].shape}, not floats {shape}"
             for name, shape in wanted.items()

@@ -47,7 +47,7 @@ def _frequencies(
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """The angle by which each pair turns over one position and over one span, and the factor on its length."""
     frequencies, amplitude = base ** -(np.arange(0, head_width, 2) / head_width), 1.0
-    if scaling:
+    if scaling and scaling.name != "dynamic":  # which starts at lengths that `check_length` refuses
         # Llama 3 and YaRN leave alone the pairs that turn often within the original length, and blend those in between.
         turns = frequencies * scaling.original_length / (2 * np.pi)
         bounds = scaling.low_frequency_factor, scaling.high_frequency_factor

@@ -1,26 +1,28 @@
 """Exports the built-in model that a user's own engine or loop holds."""
 
 import collections
-import json
 import os
-import shutil
 import tempfile
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import safetensors.numpy
 from flax import nnx
 
 from zerojax import hub
+from zerojax.config.schema import ModelConfig
 from zerojax.data import Tokenizer
 from zerojax.engine import Engine
 from zerojax.errors import ConfigError, format_list
 from zerojax.hosts import Hosts
 from zerojax.models import exporting
+from zerojax.models.assets import write_assets
+from zerojax.models.conventions import is_multimodal
 from zerojax.models.llama import Llama
+from zerojax.models.pretrained import other_tensors
 from zerojax.paths import local_folder
 from zerojax.sharding.placement import Placement
 from zerojax.sharding.transfer import to_host
@@ -42,6 +44,7 @@ def save_pretrained(
 ) -> None:
     """Writes a built-in model as a folder that transformers loads, with LoRA's adapters merged.
 
+    Unless `part` is given, trained parameters outside the `Llama` go to `zerojax/other_parameters.safetensors`.
     With several processes, all must call it, and process 0 writes.
 
     Args:
@@ -59,22 +62,20 @@ def save_pretrained(
     if unknown := exporting.unknown_to_transformers(config):
         raise ConfigError(f"transformers has no place for {unknown}; save this model with engine.save")
     paths = list(by_path(nnx.state(nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0))), nnx.Param)))
-    if left_out := [path for path in trained if path.removeprefix(prefix) not in paths]:
-        warnings.warn(f"transformers has no place for {format_list(left_out)}, so they are not saved", stacklevel=2)
+    others = [] if part is not None else sorted(set(trained) - {prefix + path for path in paths})
+    other_parameters = {path: np.array(read(path), order="C") for path in others}
 
-    def write_assets(assets: Path) -> None:
+    def prepare(assets: Path) -> None:
         if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not overwrite)):
             raise ConfigError(f"{out} is a file or is not empty; name a new folder, or pass overwrite=True")
-        source = tokenizer if tokenizer is None or isinstance(tokenizer, Tokenizer) else Tokenizer(tokenizer)
-        settings = exporting.hugging_face_settings(config, None if config.pretrained else _DEFAULT_LENGTH)
-        if source:
-            source.save(assets)
-            settings |= {"bos_token_id": next(iter(source.first), None), "eos_token_id": source.eos}
-        elif config.pretrained:
-            folder = hub.fetch(config.pretrained, [*hub.CONFIGS, *hub.TOKENIZER])
-            for name in (name for name in (*hub.CONFIGS, *hub.TOKENIZER) if (folder / name).exists()):
-                shutil.copyfile(folder / name, assets / name)
-        (assets / "config.json").write_text(json.dumps(settings))
+        named = tokenizer if tokenizer is None or isinstance(tokenizer, Tokenizer) else Tokenizer(tokenizer)
+        if config.pretrained:
+            write_assets(assets, config, None, tokenizer=named, other_tensors=_other_tensors(config))
+        else:
+            write_assets(assets, config, _DEFAULT_LENGTH, tokenizer=named)
+        if other_parameters:
+            (file := assets / exporting.OTHER_PARAMETERS).parent.mkdir()
+            safetensors.numpy.save_file(other_parameters, file)
 
     def write(assets: Path) -> None:
         named = exporting.tensors(config, paths, lambda path: read(prefix + path), dtype)
@@ -85,8 +86,19 @@ def save_pretrained(
             collections.deque(named, maxlen=0)
 
     with tempfile.TemporaryDirectory() as assets:
-        hosts.from_leader("check the export's folder", lambda: write_assets(Path(assets)), _SECONDS)
+        hosts.from_leader("check the export's folder", lambda: prepare(Path(assets)), _SECONDS)
         hosts.all_succeed("export", lambda: write(Path(assets)), _SECONDS)
+
+
+def _other_tensors(config: ModelConfig) -> bytes | None:
+    """A text model can be saved even after its source's weights were deleted."""
+    assert config.pretrained
+    try:
+        return other_tensors(config)
+    except ConfigError:
+        if is_multimodal(hub.read_config(config.pretrained)):
+            raise
+        return None
 
 
 def _open(source: Any, ema: bool) -> tuple[Any, Callable[[str], np.ndarray], list[str]]:

@@ -26,6 +26,7 @@ _MODULES = {
     **dict.fromkeys(("kernel", "scale", "embedding"), "weight"),
 }
 _FUSED = ("query", "key", "value")
+_STACKED_EXPERTS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
 
 
 class Location(NamedTuple):
@@ -47,6 +48,20 @@ def locate(path: str, config: ModelConfig) -> Location:
         is_transposed=parts[-1] == "kernel" and not is_conv1d,
         paths=["/".join([*parts[:-2], own, parts[-1]]) for own in _FUSED] if is_fused else [path],
     )
+
+
+def expert_names(stacked: str, family: Family) -> list[str]:
+    """The names, with `{}` for an expert's index, of the tensors in `stacked`, if that holds all a layer's experts."""
+    layer, _, last = stacked.rpartition(".experts.")
+    names = {**_MODULES, **family.module_names}
+    return [f"{layer}.experts.{{}}.{names[part]}.weight" for part in _STACKED_EXPERTS.get(last, ()) if "{" not in layer]
+
+
+def is_in_decoder(name: str, family: Family) -> bool:
+    """Whether a tensor belongs to one of the decoder's modules, and not, say, to a vision tower or a value head."""
+    names = {"lm_head": "lm_head", **_MODULES, **family.module_names}
+    modules = (names[key] for key in ("embed", "position_embed", "layers", "norm", "lm_head") if key in names)
+    return name.startswith(tuple(module.removesuffix(".{}") + "." for module in modules))
 
 
 def usual_name(stored: str, family: Family) -> str:

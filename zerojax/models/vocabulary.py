@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-import warnings
 
 import numpy as np
 
 from zerojax.config import Config
+from zerojax.errors import ConfigError
 from zerojax.models.conventions import read_pretrained
 from zerojax.models.tensor_names import EMBEDDING, HEAD
 from zerojax.models.weight_files import StoredTensor
@@ -45,8 +45,8 @@ class GrownTensor:
         return np.asarray(mean + _NOISE * np.sqrt(np.maximum(mean_square - mean**2, 0)) * noise, np.float32)
 
 
-def warn_of_frozen_rows(config: Config) -> None:
-    """Warns if the vocabulary of `config`, which `resolve` has completed, grows by rows that nothing trains."""
+def check_new_rows_train(config: Config) -> None:
+    """Raises if the vocabulary of `config`, which `resolve` has completed, grows by rows that nothing trains."""
     model = config.model
     shapes = {EMBEDDING: (model.vocab_size, model.width)}
     shapes |= {} if model.tie_embeddings else {HEAD: (model.width, model.vocab_size)}
@@ -54,8 +54,7 @@ def warn_of_frozen_rows(config: Config) -> None:
     frozen = [p.paths[0] for p in parameters if not update_spec(p, config.optimizer, custom=True).trainable]
     if frozen and model.pretrained and (old := read_pretrained(model.pretrained)["vocab_size"]) < model.vocab_size:
         key = "model.lora.also_train" if model.lora else "the 'except' of the optimizer.rules that freeze them"
-        warnings.warn(
+        raise ConfigError(
             f"the vocabulary grows from {old} to {model.vocab_size} tokens, but the new rows of {' and '.join(frozen)} "
-            f"are frozen and would not train; add [{', '.join(frozen)}] to {key}",
-            stacklevel=3,
+            f"are frozen and would not train; add [{', '.join(frozen)}] to {key}"
         )

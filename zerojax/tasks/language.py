@@ -2,21 +2,19 @@
 
 import dataclasses
 import functools
-import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 import optax
 from flax import nnx
 
-from zerojax import hub
 from zerojax.config import Config
 from zerojax.config.schema import DataConfig, EvalConfig, ModelConfig, SampleConfig
 from zerojax.data import Dataset, Tokenizer, open_dataset
+from zerojax.data.conversations import Conversation
 from zerojax.data.documents import DocumentReader
 from zerojax.data.identity import DataIdentity
 from zerojax.data.showing import show_rows
@@ -26,7 +24,7 @@ from zerojax.errors import ConfigError
 from zerojax.kernels.attention_sharded import check_divides
 from zerojax.loss import LossFn
 from zerojax.models import Llama, generate, language_model_loss, llama
-from zerojax.models.exporting import hugging_face_settings
+from zerojax.models.assets import write_assets
 from zerojax.models.flops import flops_per_token
 from zerojax.models.pretrained import pretrained_builder
 from zerojax.models.sampling import check_prompt
@@ -54,6 +52,7 @@ class LanguageTask(BaseTask):
     loss_fn: LossFn = dataclasses.field(default_factory=lambda: language_model_loss)
     eval_fn: LossFn | None = None
     optimizer: optax.GradientTransformation | None = None
+    other_tensors: Callable[[], bytes | None] | None = None  # reads what the source has beside its decoder
 
     def __post_init__(self) -> None:
         self.tokens_per_row = self.data.sequence_length
@@ -135,9 +134,9 @@ class LanguageTask(BaseTask):
             return ()
         try:
             return self._dataset.training.corpus.stop_tokens
-        except ConfigError as error:  # a finished run is exported even if its data is gone
-            _log.warning("the export may not stop at the end of a turn, since the data cannot be read: %s", error)
-            return ()
+        except ConfigError:  # a run is exported even if its data is gone, and any chat shows how a turn ends
+            chat = Conversation([{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hello."}])
+            return sorted(DocumentReader(self.data, self.tokenizer).chat.encode(chat, lambda _: None)[2])
 
     def _prompt(self) -> list[int]:
         """`sample.prompt`, or else the first held-out row's prompt or its first few tokens."""
@@ -153,31 +152,12 @@ class LanguageTask(BaseTask):
         return batch["tokens"][0, :size].tolist()
 
     def write_assets(self, folder: Path) -> None:
-        """The model's `config.json` and its tokenizer."""
-        tokenizer, length = self.tokenizer, self.data.sequence_length
-        tokenizer.save(folder)
-        if self.data.chat_template and (template := DocumentReader(self.data, tokenizer).template):
-            (folder / "chat_template.jinja").write_text(template, "utf-8")
-        settings, generation = hugging_face_settings(self.model, length), {}
-        if self.model.pretrained:
-            source = hub.fetch(self.model.pretrained, hub.CONFIGS)
-            if (source / "generation_config.json").exists() and not self.data.tokenizer:
-                generation = hub.read_json(source / "generation_config.json")
-        if self.data.tokenizer or not self.model.pretrained:
-            settings |= {"bos_token_id": next(iter(tokenizer.first), None), "eos_token_id": tokenizer.eos}
-        if turn_ends := self._turn_ends():
-            generation = generation or {k: settings[k] for k in ("bos_token_id", "pad_token_id") if k in settings}
-            known = generation.get("eos_token_id", settings.get("eos_token_id"))
-            generation["eos_token_id"] = _with_ids(known, turn_ends)
-            # Some converters and servers read only config.json.
-            settings["eos_token_id"] = _with_ids(settings.get("eos_token_id"), turn_ends)
-        for name, contents in {"config.json": settings, "generation_config.json": generation}.items():
-            if contents:
-                (folder / name).write_text(json.dumps(contents, indent=2) + "\n")
-
-
-def _with_ids(known: Any, added: Sequence[int]) -> int | list[int]:
-    """Adds ids to a setting of transformers that is null, one id or a list of them."""
-    listed = known if isinstance(known, list) else [] if known is None else [known]
-    ids = list(dict.fromkeys([*listed, *added]))
-    return ids if len(ids) > 1 else ids[0]
+        write_assets(
+            folder,
+            self.model,
+            self.data.sequence_length,
+            tokenizer=self.tokenizer if self.data.tokenizer or not self.model.pretrained else None,
+            template=DocumentReader(self.data, self.tokenizer).template if self.data.chat_template else None,
+            turn_ends=self._turn_ends(),
+            other_tensors=self.other_tensors() if self.other_tensors else None,
+        )

@@ -1,16 +1,22 @@
 """Completes the built-in task's config with what the pretrained model and the tokenizer decide."""
 
+import functools
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from zerojax.checkpoint import checkpoint_steps, read_manifest
+from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config import Config, load_config
+from zerojax.config.schema import ModelConfig
+from zerojax.families import NOISE
 from zerojax.models import resolve
+from zerojax.models.assets import ATTACHED, OTHER_TENSORS
 from zerojax.models.conventions import read_pretrained
 from zerojax.models.llama import check_length
-from zerojax.models.pretrained import with_stored_head
-from zerojax.models.vocabulary import warn_of_frozen_rows
+from zerojax.models.pretrained import other_tensors, with_stored_head
+from zerojax.models.vocabulary import check_new_rows_train
 from zerojax.tasks.language import LanguageTask
 
 
@@ -22,7 +28,7 @@ def resolve_language_task(
     This may take a download. With `for_shapes_only`, a tokenizer is fetched only if the config names one. With
     `for_training`, the weights are fetched too if they decide whether the head is tied.
     """
-    config = resolve(config)
+    given, config = config.model, resolve(config)
     check_length(config.model, config.data.sequence_length, "data.sequence_length", "lower it")
     outputs = [folder for folder in (config.run.dir, config.checkpoint.dir, config.run.export) if folder]
     task = LanguageTask(config.model, config.data, config.eval, config.sample, config.seed, outputs)
@@ -32,9 +38,8 @@ def resolve_language_task(
         has_added_tokens = model.pretrained and config.data.tokenizer and size > model.vocab_size
         if has_added_tokens or "vocab_size" not in model.model_fields_set:
             config = load_config(config, {"model": {"vocab_size": size}})
-    if for_training and config.model.pretrained:
-        config = config.model_copy(update={"model": config.model.model_copy(update=_head_and_vocabulary(config))})
-        warn_of_frozen_rows(config)
+    if for_training:
+        config = _for_training(config, given, task)
     if for_training and (tokens := config.sample.tokens):
         prompt = len(task.tokenizer.encode(config.sample.prompt)) if config.sample.prompt else 1
         check_length(config.model, prompt + tokens, f"a prompt with sample.tokens {tokens}", "lower sample.tokens")
@@ -42,19 +47,37 @@ def resolve_language_task(
     return config, task
 
 
-def _head_and_vocabulary(config: Config) -> dict[str, Any]:
-    """A run that resumes keeps the head that it has, needs no pretrained weights, and does not start to grow."""
+def _for_training(config: Config, given: ModelConfig, task: LanguageTask) -> Config:
+    """`config` with what the weights decide, which are a checkpoint's if there is one. Tells `task` where they are."""
     model, checkpoints = config.model, config.checkpoint.dir or str(Path(config.run.dir).expanduser() / "checkpoints")
+    if not model.pretrained:
+        return config
+    if checkpoint_steps(checkpoints):
+        kept = _kept_on_resuming(model, given, read_manifest(checkpoints).config.get("model", {}))
+        task.other_tensors = functools.partial(_attached_tensors, checkpoints)
+        return config.model_copy(update={"model": model.model_copy(update=kept)})
+    config = config.model_copy(update={"model": with_stored_head(model)})
+    task.other_tensors = functools.partial(other_tensors, model)
+    if config.data.tokenizer:  # the rows that only pad the vocabulary need no training
+        used = config.model.model_copy(update={"vocab_size": task.tokenizer.size})
+        check_new_rows_train(config.model_copy(update={"model": used}))
+    return config
+
+
+def _attached_tensors(checkpoints: str) -> bytes | None:
+    return CheckpointReader.open_alone(checkpoints, None).attachments(ATTACHED).get(OTHER_TENSORS)
+
+
+def _kept_on_resuming(model: ModelConfig, given: ModelConfig, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A run keeps its head, does not start to grow, and does not start to use the pretrained model's dropout."""
     assert model.pretrained
-    if not checkpoint_steps(checkpoints):
-        return {"tie_embeddings": with_stored_head(model).tie_embeddings}
-    saved = read_manifest(checkpoints).config.get("model", {})
     kept = {"tie_embeddings": model.tie_embeddings and saved.get("tie_embeddings", True)}
+    kept |= {key: 0.0 for key in NOISE if key not in given.model_fields_set and not saved.get(key)}
     size = saved.get("vocab_size", model.vocab_size)
     if size < model.vocab_size and size == read_pretrained(model.pretrained)["vocab_size"]:
         warnings.warn(
             f"the run resumes with its vocabulary of {size} tokens; for {model.vocab_size}, use a new run.dir",
-            stacklevel=3,
+            stacklevel=4,
         )
         kept["vocab_size"] = size
     return kept

@@ -19,6 +19,7 @@ from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config.comparing import Change, changed_keys
 from zerojax.config.schema import CheckpointConfig, RunConfig
 from zerojax.errors import CheckpointError, ConfigError, format_list
+from zerojax.families import NOISE
 from zerojax.paths import is_remote, local_folder
 from zerojax.tasks import saved_kind
 from zerojax.train.metrics_log import MetricsLog
@@ -32,7 +33,7 @@ _FREE_TO_CHANGE = (
 )
 # Keys that make it another model, whose checkpoint cannot be resumed.
 _MODEL_IDENTITY = ("seed", "model", "data.tokenizer")
-_TRAINING_OF_A_MODEL = ("model.dropout", "model.balance_loss", "model.z_loss", "model.expert_kernel")
+_TRAINING_OF_A_MODEL = tuple(f"model.{key}" for key in (*NOISE, "balance_loss", "z_loss", "expert_kernel"))
 _OWN_FILES = ("config.json", "layout.json", "metrics.jsonl", "eval.jsonl", "loss.png", "sample.txt")
 _UNWRITTEN = "unwritten/"  # the prefix of the log lines among a checkpoint's attachments
 _log = logging.getLogger("zerojax")

@@ -16,7 +16,7 @@ from zerojax.config.schema.fields import (
     as_list,
     not_empty,
 )
-from zerojax.families import EXPERT_TRAINING, FAMILIES, OPTIONS, Family
+from zerojax.families import EXPERT_TRAINING, FAMILIES, NOISE, OPTIONS, Family
 
 
 def _is_changed(section: Section, key: str) -> bool:
@@ -26,9 +26,10 @@ def _is_changed(section: Section, key: str) -> bool:
 class RopeScalingConfig(Section):
     """How the rotary frequencies are lowered for sequences longer than the model was first trained on."""
 
-    name: Literal["llama3", "linear", "yarn"] = "llama3"
+    name: Literal["llama3", "linear", "yarn", "dynamic"] = "llama3"
     """`linear` scaling divides every rotary frequency by `factor`. `llama3` and `yarn` scaling divide the low
-    frequencies, keep the high ones, and interpolate between the two. `yarn` also sharpens the attention."""
+    frequencies, keep the high ones, and interpolate between the two. `yarn` also sharpens the attention. `dynamic`
+    scaling changes nothing within `original_length` positions, and longer sequences are refused."""
     factor: Positive = 8.0
     """The rotary frequencies that are scaled are divided by this factor."""
     low_frequency_factor: Positive = 1.0
@@ -59,6 +60,7 @@ class RopeScalingConfig(Section):
 
 
 Projection = Literal["query", "key", "value", "out", "gate", "up", "down"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"]
 ExpertKernel = Literal["auto", "mosaic", "ragged_dot", "loop"]
 LayerTypes = Annotated[tuple[Literal["sliding", "full"], ...], BeforeValidator(as_list), AfterValidator(not_empty)]
 
@@ -109,6 +111,9 @@ class ModelConfig(Section):
     mlp_width: Count | None = None
     """The hidden layer of each MLP, or of each expert, has this many features. If it is null, it is three times
     `model.width`, or four times for `gpt2`."""
+    activation: Activation | None = None
+    """Each MLP applies this function. Models with experts do not allow this. If it is null, it is `gelu_tanh` for
+    `gpt2` and `gemma3`, and `silu` for the others."""
     experts: Count | None = None
     """Each layer has this many routed [experts](experts.md) in place of its MLP. Only `mixtral` and `qwen3_moe` allow
     this and the next seven keys. If it is null, they have 8."""
@@ -143,16 +148,21 @@ class ModelConfig(Section):
     If it is null, they are not scaled."""
     sliding_window: Count | None = None
     """Each token attends only to this many of the latest positions, including its own. If it is null, it attends to all
-    earlier ones, or for `gemma3` to 4096. Only `mistral` and `gemma3` allow a window."""
+    earlier ones, or for `gemma3` to 4096. `llama` and `gpt2` allow no window."""
     layer_types: LayerTypes | None = None
     """This list, repeated as often as needed, says which layers attend within `model.sliding_window` and which attend
-    to all earlier positions. Only `gemma3` allows this. If it is null, every sixth layer of `gemma3` is `full`."""
+    to all earlier positions. Only `mistral`, `qwen2`, `qwen3` and `gemma3` allow this. If it is null, every sixth layer
+    of `gemma3` is `full`, and the others use the window in every layer."""
     sliding_rope_theta: Positive | None = None
     """The `sliding` layers use this rotary base, unscaled, in place of `model.rope_theta` and `model.rope_scaling`.
     Only `gemma3` allows this. If it is null, `gemma3` uses 10000."""
     query_scalar: Count | None = None
     """Attention scores are divided by the square root of this (`query_pre_attn_scalar` in transformers). Only `gemma3`
     allows this. If it is null, it is `model.head_width`."""
+    scale_scores: bool = True
+    """If true, attention scores are divided by the square root of `model.head_width`. Only `gpt2` allows false."""
+    scale_scores_by_layer: bool = False
+    """If true, attention scores are also divided by the layer's number, counted from 1. Only `gpt2` allows this."""
     attention_bias: bool = False
     """If true, the query, key, value and output projections have biases. Only `llama`, `qwen3` and `gemma3` allow
     this, and `gpt2` always has them."""
@@ -161,7 +171,15 @@ class ModelConfig(Section):
     norm_eps: Positive = 1e-5
     """Each norm adds this to the mean square or the variance before it takes the root."""
     dropout: BelowOne = 0.0
-    """In training, dropout at this rate is applied to the outputs of each layer's attention and MLP."""
+    """In training, dropout at this rate is applied to the outputs of each layer's attention and MLP. Unless they
+    are set, this key and the next three take [a pretrained model's rates](models.md#dropout)."""
+    attention_dropout: BelowOne = 0.0
+    """In training, dropout at this rate is applied to the attention weights. Attention then uses no fused kernel."""
+    embedding_dropout: BelowOne = 0.0
+    """In training, dropout at this rate is applied to the first layer's input. Only `gpt2` allows this."""
+    router_jitter: BelowOne = 0.0
+    """In training, each input of the router and the experts is multiplied by a uniform random factor that lies within
+    this distance of 1. Only `mixtral` allows this."""
     tie_embeddings: bool = False
     """If true, the logits are computed with the embedding matrix, and there is no separate output projection."""
     remat: Literal["none", "dots", "full"] = "none"
@@ -170,8 +188,9 @@ class ModelConfig(Section):
     only the layer's input. Pipeline stages and sequence chunks always use `full`."""
     pretrained: NameOrFolder | None = None
     """Training starts from this [Hugging Face model](fine-tuning.md#models), given as a name on the hub or a local
-    folder. It determines every `model` key except `dropout`, `remat`, `lora`, a larger `vocab_size`, `yarn` scaling,
-    and the experts' losses, routing bias and kernel. If it is null, the weights start from random values."""
+    folder. It determines every `model` key except the dropout rates, `remat`, `lora`, a larger `vocab_size`, `yarn`
+    scaling, and the experts' losses, jitter, routing bias and kernel. If it is null, the weights start from random
+    values."""
     lora: LoraConfig | None = None
     """Setting any key of this section trains [low-rank adapters (LoRA)](fine-tuning.md#training-part-of-a-model) and
     freezes the rest of the model. A single number is taken as the rank."""
@@ -193,13 +212,14 @@ class ModelConfig(Section):
         defaults = {"kv_heads": self.heads, "head_width": head_width, "mlp_width": family.mlp_ratio * self.width}
         defaults |= {"query_scalar": head_width} if "query_scalar" in family.options else {}
         values: dict[str, Any] = {k: getattr(self, k) or value for k, value in {**defaults, **family.defaults}.items()}
-        if pattern := values.get("layer_types"):
+        if pattern := values.get("layer_types", self.layer_types):
             values["layer_types"] = tuple(pattern[layer % len(pattern)] for layer in range(self.layers))
         return self.model_copy(update=values)
 
     def _may_be_decided(self, option: str) -> bool:
         """Whether a pretrained model, whose architecture has not been read yet, may turn out to have `option`."""
-        return bool(self.pretrained) and "architecture" not in self.model_fields_set and option in EXPERT_TRAINING
+        is_unread = bool(self.pretrained) and "architecture" not in self.model_fields_set
+        return is_unread and option in (*EXPERT_TRAINING, *NOISE)
 
     @model_validator(mode="after")
     def _architecture_has_the_options(self) -> Self:
@@ -211,12 +231,7 @@ class ModelConfig(Section):
         for key, implied in {"kv_heads": self.heads, "head_width": self.width / self.heads}.items():
             if self.family.setting_names.get(key, key) is None and getattr(self, key) not in (None, implied):
                 raise ValueError(f"{self.architecture} takes {key} from its width and heads; remove model.{key}")
-        if (
-            self.family.mlp == "gelu"
-            and self.lora
-            and _is_changed(self.lora, "targets")
-            and "gate" in self.lora.targets
-        ):
+        if not self.family.has_gate and self.lora and _is_changed(self.lora, "targets") and "gate" in self.lora.targets:
             raise ValueError(f"{self.architecture} has no gate; remove it from model.lora.targets")
         return self
 
@@ -236,7 +251,9 @@ class ModelConfig(Section):
             raise ValueError(
                 f"{len(self.layer_types)} layer_types are more than {self.layers} layers; shorten the list"
             )
-        if "layer_types" in self.family.options and self.rope_scaling and not self.rope_scaling.truncate:
+        if "sliding" in (self.layer_types or ()) and not self.spelled_out().sliding_window:
+            raise ValueError("layer_types has sliding layers; set model.sliding_window")
+        if "sliding_rope_theta" in self.family.options and self.rope_scaling and not self.rope_scaling.truncate:
             raise ValueError(
                 f"transformers ignores truncate for {self.architecture}; remove model.rope_scaling.truncate"
             )
