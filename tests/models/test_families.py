@@ -68,7 +68,7 @@ def test_gpt2_is_read_into_shards_without_its_prefix_and_with_its_masks(tmp_path
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
-def test_a_multimodal_gemma_gives_its_language_model(tmp_path, prefix):
+def test_a_multimodal_gemma_gives_its_language_model_and_is_exported_whole(tmp_path, prefix):
     def with_vision(tensors):
         return {name.replace("model.", prefix): x for name, x in tensors.items()} | {"vision_tower.w": np.ones(2)}
 
@@ -76,11 +76,14 @@ def test_a_multimodal_gemma_gives_its_language_model(tmp_path, prefix):
     settings = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "eos_token_id": [1, 7]}
     settings["text_config"] = json.loads((text / "config.json").read_text())
     (both / "config.json").write_text(json.dumps(settings))
-    with pytest.warns(UserWarning, match="only its language model"):
-        save_pretrained(load(both), tmp_path / "out")
-    assert_close(stored(tmp_path / "out"), stored(text), 0)
-    expected = settings["text_config"] | {"architectures": ["Gemma3ForCausalLM"], "eos_token_id": [1, 7]}
-    assert expected.items() <= json.loads((tmp_path / "out/config.json").read_text()).items()
+    (both / "preprocessor_config.json").write_text("{}")
+    save_pretrained(load(both), tmp_path / "out")
+    expected = {f"language_model.{name}": x for name, x in stored(text).items()} | {"vision_tower.w": np.ones(2)}
+    assert_close(stored(tmp_path / "out"), expected, 0)
+    exported = json.loads((tmp_path / "out/config.json").read_text())
+    assert [exported[key] for key in settings][:3] == ["gemma3", ["Gemma3ForConditionalGeneration"], [1, 7]]
+    assert read_pretrained(str(tmp_path / "out")) == read_pretrained(str(text))
+    assert (tmp_path / "out/preprocessor_config.json").exists()
 
 
 def test_an_adapter_is_merged_into_its_share_of_gpt2s_fused_projection(tmp_path):
@@ -161,12 +164,9 @@ def test_yarn_extends_a_pretrained_model_and_is_exported(tmp_path):
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("gpt2", {"activation_function": "relu"}, "activation_function 'relu'"),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
-        ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights"),
+        ("gpt2", {"activation_function": "mish"}, "activation_function 'mish'"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
-        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"layer_types": ["chunked_attention"] * 3}, "layer_types"),
         ("gemma3", {"layer_types": ["full_attention"]}, "one entry for each"),

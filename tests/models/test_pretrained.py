@@ -117,13 +117,10 @@ def test_each_architecture_comes_back_from_its_export_and_generates_what_its_log
     ("settings", "message"),
     [
         ({"model_type": "bert"}, "model_type 'bert' is not implemented"),
-        ({"hidden_act": "gelu"}, "does not implement hidden_act 'gelu'"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "rope_type 'dynamic'"),
-        ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
+        ({"hidden_act": "mish"}, "does not implement hidden_act 'mish'"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4}}, "rope_type 'longrope'"),
+        ({"rope_parameters": {"rope_type": "linear", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"attention_bias": True}, r"they lack model.layers.0.self_attn.k_proj.bias"),
         ({"num_hidden_layers": 2}, r"they have the unknown model.layers.2"),
         ({"vocab_size": 32}, r"model.embed_tokens.weight as BF16 \(31, 16\), not floats \(32, 16\)"),
@@ -141,8 +138,20 @@ def test_damaged_and_missing_files_are_named(tmp_path):
     with pytest.raises(ConfigError, match=r"model.safetensors is missing or damaged"):
         load_pretrained(tmp_path)
     weights.rename(tmp_path / "pytorch_model.bin")
-    with pytest.raises(ConfigError, match="does not open pickled weights"):
+    with pytest.raises(ConfigError, match=r"pytorch_model.bin is missing or damaged"):
         load_pretrained(tmp_path)
+
+
+def test_lora_without_the_rule_that_freezes_the_base_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match=r"pass zerojax.models.resolve\(config\)"):
+        load_pretrained(write(tmp_path), "model.lora=2")
+
+
+def test_dynamic_rotary_scaling_is_refused_only_at_the_lengths_that_it_changes(tmp_path):
+    model = load_pretrained(write(tmp_path, rope_scaling={"type": "dynamic", "factor": 4}, max_position_embeddings=64))
+    np.testing.assert_allclose(logits(model)[0], numpy_llama(WEIGHTS, TOKENS[0]), atol=2e-5)
+    with pytest.raises(ConfigError, match="needs 65 positions, and dynamic"):
+        model(np.zeros((1, 65), int))
 
 
 def test_a_runs_folder_is_not_taken_for_a_model(tmp_path):

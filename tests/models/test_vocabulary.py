@@ -8,7 +8,7 @@ import pytest
 from tests.common import assert_close
 from tests.models.recording import write_recorded
 from tests.models.test_families import load, stored, weights
-from zerojax import load_config
+from zerojax import ConfigError, load_config
 from zerojax.data import Tokenizer
 from zerojax.models import save_pretrained, weight_files
 from zerojax.tasks import resolve_task
@@ -42,14 +42,14 @@ def test_the_vocabulary_grows_to_a_named_tokenizer_and_never_shrinks(tmp_path):
         assert resolved(tmp_path, "model.vocab_size=10").vocab_size == 19
 
 
-def test_new_rows_that_would_not_train_are_pointed_out_with_a_fix_that_works(tmp_path):
-    with pytest.warns(UserWarning, match=r"add \[embed/embedding, lm_head/kernel\] to model.lora.also_train"):
+def test_new_rows_that_would_not_train_are_refused_with_a_fix_that_works(tmp_path):
+    with pytest.raises(ConfigError, match=r"add \[embed/embedding, lm_head/kernel\] to model.lora.also_train"):
         resolved(tmp_path, "data.tokenizer=bytes", "model.lora=2")
-    with pytest.warns(UserWarning, match=r"new rows of lm_head/kernel are frozen.*optimizer.rules"):
+    with pytest.raises(ConfigError, match=r"new rows of lm_head/kernel are frozen.*optimizer.rules"):
         load(tmp_path / "in", ["model.vocab_size=20", {"optimizer": {"rules": [{"match": "lm*", "lr_scale": 0}]}}])
     with warnings.catch_warnings(action="error"):
         resolved(tmp_path, "data.tokenizer=bytes", "model.lora.also_train=[embed/embedding, lm_head/kernel]")
-        resolved(tmp_path, "model.lora=2")
+        resolved(tmp_path, "model.lora=2", "model.vocab_size=128")
 
 
 @pytest.mark.slow
