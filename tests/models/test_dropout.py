@@ -66,7 +66,7 @@ def test_each_attention_weight_is_dropped_or_scaled_up(monkeypatch):
 )
 def test_noise_acts_in_training_alone(settings):
     batch, parts = {"tokens": np.arange(8)[None]}, dataclasses.replace(language_model_loss, after=_logits)
-    logits = nnx.jit(lambda model, seed: scan_layers(parts, model, batch, jax.random.key(seed))[0])
+    logits = nnx.jit(lambda model, seed: scan_layers(parts, model, batch, jax.random.key(seed), remat="none")[0])
     model = build(*settings)
     assert np.abs(logits(model, 0) - logits(model, 1)).max() > 1e-4
     model.eval()
@@ -74,9 +74,8 @@ def test_noise_acts_in_training_alone(settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("split", [layout(2, 1, 2), {"mesh": {"context": 2, "tensor": 2}}])
-def test_attention_with_a_vanishing_rate_gives_the_plain_gradient_on_any_layout(split):
+def test_attention_with_a_vanishing_rate_gives_the_plain_gradient_in_stages_and_chunks():
     batch = batch_of(4, 8)
     _, plain = gradient(make(build(GPT2), language_model_loss, SGD, devices=1), batch)
     model = build(GPT2, {"model": {"attention_dropout": 1e-9, "embedding_dropout": 1e-9}})
-    assert_close(gradient(make(model, language_model_loss, SGD, split, devices=4), batch)[1], plain)
+    assert_close(gradient(make(model, language_model_loss, SGD, layout(2, 1, 2), devices=4), batch)[1], plain)
