@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 import jax
 
+_LONGEST_LINE, _LONGEST_REPORT = 800, 1200  # characters
+
 
 class ZerojaxError(Exception):
     """Base class. Commands print these without a traceback."""
@@ -54,6 +56,17 @@ def close_match(word: str, known: Iterable[str]) -> str | None:
 
 def divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def format_problems(problems: Iterable[str]) -> str:
+    """A line for each of the first `problems`, as many as can be read at a glance. The others are never asked for."""
+    lines: list[str] = []
+    for problem in problems:
+        if sum(map(len, lines)) > _LONGEST_REPORT:
+            return "\n".join([*lines, "there are more problems; check that this is the config that you meant to give"])
+        half = _LONGEST_LINE // 2
+        lines.append(problem if len(problem) <= _LONGEST_LINE else f"{problem[:half]} ... {problem[-half:]}")
+    return "\n".join(lines)
 
 
 def format_list(items: Iterable[str], limit: int = 5) -> str:

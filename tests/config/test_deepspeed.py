@@ -201,6 +201,8 @@ def test_two_batch_keys_give_the_third_once_the_mesh_is_known(size, each, steps,
         ({"zero_optimization": {"stage": 4}}, r"\(zero_optimization.stage\): zero.stage: should be less"),
         ({"fp16": True}, "fp16 should be a block"),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "switch one of them off"),
+        ({"train_batch_size": 8, "gradient_cliping": 2}, "did you mean 'gradient_clipping'"),
+        ({"train_batch_size": 8, "ema": {"decay": 0.9}}, "'ema' is not DeepSpeed's"),
     ],
 )
 def test_what_would_change_the_result_is_refused_by_name(source, message):
@@ -210,7 +212,7 @@ def test_what_would_change_the_result_is_refused_by_name(source, message):
 
 HJSON = """// a comment
 { "zero_optimization": {"stage": 2, "overlap_comm": true, "reduce_bucket_size": 5e8, "zero_quantized_weights": false,},
-  /* another */ "hybrid_engine": {"enabled": false}, "gradient_cliping": 2, # and a third
+  /* another */ "hybrid_engine": {"enabled": false}, "gradient_checkpointing": 2, # and a third
   train_micro_batch_size_per_gpu: 2
   "optimizer": {"type": "Adam", "params": {"lr": "1e-2"}},
 }"""
@@ -220,7 +222,7 @@ def test_the_command_takes_a_file_with_comments_lists_idle_keys_once_and_prints_
     (file := tmp_path / "ds.json").write_text(HJSON)
     assert main(["configs/tiny.yaml", str(file), "--print-config"]) == 0
     printed, said = capsys.readouterr()
-    assert (said.count("overlap_comm"), said.count("no effect"), "nearest is 'gradient_clipping'" in said) == (
+    assert (said.count("overlap_comm"), said.count("no effect"), "'gradient_checkpointing' is ignored" in said) == (
         1,
         1,
         True,

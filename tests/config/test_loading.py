@@ -1,3 +1,6 @@
+import json
+import time
+
 import pytest
 
 from zerojax import ConfigError, load_config
@@ -97,7 +100,7 @@ def test_a_bad_source_is_named_with_its_fix(source, message):
             "zero:\n  stage: 1\n  stage: 2\n",
             "c.yaml, line 3: duplicate key 'stage', first on line 2",
         ),
-        ("c.json", '{"seed": 1,\n"seed": 1}', "c.json, line 2: duplicate key 'seed'"),
+        ("c.json", '{"seed": 1,\n"seed": 1}', "c.json: duplicate key 'seed', which is on lines 1, 2"),
         ("c.yaml", "seed: 1\nzero: {stage: 1\n", "c.yaml, line 3: not valid YAML"),
         ("c.yaml", "optimizer:\n  rules:\n  - match: */mlp/*\n", "line 3.*in quotes"),
         ("c.yaml", "zero:\n\tstage: 1\n", "indent with spaces, not tabs on line 2"),
@@ -158,6 +161,33 @@ BEYOND_LIMITS = {
 def test_a_config_beyond_the_limits_is_refused(tmp_path, name):
     with pytest.raises(ConfigError, match=f"{name}.* a config may"):
         load_config(write(tmp_path, BEYOND_LIMITS[name], name))
+
+
+KEYS = {f"token{index}": index for index in range(6000)}
+MANY_PROBLEMS = {
+    "vocab.json": json.dumps(KEYS),
+    "section.yaml": "optimizer:\n" + "".join(f"  {key}: 1\n" for key in KEYS),
+    "dotted.yaml": "".join(f"zero.{key}: 1\n" for key in KEYS),
+    "twice.yaml": "".join(f"{key}: 1\n" for key in KEYS) * 2,
+    "twice.json": "{" + "".join(f"{key}: 1\n" for key in KEYS) * 2 + "}",
+    "rules.json": json.dumps({"optimizer": {"rules": [{"match": key, "use": "adam"} for key in KEYS]}}),
+    "deepspeed.json": json.dumps({"train_batch_size": 8} | KEYS),
+    "block.json": json.dumps({"zero_optimization": KEYS}),
+    "value.json": json.dumps({"seed": list(KEYS), "x" * 50_000: 1}),
+}
+
+
+@pytest.mark.parametrize("name", MANY_PROBLEMS)
+def test_a_large_wrong_config_is_refused_quickly_and_briefly(tmp_path, name):
+    file, start = write(tmp_path, MANY_PROBLEMS[name], name), time.thread_time()
+    with pytest.raises(ConfigError, match=name) as caught:
+        load_config(file)
+    assert time.thread_time() - start < 2
+    assert len(str(caught.value)) < 2200
+
+
+def test_json_keeps_an_escaped_emoji(tmp_path):
+    assert load_config(write(tmp_path, json.dumps({"sample": {"prompt": "😀"}}), "c.json")).sample.prompt == "😀"
 
 
 def test_a_config_cannot_name_python_code(tmp_path):

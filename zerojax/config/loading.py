@@ -14,7 +14,7 @@ from zerojax.config.messages import explain
 from zerojax.config.parsing import parse_file, parse_setting, within_limits
 from zerojax.config.schema import Config
 from zerojax.config.schema.fields import all_keys
-from zerojax.errors import ConfigError
+from zerojax.errors import ConfigError, format_problems
 
 _OneSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 ConfigSource: TypeAlias = _OneSource | list[Any] | tuple[Any, ...]
@@ -33,22 +33,22 @@ def load_config(*sources: ConfigSource) -> Config:
     1
 
     Raises:
-        ConfigError: with one line for each problem, naming its source, key and fix.
+        ConfigError: with a line for each of the first few problems, naming its source, key and fix.
     """
     problems: list[str] = []
     layers = [layer for source in sources for layer in _read(source, problems)]
     refuse_removed_keys(layers)  # this error comes first, so the other problems have only been collected
     layers = [(origin, _expand_dotted_keys(layer, origin, problems)) for origin, layer in layers]
     if problems:
-        raise ConfigError("\n".join(problems))
+        raise ConfigError(format_problems(dict.fromkeys(problems)))
     layers = [(origin, _expand_dotted_keys(layer, origin, problems)) for origin, layer in translate(layers)]
     merged: dict[str, Any] = {}
     for _, layer in layers:
-        merged = _merge(merged, layer)
+        _merge_into(merged, layer)
     try:
         return Config.model_validate(_without_unset(merged))
     except pydantic.ValidationError as invalid:
-        raise ConfigError("\n".join(explain(error, layers) for error in invalid.errors())) from None
+        raise ConfigError(format_problems(explain(error, layers) for error in invalid.errors())) from None
 
 
 def is_setting(source: str) -> bool:
@@ -89,18 +89,27 @@ def _expand_dotted_keys(layer: Mapping[Any, Any], origin: str, problems: list[st
         entry = _expand_dotted_keys(value, origin, problems) if isinstance(value, Mapping) else value
         for key in reversed(str(dotted).split(".")):
             entry = {key: entry}
-        if _merge(nested, entry) != _merge(entry, nested):
+        if _merge_into(nested, entry):
             problems.append(f"{origin}: duplicate key '{dotted}', once with dots and once nested; keep one")
-        nested = _merge(nested, entry)
     return nested
 
 
-def _merge(earlier: Any, later: Any, name: str = "") -> Any:
-    if isinstance(earlier, dict) and later is None and name not in _OPTIONAL:
-        return earlier  # YAML gives null for a section whose lines are all commented out
-    if not (isinstance(earlier, dict) and isinstance(later, dict)):
-        return later
-    return {**earlier, **{key: _merge(earlier.get(key), value, key) for key, value in later.items()}}
+def _merge_into(section: dict[str, Any], later: dict[str, Any]) -> bool:
+    """Returns whether `later` has replaced a value by another. `section` gets copies of its sections."""
+    replaced = False
+    for key, value in later.items():
+        earlier, is_absent = section.get(key), key not in section
+        # YAML gives null for a section whose lines are all commented out.
+        null_is_empty = key not in _OPTIONAL
+        if isinstance(value, dict):
+            if not isinstance(earlier, dict):
+                replaced |= not (is_absent or (earlier is None and null_is_empty))
+                section[key] = {}
+            replaced |= _merge_into(section[key], value)
+        elif not (value is None and isinstance(earlier, dict) and null_is_empty):
+            replaced |= not is_absent and earlier != value
+            section[key] = value
+    return replaced
 
 
 def _without_unset(section: dict[str, Any]) -> dict[str, Any]:

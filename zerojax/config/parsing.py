@@ -1,23 +1,27 @@
 """Parses config files and `key=value` strings into plain mappings."""
 
 import collections
+import contextlib
 import io
+import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import hjson
 import yaml
+from yaml.composer import Composer
 
 from zerojax.decoding import decode
-from zerojax.errors import ConfigError, format_list
+from zerojax.errors import ConfigError
 
 _TAG = "tag:yaml.org,2002:"
 _MAX_BYTES = 2**20
 _MAX_VALUES = 100_000  # with YAML aliases expanded
 _MAX_DEPTH = 32
+_MAX_DUPLICATES = 20  # that are looked up in the text
 # Mistakes that come from pasting text, which the parsers' own messages do not point out, and their fixes.
 _PASTE_MISTAKES = {
     r"(?m)^ *\t": "indent with spaces, not tabs",
@@ -47,10 +51,11 @@ class _Float(_Spelled, float): ...
 class _Int(_Spelled, int): ...
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(Composer, yaml.CSafeLoader):
     """Reads numbers as YAML 1.2 does, and notes duplicate keys in `problems`.
 
-    PyYAML follows YAML 1.1, where `3e-4` is text, `010` is eight and `2026-01-01` is a date.
+    PyYAML follows YAML 1.1, where `3e-4` is text, `010` is eight and `2026-01-01` is a date. libyaml parses, for its
+    speed, and the nodes are composed in Python, where they can be counted.
     """
 
     yaml_implicit_resolvers = {  # noqa: RUF012
@@ -59,12 +64,16 @@ class _Loader(yaml.SafeLoader):
     }
 
     def __init__(self, text: str, origin: str, problems: list[str]) -> None:
-        super().__init__(text)
-        self.origin, self.problems, self.depth, self.pairs = origin, problems, 0, 0
+        yaml.CSafeLoader.__init__(self, text)
+        Composer.__init__(self)
+        self.origin, self.problems = origin, problems
+        self.depth = self.values = self.pairs = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
-        if self.depth > _MAX_DEPTH + 1:
+        if index is not None:  # a key has none
+            self.values += 1
+        if self.depth > _MAX_DEPTH + 1 or self.values > _MAX_VALUES:
             raise _too_large_error(self.origin)
         node = super().compose_node(parent, index)
         self.depth -= 1
@@ -122,8 +131,8 @@ def parse_file(path: Path, problems: list[str]) -> Any:
     except OSError as error:
         raise ConfigError(f"cannot read config file {path}: {error.strerror}") from None
     text = "".join(decode(io.BytesIO(raw), f"config file {path}"))
-    if _is_json(text):  # without tabs JSON is valid YAML, and the YAML parser gives the lines of duplicate keys
-        return _parse_yaml(text.replace("\t", " "), str(path), problems)
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text, object_pairs_hook=_section_maker(text, str(path), problems), parse_float=_spelled_float)
     is_yaml = path.suffix.lower() in (".yaml", ".yml")
     if path.suffix.lower() in (".json", ".hjson") or (text.lstrip().startswith(("{", "/")) and not is_yaml):
         return _parse_hjson(text, str(path), problems)
@@ -152,19 +161,28 @@ def _too_large_error(origin: str) -> ConfigError:
     )
 
 
-def _parse_hjson(text: str, origin: str, problems: list[str]) -> Any:
-    """Parses Hjson, as DeepSpeed does: JSON that may have comments, trailing commas and unquoted keys."""
+def _spelled_float(text: str) -> float:
+    return _Float.of(text, text)
+
+
+def _section_maker(text: str, origin: str, problems: list[str]) -> Callable[[list[tuple[str, Any]]], dict[str, Any]]:
+    """The hook with which a JSON parser notes duplicate keys."""
 
     def section(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for name, count in collections.Counter(name for name, _ in pairs).items():
-            if count > 1:
-                uses = re.finditer(rf"(?<!\w){re.escape(name)}[\"']?\s*:", text)
-                lines = format_list(str(_line_number(text, use.start())) for use in uses)
+            if count > 1 and len(problems) < _MAX_DUPLICATES:
+                uses = itertools.islice(re.finditer(rf"(?<!\w){re.escape(name)}[\"']?\s*:", text), _MAX_DUPLICATES)
+                lines = ", ".join(str(_line_number(text, use.start())) for use in uses)
                 problems.append(f"{origin}: duplicate key '{name}', which is on lines {lines}; keep one")
         return dict(pairs)
 
+    return section
+
+
+def _parse_hjson(text: str, origin: str, problems: list[str]) -> Any:
+    """Parses Hjson, as DeepSpeed does: JSON that may have comments, trailing commas and unquoted keys."""
     try:
-        return hjson.loads(text, object_pairs_hook=section, parse_float=lambda text: _Float.of(text, text))
+        return hjson.loads(text, object_pairs_hook=_section_maker(text, origin, problems), parse_float=_spelled_float)
     except hjson.HjsonDecodeError as error:
         raise ConfigError(
             f"{origin}, line {error.lineno}: not valid JSON: {error.msg}{_paste_hints(text.expandtabs())}"
@@ -195,22 +213,16 @@ def _line_number(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
 
 
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
 def _parse_yaml(text: str, origin: str, problems: list[str]) -> Any:
     try:
         return _Loader(text, origin, problems).get_single_data()
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # libyaml reads ahead, and may reach its own limit first
+            raise _too_large_error(origin) from None
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = '; put a value that starts with * in quotes: "*/mlp/*"' if "alias" in str(error) else ""
         hint += "; put text that starts with [ or { in quotes" if origin.startswith("'") else ""
         cause = ", ".join(filter(None, [error.context, error.problem]))
         raise ConfigError(f"{origin}{line}: not valid YAML or JSON: {cause}{hint}{_paste_hints(text)}") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{origin}: not valid YAML or JSON: {error}") from None

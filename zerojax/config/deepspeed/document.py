@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from zerojax.errors import ConfigError
+from zerojax.errors import ConfigError, format_problems
 
 Layer = tuple[str, Mapping[str, Any]]
 """One config source: the name that messages call it by, and its keys."""
@@ -89,7 +89,8 @@ class Document:
         return self._native.get(key, default)
 
     def unread(self, prefix: str = "") -> list[str]:
-        return [key for key in self._unread if not prefix or f"{key}.".startswith(f"{prefix}.")]
+        inside = prefix and f"{prefix}."
+        return [key for key in self._unread if key.startswith(inside) or key == prefix]
 
     def set(self, key: str, native_key: str, value: Any) -> None:
         """If `key` is present, sets `native_key` to `value` with the priority of `key`."""
@@ -109,7 +110,7 @@ class Document:
         return self._layers[self.priority(key)][0]
 
     def error(self, key: str, message: str) -> ConfigError:
-        return ConfigError(f"{self.origin(key)}: {key}: {message}")
+        return ConfigError(format_problems([f"{self.origin(key)}: {key}: {message}"]))
 
     def layers_at(self, priority: int) -> list[Layer]:
         return [

@@ -1,12 +1,14 @@
 """Handles DeepSpeed keys with no translation: each is refused, or reported as having no effect or as unknown."""
 
+import difflib
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from zerojax.config.deepspeed.document import Document
 from zerojax.config.schema import Config
-from zerojax.errors import ConfigError, close_match
+from zerojax.errors import ConfigError, close_match, format_list, format_problems
 
 
 def _with_prefix(prefix: str, names: str) -> list[str]:
@@ -81,6 +83,8 @@ TOP_LEVEL = {key.partition(".")[0] for key in (*BLOCKS, *NO_EFFECT, *_UNSUPPORTE
     *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"),
     "sequence_parallel_size",
 }
+_WITH_EFFECT = TOP_LEVEL - set(NO_EFFECT)
+_MOST_UNKNOWN = 100  # top-level keys
 
 
 def refuse_unsupported(document: Document) -> None:
@@ -91,7 +95,7 @@ def refuse_unsupported(document: Document) -> None:
         if is_on(document.peek(key))
     }
     if errors:
-        raise ConfigError("\n".join(errors))
+        raise ConfigError(format_problems(errors))
 
 
 def report_unread_keys(document: Document) -> None:
@@ -106,29 +110,37 @@ def report_unread_keys(document: Document) -> None:
         for key in document.unread(name):
             ignored[name] = None
             document.get(key)
-    errors: list[str] = []
-    unknown: dict[str, None] = {}
+    unknown = {key.partition(".")[0]: document.origin(key) for key in document.unread()}
+    unknown = {top: origin for top, origin in unknown.items() if top not in BLOCKS}
+    if len(unknown) > _MOST_UNKNOWN:
+        unknown_keys = f"{len(unknown):,} keys are unknown; remove them: {format_list(unknown)}"
+        raise ConfigError(format_problems([f"{next(iter(unknown.values()))}: {unknown_keys}"]))
+    if errors := format_problems(itertools.chain(_meant_to_apply(unknown), _unknown_in_blocks(document))):
+        raise ConfigError(errors)
+    for top, origin in unknown.items():
+        warnings.warn(f"{origin}: the unknown key '{top}' is ignored", stacklevel=4)
+    if ignored:
+        warnings.warn(f"these DeepSpeed keys have no effect under XLA: {', '.join(ignored)}", stacklevel=4)
+
+
+def _meant_to_apply(unknown: dict[str, str]) -> Iterator[str]:
+    """DeepSpeed ignores unknown top-level keys, so files have notes there. These ones would change the result."""
+    for top, origin in unknown.items():
+        if top in Config.model_fields:
+            yield f"{origin}: '{top}' is not DeepSpeed's; remove it, or give zerojax's keys in a source of their own"
+        elif near := difflib.get_close_matches(top.lower(), _WITH_EFFECT, n=1, cutoff=0.85):
+            yield f"{origin}: unknown key '{top}'; did you mean '{near[0]}'?"
+
+
+def _unknown_in_blocks(document: Document) -> Iterator[str]:
     for key in document.unread():
         top, where = key.partition(".")[0], f"{document.origin(key)}: "
         if top in BLOCKS and document.peek(key) != {}:
             known = {name for name in (*document.known_keys, *NO_EFFECT) if name.startswith(f"{top}.") and name != key}
             if key in BLOCKS or any(name.startswith(f"{key}.") for name in known):
-                errors.append(f"{where}{key} should be a block of keys and values; got {document.peek(key)!r}")
+                yield f"{where}{key} should be a block of keys and values; got {document.peek(key)!r}"
             else:
                 parent, _, word = key.rpartition(".")
                 names = {name.rpartition(".")[2]: name for name in sorted(known, key=lambda n: n.startswith(parent))}
                 hint = f"did you mean '{names[near]}'?" if (near := close_match(word, names)) else "remove it"
-                errors.append(f"{where}'{key}' is unknown, or not for this type; {hint}")
-        elif top in Config.model_fields and top not in BLOCKS:
-            unknown[
-                f"{where}'{top}' is not DeepSpeed's, and is ignored; give zerojax's keys in a source of their own"
-            ] = None
-        elif top not in BLOCKS:
-            hint = f"; the nearest is '{near}'" if (near := close_match(top, TOP_LEVEL)) else ""
-            unknown[f"{where}the unknown key '{top}' is ignored{hint}"] = None
-    if errors:
-        raise ConfigError("\n".join(errors))
-    for message in unknown:
-        warnings.warn(message, stacklevel=4)
-    if ignored:
-        warnings.warn(f"these DeepSpeed keys have no effect under XLA: {', '.join(ignored)}", stacklevel=4)
+                yield f"{where}'{key}' is unknown, or not for this type; {hint}"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from zerojax.errors import ConfigError
+from zerojax.errors import ConfigError, format_problems
 
 _TOP_LEVEL = (
     "graph_harvesting",
@@ -24,14 +24,15 @@ _REMOVED = (*_TOP_LEVEL, *(f"{zero}.{key}" for zero in ("zero_optimization", "ze
 
 def refuse_removed_keys(layers: list[tuple[str, Mapping[str, Any]]]) -> None:
     """Raises if any of the `(origin, mapping)` layers has a removed key, whatever its value."""
-    found = [
-        f"{origin}: '{removed}' was removed from DeepSpeed and zerojax does not have it; delete the key"
+    found = {
+        f"{origin}: '{removed}' was removed from DeepSpeed and zerojax does not have it; delete the key": None
         for origin, layer in layers
-        for removed in _REMOVED
-        if any(f"{key}.".startswith(f"{removed}.") for key in _two_levels(layer))
-    ]
+        for parts in (key.split(".") for key in _two_levels(layer))
+        for removed in (parts[0], ".".join(parts[:2]))
+        if removed in _REMOVED
+    }
     if found:
-        raise ConfigError("\n".join(found))
+        raise ConfigError(format_problems(found))
 
 
 def _two_levels(layer: Mapping[str, Any]) -> list[str]:
