@@ -71,19 +71,64 @@ def test_linen_variables_train_and_carry_their_collections():
     assert engine.evaluate(batch)["out"] == pytest.approx(float(eval_fn(variables, batch, None)[1]["out"]), abs=1e-5)
 
 
-def test_linen_statistics_that_are_dropped_or_evaluated_in_training_mode_are_pointed_out():
-    def loss_fn(variables, batch, key):
-        out, state = LinenNet().apply(variables, batch["x"], train=True, mutable=["batch_stats"])
-        return Loss(total=out.sum(), state=state)
+class Normed(linen.Module):
+    """Its kinds keep statistics of the activations, of a weight, and inside one of Linen's transformations."""
 
-    def build():
-        return LinenNet().init(jax.random.key(0), jnp.ones((1, 6)), train=False)
+    kind: str
 
-    engine = make(build, lambda *arguments: loss_fn(*arguments).total, SGD, eval_fn=loss_fn)
-    with pytest.warns(UserWarning, match="batch_stats will never change"):
-        engine.lower(shifted_batch(0))
-    with pytest.warns(UserWarning, match="seems to run in training mode"):
-        engine.evaluate(shifted_batch(0))
+    @linen.compact
+    def __call__(self, x, train):
+        if self.kind == "spectral":
+            return linen.SpectralNorm(linen.Dense(3))(x, update_stats=train)
+        norm = linen.remat(linen.BatchNorm) if self.kind == "remat" else linen.BatchNorm
+        return linen.BatchNorm(use_running_average=not train, name="last")(norm(use_running_average=not train)(x))
+
+
+def linen_engine(kind, *, train, state=lambda updates: None):
+    apply = jax.jit(lambda variables, x: Normed(kind).apply(variables, x, train, mutable=["batch_stats"]))
+
+    def loss_fn(variables, x, key):
+        out, updates = apply(variables, x)
+        return Loss(total=out.sum(), state=state(updates))
+
+    shapes = jax.eval_shape(lambda: Normed(kind).init(jax.random.key(0), X, False))
+    return make(jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), shapes), loss_fn, SGD)
+
+
+X = net_batch(0)["x"]
+
+
+@pytest.mark.parametrize("kind", ["batch", "spectral", "remat"])
+def test_linen_statistics_that_are_dropped_are_refused(kind):
+    engine = linen_engine(kind, train=True)
+    for _ in range(2):  # the second time, JAX has a trace of `apply`
+        with pytest.raises(ConfigError, match="the loss drops its new values of batch_stats/"):
+            engine.step(X)
+    assert "layers" in linen_engine(kind, train=False).summary(X)
+
+
+def test_linen_statistics_are_all_returned_or_kept_on_purpose():
+    def only_the_last(updates):
+        return {"batch_stats": {"last": updates["batch_stats"]["last"]}}
+
+    with pytest.raises(ConfigError, match="values of batch_stats/BatchNorm_0/mean, batch_stats/BatchNorm_0/var;"):
+        linen_engine("batch", train=True, state=only_the_last).step(X)
+    with pytest.raises(ConfigError, match="for evaluation runs the model in training mode"):
+        linen_engine("batch", train=True, state=lambda updates: updates).evaluate(X)
+    assert linen_engine("batch", train=True, state=lambda updates: {}).evaluate(X)["loss"] == pytest.approx(X.size)
+
+
+@pytest.mark.parametrize("transform", [lambda apply, **_: apply, jax.jit], ids=["plain", "jit"])
+def test_a_linen_teacher_of_the_same_class_needs_no_returned_statistics(transform):
+    apply = transform(lambda own, x, train: Normed("batch").apply(own, x, train, mutable=True), static_argnums=2)
+
+    def loss_fn(variables, x, key):
+        student, teacher = ({name: variables[name][part] for name in variables} for part in ("student", "teacher"))
+        out, updates = apply(student, apply(teacher, x, False)[0], True)
+        return Loss(total=out.sum(), state={"batch_stats": {"student": updates["batch_stats"]}})
+
+    one = Normed("batch").init(jax.random.key(0), X, False)
+    assert "layers" in make({name: {"student": x, "teacher": x} for name, x in one.items()}, loss_fn, SGD).summary(X)
 
 
 class Tied(nnx.Module):
@@ -193,9 +238,10 @@ def test_an_nnx_models_own_partitioning_names_need_no_mesh_axis():
     assert engine.model.kernel.shape == (6, 3)
 
 
-def test_what_would_silently_go_untrained_or_stale_is_pointed_out():
-    with pytest.warns(UserWarning, match="temperature is beside 'params'"):
-        make({"params": normal(0, w=2), "temperature": np.ones(())}, net_loss)
+def test_what_would_silently_go_untrained_or_stale_is_refused():
+    engine = make({"params": normal(0, w=2), "temperature": np.ones(())}, lambda v, x, key: v["params"]["w"].sum())
+    with pytest.raises(ConfigError, match=r"beside 'params' \(temperature\) would never change"):
+        engine.step(np.ones(2))
     variables = {"params": normal(0, w=2), "batch_stats": normal(0, mean=2)}
     engine = make(variables, lambda v, x, key: (v["params"]["w"].sum(), {"batch_stats": {"mean": x}}))
     with pytest.raises(ConfigError, match="collection 'batch_stats' as a metric"):

@@ -6,9 +6,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from tests.common import SGD, assert_close, make, normal
+from tests.common import SGD, assert_close, make
 from tests.fixtures.version_1_equinox import BATCH, FOLDER, build, loss_fn
-from zerojax import Loss
+from zerojax import ConfigError, Loss
 from zerojax.params.spec import Matrix
 from zerojax.trees import by_path
 
@@ -46,11 +46,13 @@ def test_settings_are_not_trained_and_a_linear_layer_is_out_by_in():
     assert engine.update_specs["0/linear/weight"].matrix == Matrix((1,), (0,))
 
 
-def test_state_that_would_never_change_is_warned_of():
-    with pytest.warns(UserWarning, match="Equinox's State will never change"):
-        make(build, lambda *arguments: loss_fn(*arguments).total).lower(BATCH)
-    with pytest.warns(UserWarning, match="holds parameters, which only the optimizer changes"):
-        make(normal(0, mean=4), lambda m, x, key: Loss(total=m["mean"].sum(), state={"mean": x.mean(0)})).lower(BATCH)
+def test_statistics_that_are_dropped_in_training_mode_are_refused():
+    def dropping(*arguments):
+        return loss_fn(*arguments).total
+
+    with pytest.raises(ConfigError, match="the loss drops its new values of 1/"):
+        make(build, dropping).step(BATCH)
+    assert "layers" in make(lambda: eqx.nn.inference_mode(build()), dropping).summary(BATCH)
 
 
 def test_a_checkpoint_of_the_release_that_trained_the_settings_and_statistics_opens(caplog):

@@ -26,11 +26,13 @@ from zerojax.tracing.cutting import StageCut
 from zerojax.tracing.staged import run_plain_loss
 from zerojax.trees import Arrays, PyTree
 
+_FLOAT32 = jnp.dtype("float32")
+
 
 class Accumulated(NamedTuple):
     sums: LossSums
     grads: Arrays  # for the trained parameters, of `factor` times the loss's total
-    model_state: Arrays
+    model: ModelArrays  # the parameters that the loss has written to, and the whole state
     returned: Arrays | None = None  # weights that virtual stages have moved away and back, for `with_returned`
 
 
@@ -45,17 +47,21 @@ def accumulate_fn(loss: MicrobatchLoss, lockstep: bool) -> AccumulateFn:
     def by_scan(state: State, batch: PyTree, factor: jax.Array | float) -> Accumulated:
         weights, run = _weights(spec, state), loss.rewritten(state.params)
 
-        def one(model_state: Arrays, microbatch: PyTree, key: jax.Array) -> Accumulated:
-            def total(trained: Arrays) -> tuple[jax.Array, tuple[LossSums, Arrays]]:
-                sums, after = run(ModelArrays(weights | trained, model_state), microbatch, key)
+        def one(model: ModelArrays, microbatch: PyTree, key: jax.Array) -> Accumulated:
+            now = weights | model.params
+
+            def total(trained: Arrays) -> tuple[jax.Array, tuple[LossSums, ModelArrays]]:
+                sums, after = run(ModelArrays(now | trained, model.state), microbatch, key)
                 return factor * sums.total, (sums, after)
 
             if loss.evaluating:
-                return Accumulated(total({})[1][0], {}, model_state)
-            grads, (sums, after) = jax.grad(total, has_aux=True)({path: weights[path] for path in spec.trained})
-            return Accumulated(sums, grads, after)
+                return Accumulated(total({})[1][0], {}, model)
+            grads, (sums, after) = jax.grad(total, has_aux=True)({path: now[path] for path in spec.trained})
+            written = {path: spec.params[path].cast(x, _FLOAT32) for path, x in (model.params | after.params).items()}
+            return Accumulated(sums, grads, after._replace(params=written))
 
-        return _scan_microbatches(spec, one, state.model, *_microbatches(spec, state, batch))
+        model = ModelArrays(_written_weights(loss, state, batch), state.model)
+        return _scan_microbatches(spec, one, model, *_microbatches(spec, state, batch))
 
     def by_stages(state: State, batch: PyTree, factor: jax.Array | float) -> Accumulated:
         assert spec.schedule
@@ -70,7 +76,7 @@ def accumulate_fn(loss: MicrobatchLoss, lockstep: bool) -> AccumulateFn:
             sums, grads, returned = run_stages(
                 parts, schedule, spec.params, weights, microbatches, keys, factor=factor, lent=lent, **options
             )
-            return Accumulated(sums, grads, state.model, returned)
+            return Accumulated(sums, grads, ModelArrays({}, state.model), returned)
 
         def run(parts: Any, params: ParamSpecs, weights: Arrays, microbatches: PyTree) -> tuple[LossSums, Arrays]:
             return run_stages(parts, schedule, params, weights, microbatches, keys, factor=factor, **options)[:2]
@@ -81,9 +87,10 @@ def accumulate_fn(loss: MicrobatchLoss, lockstep: bool) -> AccumulateFn:
             return StageCut(*loss.read(*shapes), schedule.stages, schedule.virtual_stages)
 
         arrays = ModelArrays(weights, state.model)
-        return Accumulated(
-            *run_plain_loss(cut, run, spec.adapter, spec.params, spec.mesh, spec.zero, arrays, microbatches, keys)
+        sums, grads, model_state = run_plain_loss(
+            cut, run, spec.adapter, spec.params, spec.mesh, spec.zero, arrays, microbatches, keys
         )
+        return Accumulated(sums, grads, ModelArrays({}, model_state))
 
     def accumulate(state: State, batch: PyTree, factor: jax.Array | float) -> Accumulated:
         # The loss is autocast before it is differentiated. This reaches custom derivatives, and the parts in stages.
@@ -108,7 +115,8 @@ def first_microbatch(spec: StepSpec, state: State, batch: PyTree) -> tuple[Model
 
 def batch_count(loss: MicrobatchLoss, state: State, batch: PyTree) -> jax.Array:
     """The loss's count over the batch. Unless it depends on the weights, XLA keeps nothing else of this pass."""
-    run, arrays = loss.rewritten(state.params), ModelArrays(_weights(loss.spec, state), state.model)
+    weights = _weights(loss.spec, state) | _written_weights(loss, state, batch)
+    run, arrays = loss.rewritten(state.params), ModelArrays(weights, state.model)
     inputs = _microbatches(loss.spec, state, batch)
     return jax.lax.map(lambda rows: run(arrays, *with_rows(inputs, rows))[0].count, rows_of(inputs)).sum()
 
@@ -150,6 +158,12 @@ def _weights(spec: StepSpec, state: State) -> Arrays:
     }
 
 
+def _written_weights(loss: MicrobatchLoss, state: State, batch: PyTree) -> Arrays:
+    """The parameters that the loss writes to. It gets them in float32, or each write would round the master weights."""
+    paths = loss.written(*first_microbatch(loss.spec, state, batch))
+    return {path: loss.spec.params[path].cast(state.params[path], _FLOAT32) for path in paths}
+
+
 def _microbatches(spec: StepSpec, state: State, batch: PyTree) -> tuple[PyTree, jax.Array]:
     """The batch as [microbatches, rows, ...], and a random key for each microbatch."""
 
@@ -164,14 +178,14 @@ def _microbatches(spec: StepSpec, state: State, batch: PyTree) -> tuple[PyTree, 
 
 def _scan_microbatches(
     spec: StepSpec,
-    function: Callable[[Arrays, PyTree, jax.Array], Accumulated],
-    model_state: Arrays,
+    function: Callable[[ModelArrays, PyTree, jax.Array], Accumulated],
+    model: ModelArrays,
     microbatches: PyTree,
     keys: jax.Array,
 ) -> Accumulated:
-    """Adds up what `function` gives for each microbatch, passing the model's state along."""
+    """Adds up what `function` gives for each microbatch, passing along what it changes in the `model`."""
     if len(keys) == 1:
-        return function(model_state, *over_rows(lambda leaf: leaf[0], (microbatches, keys)))
+        return function(model, *over_rows(lambda leaf: leaf[0], (microbatches, keys)))
 
     function = jax.jit(function)  # so that finding the sums' shapes does not trace the loss a second time
 
@@ -181,17 +195,17 @@ def _scan_microbatches(
             for path, grad in grads.items()
         }
 
-    def for_microbatch(model_state: Arrays, inputs: tuple[PyTree, jax.Array, jax.Array]) -> Accumulated:
+    def for_microbatch(model: ModelArrays, inputs: tuple[PyTree, jax.Array, jax.Array]) -> Accumulated:
         rows, key, index = inputs
-        own = function(model_state, with_rows(microbatches, rows), key)
+        own = function(model, with_rows(microbatches, rows), key)
         return own._replace(sums=over_per_row(lambda array: among_zeros(array, index, len(keys)), own.sums))
 
     def add(so_far: Accumulated, inputs: tuple[PyTree, jax.Array, jax.Array]) -> tuple[Accumulated, None]:
-        new = for_microbatch(so_far.model_state, inputs)
+        new = for_microbatch(so_far.model, inputs)
         sums, grads = combine((so_far.sums, placed(so_far.grads)), (new.sums, placed(new.grads)))
-        return Accumulated(sums, placed(grads), new.model_state), None
+        return Accumulated(sums, placed(grads), new.model), None
 
     inputs = rows_of(microbatches), keys, jnp.arange(len(keys))
-    start = neutral(jax.eval_shape(for_microbatch, model_state, jax.tree.map(lambda leaf: leaf[0], inputs)))
-    total, _ = jax.lax.scan(add, Accumulated(start.sums, placed(start.grads), model_state), inputs)
+    start = neutral(jax.eval_shape(for_microbatch, model, jax.tree.map(lambda leaf: leaf[0], inputs)))
+    total, _ = jax.lax.scan(add, Accumulated(start.sums, placed(start.grads), model), inputs)
     return total._replace(grads=placed(total.grads))

@@ -1,7 +1,7 @@
 """The user's loss as a function of arrays for one microbatch, run layer by layer where it has layers."""
 
+import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -14,12 +14,15 @@ from zerojax.float8.rewriting import in_float8, run_marked
 from zerojax.kernels.attention import attention_dtype
 from zerojax.loss import LossFn, LossSums, to_sums
 from zerojax.offload.reading import layer_reader
+from zerojax.params import changes
 from zerojax.params.adapters import ModelArrays
+from zerojax.params.writes import written_paths
 from zerojax.pipeline.parts import add_block_sums
 from zerojax.pipeline.protocol import Pipeline
 from zerojax.pipeline.scan import scan_layers
 from zerojax.pipeline.stack import is_under
 from zerojax.sharding.axes import TENSOR, ZERO_AXES, axis_size
+from zerojax.sharding.placement import Placement
 from zerojax.shared import unwrapped
 from zerojax.splitting.choosing import Choice
 from zerojax.splitting.dataflow import Dataflow
@@ -28,10 +31,10 @@ from zerojax.tracing.autocast import autocast, autocast_jaxpr
 from zerojax.tracing.graph import Graph, to_graph
 from zerojax.tracing.pieces import Piece, find_pieces
 from zerojax.tracing.rewriting import LayerRunner
-from zerojax.trees import Arrays, PyTree, by_path
+from zerojax.trees import Arrays, PyTree
 
-ArrayLoss = Callable[[ModelArrays, PyTree, jax.Array], tuple[LossSums, Arrays]]
-"""From the model's arrays, a microbatch and a key, to the loss's sums and the model's state afterwards."""
+ArrayLoss = Callable[[ModelArrays, PyTree, jax.Array], tuple[LossSums, ModelArrays]]
+"""From the model's arrays, a microbatch and a key, to the sums, and the written parameters and the state afterwards."""
 
 
 class MicrobatchLoss:
@@ -39,8 +42,18 @@ class MicrobatchLoss:
 
     def __init__(self, spec: StepSpec, loss_fn: LossFn, *, evaluating: bool) -> None:
         self.spec, self.loss_fn, self.evaluating = spec, loss_fn, evaluating
-        self._unsplit = jax.jit(self._on_arrays(self._with_unwrapped_batch))
+        self._traced = jax.jit(self._on_arrays(self._with_unwrapped_batch))
         self._jitted = jax.jit(self._split) if spec.splits_by_trace or spec.precision.float8 else self._unsplit
+
+    def written(self, arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> list[str]:
+        """The paths of the parameters that the loss writes to. The parts of a `Pipeline` cannot write."""
+        if self.evaluating or self.spec.stack:
+            return []
+
+        def replaced(params: Arrays) -> Arrays:
+            return self._traced(arrays._replace(params=params), microbatch, key)[1].params
+
+        return written_paths(replaced, arrays.params)
 
     def run_part(
         self, function: Callable[[Arrays], PyTree], weights: Arrays, rows: int, in_layers: Collection[str] = ()
@@ -98,20 +111,30 @@ class MicrobatchLoss:
             return self.with_float8(autocast(by_layer, spec.autocast_dtype))
         as_written = autocast(self._jitted, spec.autocast_dtype)
 
-        def loss(arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> tuple[LossSums, Arrays]:
+        def loss(arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> tuple[LossSums, ModelArrays]:
             graph, pieces = self.read(arrays, microbatch, key)
             if not pieces or why_left_as_written(spec, pieces):
                 return as_written(arrays, microbatch, key)
-            runner = LayerRunner(spec.layers, spec.params, masters, spec.compute_dtype, count_rows(microbatch))
+            params = dict(spec.params)
+            for path in graph.outputs[1].params:  # an earlier microbatch may have left its master weights behind
+                params[path] = dataclasses.replace(
+                    params[path], placements=params[path].placements.map(Placement.on_device)
+                )
+            runner = LayerRunner(spec.layers, params, masters, spec.compute_dtype, count_rows(microbatch))
             return runner.run(graph, pieces, graph.bind(arrays, microbatch, key))
 
         return self.with_float8(loss if rewriting_helps(spec) else as_written)
 
+    def _unsplit(self, arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> tuple[LossSums, ModelArrays]:
+        sums, after = self._traced(arrays, microbatch, key)
+        written = self.written(arrays, microbatch, key) if after.params else []
+        return sums, after._replace(params={path: after.params[path] for path in written})
+
     def _dataflow(self, arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> Dataflow:
         return Dataflow(lambda params: self._unsplit(arrays._replace(params=params), microbatch, key), arrays.params)
 
-    def _split(self, arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> tuple[LossSums, Arrays]:
-        def loss(params: Arrays) -> tuple[LossSums, Arrays]:
+    def _split(self, arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> tuple[LossSums, ModelArrays]:
+        def loss(params: Arrays) -> tuple[LossSums, ModelArrays]:
             return self._unsplit(arrays._replace(params=params), microbatch, key)
 
         pieces = self.read(arrays, microbatch, key, unsplit=True)[1] if self.spec.precision.float8 else []
@@ -125,19 +148,17 @@ class MicrobatchLoss:
     def _on_arrays(self, loss_fn: LossFn) -> ArrayLoss:
         adapter = self.spec.adapter
 
-        def loss(arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> tuple[LossSums, Arrays]:
+        def loss(arrays: ModelArrays, microbatch: PyTree, key: jax.Array) -> tuple[LossSums, ModelArrays]:
             model = adapter.for_loss(arrays, evaluating=self.evaluating)
-            with attention_dtype(self.spec.autocast_dtype):
+            with attention_dtype(self.spec.autocast_dtype), changes.watching_updates(adapter, arrays.state) as updated:
                 sums, returned = to_sums(loss_fn(model, microbatch, key), count_rows(microbatch))
-            if not self.evaluating:
-                adapter.check_metrics(sums.metrics)
-                return sums, adapter.state_after(model, arrays.state, returned)
-            if by_path(returned) and not adapter.equinox_states:
-                warnings.warn(
-                    "evaluate's loss returns state, so it seems to run in training mode; give initialize an eval_fn",
-                    stacklevel=1,
-                )
-            return sums, arrays.state
+            if self.evaluating:
+                changes.check_evaluation_mode(updated, returned)
+                return sums, arrays._replace(params={})
+            changes.check_metrics(adapter, sums.metrics)
+            after = changes.arrays_after(adapter, model, arrays, returned)
+            changes.check_nothing_is_dropped(adapter, model, arrays.state, updated, returned)
+            return sums, after
 
         return loss
 

@@ -21,6 +21,7 @@ from zerojax.metrics import over_per_row, without_kinds
 from zerojax.offload.update import update_in_pieces
 from zerojax.optim.clipping import clip
 from zerojax.optim.optimizer import update_all
+from zerojax.params.spec import ParamSpec
 from zerojax.trees import PyTree
 
 _STEP_METRICS = ("loss", "grad_norm", "lr", "skipped", "step", "loss_scale")
@@ -54,7 +55,7 @@ def make_train_step(
             factor = scale / jnp.where(count > 0, count, 1)
         elif spec.precision.accumulate == "float16":
             factor = float16_sum_factor(batch_count(loss, state, batch))
-        sums, grads, model_state, returned = accumulate(state, batch, factor)
+        sums, grads, model, returned = accumulate(state, batch, factor)
         state = with_returned(state, returned)
         means, divisor = _metrics(sums, spec.batch, _STEP_METRICS), factor * sums.count
 
@@ -69,16 +70,20 @@ def make_train_step(
         def rescale(grad: jax.Array) -> jax.Array:
             return clip(grad.astype(jnp.float32) / divisor, norm, spec.optimizer_config.clip_norm)
 
-        # Update, or skip.
+        # Update, or skip. As in a plain loop, the update starts from what the loss has written to a parameter.
+        written = {
+            path: _kept(spec.params[path], new, state.params[path], applied) for path, new in model.params.items()
+        }
         params, optimizer = update(
-            spec.optimizer, state.params, state.optimizer, grads, rescale, applied, means["loss"]
+            spec.optimizer, state.params | written, state.optimizer, grads, rescale, applied, means["loss"]
         )
+        params = written | params
         loss_scale, scale_may_help = next_scale(scaling, state.loss_scale, ~jnp.isfinite(norm), applied)
         after = state._replace(
             params=state.params | params,
             working=state.working | working_copies(spec, params),
             optimizer=optimizer,
-            model=jax.tree.map(lambda new, old: jnp.where(applied, new, old), model_state, state.model),
+            model=jax.tree.map(lambda new, old: jnp.where(applied, new, old), model.state, state.model),
             step=state.step + 1,
             skipped_in_a_row=jnp.where(applied | scale_may_help, 0, state.skipped_in_a_row + 1),
             loss_scale=loss_scale,
@@ -109,6 +114,13 @@ def make_evaluation_step(loss: MicrobatchLoss, ema: bool, lockstep: bool) -> Cal
         return _metrics(sums, spec.batch, _EVALUATION_METRICS) | {"count": sums.count}
 
     return evaluation_step
+
+
+def _kept(param: ParamSpec, written: jax.Array, master: jax.Array, applied: jax.Array) -> jax.Array:
+    """What the loss has `written` if the step is `applied`, and else the `master` weights, stored as those are."""
+    held = param.placements.master
+    kept = jnp.where(applied, written.astype(param.dtype), held.fetch(master))
+    return held.pack(kept) if held.host else kept
 
 
 def _metrics(sums: LossSums, config: BatchConfig, reserved: tuple[str, ...]) -> dict[str, Any]:

@@ -7,8 +7,6 @@ which are floating-point and may be trained, and `state`, which is every other a
 import collections
 import dataclasses
 import functools
-import warnings
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,13 +16,13 @@ import optax
 from flax import nnx
 from flax.core import meta
 
-from zerojax.errors import ConfigError, format_list, nearest
+from zerojax.errors import ConfigError, format_list
 from zerojax.params import equinox
 from zerojax.params.annotations import annotated_dims
 from zerojax.params.describing import describe
 from zerojax.params.spec import ParamInfo, split_dims
 from zerojax.sharding.transfer import Streamed
-from zerojax.trees import Arrays, PyTree, by_path, is_linen, leaf_paths
+from zerojax.trees import Arrays, PyTree, is_linen, leaf_paths
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, Streamed)
 
@@ -81,15 +79,6 @@ class ModelAdapter:
             model.eval()
         return model
 
-    def check_metrics(self, names: Iterable[str]) -> None:
-        """Refuses Linen's habit of `return loss, updates`, which here would never update the model."""
-        for name in names if self.graph is None else ():
-            if any(record.kind == "state" and record.path.startswith(f"{name}/") for record in self.records):
-                raise ConfigError(
-                    f"the loss returns the model's collection '{name}' as a metric; to update it, return "
-                    f"zerojax.Loss(total=, count=, state={{'{name}': ...}})"
-                )
-
     def reseeded(self, state: Arrays, salt: jax.Array) -> Arrays:
         """`state` with `salt` folded into each of its random keys."""
 
@@ -108,47 +97,6 @@ class ModelAdapter:
         return {
             record.path: params[record.path].astype(record.dtype) for record in self.records if record.kind == "params"
         }
-
-    def state_after(self, model: Any, before: Arrays, returned: PyTree) -> Arrays:
-        """The state once the loss has run: what it changed in an NNX module, and what it `returned`."""
-        statistics = ["batch_stats"] * any(path.startswith("batch_stats/") for path in before)
-        statistics += ["Equinox's State"] * any(structure.num_leaves for structure in self.equinox_states)
-        if returned is None and self.graph is None and statistics:
-            warnings.warn(
-                f"the loss returns no state, so {statistics[0]} will never change; return zerojax.Loss(total=, "
-                "count=, state=updated), or state={} to keep them as they are",
-                stacklevel=1,
-            )
-        if path := self.equinox_states.get(jax.tree.structure(returned)):
-            returned = {path: returned}
-        static = {record.path for record in self.records if record.kind == "static"}
-        changed = {}
-        if self.graph is not None:  # variables that the loss added, as `sow` does, are not kept
-            changed = {path: leaf for path, leaf in by_path(nnx.state(model)).items() if path in before}
-        for path, leaf in by_path(returned).items():
-            if path in before:
-                changed[path] = leaf
-            elif path in self.parameters and self.graph is None and not is_linen(model):
-                warnings.warn(
-                    "Loss(state=...) holds parameters, which only the optimizer changes; return the state alone, and "
-                    "keep floating-point state in a collection, as in {'params': ..., 'batch_stats': ...}",
-                    stacklevel=1,
-                )
-            elif path not in static and path.removeprefix("params/") not in self.parameters:  # as `mutable=True` gives
-                known = f"the nearest is {nearest(path, before)[0]}" if before else "it has none"
-                raise ConfigError(
-                    f"Loss(state=...) has {path}, which is not in the model's state ({known}); return "
-                    "collections by name, as in {'batch_stats': ...}, and only those that the model came with"
-                )
-        after = dict(before)
-        for path, leaf in changed.items():
-            after[path] = jnp.asarray(_bits(leaf), before[path].dtype)
-            if after[path].shape != before[path].shape:
-                raise ConfigError(
-                    f"the loss changed the shape of {path} from {before[path].shape} to {after[path].shape}; "
-                    "a model's state must keep its shapes from step to step"
-                )
-        return after
 
     def param_tree(self, params: Arrays) -> PyTree:
         """`params` in the tree that Optax would be given in a plain loop, with other leaves masked out."""
@@ -189,12 +137,12 @@ def split(model: Any) -> tuple[ModelAdapter, ModelArrays]:
             arrays.params[path] = leaf  # type: ignore[assignment]
         else:
             records.append(_LeafRecord(path, "state", key_impl=jax.random.key_impl(leaf) if _is_key(leaf) else None))  # type: ignore[arg-type]
-            arrays.state[path] = _bits(leaf)
+            arrays.state[path] = as_bits(leaf)
     if clashes := [
         path for (path, _), count in collections.Counter(record[:2] for record in records).items() if count > 1
     ]:
         raise ConfigError(f"two leaves of the model have the path {format_list(clashes)}; rename one")
-    _check_roles(records, arrays, graph is None and is_linen(tree))
+    _check_roles(records)
     shapes = {path: tuple(leaf.shape) for path, leaf in arrays.params.items()}
     parameters = describe(model, shapes)
     for path, dim in annotated_dims(tree, shapes).items():
@@ -227,7 +175,7 @@ def _without_boxes(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda node: node.value if is_box(node) else node, tree, is_leaf=is_box)
 
 
-def _check_roles(records: list[_LeafRecord], arrays: ModelArrays, linen: bool) -> None:
+def _check_roles(records: list[_LeafRecord]) -> None:
     """Catches the pytrees in which what is trained would not be what the user means."""
     for record in records:
         if record.kind == "params" and (found := {"batch_stats", "opt_state"} & set(record.path.split("/"))):
@@ -235,16 +183,11 @@ def _check_roles(records: list[_LeafRecord], arrays: ModelArrays, linen: bool) -
                 f"{record.path} would be trained, though it is under {found.pop()}; pass Linen's variables with the "
                 "collections at the top, as in {'params': ..., 'batch_stats': ...}, and not a TrainState"
             )
-        is_loose = linen and record.kind == "state" and "/" not in record.path
-        if is_loose and jnp.issubdtype(arrays.state[record.path].dtype, jnp.floating):
-            warnings.warn(
-                f"{record.path} is beside 'params', so it is state; to train it, move it inside", stacklevel=6
-            )
 
 
 def _is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _bits(leaf: Any) -> Any:
+def as_bits(leaf: Any) -> Any:
     return jax.random.key_data(leaf) if _is_key(leaf) else leaf

@@ -28,6 +28,12 @@ def states(tree: PyTree) -> dict[jax.tree_util.PyTreeDef, str]:
     return {jax.tree.structure(node): path for path, node in _nodes(tree, "State")}
 
 
+def updated_paths(tree: PyTree) -> set[str]:
+    """The paths in its `State`s, unless all its layers that keep statistics there are in inference mode."""
+    is_training = any(not layer.inference for _, layer in _nodes(tree, "BatchNorm", "SpectralNorm"))
+    return _paths_inside(tree, "State") if is_training else set()
+
+
 def for_inference(tree: PyTree) -> PyTree:
     """`tree` with its dropout and batch norm layers in inference mode."""
     return sys.modules["equinox"].nn.inference_mode(tree) if module_paths(tree) else tree

@@ -141,8 +141,9 @@ class BoundParts:
         own = dataclasses.replace(unit, key=key, batch=unwrapped(unit.batch), whole=unwrapped(unit.whole))
 
         def run(weights: Arrays) -> Any:
-            with self.stack.rebuilt(weights, self.model_state, own.layer, streams, evaluating=self.evaluating) as model:
-                return function(model, *x, own)
+            return self.stack.call(
+                lambda model: function(model, *x, own), weights, self.model_state, own.layer, streams, self.evaluating
+            )
 
         return self.run_part(run, weights, rows_in(unit.whole)) if self.run_part else run(weights)
 

@@ -1,8 +1,7 @@
 """Divides a model into its stack of layers and the outer rest, and rebuilds either around its own arrays."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
@@ -11,6 +10,8 @@ from flax import nnx
 
 from zerojax.errors import ConfigError, format_list, nearest
 from zerojax.params.adapters import ModelAdapter, ModelArrays
+from zerojax.params.changes import watching_updates
+from zerojax.params.writes import written_paths
 from zerojax.trees import Arrays, by_path, is_linen
 
 
@@ -51,11 +52,12 @@ class LayerStack:
         outer = {path: value for path, value in params.items() if path not in self.stacked}
         return outer, {path: value for path, value in params.items() if path in self.stacked}
 
-    @contextlib.contextmanager
-    def rebuilt(self, weights: Arrays, state: Arrays, layer: Any, key: jax.Array, *, evaluating: bool) -> Iterator[Any]:
-        """One `layer` of the stack around `weights`, or if `layer` is None, the model without its stack.
+    def call(
+        self, part: Callable[[Any], Any], weights: Arrays, state: Arrays, layer: Any, key: jax.Array, evaluating: bool
+    ) -> Any:
+        """`part` of one `layer` of the stack around `weights`, or if `layer` is None, of the model without its stack.
 
-        Parts run out of order and more than once, so the state is read-only. Its random keys are folded
+        Parts run out of order and more than once, so the model is read-only. Its random keys are folded
         with `key`, which gives NNX's dropout a new mask without a count that moves on.
         """
         own = dict(state)
@@ -65,14 +67,28 @@ class LayerStack:
                 own[path] = jnp.asarray(array)[layer]
         own = self.adapter.reseeded(own, jax.random.bits(key))
         elsewhere = {path: jax.ShapeDtypeStruct(p.shape, jnp.float32) for path, p in self.adapter.parameters.items()}
-        model = self.adapter.for_loss(ModelArrays(elsewhere | weights, own), evaluating=evaluating)  # type: ignore[arg-type]
-        before = _mutable_state(model)
-        yield model if layer is None else self._stack_of(model)
-        if changed := [path for path, leaf in _mutable_state(model).items() if leaf is not before.get(path, leaf)]:
+
+        def run(weights: Arrays) -> tuple[Any, Arrays]:
+            """The part's result, and the weights that are other arrays afterwards."""
+            model = self.adapter.for_loss(ModelArrays(elsewhere | weights, own), evaluating=evaluating)  # type: ignore[arg-type]
+            before = _variables(model)
+            with watching_updates(self.adapter, own) as updated:
+                result = part(model if layer is None else self._stack_of(model))
+            replaced = {path: leaf for path, leaf in _variables(model).items() if leaf is not before.get(path, leaf)}
+            if changed := updated.paths() or [path for path in replaced if path in own]:
+                raise ConfigError(
+                    f"a Pipeline cannot update the model's state, but a part changes {format_list(changed)}; "
+                    "use layers without running statistics, such as LayerNorm or GroupNorm"
+                )
+            return result, {path: leaf for path, leaf in replaced.items() if path in weights}
+
+        result, replaced = run(weights)
+        if replaced and (written := written_paths(lambda weights: run(weights)[1], weights)):
             raise ConfigError(
-                f"a Pipeline cannot update the model's state, but a part changes {format_list(changed)}; "
-                "use layers without running statistics, such as LayerNorm or GroupNorm"
+                f"a Pipeline cannot keep a write to a parameter, but a part writes to {format_list(written)}; use a "
+                "plain loss function, or if the write need not last, let the part call nnx.clone of its module"
             )
+        return result
 
     def _stack_of(self, model: Any) -> Any:
         def descend(node: Any) -> Any:
@@ -91,5 +107,5 @@ def is_under(path: str, prefix: str) -> bool:
     return f"{path}/".startswith(f"{prefix}/")
 
 
-def _mutable_state(model: Any) -> dict[str, Any]:
-    return by_path(nnx.state(model, nnx.Not(nnx.Any(nnx.Param, nnx.RngState)))) if isinstance(model, nnx.Module) else {}
+def _variables(model: Any) -> dict[str, Any]:
+    return by_path(nnx.state(model, nnx.Not(nnx.RngState))) if isinstance(model, nnx.Module) else {}

@@ -28,6 +28,8 @@ def why_microbatches_matter(program: Program, trace: Trace, workload: Workload) 
     graph, (sums, state) = trace.graph, trace.graph.outputs
     if op := find_comparison(graph, program.spec.batch.group):
         return f"the loss compares rows with each other at {op.line}"
+    if state.params:
+        return "the loss writes to parameters in each microbatch"
     if any(value.uses_batch for value in jax.tree.leaves(state)):
         return "the model keeps statistics of each microbatch"
     for op in without_dead_code(graph.ops, [sums.total]):

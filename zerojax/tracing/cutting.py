@@ -33,10 +33,15 @@ class StageCut:
         self.graph, self._stages = graph, stages
         if callbacks := [op.name for op in graph.ops if op.name in ("pure_callback", "io_callback")]:
             self._refuse(f"it calls {callbacks[0]}, which JAX cannot run within a stage")
+        if written := graph.outputs[1].params:
+            self._refuse(
+                f"it writes to {format_list(written)}, and a stage cannot pass that on to the next microbatch",
+                "set pipeline.stages to 1, or if the write need not last, let the loss call nnx.clone(model)",
+            )
         self.layers = self._choose_layers(pieces)
         check_layer_count(len(self.layers), stages, virtual_stages)
         self._check_skips(pieces)
-        if moving := [path for path, value in graph.outputs[1].items() if value.uses_weights]:
+        if moving := [path for path, value in graph.outputs[1].state.items() if value.uses_weights]:
             self._refuse(f"the loss updates {format_list(moving)} from its activations", "use LayerNorm or GroupNorm")
         by_shape = [sorted(piece.weights, key=str) for piece in self.layers]
         if odd := next((i for i, own in enumerate(by_shape) if [*map(str, own)] != [*map(str, by_shape[0])]), None):

@@ -98,7 +98,8 @@ def _states(cut: StageCut, state: Arrays, microbatches: PyTree, keys: jax.Array)
     Only state that depends on no weight, such as a random stream's count, can change, so it is known in advance.
     """
     graph = cut.graph
-    changing = {path: value for path, value in graph.outputs[1].items() if value is not graph.inputs[0].state[path]}
+    given, after = graph.inputs[0].state, graph.outputs[1].state
+    changing = {path: value for path, value in after.items() if value is not given[path]}
 
     def advance(before: Arrays, inputs: tuple[PyTree, jax.Array]) -> tuple[Arrays, Arrays]:
         known = graph.bind(ModelArrays({}, state | before), with_rows(microbatches, inputs[0]), inputs[1])
