@@ -5,7 +5,7 @@ import pytest
 
 from tests.common import ONES, SGD, assert_close, assert_same_bits, make, normal, snapshot, with_gradients
 from tests.pipeline.test_llama import batch_of, layout, model_of, unpipelined
-from zerojax import DivergedError, load_config
+from zerojax import ConfigError, DivergedError, load_config
 from zerojax.engine import precision
 from zerojax.models import language_model_loss
 
@@ -92,14 +92,13 @@ def test_a_float16_accumulator_takes_any_number_of_tokens(config):
 
 
 @pytest.mark.parametrize(("dtype", "most"), [("bfloat16", 16), ("float16", 128)])
-def test_a_narrow_accumulator_is_within_one_percent_up_to_the_limit_that_it_warns_of(dtype, most, recwarn):
+def test_a_narrow_accumulator_is_within_one_percent_up_to_the_limit_past_which_it_is_refused(dtype, most):
     grads, accumulate = normal(0, w=1000), f"precision.accumulate={dtype}"
     engine = make({"w": np.zeros(1000)}, with_gradients(grads), SGD, accumulate, f"batch.microbatches={most}")
     engine.step(np.ones(most, np.float32))
     assert np.abs(engine.params["w"] / grads["w"] + 1).mean() < 0.01
-    assert not recwarn
-    with pytest.warns(UserWarning, match=f"adds up at most {most} microbatches to within 1%, and a step has 1024"):
-        make(grads, with_gradients(grads), accumulate, "batch.microbatches=1024")
+    with pytest.raises(ConfigError, match=f"at most {most} microbatches to within 1%, and a step has {most + 1}"):
+        make(grads, with_gradients(grads), accumulate, f"batch.microbatches={most + 1}")
 
 
 def test_a_window_beyond_32_bits_never_ends():

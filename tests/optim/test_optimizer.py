@@ -63,10 +63,16 @@ def test_a_users_transformation_sees_what_it_would_in_a_plain_loop(transformatio
     for x in BATCHES:
         engine.step(x)
     halve = optax.masked(optax.scale(0.5), {"w": False, "b": True})
-    assert_close(
-        engine.params,
-        plain_loop(optax.chain(optax.clip_by_global_norm(1), transformation, halve), PARAMS, BATCHES),
-    )
+    assert_close(engine.params, plain_loop(optax.chain(transformation, halve), PARAMS, BATCHES))
+
+
+@pytest.mark.parametrize(("config", "norm"), [(None, 5), ("optimizer.clip_norm=1", 1), ({"gradient_clipping": 2}, 2)])
+def test_a_users_transformation_is_clipped_only_if_the_config_asks(config, norm):
+    engine = make({"w": np.zeros(2)}, with_gradients([np.float32([3, 4])]), config, optimizer=optax.sgd(1.0))
+    engine.step(ONES)
+    assert np.linalg.norm(engine.params["w"]) == pytest.approx(norm)
+    assert engine.config.optimizer.clip_norm == (norm if config else 0)
+    assert load_config(engine.config).optimizer.clip_norm == (norm if config else 1)
 
 
 def test_a_users_transformation_leaves_frozen_parts_of_a_module_alone_and_reports_an_injected_rate():
@@ -102,22 +108,28 @@ def test_schedules_have_their_shapes(settings, expected):
     np.testing.assert_allclose(schedule(np.arange(8)), expected, atol=1e-6)
 
 
+def test_settings_that_a_users_transformation_replaces_are_pointed_out():
+    settings = ["optimizer.lr=1", "optimizer.clip_norm=2"]
+    with pytest.warns(UserWarning, match="the place of the config's optimizer.lr$"):
+        engine = make(normal(0, w=3), with_gradients([1.0]), *settings, optimizer=optax.sgd(1.0))
+    assert "clipped to norm 2" in engine.summary()
+
+
+@pytest.mark.parametrize("name", ["cosine", "linear", "wsd"])
 @pytest.mark.parametrize(
-    ("settings", "optimizer", "message"),
+    ("settings", "message"),
     [
-        (["schedule.total_steps=200", "schedule.warmup_steps=1000"], None, "still be warming up"),
-        (["optimizer.lr=1", "optimizer.clip_norm=2"], optax.sgd(1.0), "the place of the config's optimizer.lr$"),
+        ([], "set schedule.total_steps"),
+        (["run.epochs=2"], "set schedule.total_steps"),
+        (["schedule.total_steps=200", "schedule.warmup_steps=1000"], "200 includes the warm-up"),
     ],
 )
-def test_settings_that_cannot_take_effect_are_pointed_out(settings, optimizer, message):
-    with pytest.warns(UserWarning, match=message):
-        engine = make(normal(0, w=3), with_gradients([1.0]), *settings, optimizer=optimizer)
-    assert f"clipped to norm {2 if optimizer else 1}" in engine.summary()
-
-
-def test_a_decay_with_no_stated_length_warns():
-    with pytest.warns(UserWarning, match="set schedule.total_steps"):
-        make_optimizer(PARAMS, "schedule.name=cosine")
+def test_a_decay_with_no_length_is_refused(name, settings, message):
+    config = [f"schedule.name={name}", *settings]
+    with pytest.raises(ConfigError, match=message):
+        make_optimizer(PARAMS, config)
+    with pytest.raises(ConfigError, match=message):
+        make(PARAMS, squares, config)
 
 
 def test_make_optimizer_drives_an_nnx_optimizer_as_the_engine_does():

@@ -190,6 +190,19 @@ def test_a_task_is_planned(capsys):
 
 
 @pytest.mark.slow
+def test_a_tasks_optimizer_is_unclipped_unless_its_run_began_with_clipping(tmp_path):
+    task, config = regression(optimizer=optax.sgd(0.1)), {"batch.size": 8, "report.tensorboard": False}
+    straight = train(config, "run.dir=straight", "run.steps=2", "optimizer.clip_norm=1", task=task)
+    train(config, "run.dir=resumed", "run.steps=1", "optimizer.clip_norm=1", task=task)
+    assert_close(train(config, "run.dir=resumed", "run.steps=2", task=task).params, straight.params, 0)
+    new = train(config, "run.dir=new", "run.steps=1", task=task)
+    norm = logged(tmp_path / "new")[0]["grad_norm"]
+    assert norm > 2
+    assert np.linalg.norm(new.params["w"] - 1) == pytest.approx(0.1 * norm, rel=1e-4)
+    assert json.loads((tmp_path / "new/config.json").read_text())["optimizer"]["clip_norm"] == 0
+
+
+@pytest.mark.slow
 def test_the_built_in_task_takes_another_optimizer_and_still_exports(tmp_path):
     def task(config):
         return dataclasses.replace(zerojax.tasks.language_task(config), optimizer=optax.sgd(0.0))

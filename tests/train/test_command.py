@@ -12,7 +12,7 @@ from tests.train.runs import logged
 from zerojax import load_config
 from zerojax.train.cli import main
 from zerojax.train.progress import Progress
-from zerojax.train.settings import trainer_config
+from zerojax.train.settings import as_started, trainer_config
 
 SMALL = [
     "model.layers=1",
@@ -68,6 +68,22 @@ def test_without_a_file_the_tiny_config_applies_and_its_trainer_sections_are_the
     tiny, default = load_config(ROOT / "configs/tiny.yaml").model_dump(), load_config().model_dump()
     assert trainer_config([]).model_dump() == tiny
     assert all(tiny[section] == default[section] for section in ("model", "data", "run", "checkpoint"))
+
+
+def test_a_pretrained_model_gets_the_tiny_configs_optimizer_only_if_that_is_named():
+    config, default = trainer_config(["model.pretrained=base"]), load_config()
+    assert (config.optimizer, config.schedule) == (default.optimizer, default.schedule)
+    assert trainer_config(["tiny", "model.pretrained=base"]).optimizer.lr == 3e-3
+
+
+def test_a_pretrained_run_that_began_with_the_tiny_configs_optimizer_keeps_it():
+    earlier = trainer_config(["tiny", "model.pretrained=base"]).model_dump(mode="json")
+
+    def resumed(*settings):
+        return as_started(trainer_config(["model.pretrained=base", *settings]), earlier, has_own_optimizer=False)
+
+    assert resumed().model_dump(mode="json") == earlier
+    assert resumed("optimizer.lr=3e-4").optimizer.lr == 3e-4
 
 
 @pytest.mark.parametrize(

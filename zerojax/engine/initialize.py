@@ -66,7 +66,7 @@ def initialize(
         config: whatever `load_config` takes, or a list of such sources.
         eval_fn: the loss for `Engine.evaluate`; by default `loss_fn`.
         optimizer: an Optax transformation in place of the config's rule, rate, decay and schedule.
-            Clipping, which is on by default, freezing and `lr_scale` still apply.
+            Freezing and `lr_scale` still apply, and clipping only if the config sets `optimizer.clip_norm`.
         devices: by default all of them.
 
     Raises:
@@ -80,7 +80,8 @@ def initialize(
         check_pinned_limit(summarize(program).offloaded_bytes)
     with jax.set_mesh(program.spec.mesh), without_kernels(), explaining_memory(program, "making the training state"):
         state = jax.block_until_ready(program.first_state(materialize()))
-    return Engine(program, state, settings.model_copy(update={"batch": program.spec.batch}))
+    resolved = {"batch": program.spec.batch, "optimizer": program.spec.optimizer_config}
+    return Engine(program, state, settings.model_copy(update=resolved))
 
 
 def prepare(
@@ -160,7 +161,7 @@ def prepare(
             compute_dtype=dtype,
             seed=settings.seed,
             layer_paths=layer_paths,
-            optimizer_config=settings.optimizer,
+            optimizer_config=settings.optimizer if optimizer is None else settings.optimizer.for_own_transformation(),
             layers=settings.layers,
             batch=batch,
             zero=settings.zero,

@@ -1,7 +1,6 @@
 """The compute dtype, and float16's loss scale, which grows so that small gradients survive and halves on overflow."""
 
 import re
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -35,11 +34,9 @@ def check_float8(config: PrecisionConfig, kind: str, capability: float) -> None:
 
 def check_accumulator(config: PrecisionConfig, terms: int) -> None:
     if terms > (most := _MOST_TERMS.get(config.accumulate, terms)):
-        warnings.warn(
+        raise ConfigError(
             f"precision.accumulate {config.accumulate} adds up at most {most} microbatches to within 1%, and a step "
-            f"has {terms}. The error grows with their number, and from {16 * most} on the sum can stop growing; use "
-            "float32, or fewer batch.microbatches",
-            stacklevel=4,
+            f"has {terms}, counting each sequence chunk; set it to float32, or lower batch.microbatches"
         )
 
 

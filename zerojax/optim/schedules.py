@@ -1,29 +1,28 @@
 """Learning-rate schedules, as a factor on every group's peak rate."""
 
 import math
-import warnings
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from zerojax.config.schema import RunConfig, ScheduleConfig
+from zerojax.errors import ConfigError
 
 
 def run_schedule(config: ScheduleConfig, run: RunConfig) -> optax.Schedule:
-    """`make_schedule`, with a warning if the decay would end at a step that nobody chose, or never begin."""
-    if config.name != "constant" and not (config.total_steps or "steps" in run.model_fields_set):
-        warnings.warn(
-            f"the {config.name} schedule will end after {run.steps} steps, the default of "
-            "run.steps; set schedule.total_steps to the length of your run",
-            stacklevel=4,
-        )
-    elif config.total_steps and config.warmup_steps > config.total_steps:
-        warnings.warn(
-            f"the rate will still be warming up at schedule.total_steps {config.total_steps}; set "
-            f"schedule.warmup_steps, which is {config.warmup_steps}, to fewer",
-            stacklevel=4,
-        )
+    """`make_schedule`, unless the decay would end at a step that nobody chose, or before it begins."""
+    if config.name != "constant":
+        if not (config.total_steps or "steps" in run.model_fields_set):
+            raise ConfigError(
+                f"schedule.name {config.name} needs to know where its decay ends; set schedule.total_steps to the "
+                "number of steps in your run"
+            )
+        if config.total_steps and config.warmup_steps > config.total_steps:
+            raise ConfigError(
+                f"schedule.total_steps {config.total_steps} includes the warm-up, and schedule.warmup_steps is "
+                f"{config.warmup_steps}; shorten the warm-up, or raise the total"
+            )
     return make_schedule(config, run.steps)
 
 

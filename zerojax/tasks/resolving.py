@@ -59,4 +59,6 @@ def resolve_task(
             f"only the built-in task reads {format_list(unread)}; give your task's settings under task, as in "
             "task.width=64, or let its function take an argument named config"
         )
+    if task.optimizer is not None:
+        config = config.model_copy(update={"optimizer": config.optimizer.for_own_transformation()})
     return task.resolved(config), task

@@ -38,6 +38,7 @@ from zerojax.train.profiling import Profiler
 from zerojax.train.reporter import Reporter
 from zerojax.train.run_directory import RunDirectory
 from zerojax.train.saves import Saver
+from zerojax.train.settings import as_started
 from zerojax.train.side_output import warning_on_failure
 from zerojax.train.stopping import StopRequest
 
@@ -75,6 +76,9 @@ def run(
         hosts.from_leader("claim run.dir", lambda: held.enter_context(folder.claimed()), seconds)
         if out := config.run.export:
             hosts.from_leader("check run.export", lambda: check_export(folder, out, config.model), seconds)
+        earlier = hosts.from_leader("read the run's config", folder.earlier_config, seconds)
+        config = as_started(config, earlier, has_own_optimizer=task.optimizer is not None)
+        folder = _folder(config)
         if config.run.epochs:
             data = _open_data(config, task, hosts, seconds)
             config = with_steps(config, data, *hosts.from_leader("find the position", folder.position, seconds))

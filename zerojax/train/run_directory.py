@@ -73,6 +73,13 @@ class RunDirectory:
         )
         return (manifest.step, manifest.rows_seen) if manifest else (0, 0)
 
+    def earlier_config(self) -> dict[str, Any] | None:
+        """The config of the run that is here, if there is one."""
+        if logged := self._logged_config():
+            return logged
+        step = self.position()[0]
+        return read_manifest(self.checkpoints, step).config if step else None
+
     def steps_done(self, kind: str) -> int:
         """The step for a task of this `kind` to go on from: 0 for a new run. Raises if this is another run's folder."""
         manifest = self._manifest_to_resume()

@@ -116,7 +116,9 @@ class OptimizerConfig(Section):
     """If true, the weight decay is instead added to the clipped gradient, as L2 regularisation. The matrices that Muon
     trains keep the decoupled decay."""
     clip_norm: NonNegative = 1.0
-    """The gradients are scaled down whenever their global L2 norm exceeds this value. 0 turns clipping off."""
+    """The gradients are scaled down whenever their global L2 norm exceeds this value. 0 turns clipping off. The
+    default applies only to the config's optimizer: for [your own](optimizer.md#your-own-transformation), gradients are
+    clipped only if you set this key."""
     norm_backend: NormBackend = "auto"
     """This selects the [kernel](api.md#global_norm-and-clip_by_global_norm) that computes the global gradient norm.
     `auto` chooses one that suits the devices."""
@@ -130,6 +132,12 @@ class OptimizerConfig(Section):
     rules: tuple[Rule, ...] = ()
     """Each [rule](optimizer.md#rules) in this list freezes the parameters whose paths match a pattern, or changes their
     learning rate, weight decay, optimizer, Muon's matrices or tensor-parallel split."""
+
+    def for_own_transformation(self) -> Self:
+        """These settings without the default clipping. The key stays unset, so it is not passed on to other configs."""
+        if "clip_norm" in self.model_fields_set:
+            return self
+        return self.model_construct(self.model_fields_set, **dict(self) | {"clip_norm": 0.0})
 
 
 class EmaConfig(Section):
@@ -164,7 +172,8 @@ class ScheduleConfig(Section):
     """The decay starts this many steps into its curve, and so ends that much sooner. It exists to reproduce DeepSpeed's
     `WarmupCosineLR`."""
     total_steps: Count | None = None
-    """The decay ends after this many updates, including the warm-up. If it is null, `run.steps` is used."""
+    """The decay ends after this many updates, including the warm-up. If it is null, `run.steps` is used,
+    which outside the trainer you must then set."""
     final_scale: Fraction = 0.0
     """The decay ends at this fraction of the peak learning rate."""
     decay_fraction: Fraction = 0.2

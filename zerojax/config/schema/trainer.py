@@ -21,7 +21,7 @@ class RunConfig(Section):
 
     steps: Count = 300
     """The trainer stops after this step, counting the steps before a resume. The learning-rate decay also ends here
-    unless `schedule.total_steps` is set, even if you write your own training loop."""
+    unless `schedule.total_steps` is set. In your own training loop, the default does not count as a length."""
     epochs: Positive | None = None
     """If this is set, the trainer makes this many passes over the training rows, rounded up to a whole step, and
     replaces `run.steps` with that number of steps."""
