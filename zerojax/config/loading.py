@@ -94,7 +94,7 @@ def _expand_dotted_keys(layer: Mapping[Any, Any], origin: str, problems: list[st
     return nested
 
 
-def _merge_into(section: dict[str, Any], later: dict[str, Any]) -> bool:
+def _merge_into(section: dict[str, Any], later: Mapping[str, Any]) -> bool:
     """Returns whether `later` has replaced a value by another. `section` gets copies of its sections."""
     replaced = False
     for key, value in later.items():
