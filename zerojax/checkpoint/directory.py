@@ -130,11 +130,16 @@ def commit(folder: epath.Path, manifest: Manifest) -> None:
 
 
 def abandon_after(root: epath.Path, step: int) -> list[epath.Path]:
-    """Marks the checkpoints after `step` so that they are neither loaded nor removed, and returns their folders."""
+    """Abandons the checkpoints after `step`, and returns their folders."""
     later = [root / name for other, _, name in committed_folders(root) if other > step]
     for folder in later:
-        write_durably(folder / ABANDONED, f"The run went back to step {step}. This folder can be deleted.\n".encode())
+        abandon(folder, f"The run went back to step {step}.")
     return later
+
+
+def abandon(folder: epath.Path, reason: str) -> None:
+    """Marks a checkpoint so that it is neither loaded nor removed."""
+    write_durably(folder / ABANDONED, f"{reason} This folder can be deleted.\n".encode())
 
 
 def discard(folder: epath.Path) -> None:

@@ -9,17 +9,21 @@ import pydantic
 
 from zerojax.errors import CheckpointError, format_list
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 WEIGHTS = "weights"
 STATE = "state"
 ATTACHMENTS = "attachments"
 REPAIR = "restore it from a copy, or delete that step's folder to fall back on an earlier one"
 
+Lineage = tuple[tuple[str, int], ...]
+"""The id and the last step of each session of training that led to a state, oldest first."""
+
 
 class ArrayRecord(pydantic.BaseModel, frozen=True):
     shape: tuple[pydantic.NonNegativeInt, ...]
     dtype: str
-    checksum: int = 0  # the sum of its elements' bits as unsigned integers, modulo 2**32
+    checksum: int = 0
+    shard: tuple[pydantic.NonNegativeInt, ...] | None = None  # the shape of the saved shards; None in format version 1
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -39,10 +43,12 @@ class Manifest(pydantic.BaseModel, frozen=True):
         step: how many times `Engine.step` had been called.
         rows_seen: the total number of rows in those steps' batches, which is the position in the data.
         applied_updates: how many of those steps were not skipped. None if an older version saved it.
+        lineage: which run this is, and which of its checkpoints led here. Empty in format version 1.
         config: the engine's whole config.
         extra: what the caller passed to `Engine.save`.
         is_best: whether it was saved as the best so far. The newest such checkpoint is never pruned.
         is_interim: whether it does not count among the checkpoints to keep.
+        has_blown_up: whether a trained weight is huge or not finite.
         arrays: the shape, dtype and checksum of each array, by item (`weights` or `state`) and then by name.
         training: each parameter's optimizer group and frozen layers.
         tables: the parameters that the loss was seen to use as embeddings, which Muon leaves to AdamW.
@@ -55,10 +61,12 @@ class Manifest(pydantic.BaseModel, frozen=True):
     step: pydantic.NonNegativeInt
     rows_seen: pydantic.NonNegativeInt
     applied_updates: pydantic.NonNegativeInt | None = None
+    lineage: Lineage = ()
     config: dict[str, Any]
     extra: Any = None
     is_best: bool = False
     is_interim: bool = False
+    has_blown_up: bool = False
     arrays: dict[str, dict[str, ArrayRecord]]
     training: dict[str, Training]
     tables: tuple[str, ...] = ()
@@ -70,6 +78,12 @@ class Manifest(pydantic.BaseModel, frozen=True):
     def updates(self) -> int:
         """`applied_updates`, or the step where that is not recorded."""
         return self.step if self.applied_updates is None else self.applied_updates
+
+    @property
+    def held_out(self) -> dict[str, Any]:
+        """The trainer's evaluation of this step, if it made one: the `loss`, and the fingerprint of the `data`."""
+        found = self.extra.get("held_out") if isinstance(self.extra, dict) else None
+        return found if isinstance(found, dict) else {}
 
 
 def serialize(manifest: Manifest) -> bytes:
@@ -92,8 +106,8 @@ def parse(text: str | bytes, origin: object) -> Manifest:
                 f"{origin} has format version {version}, and this zerojax reads up to version {FORMAT_VERSION}; "
                 "upgrade zerojax"
             )
-        # The two fields came together, so a manifest with only one of them has lost the other.
-        if fields.keys() & {"digest", "applied_updates"} and fields.get("digest") != _digest(fields):
+        # No manifest has had the other fields without a digest, so one that does has lost it.
+        if fields.keys() & {"digest", "applied_updates", "lineage"} and fields.get("digest") != _digest(fields):
             raise ValueError("its contents do not match its digest")
         manifest = Manifest.model_validate(fields)
         if manifest.arrays.keys() != {WEIGHTS, STATE} or manifest.training.keys() != manifest.arrays[WEIGHTS].keys():

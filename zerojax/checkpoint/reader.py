@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from zerojax.checkpoint import background, directory
-from zerojax.checkpoint.manifest import ATTACHMENTS, REPAIR, Manifest
-from zerojax.checkpoint.pieces import checksum, combine_checksums
+from zerojax.checkpoint import background, checksums, directory
+from zerojax.checkpoint.lineage import lineage_of
+from zerojax.checkpoint.manifest import ATTACHMENTS, REPAIR, Lineage, Manifest
 from zerojax.checkpoint.writer import TRANSFER_SECONDS
 from zerojax.errors import CheckpointError, format_list
 from zerojax.hosts import Hosts
@@ -21,12 +21,13 @@ from zerojax.sharding.transfer import Region
 Request = Mapping[str, Mapping[str, Mapping[Region, bool]]]
 """The regions to read, by item and array name.
 
-A region's flag is true on only one of the processes that read it, which is the one that adds it to the checksum.
+A region's flag is true on only one of the processes that read it, which answers for the blocks that start in it.
 """
 
 Values = dict[str, dict[str, dict[Region, np.ndarray]]]
 
 _TOPIC = "load a checkpoint"
+_BLOCKS_AT_ONCE = 8  # bounds the memory for blocks that are read only to be verified
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,11 +55,16 @@ class CheckpointReader:
         """For this process only, whatever the others are doing."""
         return cls.open(path, step, Hosts((jax.process_index(),)), seconds=1)
 
+    @property
+    def lineage(self) -> Lineage:
+        return lineage_of(self.manifest, self.folder.parent)
+
     def read(self, request: Request) -> Values:
         def read_together() -> Values:
             with directory.as_checkpoint_error(f"could not load {self.folder}"):
                 values = self.hosts.all_succeed(_TOPIC, lambda: self._read(request), TRANSFER_SECONDS)
-                self._verify(request, values)
+                parts = self.hosts.all_succeed(_TOPIC, lambda: self._own_parts(request, values), TRANSFER_SECONDS)
+                self._verify(parts)
                 return values
 
         return background.submit(read_together).result()
@@ -74,6 +80,11 @@ class CheckpointReader:
                     raise CheckpointError(f"{path} is damaged: its checksum is wrong; {REPAIR}")
                 found[name.removeprefix(prefix)] = contents
         return found
+
+    def check_attachments(self) -> None:
+        """Raises on every process if one is damaged."""
+        with directory.as_checkpoint_error(f"could not load {self.folder}"):
+            self.hosts.from_leader("check the attachments", lambda: len(self.attachments()), TRANSFER_SECONDS)
 
     def _read(self, request: Request) -> Values:
         from zerojax.checkpoint import orbax_io  # Orbax takes a second to import
@@ -93,18 +104,31 @@ class CheckpointReader:
                 )
         return values
 
-    def _verify(self, request: Request, values: Values) -> None:
-        local_checksums = {
-            item: {
-                name: checksum(values[item][name][region] for region, is_first in parts.items() if is_first)
-                for name, parts in regions.items()
-            }
-            for item, regions in request.items()
-        }
-        checksums = list(self.hosts.exchange(_TOPIC, local_checksums, TRANSFER_SECONDS).values())
-        for item, names in local_checksums.items():
+    def _own_parts(self, request: Request, values: Values) -> dict[str, dict[str, int]]:
+        """What this process adds to each array's checksum."""
+
+        def own_part(item: str, name: str) -> int:
+            record, held = self.manifest.arrays[item][name], values[item][name]
+            firsts = [region for region, is_first in request[item][name].items() if is_first]
+            if record.shard is None:
+                return checksums.sum_of_bits(held[region] for region in firsts)
+            blocks = {x: checksums.is_covered(x, held) for x in checksums.blocks_starting_in(firsts, record)}
+            part = checksums.hash_blocks((block for block in blocks if blocks[block]), held)
+            # In another layout than the one that was saved, a block may reach into the shards of other processes.
+            shared = [block for block in blocks if not blocks[block]]
+            for start in range(0, len(shared), _BLOCKS_AT_ONCE):
+                some = dict.fromkeys(shared[start : start + _BLOCKS_AT_ONCE], True)
+                part += checksums.hash_blocks(some, self._read({item: {name: some}})[item][name])
+            return part
+
+        return {item: {name: own_part(item, name) for name in named} for item, named in request.items()}
+
+    def _verify(self, own: dict[str, dict[str, int]]) -> None:
+        parts = self.hosts.exchange(_TOPIC, own, TRANSFER_SECONDS).values()
+        for item, names in own.items():
             records = self.manifest.arrays[item]
-            if bad := [name for name in names if combine_checksums(checksums, item, name) != records[name].checksum]:
+            found = {name: checksums.combine((part[item][name] for part in parts), records[name]) for name in names}
+            if bad := [name for name in names if found[name] != records[name].checksum]:
                 raise CheckpointError(
                     f"{self.folder / item} is damaged: the checksum of {format_list(bad)} is wrong; "
                     "restore it from a copy, or load an earlier step"

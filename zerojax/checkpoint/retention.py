@@ -3,41 +3,75 @@
 import contextlib
 from collections.abc import Mapping
 
+import numpy as np
 from etils import epath
 
 from zerojax.checkpoint import directory
 from zerojax.checkpoint import manifest as manifests
+from zerojax.checkpoint.lineage import led_to, lineage_of
 from zerojax.checkpoint.manifest import Manifest
 from zerojax.errors import CheckpointError
 
+_HUGE = 1024  # for a weight. A model that works with larger ones costs at most one more checkpoint
 
-def prune(root: epath.Path, step: int, keep: int | None) -> None:
-    """Removes overwritten checkpoints, and all but the newest `keep` of the steps up to and including `step`."""
-    current = directory.complete_folders(root)
-    so_far = {other: folder for other, folder in current.items() if other <= step}
-    saved = readable_manifests(so_far) if keep else {}
-    old: set[int] = set()
+
+def prune(root: epath.Path, newest: Manifest, keep: int | None, *, is_tried: bool, overwrite: bool) -> None:
+    """Removes the replaced and the surplus checkpoints among those that led to `newest`, which has just been saved.
+
+    Args:
+        is_tried: whether its weights are known to give an update.
+        overwrite: whether the checkpoints of other runs up to its step may go too.
+    """
+    current, saved = directory.complete_folders(root), {}
+    for step, _, name in directory.committed_folders(root):
+        is_replaced = name != current[step].name
+        if step > newest.step or not (keep or is_replaced):
+            continue
+        manifest = readable_manifests({step: root / name}).get(step)
+        if manifest and (overwrite or led_to(lineage_of(manifest, root), newest.lineage)):
+            if is_replaced:
+                directory.discard(root / name)
+            else:
+                saved[step] = manifest
     if keep and saved:
-        newest, uncounted = saved[max(saved)], {other for other in saved if saved[other].is_interim}
-        spared = set(before_skips(saved, newest.step, newest.updates))
-        if spared and len(so_far) > keep:
-            # Saves during skipped steps all hold the same weights, so each replaces the last and not an older one.
-            uncounted |= {other for other in saved if saved[other].updates == newest.updates} - {newest.step} - spared
-        counted = [other for other in so_far if other not in uncounted]
-        old = so_far.keys() - {*counted[-keep:], *spared, newest.step, best_of(saved)}
-    for other, _, name in directory.committed_folders(root):
-        if (other in old or name != current[other].name) and readable_manifests({other: root / name}):
-            directory.discard(root / name)
+        for step in sorted(saved.keys() - steps_to_keep(saved, keep, is_tried=is_tried)):
+            directory.discard(current[step])
+
+
+def steps_to_keep(saved: Mapping[int, Manifest], keep: int, *, is_tried: bool) -> set[int]:
+    """The newest `keep`, the best, and one with working weights if none of those is known to have them."""
+    newest, uncounted = saved[max(saved)], {step for step in saved if saved[step].is_interim}
+    spared = set(before_skips(saved, newest.step, newest.updates))
+    if spared and len(saved) > keep:
+        # Saves during skipped steps all hold the same weights, so each replaces the last and not an older one.
+        uncounted |= {step for step in saved if saved[step].updates == newest.updates} - {newest.step} - spared
+    counted = [step for step in saved if step not in uncounted]
+    kept = {*counted[-keep:], *spared, newest.step, *best_by_data(saved).values()}
+    # The update that ruins the weights is itself applied. Only another update, or a trial, shows that they work.
+    working = [step for step in saved if saved[step].updates < newest.updates] + [newest.step] * is_tried
+    moderate = [step for step in saved if not saved[step].has_blown_up]
+    for choice in ([step for step in working if step in moderate] or moderate, working):
+        if choice and kept.isdisjoint(choice):
+            kept.add(choice[-1])
+    return kept
+
+
+def has_blown_up(weights: np.ndarray) -> bool:
+    """A normalised model can go on giving finite losses and gradients from weights that are far beyond repair."""
+    values = np.abs(weights) if np.iscomplexobj(weights) else weights
+    return not (values.min() >= -_HUGE and values.max() <= _HUGE)
 
 
 def best_step(checkpoints: directory.PathLike) -> int | None:
     """The step of the newest checkpoint that was saved with `best=True`, as the trainer saves its best, or None."""
     with directory.as_checkpoint_error(f"cannot list {checkpoints}"):
-        return best_of(readable_manifests(directory.complete_folders(directory.resolve(checkpoints))))
+        saved = readable_manifests(directory.complete_folders(directory.resolve(checkpoints)))
+    return max(best_by_data(saved).values(), default=None)
 
 
-def best_of(saved: Mapping[int, Manifest]) -> int | None:
-    return max((step for step, manifest in saved.items() if manifest.is_best), default=None)
+def best_by_data(saved: Mapping[int, Manifest]) -> dict[str, int]:
+    """The best step for each fingerprint of held-out data, since losses on different data cannot be compared."""
+    return {str(manifest.held_out.get("data")): step for step, manifest in saved.items() if manifest.is_best}
 
 
 def before_skips(saved: Mapping[int, Manifest], step: int, updates: int) -> list[int]:

@@ -1,6 +1,5 @@
-"""Takes the state to host memory and hands it to the checkpoint writer."""
+"""Takes the state to host memory, and describes it in a manifest."""
 
-import concurrent.futures
 import hashlib
 import json
 from collections.abc import Mapping
@@ -10,40 +9,31 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from zerojax.checkpoint import writer
 from zerojax.checkpoint.arrays import APPLIED, StateArray, training
 from zerojax.checkpoint.counts import count_names, to_count
-from zerojax.checkpoint.directory import PathLike
 from zerojax.checkpoint.manifest import STATE, WEIGHTS, ArrayRecord, Manifest
 from zerojax.checkpoint.pieces import Pieces
 from zerojax.errors import CheckpointError
-from zerojax.hosts import Hosts
 from zerojax.params.spec import ParamSpecs
 from zerojax.sharding.placement import replicated
 from zerojax.sharding.transfer import local_regions, to_regions
 
 
-def save(
-    directory: PathLike,
+def check_keep(keep: int | None) -> None:
+    if keep is not None and (not isinstance(keep, int) or keep < 1):
+        raise CheckpointError(f"keep should be 1 or more, or None to keep every checkpoint; got {keep!r}")
+
+
+def snapshot(
     arrays: Mapping[StateArray, jax.Array],
     params: ParamSpecs,
     mesh: Mesh,
-    *,
-    step: int,
-    rows_seen: int,
-    config: dict[str, Any],
-    extra: Any,
     attachments: Mapping[str, bytes],
-    tables: frozenset[str],
-    keep: int | None,
-    best: bool,
-    interim: bool,
-    overwrite: bool,
-    seconds: float,
-) -> concurrent.futures.Future[None]:
-    """Returns once the next step may overwrite `arrays`. `Manifest` and `Engine.save` describe the keywords."""
-    if keep is not None and (not isinstance(keep, int) or keep < 1):
-        raise CheckpointError(f"keep should be 1 or more, or None to keep every checkpoint; got {keep!r}")
+    *,
+    extra: Any,
+    **fields: Any,
+) -> tuple[Manifest, dict[str, dict[str, Pieces]]]:
+    """Returns once the next step may overwrite `arrays`. The keywords are fields of the manifest."""
     try:
         extra = json.loads(json.dumps(extra, default=_as_number))
     except (TypeError, ValueError) as error:
@@ -55,24 +45,19 @@ def save(
     plain = {array.plain(): array.to_plain(value) for array, value in arrays.items() if array.item}
     items = _on_the_host(plain, params, mesh, applied)
     manifest = Manifest(
-        step=step,
-        rows_seen=rows_seen,
         applied_updates=applied,
         attachments={name: hashlib.sha256(contents).hexdigest() for name, contents in attachments.items()},
-        config=config,
         extra=extra,
-        is_best=bool(best),
-        is_interim=bool(interim),
-        tables=tuple(sorted(tables)),
         arrays={
-            item: {name: ArrayRecord(shape=pieces.shape, dtype=pieces.dtype.name) for name, pieces in named.items()}
+            item: {
+                name: ArrayRecord(shape=x.shape, dtype=x.dtype.name, shard=x.shard_shape) for name, x in named.items()
+            }
             for item, named in items.items()
         },
         training={path: training(param.update) for path, param in params.items()},
+        **fields,
     )
-    return writer.save(
-        directory, manifest, items, dict(attachments), Hosts.of(mesh), keep=keep, overwrite=overwrite, seconds=seconds
-    )
+    return manifest, items
 
 
 def _on_the_host(

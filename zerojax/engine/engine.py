@@ -1,6 +1,5 @@
 """`Engine` holds the training state and delegates."""
 
-import concurrent.futures
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,16 +8,16 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from zerojax.checkpoint import restoring, saving
+from zerojax.checkpoint import restoring
 from zerojax.checkpoint.arrays import StateArray
 from zerojax.checkpoint.directory import PathLike
 from zerojax.checkpoint.naming import Selection
-from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.compat import is_tracing
 from zerojax.config import Config
 from zerojax.engine import batches
 from zerojax.engine.advice import explaining_memory
 from zerojax.engine.program import Program
+from zerojax.engine.saves import Saves
 from zerojax.engine.skips import SkipWatch
 from zerojax.engine.state import State, weights_of
 from zerojax.engine.summary import Summary, summarize
@@ -45,7 +44,7 @@ class Engine:
         self._knows_tables = False
         self._shapes_run: set[tuple[Any, ...]] = set()  # of the batches that a step has been seen to fit for
         self._skips = self._new_watch()
-        self._saving: concurrent.futures.Future[None] | None = None
+        self._saves = Saves(config)
         self._views: weakref.WeakValueDictionary[bool, Params] = weakref.WeakValueDictionary()  # by whether averaged
 
     def step(self, batch: PyTree) -> dict[str, Any]:
@@ -61,8 +60,9 @@ class Engine:
             DivergedError: if the last `optimizer.max_skipped_steps` steps were all skipped.
             DeviceMemoryError: if a device runs out of memory, after which the state may be lost.
         """
+        self._saves.last_batch = None  # frees its memory
         with jax.set_mesh(self.mesh), explaining_memory(self._program, "placing a batch"):
-            batch = self._place_for_training(batch)
+            batch = self._saves.last_batch = self._place_for_training(batch)
         rows, shapes = batches.count_rows(batch), tuple(leaf.shape for leaf in jax.tree.leaves(batch))
         with explaining_memory(self._program, "running a step", rows):
             if self._skips.may_stop_the_run:
@@ -129,27 +129,10 @@ class Engine:
             attachments: files to keep in the checkpoint's `attachments` folder, by name. Process 0's are written.
             best: marks it as the best so far, so that it is kept until a later one is marked.
             interim: leaves it out of the count of `keep`, so that it displaces no other and the next save removes it.
-            overwrite: allows a directory with another model's checkpoints, or with another run's of this step.
+            overwrite: allows a directory with another run's checkpoints, which may then be replaced and pruned.
         """
-        self._finish_save()
-        settings = self.config.checkpoint
-        self._saving = saving.save(
-            directory,
-            self._program.by_record(self._state),
-            self._program.spec.params,
-            self.mesh,
-            step=int(self._state.step),
-            rows_seen=self._rows_seen,
-            config=self.config.model_dump(mode="json"),
-            extra=extra,
-            attachments=attachments or {},
-            tables=self._program.spec.tables,
-            keep=settings.keep if keep is None and "keep" in settings.model_fields_set else keep,
-            best=best,
-            interim=interim,
-            overwrite=overwrite,
-            seconds=settings.timeout_seconds,
-        )
+        fields = {"rows_seen": self._rows_seen, "extra": extra, "is_best": bool(best), "is_interim": bool(interim)}
+        self._saves.save(directory, self._program, self._state, attachments or {}, keep, overwrite, fields)
 
     def wait(self) -> None:
         """Waits for the last save and the last step.
@@ -157,7 +140,7 @@ class Engine:
         Raises:
             CheckpointError: if the save failed.
         """
-        self._finish_save()
+        self._saves.finish()
         self._skips.follow(None)
 
     def load(
@@ -184,8 +167,7 @@ class Engine:
         """
         selection = Selection(weights_only, strict, rename or {}, self._program.spec.adapter.former_parameters)
         selection.check()
-        self._finish_save()
-        reader = CheckpointReader.open(directory, step, Hosts.of(self.mesh), self.config.checkpoint.timeout_seconds)
+        reader = self._saves.open(directory, step, Hosts.of(self.mesh))
         with jax.set_mesh(self.mesh), uninterrupted():
             self._detach_params()
             # A run keeps the routing of its first step, so that all of its optimizer state is loaded.
@@ -201,6 +183,7 @@ class Engine:
             if not weights_only:
                 self._rows_seen, self._skips = manifest.rows_seen, self._new_watch()
                 self._knows_tables = manifest.step > 0
+                self._saves.resume(reader)
             else:
                 self._start_average_anew()
         return reader.manifest.step
@@ -359,12 +342,6 @@ class Engine:
         for view in self._views.values():
             view.detach()
         self._views.clear()
-
-    def _finish_save(self) -> None:
-        if self._saving is not None:
-            concurrent.futures.wait([self._saving])  # if this is interrupted, the save is still there to wait for
-            finished, self._saving = self._saving, None
-            finished.result()
 
     def _new_watch(self) -> SkipWatch:
         return SkipWatch(list(self._program.spec.trained), self.config.optimizer.max_skipped_steps)

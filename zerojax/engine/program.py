@@ -59,6 +59,7 @@ class Program:
         self.kernels = KernelSelection(spec.compiler.kernels, spec.mesh, self._options)
         self._everywhere = NamedSharding(spec.mesh, PartitionSpec())
         self.step = self._guarded(self.jit_step)
+        self.trial = self._guarded(self._jit_trial)
         self.evaluate = self._guarded(functools.partial(self._jit_evaluation, False))
         self.evaluate_average = self._guarded(functools.partial(self._jit_evaluation, True))
 
@@ -126,6 +127,17 @@ class Program:
 
         outputs = shardings(self.placements), self._everywhere, self._everywhere
         return jax.jit(step, out_shardings=outputs, donate_argnums=0, compiler_options=self._options or None)
+
+    def _jit_trial(self, lockstep: bool) -> jax.stages.Wrapped:
+        """Whether a step would have a finite loss and be applied. The compiler drops the update itself."""
+        train_step = make_train_step(self._loss, self._norm_kernel, lockstep)
+
+        def trial(state: State, batch: PyTree) -> jax.Array:
+            with self.tracing():
+                metrics = train_step(self._unpack(state), batch)[1]
+            return jax.numpy.isfinite(metrics["loss"]) & ~metrics["skipped"]
+
+        return jax.jit(trial, out_shardings=self._everywhere, compiler_options=self._options or None)
 
     def _jit_evaluation(self, ema: bool, lockstep: bool) -> jax.stages.Wrapped:
         evaluation_step = make_evaluation_step(self._evaluation_loss, ema, lockstep)

@@ -1,8 +1,6 @@
 """Exports a run from its checkpoints."""
 
 import contextlib
-import hashlib
-import json
 import logging
 import os
 import shutil
@@ -18,6 +16,7 @@ from zerojax.checkpoint.manifest import STATE, WEIGHTS
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError, ZerojaxError
+from zerojax.export.origin import check_target, write_origin
 from zerojax.export.sources import ASSETS, assets_of, open_checkpoint
 from zerojax.export.tensors import write_tensors
 from zerojax.models.exporting import DTYPES as DTYPES
@@ -25,8 +24,6 @@ from zerojax.models.exporting import check_dtype, unknown_to_transformers, write
 from zerojax.paths import local_folder
 from zerojax.tasks import BaseTask, Task, saved_kind
 
-_ORIGIN = "zerojax.json"
-_ORIGIN_DRAFT = ".zerojax.json"
 _log = logging.getLogger("zerojax")
 
 
@@ -64,7 +61,7 @@ def export_checkpoint(
     ema: bool = False,
 ) -> int:
     out = Path(out_dir).expanduser()
-    check_target(run, out, overwrite)
+    check_target(run, reader.lineage, out, overwrite)
     records = reader.manifest.arrays[WEIGHTS]
     averaged = {path for path in records if ema and AVERAGE + path in reader.manifest.arrays[STATE]}
     if ema and not averaged:
@@ -78,8 +75,7 @@ def export_checkpoint(
     model = None if saved_kind(reader.manifest) == Task.kind else _model_for_transformers(reader)
     with assets_of(reader, run) if model else contextlib.nullcontext(None) as assets, _naming_in_disk_errors(out):
         out.mkdir(parents=True, exist_ok=True)
-        (out / _ORIGIN_DRAFT).write_text(json.dumps({"run": _identity(run), "step": reader.manifest.step}) + "\n")
-        (out / _ORIGIN_DRAFT).replace(out / _ORIGIN)
+        write_origin(run, reader.lineage, out)
         if model and assets:
             write_model(model, records, read, assets, out, dtype)
         else:
@@ -99,14 +95,6 @@ def fits_transformers(model: ModelConfig) -> bool:
     return not unknown
 
 
-def check_target(run: Path, out: Path, overwrite: bool = False) -> None:
-    if out.resolve() in (run.resolve(), (run / ASSETS).resolve()) or (out.exists() and not out.is_dir()):
-        raise ConfigError(f"cannot export to {out}, which is a file or the run's own folder; name a new folder")
-    is_own = (out / _ORIGIN).exists() and hub.read_json(out / _ORIGIN).get("run") == _identity(run)
-    if out.exists() and any(file.name != _ORIGIN_DRAFT for file in out.iterdir()) and not (is_own or overwrite):
-        raise ConfigError(f"{out} is not empty; name a new folder, or run python -m zerojax.export with --overwrite")
-
-
 @contextlib.contextmanager
 def _naming_in_disk_errors(folder: Path) -> Iterator[None]:
     """A failed write names no file, and safetensors and tokenizers do not even raise an `OSError` for one."""
@@ -116,11 +104,6 @@ def _naming_in_disk_errors(folder: Path) -> Iterator[None]:
         if isinstance(error, ZerojaxError) or not (isinstance(error, OSError) or "os error" in str(error).lower()):
             raise
         raise OSError(f"cannot write in {folder}: {error}") from None
-
-
-def _identity(run: Path) -> str:
-    """An export is often published, so it does not spell out a path."""
-    return hashlib.sha256(os.fsencode(run.resolve())).hexdigest()[:16]
 
 
 def write_assets(run: Path, task: BaseTask) -> None:

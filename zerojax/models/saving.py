@@ -65,6 +65,7 @@ def save_pretrained(
     def write_assets(assets: Path) -> None:
         if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not overwrite)):
             raise ConfigError(f"{out} is a file or is not empty; name a new folder, or pass overwrite=True")
+        (out / "zerojax.json").unlink(missing_ok=True)  # the run that exported here may not replace this model
         source = tokenizer if tokenizer is None or isinstance(tokenizer, Tokenizer) else Tokenizer(tokenizer)
         settings = exporting.hugging_face_settings(config, None if config.pretrained else _DEFAULT_LENGTH)
         if source:

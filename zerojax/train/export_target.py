@@ -6,7 +6,8 @@ from pathlib import Path
 
 from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError
-from zerojax.export.run import check_target, fits_transformers
+from zerojax.export.origin import check_target
+from zerojax.export.run import fits_transformers
 from zerojax.paths import local_folder
 from zerojax.train.run_directory import RunDirectory
 
@@ -17,7 +18,7 @@ def check_export(folder: RunDirectory, target: str, model: ModelConfig) -> None:
     out = local_folder(target, "run.export")
     missing: list[Path] = []
     try:
-        check_target(folder.path, out)
+        check_target(folder.path, folder.lineage(), out)
         if taken := [own for own in folder.own_paths() if own.resolve().is_relative_to(out.resolve())]:
             raise ConfigError(f"run.export {out} would hold {taken[0]}, which the run writes; name another folder")
         missing = [path for path in (out, *out.parents) if not path.exists()]

@@ -256,7 +256,6 @@ def _run_steps(
                         if step == first:
                             _say("\n".join(engine.summary().kernels))
                         reporter.add(metrics)
-                        saver.drop_spare(metrics)
                 evaluate()
                 saver.save_if_due(step)
             saver.finish(step)

@@ -15,6 +15,7 @@ import filelock
 
 from zerojax.checkpoint import Manifest, checkpoint_steps, read_manifest
 from zerojax.checkpoint.directory import abandon_after, as_checkpoint_error, resolve
+from zerojax.checkpoint.manifest import Lineage
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config.comparing import Change, changed_keys
 from zerojax.config.schema import CheckpointConfig, RunConfig
@@ -63,14 +64,14 @@ class RunDirectory:
                 locks.enter_context(_locked(folder, key))
             yield
 
-    def position(self) -> tuple[int, int]:
-        """The steps and the rows that the checkpoint to resume has seen."""
+    def lineage(self) -> Lineage:
+        """That of the newest checkpoint, or of the one to go back to. It is empty for a new run."""
         steps = checkpoint_steps(self.checkpoints)
-        manifest = (
-            read_manifest(self.checkpoints, self._resume_from if self._resume_from in steps else None)
-            if steps
-            else None
-        )
+        step = self._resume_from if self._resume_from in steps else None
+        return CheckpointReader.open_alone(self.checkpoints, step).lineage if steps else ()
+
+    def position(self) -> tuple[int, int]:
+        manifest = self._manifest_to_resume()
         return (manifest.step, manifest.rows_seen) if manifest else (0, 0)
 
     def steps_done(self, kind: str) -> int:

@@ -1,19 +1,17 @@
-"""The trainer's checkpoints: what they carry, when older ones go, and what is saved when the run fails."""
+"""The trainer's checkpoints: what they carry, when they are due, and what is saved when the run fails."""
 
 import contextlib
 import logging
 import math
-from collections.abc import Mapping
 from typing import Any
 
-from zerojax.checkpoint import background, directory, retention
+from zerojax.checkpoint import directory, retention
 from zerojax.engine import Engine
 from zerojax.errors import CheckpointError, DivergedError, format_list
 from zerojax.export.sources import as_attachments
 from zerojax.train.best import improves
 from zerojax.train.reporter import Reporter
 from zerojax.train.run_directory import RunDirectory
-from zerojax.train.side_output import warning_on_failure
 
 _log = logging.getLogger("zerojax")
 
@@ -37,7 +35,6 @@ class Saver:
         self._root = directory.resolve(folder.checkpoints)
         self._assets = as_attachments(folder.path) if is_leader and self._settings.every else {}
         self._first_step = self._saved = step
-        self._has_a_spare = False
         self._evaluations: dict[int, dict[str, Any]] = {}  # only the last
         self.best = best
 
@@ -47,33 +44,21 @@ class Saver:
         if self._settings.every and self._settings.keep_best and step and improves(loss, self.best):
             self.best = {"step": step, "loss": loss}
             if step == self._saved:  # by an earlier start, which ended before this evaluation
-                self._save(step, self._settings.keep, interim=step % self._settings.every > 0)
+                self._save(step, interim=step % self._settings.every > 0)
 
     def save_if_due(self, step: int) -> None:
         if not self._settings.every or step >= self._engine.config.run.steps:
             return
         if step % self._settings.every == 0:
-            # These weights may already be ruined, which only the next step shows. Until then another checkpoint stays.
-            self._save(step, max(self._settings.keep, 2))
-            self._has_a_spare = self._settings.keep == 1
+            self._save(step)
         elif self._is_best(step):
-            self._save(step, self._settings.keep, interim=True)
-
-    def drop_spare(self, metrics: Mapping[str, Any] | None = None) -> None:
-        """Takes the `metrics` of the step after a save, if there was one."""
-        has_a_spare, self._has_a_spare = self._has_a_spare, False
-        if has_a_spare and self._is_leader and not (metrics and metrics["skipped"]):
-            step = self._saved
-            background.submit(lambda: self._prune(step))
+            self._save(step, interim=True)
 
     def finish(self, step: int) -> None:
         """Returns once `step` has a complete checkpoint."""
         if self._settings.every and self._saved < step:
-            self._has_a_spare = False
-            self._save(step, self._settings.keep)
-        self.drop_spare()
+            self._save(step)
         self._engine.wait()
-        background.submit(lambda: None).result()
 
     def rescue(self, step: int, error: Exception) -> None:
         """Tries to save `step` before the run ends with `error`, and says how that went."""
@@ -83,7 +68,7 @@ class Saver:
             if not self._settle() or isinstance(error, CheckpointError):
                 self._saved = self._first_step
             if self._saved < step:
-                self._save(step, self._settings.keep)
+                self._save(step)
                 with contextlib.suppress(DivergedError):
                     self._engine.wait()
             outcome = f"saved step {step} before stopping; once the error below is mended, the same command resumes"
@@ -97,10 +82,11 @@ class Saver:
         self._settle()
         state, saved = self._engine.state, retention.readable_manifests(directory.complete_folders(self._root))
         steps = retention.before_skips(saved, int(state.step), int(state.optimizer.applied))
-        if not steps:
+        moderate = [step for step in saved if steps and step <= steps[-1] and not saved[step].has_blown_up]
+        if not (steps := moderate or steps):
             return "There is no checkpoint from before the skipped steps, so start again in another run.dir"
         advice = (
-            f"The last checkpoint from before the skipped steps is step {steps[-1]} in {self._folder.checkpoints}; "
+            f"The last checkpoint from before the run diverged is step {steps[-1]} in {self._folder.checkpoints}; "
             f"add run.resume_from={steps[-1]} to go back to it"
         )
         if earlier := [str(other) for other in reversed(saved) if other < steps[-1]]:
@@ -110,16 +96,15 @@ class Saver:
     def _is_best(self, step: int) -> bool:
         return self.best is not None and self.best["step"] == step
 
-    def _save(self, step: int, keep: int, *, interim: bool = False) -> None:
+    def _save(self, step: int, *, interim: bool = False) -> None:
         self._reporter.flush()  # first, so that each line up to this step is either on the disk or attached
         self._engine.save(
             self._folder.checkpoints,
-            keep=keep,
+            keep=self._settings.keep,
             extra=self._extra | self._evaluations.get(step, {}),
             attachments=self._assets | self._folder.unwritten_logs(),
             best=self._is_best(step),
             interim=interim,
-            overwrite=step == self._saved,
         )
         self._saved = step
 
@@ -131,7 +116,3 @@ class Saver:
         except CheckpointError:
             return False
         return True
-
-    def _prune(self, step: int) -> None:
-        with warning_on_failure(self._root):
-            retention.prune(self._root, step, self._settings.keep)
