@@ -77,8 +77,8 @@ def test_a_scrambled_index_is_reported(refused, tmp_path):
 
 
 def test_a_newer_format_is_refused(refused, tmp_path):
-    (tmp_path / "2/manifest.json").write_text(json.dumps({"format_version": 2}))
-    refused("manifest.json has format version 2.*upgrade zerojax")
+    (tmp_path / "2/manifest.json").write_text(json.dumps({"format_version": 3}))
+    refused("manifest.json has format version 3.*upgrade zerojax")
 
 
 def test_another_architecture_is_refused_by_leaf(refused):
@@ -146,9 +146,9 @@ def test_keep_removes_only_older_checkpoints(tmp_path, caplog):
     (tmp_path / "3").symlink_to(tmp_path / "0/archived")
     engine.load(tmp_path, 3)
     save_steps(engine, tmp_path, 1, keep=1)
-    assert {path.name for path in tmp_path.iterdir()} == own | {"4.1", "5"}
+    assert {path.name for path in tmp_path.iterdir()} == own | {"4", "4.1", "5"}
     assert (tmp_path / "0/archived/manifest.json").exists()
-    assert "load will choose its step 5" in caplog.text
+    assert (checkpoint_steps(tmp_path), "4, 5 in" in caplog.text) == ([4], True)
 
 
 def test_a_step_is_replaced_only_once_its_successor_is_whole(tmp_path, monkeypatch):

@@ -71,7 +71,7 @@ def test_any_layout_opens_it_to_the_bit_and_goes_on_alike(saved, devices, stage,
 
 def test_the_manifest_holds_the_config_and_the_callers_own_notes(saved):
     manifest = read_manifest(saved[0])
-    assert (manifest.format_version, manifest.step, manifest.extra) == (1, 2, {"epoch": 7, "best": np.inf})
+    assert (manifest.format_version, manifest.step, manifest.extra) == (2, 2, {"epoch": 7, "best": np.inf})
     assert manifest.config["optimizer"]["lr"] == 0.02
 
 

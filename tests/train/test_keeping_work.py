@@ -97,8 +97,7 @@ def test_a_diverged_run_names_its_way_back_and_can_take_it(train, tmp_path):
     status, output = train(*settings, *ruin)
     assert [record["skipped"] for record in logged(run)] == [False] * 10 + [True] * 22
     assert (status, checkpoint_steps(run / "checkpoints")) == (1, [5, 10, 30])
-    assert "is step 10 in run/checkpoints; add run.resume_from=10 to go back to it" in output
-    assert "choose an earlier one: 5" in output
+    assert "is step 5 in run/checkpoints; add run.resume_from=5 to go back to it" in output
     assert "choose one of 30, 10, 5" in train(*settings, "run.resume_from=7")[1]
 
     status, output = train(*settings, "run.resume_from=5", "run.steps=12")

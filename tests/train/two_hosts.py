@@ -74,6 +74,22 @@ assert_same_bits(dict(other.params), dict(together.params))
 alone.load("shared")
 assert_same_bits(dict(alone.params), dict(together.params))
 
+# The hosts verify together what was saved whole, and agree on whose checkpoints those are.
+if rank == 0:
+    alone.save("whole")
+    alone.wait()
+other.load("whole")
+assert_same_bits(dict(other.params), dict(together.params))
+fresh = engine(2)
+with pytest.raises(zerojax.CheckpointError, match="another run"):
+    fresh.save("whole")
+for batch in own[:2]:
+    fresh.step(batch)
+    fresh.save("one", keep=1)
+fresh.wait()
+assert zerojax.checkpoint_steps("one") == [2]
+assert len({str(x) for x in Hosts.of().exchange("compare", fresh._saves._lineage, 60).values()}) == 1
+
 # A fault on one host is an error on both, and changes neither.
 together.step(own[1])
 before = dict(together.params)

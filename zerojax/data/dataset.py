@@ -10,10 +10,12 @@ from zerojax.data import remote
 from zerojax.data.corpus import Corpus, python_documentation, read_corpus
 from zerojax.data.documents import DocumentReader
 from zerojax.data.finding import file_key, find_files
+from zerojax.data.held_out import apply_split, choose_split
 from zerojax.data.identity import DataIdentity
 from zerojax.data.mixture import Mixture
 from zerojax.data.remote import DataFile
-from zerojax.data.rows import Rows, Subset, hold_out
+from zerojax.data.rows import Rows, Subset
+from zerojax.data.split import Split
 from zerojax.data.tokenizer import Tokenizer
 from zerojax.errors import ConfigError
 
@@ -22,6 +24,7 @@ class Dataset(NamedTuple):
     training: Subset | Mixture
     held_out: Subset | Mixture  # empty if evaluation is off
     reader: DocumentReader
+    split: Split
 
     @property
     def identity(self) -> DataIdentity:
@@ -51,8 +54,12 @@ def open_dataset(
     vocab_size: int,
     *,
     outputs: Sequence[str | os.PathLike[str]] = (),
+    split: Split | None = None,
 ) -> Dataset:
-    """Opens the rows of `config.path`. What is in the folders `outputs`, which the run writes to, is not data."""
+    """Opens the rows of `config.path`. What is in the folders `outputs`, which the run writes to, is not data.
+
+    A run that resumes gives the `split` that it began with.
+    """
     reader, length = DocumentReader(config, tokenizer), config.sequence_length
     written = [Path(folder) for folder in (*outputs, config.cache_dir) if folder]
     held_files = find_files(evaluation.path, "eval.path", written) if evaluation.path else []
@@ -71,11 +78,14 @@ def open_dataset(
     def mixed(subsets: Sequence[Subset]) -> Subset | Mixture:
         return Mixture(subsets, config.weights) if config.weights and len(subsets) > 1 else subsets[0]
 
+    if split is None:
+        split = choose_split(sources, evaluation) if evaluation.every and not evaluation.path else Split()
+    training, held_out = zip(*apply_split(sources, split), strict=True)
     if evaluation.every and evaluation.path:
         others = Rows(read("eval.path", _listed(evaluation.path), held_files), length)
-        return Dataset(mixed([Subset(rows, len(rows)) for rows in sources]), Subset(others, len(others)), reader)
-    training, held_out = zip(*map(hold_out, sources, _held_out_counts(sources, evaluation)), strict=True)
-    return Dataset(mixed(training), mixed(held_out), reader)
+        return Dataset(mixed(training), Subset(others, len(others)), reader, split)
+    held_out = held_out if evaluation.every else tuple(rows._replace(size=0) for rows in held_out)
+    return Dataset(mixed(training), mixed(held_out), reader, split)
 
 
 def _listed(paths: str | Sequence[str]) -> Sequence[str]:
@@ -113,19 +123,3 @@ def _whole_rows(corpus: Corpus, length: int) -> Rows:
             f"{length} and its last target; use more text or a shorter sequence"
         )
     return rows
-
-
-def _held_out_counts(sources: Sequence[Rows], evaluation: EvalConfig) -> list[int]:
-    """The sources share `eval.max_rows` equally, so that other weights hold out the same rows."""
-    if not evaluation.every:
-        return [0] * len(sources)
-    counts = [
-        min(int(evaluation.fraction * len(rows)), len(range(number, evaluation.max_rows, len(sources))))
-        for number, rows in enumerate(sources)
-    ]
-    if not any(counts) and "fraction" in evaluation.model_fields_set:
-        raise ConfigError(
-            f"eval.fraction {evaluation.fraction} of the {len(sources[0])} rows of {sources[0].corpus.name} is less "
-            "than one; raise it, set eval.path, or set eval.every to 0"
-        )
-    return counts

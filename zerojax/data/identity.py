@@ -40,7 +40,7 @@ class DataIdentity:
         return {"data": self.fingerprint, "data_files": self._files} | shares
 
     def change_since(self, record: Any) -> str | None:
-        """Returns a warning if the data is not that of a checkpoint's `record`."""
+        """Says how the data differs from that of a checkpoint's `record`, if it does."""
         record = record if isinstance(record, dict) else {}
         changed = "the text is not the one that the checkpoint was trained on"
         if record.get("data") == self.fingerprint:
@@ -55,11 +55,9 @@ class DataIdentity:
             return f"{changed}: {_differences(record['data_files'], self._files, 'is gone', 'is new')}"
         if record.get("data") == self._fingerprint_of_the_ends():
             return None
+        # The version that recorded no files may have counted other tokens of a chat in the loss.
         if self._corpus.has_chats and str(record.get("data")).startswith(f"{self._corpus.tokens}:"):
-            return (
-                "the chats have as many tokens as the checkpoint's, but cannot be compared further, since the "
-                "earlier version of zerojax that wrote it may have counted other tokens in the loss"
-            )
+            return None
         return f"{changed}, or the earlier version of zerojax that wrote it made other tokens of the same files"
 
     def check_hosts_agree(self, hosts: Hosts, seconds: float) -> None:

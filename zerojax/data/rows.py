@@ -72,10 +72,11 @@ class Subset(NamedTuple):
     rows: Rows
     size: int
     pick: Callable[[np.ndarray], np.ndarray] = np.asarray
+    whole: Corpus | None = None  # the corpus, if `rows` are those of only some of its passages
 
     @property
     def corpus(self) -> Corpus:
-        return self.rows.corpus
+        return self.whole or self.rows.corpus
 
     def row(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         return self.rows.row(int(self.pick(np.asarray(index))))

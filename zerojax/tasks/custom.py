@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from zerojax.config import Config
+from zerojax.data.split import Split
 from zerojax.engine import Engine
 from zerojax.errors import ConfigError
 from zerojax.loss import LossFn
@@ -71,21 +72,27 @@ class Task(BaseTask):
         first = Records(as_source(self.data, "data"), "data", augment=self.augment).read(np.arange(1))
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype), first)
 
-    def open_data(self, config: Config) -> TaskData:
+    def can_split(self, config: Config) -> bool:
+        return self.eval_data is None and "fraction" in config.eval.model_fields_set
+
+    def open_data(self, config: Config, split: Split | None = None) -> TaskData:
         def records(name: str) -> Records:
             source = as_source(getattr(self, name), name)
             return Records(source, name, seed=config.seed, group=config.batch.group, threads=self.read_threads)
 
         training, evaluation = records("data"), config.eval
-        identity, splits = RecordIdentity(training), "fraction" in evaluation.model_fields_set
+        identity, splits = RecordIdentity(training), evaluation.every and self.can_split(config)
         held_out = dataclasses.replace(training, picked=np.arange(0))
+        if split is None:
+            split = Split(evaluation.fraction, evaluation.max_rows) if splits else Split()
+        if split.fraction:
+            training, apart = hold_out(training, split.fraction, split.max_rows)
+            held_out = apart if evaluation.every else held_out
         if evaluation.every and self.eval_data is not None:
             held_out = records("eval_data")
             if held_out.is_endless:
                 raise ConfigError("the task's eval_data is endless; leave out its repeat()")
-        elif evaluation.every and splits:
-            training, held_out = hold_out(training, evaluation.fraction, evaluation.max_rows)
-        elif evaluation.every and evaluation.model_fields_set:
+        elif evaluation.every and evaluation.model_fields_set and not (splits or split.fraction):
             raise ConfigError(
                 f"eval.{min(evaluation.model_fields_set)} is set, and the task has nothing to evaluate on; give it "
                 "eval_data, set eval.fraction to hold out some of its data, or set eval.every to 0"
@@ -93,7 +100,8 @@ class Task(BaseTask):
         training = dataclasses.replace(training, augment=self.augment)
         training.read(np.arange(min(2, training.size)))  # so that a faulty record is found before anything compiles
         amount = "an endless source" if training.is_endless else f"{len(training.source):,} records"
-        return TaskData(training, held_out, identity, RecordIdentity(held_out), amount, False, not training.is_endless)
+        has_epochs = not training.is_endless
+        return TaskData(training, held_out, identity, RecordIdentity(held_out), amount, split, False, has_epochs)
 
     def show_rows(self, data: TaskData, count: int, seed: int) -> str:
         from zerojax.data.batches import row_order  # Grain takes seconds to import

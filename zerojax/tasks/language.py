@@ -20,6 +20,7 @@ from zerojax.data import Dataset, Tokenizer, open_dataset
 from zerojax.data.documents import DocumentReader
 from zerojax.data.identity import DataIdentity
 from zerojax.data.showing import show_rows
+from zerojax.data.split import Split
 from zerojax.data.tokenizer import BYTES
 from zerojax.engine import Engine
 from zerojax.errors import ConfigError
@@ -72,7 +73,11 @@ class LanguageTask(BaseTask):
 
     @functools.cached_property
     def _dataset(self) -> Dataset:
-        return open_dataset(self.data, self.evaluation, self.tokenizer, self.model.vocab_size, outputs=self.outputs)
+        return self._open(None)
+
+    def _open(self, split: Split | None) -> Dataset:
+        vocab_size = self.model.vocab_size
+        return open_dataset(self.data, self.evaluation, self.tokenizer, vocab_size, outputs=self.outputs, split=split)
 
     def builder(self, *, needs_values: bool) -> Callable[[], Llama]:
         def build() -> Llama:
@@ -88,13 +93,13 @@ class LanguageTask(BaseTask):
         dtypes |= {"segments": np.int32} if self.data.path else {}
         return {name: jax.ShapeDtypeStruct((rows, self.data.sequence_length), dtype) for name, dtype in dtypes.items()}
 
-    def open_data(self, config: Config) -> TaskData:
-        dataset = self._dataset
+    def open_data(self, config: Config, split: Split | None = None) -> TaskData:
+        dataset = self._dataset = self._open(split)
         if self.sampling.tokens:
             check_prompt(prompt := self._prompt(), self.model.vocab_size)
             llama.check_length(self.model, len(prompt) + self.sampling.tokens, "the sample", "lower sample.tokens")
         held_out = DataIdentity(dataset.held_out.corpus)
-        return TaskData(dataset.training, dataset.held_out, dataset.identity, held_out, dataset.amount)
+        return TaskData(dataset.training, dataset.held_out, dataset.identity, held_out, dataset.amount, dataset.split)
 
     def show_rows(self, data: TaskData, count: int, seed: int) -> str:
         return show_rows(self._dataset.training, count, seed, self._decode)

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import xxhash
 
 from zerojax.errors import ConfigError, DataError
 from zerojax.hosts import Hosts
@@ -19,6 +20,7 @@ Augment = Callable[[Any, np.random.Generator], Any]
 
 _ENDLESS = 2**52  # rows; Grain's repeat() has the length sys.maxsize, and its arithmetic is exact up to this
 _FINGERPRINTED = 16  # records
+_COMPARED_IN_MEMORY, _COMPARED_ELSEWHERE = 2**16, 2**8  # records
 _log = logging.getLogger("zerojax")
 
 
@@ -40,7 +42,7 @@ def as_source(data: Any, name: str) -> Any:
 class _Columns:
     def __init__(self, arrays: PyTree, name: str) -> None:
         # Indexing a JAX array would run a program for each record.
-        self._arrays = jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf, arrays)
+        self.arrays = jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf, arrays)
         self._lengths = {path: leaf.shape[0] for path, leaf in by_path(arrays).items()}
         if len(set(self._lengths.values())) > 1:
             raise ConfigError(f"the arrays of the task's {name} should have as many rows each; got {self._lengths}")
@@ -49,7 +51,7 @@ class _Columns:
         return max(self._lengths.values(), default=0)
 
     def __getitem__(self, index: int) -> PyTree:
-        return jax.tree.map(lambda array: array[index], self._arrays)
+        return jax.tree.map(lambda array: array[index], self.arrays)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -97,9 +99,9 @@ class Records:
         rows = indices.tolist()
         if self.threads > 1:
             with concurrent.futures.ThreadPoolExecutor(self.threads) as pool:
-                records = list(pool.map(self._record, rows))
+                records = list(pool.map(self.record, rows))
         else:
-            records = list(map(self._record, rows))
+            records = list(map(self.record, rows))
         expected = _describe(records[0])
         for row, record in zip(rows, records, strict=True):
             if (found := _describe(record)) != expected:
@@ -112,7 +114,7 @@ class Records:
     def _index(self, row: int) -> int:
         return row % self.size if self.picked is None else int(self.picked[row % self.size])
 
-    def _record(self, row: int) -> PyTree:
+    def record(self, row: int) -> PyTree:
         index = self._index(row)
         # Grain takes an index past the end for a later epoch, and seeds random_map anew. It also shuffles anew,
         # which would mix held-out records into the training ones.
@@ -170,7 +172,7 @@ def hold_out(records: Records, fraction: float, most: int) -> tuple[Records, Rec
 
 
 class RecordIdentity:
-    """It covers the number of records and a few of them, since reading all could take as long as an epoch."""
+    """It covers arrays in memory whole, and a sample of other records, since reading all could take an epoch."""
 
     def __init__(self, records: Records) -> None:
         self._name = records.name
@@ -185,23 +187,39 @@ class RecordIdentity:
                 records.name,
             )
         self.fingerprint = f"{records.size}:{first if first == second else 'random'}"
+        self._contents = self._wider_digest(records) if first == second and records.size else None
 
     @staticmethod
     def _digest(records: Records, rows: np.ndarray) -> str:
         leaves = (leaf for row in rows for leaf in jax.tree.leaves(records.read(np.array([row]))))
         return hashlib.sha256(b"".join(leaf.tobytes() for leaf in leaves)).hexdigest()[:16]
 
+    @staticmethod
+    def _wider_digest(records: Records) -> str | None:
+        if records.is_endless:
+            return None
+        source, digest = records.source, xxhash.xxh3_64()
+        arrays = jax.tree.leaves(source.arrays) if isinstance(source, _Columns) else [source]
+        if not all(type(array) is np.ndarray and array.dtype.kind != "O" for array in arrays):
+            count = min(records.size, _COMPARED_IN_MEMORY if isinstance(source, list | tuple) else _COMPARED_ELSEWHERE)
+            rows = np.linspace(0, records.size - 1, count).round().astype(int)
+            arrays = (leaf for row in rows.tolist() for leaf in jax.tree.leaves(records.record(row)))  # type: ignore[assignment]
+        for array in arrays:
+            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return digest.hexdigest()
+
     def record(self) -> dict[str, Any]:
-        return {"data": self.fingerprint}
+        return {"data": self.fingerprint, "data_contents": self._contents}
 
     def change_since(self, record: Any) -> str | None:
         saved = record.get("data") if isinstance(record, dict) else None
-        if saved == self.fingerprint:
+        if saved == self.fingerprint and record.get("data_contents", self._contents) == self._contents:
             return None
         return f"the data is not what the checkpoint was trained on: {_difference(str(saved), self.fingerprint)}"
 
     def check_hosts_agree(self, hosts: Hosts, seconds: float) -> None:
-        (first, expected), *others = hosts.exchange("compare data", self.fingerprint, seconds).items()
+        own = f"{self.fingerprint}:{self._contents}"
+        (first, expected), *others = hosts.exchange("compare data", own, seconds).items()
         for process, theirs in others:
             if theirs != expected:
                 raise ConfigError(

@@ -9,6 +9,7 @@ import optax
 
 from zerojax.checkpoint import Manifest
 from zerojax.config import Config
+from zerojax.data.split import Split
 from zerojax.engine import Engine
 from zerojax.hosts import Hosts
 from zerojax.loss import LossFn
@@ -29,7 +30,7 @@ class Identity(Protocol):
         """What a checkpoint keeps for `change_since`."""
 
     def change_since(self, record: Any) -> str | None:
-        """Returns a warning if the data is not that of a checkpoint's `record`."""
+        """Says how the data differs from that of a checkpoint's `record`, if it does."""
 
     def check_hosts_agree(self, hosts: Hosts, seconds: float) -> None: ...
 
@@ -40,6 +41,7 @@ class TaskData(NamedTuple):
     identity: Identity  # of the training data
     held_out_identity: Identity
     amount: str  # for the log, such as "1,000 tokens"
+    split: Split  # what is held out of the data
     has_padding: bool = True  # whether `held_out` gives rows past its end, which the loss does not count
     has_epochs: bool = True  # false if the training rows never repeat
 
@@ -66,7 +68,12 @@ class BaseTask(abc.ABC):
         """`jax.ShapeDtypeStruct`s like a batch of the data, found without reading all of it."""
 
     @abc.abstractmethod
-    def open_data(self, config: Config) -> TaskData: ...
+    def open_data(self, config: Config, split: Split | None = None) -> TaskData:
+        """A run that resumes gives the `split` that it began with."""
+
+    def can_split(self, config: Config) -> bool:
+        """Whether an evaluation without `eval.path` holds out some of the training data."""
+        return True
 
     @abc.abstractmethod
     def show_rows(self, data: TaskData, count: int, seed: int) -> str:

@@ -9,7 +9,7 @@ from zerojax.tasks import TaskData
 
 
 def with_steps(config: Config, data: TaskData, step: int, rows_seen: int) -> Config:
-    """`config` with the steps that its epochs take, for a run that has got this far, maybe with another batch size."""
+    """`config` with the steps that its epochs take, for a run at `step` that has seen `rows_seen` of this data."""
     assert config.run.epochs and config.batch.size
     if not data.has_epochs:
         raise ConfigError("run.epochs is set, and the task's data is endless; set run.steps, or leave out repeat()")

@@ -3,12 +3,11 @@
 import contextlib
 import logging
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from zerojax.checkpoint import read_manifest
 from zerojax.checkpoint.probe import check_writable_and_shared
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config import Config
@@ -29,6 +28,7 @@ from zerojax.tasks import BaseTask, TaskData, TaskSource, resolve_task
 from zerojax.train.best import best_so_far
 from zerojax.train.compilation_cache import drop_unless_shared
 from zerojax.train.console import printable
+from zerojax.train.data_changes import Earlier, RunData, check_evaluation, check_finished, open_data
 from zerojax.train.epochs import with_steps
 from zerojax.train.evaluation import evaluate_held_out
 from zerojax.train.export_target import check_export
@@ -70,32 +70,39 @@ def run(
     )
     batch = resolve_batch(config.batch, make_mesh(config.mesh, None, config.pipeline.stages))
     config = config.model_copy(update={"batch": batch})
-    folder, engine, data = _folder(config), None, None
+    folder, engine, opened = _folder(config), None, None
     with contextlib.ExitStack() as held:
         hosts.from_leader("claim run.dir", lambda: held.enter_context(folder.claimed()), seconds)
         if out := config.run.export:
             hosts.from_leader("check run.export", lambda: check_export(folder, out, config.model), seconds)
+        earlier = _earlier(lambda: folder.resumed(task.kind), hosts, seconds)
         if config.run.epochs:
-            data = _open_data(config, task, hosts, seconds)
-            config = with_steps(config, data, *hosts.from_leader("find the position", folder.position, seconds))
+            opened = open_data(config, task, earlier, hosts, seconds)
+            position = (earlier.step, earlier.rows_seen - opened.start) if earlier else (0, 0)
+            config = with_steps(config, opened.data, *position)
             folder = _folder(config)
-        step = hosts.from_leader("read run.dir", lambda: folder.steps_done(task.kind), seconds)
+        step = hosts.from_leader("read run.dir", folder.steps_done, seconds)
         if step >= config.run.steps:
+            if earlier is None:
+                earlier, opened = _earlier(lambda: folder.finished_unsaved(step), hosts, seconds), None
+            if earlier:
+                check_finished(config, task, earlier, opened, hosts, seconds)
             key = "run.epochs" if config.run.epochs else "run.steps"
             _say(f"{folder.path} is already finished, at step {step}; raise {key} to extend it")
             hosts.from_leader("complete the logs", lambda: folder.complete_logs(step), seconds)
         else:
             if config.checkpoint.every:
                 check_writable_and_shared(folder.checkpoints, hosts, seconds)
-            data = data or _open_data(config, task, hosts, seconds)
+            opened = opened or open_data(config, task, earlier, hosts, seconds)
+            check_evaluation(config, task, opened.data)
             if config.report.rows:
-                _say(printable(task.show_rows(data, config.report.rows, config.seed)))
+                _say(printable(task.show_rows(opened.data, config.report.rows, config.seed)))
             if wandb := config.report.wandb:
                 start = weights_and_biases(wandb, folder.path, config.model_dump(mode="json"))
                 hosts.from_leader("start W&B", lambda: hooks.append(held.enter_context(start)), _PATIENCE)
-            engine, evaluated = _start(config, task, data, folder, step, hosts, seconds)
+            engine, evaluated = _start(config, task, opened, folder, step, hosts, seconds)
             with StopRequest(hosts, seconds, may_exit=may_exit) as stop:
-                step = _run_steps(engine, task, data, folder, stop, step, evaluated, hosts, hooks, seconds)
+                step = _run_steps(engine, task, opened, folder, stop, step, evaluated, hosts, hooks, seconds)
             if step < config.run.steps:
                 saved = (
                     "saved; the same command resumes"
@@ -136,17 +143,13 @@ def _export(folder: RunDirectory, config: RunConfig, last: int) -> int:
         raise
 
 
-def _open_data(config: Config, task: BaseTask, hosts: Hosts, seconds: float) -> TaskData:
-    data = hosts.all_succeed("read the data", lambda: task.open_data(config), _PATIENCE)
-    for identity in (data.identity, data.held_out_identity):
-        identity.check_hosts_agree(hosts, seconds)
-    if config.run.export_best and not data.held_out.size:
-        raise ConfigError("run.export_best needs a held-out loss, and no rows are held out; raise eval.fraction")
-    return data
+def _earlier(read: Callable[[], Earlier | None], hosts: Hosts, seconds: float) -> Earlier | None:
+    fields = hosts.from_leader("find the position", read, seconds)
+    return Earlier(*fields) if fields else None
 
 
 def _start(
-    config: Config, task: BaseTask, data: TaskData, folder: RunDirectory, step: int, hosts: Hosts, seconds: float
+    config: Config, task: BaseTask, opened: RunData, folder: RunDirectory, step: int, hosts: Hosts, seconds: float
 ) -> tuple[Engine, int]:
     """The engine at `step` and the last step that was evaluated, with the folder made ready for the steps after it."""
     engine = hosts.all_succeed(
@@ -160,12 +163,12 @@ def _start(
         engine.load(folder.checkpoints, step)
     assert config.batch.size
     batch = task.batch_shapes(len(engine.local_rows(config.batch.size))) if config.mesh.tensor > 1 else None
-    _say(f"{engine.summary(batch)}\n{_describe(config, task, data)}")
+    _say(f"{engine.summary(batch)}\n{_describe(config, task, opened.data)}")
     if step:
         _say(f"resuming from step {step} in {folder.checkpoints}")
-        if hosts.is_leader and (change := data.identity.change_since(read_manifest(folder.checkpoints, step).extra)):
-            _log.warning("%s", change)
-    evaluated = hosts.from_leader("start", lambda: folder.start(step, _layout(engine)), seconds)
+    if opened.change:
+        _say(f"starting a new pass over the data, since {opened.change}")
+    evaluated = hosts.from_leader("start", lambda: folder.start(step, _layout(engine), opened.record()), seconds)
     hosts.from_leader("keep the tokenizer", lambda: write_assets(folder.path, task), _PATIENCE)
     return engine, evaluated
 
@@ -199,7 +202,7 @@ def _describe(config: Config, task: BaseTask, data: TaskData) -> str:
 def _run_steps(
     engine: Engine,
     task: BaseTask,
-    data: TaskData,
+    opened: RunData,
     folder: RunDirectory,
     stop: StopRequest,
     step: int,
@@ -209,12 +212,10 @@ def _run_steps(
     seconds: float,
 ) -> int:
     """Steps on from `step` to the end or a signal, and returns the last step, whose checkpoint is complete."""
-    config, logs = engine.config, hosts.is_leader
-    rows, last = config.batch.size, config.run.steps
+    config, logs, data = engine.config, hosts.is_leader, opened.data
+    rows, last, position = config.batch.size, config.run.steps, engine.rows_seen - opened.start
     assert rows
-    stream = batches(
-        data.training, rows=rows, seed=config.seed, first_row=engine.rows_seen, local_rows=engine.local_rows(rows)
-    )
+    stream = batches(data.training, rows=rows, seed=config.seed, first_row=position, local_rows=engine.local_rows(rows))
     peak, flops = peak_flops(engine.mesh.devices.flat[0].device_kind), task.count_flops(engine.update_specs)
     reporter = Reporter(
         folder if logs else None,
@@ -229,7 +230,7 @@ def _run_steps(
     fingerprint, best = data.held_out_identity.fingerprint, None
     if step and data.held_out.size and config.checkpoint.keep_best:
         best = hosts.from_leader("find the best step", lambda: best_so_far(folder.checkpoints, fingerprint), seconds)
-    saver = Saver(engine, folder, reporter, step, data.identity.record() | {"task": task.kind}, best, is_leader=logs)
+    saver = Saver(engine, folder, reporter, step, opened.record() | {"task": task.kind}, best, is_leader=logs)
 
     def evaluate() -> None:
         if data.held_out.size and evaluated < step and (step % config.eval.every == 0 or step == last):

@@ -15,6 +15,7 @@ import filelock
 
 from zerojax.checkpoint import Manifest, checkpoint_steps, read_manifest
 from zerojax.checkpoint.directory import abandon_after, as_checkpoint_error, resolve
+from zerojax.checkpoint.lineage import lineage_of
 from zerojax.checkpoint.manifest import Lineage
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config.comparing import Change, changed_keys
@@ -22,6 +23,7 @@ from zerojax.config.schema import CheckpointConfig, RunConfig
 from zerojax.errors import CheckpointError, ConfigError, format_list
 from zerojax.paths import is_remote, local_folder
 from zerojax.tasks import saved_kind
+from zerojax.train.data_changes import Earlier
 from zerojax.train.metrics_log import MetricsLog
 from zerojax.train.rate_jumps import warn_of_rate_jump
 from zerojax.train.side_output import warning_on_failure
@@ -35,6 +37,7 @@ _FREE_TO_CHANGE = (
 _MODEL_IDENTITY = ("seed", "model", "data.tokenizer")
 _TRAINING_OF_A_MODEL = ("model.dropout", "model.balance_loss", "model.z_loss", "model.expert_kernel")
 _OWN_FILES = ("config.json", "layout.json", "metrics.jsonl", "eval.jsonl", "loss.png", "sample.txt")
+_DATA = ".data.json"  # the record of the data, for a run without checkpoints
 _UNWRITTEN = "unwritten/"  # the prefix of the log lines among a checkpoint's attachments
 _log = logging.getLogger("zerojax")
 
@@ -65,24 +68,35 @@ class RunDirectory:
             yield
 
     def lineage(self) -> Lineage:
-        """That of the newest checkpoint, or of the one to go back to. It is empty for a new run."""
-        steps = checkpoint_steps(self.checkpoints)
-        step = self._resume_from if self._resume_from in steps else None
-        return CheckpointReader.open_alone(self.checkpoints, step).lineage if steps else ()
-
-    def position(self) -> tuple[int, int]:
+        """That of the checkpoint to resume. It is empty for a new run."""
         manifest = self._manifest_to_resume()
-        return (manifest.step, manifest.rows_seen) if manifest else (0, 0)
+        return lineage_of(manifest, resolve(self.checkpoints)) if manifest else ()
 
-    def steps_done(self, kind: str) -> int:
-        """The step for a task of this `kind` to go on from: 0 for a new run. Raises if this is another run's folder."""
+    def resumed(self, kind: str) -> Earlier | None:
+        """Where a task of this `kind` goes on from, unless the run is new. Raises if this is another model's folder."""
+        manifest, logged = self._manifest_to_resume(), self._logged_config()
+        if not manifest:
+            return None
+        self._refuse([Change("task", saved_kind(manifest), kind)] if saved_kind(manifest) != kind else [])
+        for config in filter(None, (manifest.config, logged)):
+            changes = self._changes_since(config)
+            self._refuse(c for c in changes if c.is_in(*_MODEL_IDENTITY) and not c.is_in(*_TRAINING_OF_A_MODEL))
+        extra = manifest.extra if isinstance(manifest.extra, dict) else {}
+        return Earlier(manifest.step, manifest.rows_seen, manifest.config, extra)
+
+    def finished_unsaved(self, step: int) -> Earlier | None:
+        """What a checkpoint would say of a run that has reached `step` without saving any."""
+        with contextlib.suppress(OSError, ValueError):
+            return Earlier(step, 0, self._logged_config() or {}, json.loads((self.path / _DATA).read_text()))
+        return None
+
+    def steps_done(self) -> int:
+        """The step to go on from: 0 for a new run. Raises if that would replace the log of another run."""
         manifest = self._manifest_to_resume()
         logged, earlier = max(self.metrics.last_step(), 0), self._logged_config()
         if manifest:
-            self._refuse([Change("task", saved_kind(manifest), kind)] if saved_kind(manifest) != kind else [])
-            for config in filter(None, (manifest.config, earlier)):
-                changes = self._changes_since(config)
-                self._refuse(c for c in changes if c.is_in(*_MODEL_IDENTITY) and not c.is_in(*_TRAINING_OF_A_MODEL))
+            if (asked := self._resume_from) and asked != manifest.step:
+                _log.warning("this run has already gone back to step %d, so run.resume_from has no effect", asked)
             if changes := self._changes_since(manifest.config):
                 _log.warning(
                     "settings that differ from those of the checkpoint: %s", format_list(map(str, changes), 12)
@@ -107,7 +121,6 @@ class RunDirectory:
         with contextlib.suppress(CheckpointError):
             newest = read_manifest(self.checkpoints)
             if newest.config["run"].get("resume_from") == asked and not self._changes_since(newest.config):
-                _log.warning("this run has already gone back to step %d, so run.resume_from has no effect", asked)
                 return newest
         if asked not in steps:
             raise ConfigError(
@@ -129,12 +142,14 @@ class RunDirectory:
             )
         return config if is_a_run and self.metrics.path.exists() and self.metrics.path.stat().st_size else None
 
-    def start(self, step: int, layout: Mapping[str, Any]) -> int:
-        """Records the config and the `layout`, and rewinds to `step`. Returns the last step that was evaluated."""
+    def start(self, step: int, layout: Mapping[str, Any], data: Mapping[str, Any]) -> int:
+        """Records the config, `layout` and `data`, and rewinds to `step`. Returns the last step that was evaluated."""
         if self._resume_from:
             self._set_aside(step)
         checkpoint = self._settings["checkpoint"] | {"dir": self._absolute_checkpoint_dir()}
         self._write_json("config.json", self._settings | {"checkpoint": checkpoint})
+        if not checkpoint["every"]:
+            self._write_json(_DATA, data)
         with warning_on_failure(self.path / "layout.json"):
             self._write_json("layout.json", layout)
         unwritten = self._attached_logs(step) if step else {}

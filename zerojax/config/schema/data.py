@@ -65,7 +65,7 @@ class EvalConfig(Section):
     """The trainer evaluates on these files, folders or globs, and leaves them out of the training data. If it is null,
     it holds out some rows of `data.path` instead."""
     fraction: Annotated[float, Field(gt=0, le=0.5), NUMBER] = 0.02
-    """Without `eval.path`, this fraction of the rows is held out of training for evaluation. Your own task holds
+    """Without `eval.path`, about this fraction of the data is held out of training for evaluation. Your own task holds
     rows out only if you set this."""
     max_rows: Count = 512
     """Without `eval.path`, at most this many rows are held out for evaluation."""

@@ -31,6 +31,9 @@ class RunConfig(Section):
     resume_from: Count | None = None
     """The trainer [goes back](trainer.md#going-back-to-an-earlier-step) to the checkpoint of this step, and sets later
     ones aside. If it is null, the trainer resumes from the newest checkpoint."""
+    allow_new_data: bool = False
+    """If true, a run may resume on [other data](trainer.md#when-the-data-has-changed) than its checkpoint's, and starts
+    a new pass over it. If false, the trainer refuses to start."""
     export: Text | None = None
     """At the end of the run, the trainer [exports](fine-tuning.md#export) the model to this folder in Hugging Face's
     format, or [as plain tensors](tasks.md#export) for your own task. If it is null, nothing is exported."""
