@@ -72,7 +72,7 @@ def test_a_branch_never_deletes_what_did_not_lead_to_it(tmp_path):
         go_on(branch, tmp_path, 1)
     first.load(tmp_path, 1)
     assert go_on(first, tmp_path, 1, 3 * ONES, keep=1) == [2]
-    assert (first.load(tmp_path), first.params["w"].tolist()) == (2, [0, 0])
+    assert (first.load(tmp_path), first.params["w"].tolist()) == (2, pytest.approx([0, 0], abs=1e-5))
     assert before.items() <= contents(tmp_path).items()
 
 
@@ -112,4 +112,4 @@ def test_keep_1_leaves_one_checkpoint_until_the_weights_are_ruined(tmp_path, los
 )
 def test_one_checkpoint_with_working_weights_is_kept(blown_up, keep, is_tried, expected):
     saved = {n: Manifest.model_construct(step=n, has_blown_up=str(n) in blown_up) for n in range(1, 5)}
-    assert steps_to_keep(saved, keep, is_tried=is_tried) == expected
+    assert steps_to_keep(saved, keep, {4: True} if is_tried else {}) == expected

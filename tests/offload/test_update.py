@@ -82,7 +82,7 @@ def test_a_save_keeps_no_view_of_the_offloaded_buffers_that_the_next_step_donate
         return manifest, items
 
     monkeypatch.setattr(saving, "snapshot", snapshot_and_note)
-    monkeypatch.setattr(writer.Save, "_write", lambda save: may_write.wait(60) and write(save))
+    monkeypatch.setattr(writer.Save, "_write", lambda *arguments: may_write.wait(60) and write(*arguments))
     engine = make(normal(0, w=(8, 6)), with_gradients(normal(1, w=(8, 6))), OPTIMIZER, PARAMS, "optimizer.name=adamw")
     engine.step(ONES)
     saved = logical(engine)

@@ -14,12 +14,14 @@ from zerojax.errors import CheckpointError
 
 _HUGE = 1024  # for a weight. A model that works with larger ones costs at most one more checkpoint
 
+Trials = Mapping[int, bool]
+"""For each step whose weights were tried on a batch, whether they gave a finite loss and gradient."""
 
-def prune(root: epath.Path, newest: Manifest, keep: int | None, *, is_tried: bool, overwrite: bool) -> None:
+
+def prune(root: epath.Path, newest: Manifest, keep: int | None, trials: Trials, *, overwrite: bool) -> None:
     """Removes the replaced and the surplus checkpoints among those that led to `newest`, which has just been saved.
 
     Args:
-        is_tried: whether its weights are known to give an update.
         overwrite: whether the checkpoints of other runs up to its step may go too.
     """
     current, saved = directory.complete_folders(root), {}
@@ -34,11 +36,11 @@ def prune(root: epath.Path, newest: Manifest, keep: int | None, *, is_tried: boo
             else:
                 saved[step] = manifest
     if keep and saved:
-        for step in sorted(saved.keys() - steps_to_keep(saved, keep, is_tried=is_tried)):
+        for step in sorted(saved.keys() - steps_to_keep(saved, keep, trials)):
             directory.discard(current[step])
 
 
-def steps_to_keep(saved: Mapping[int, Manifest], keep: int, *, is_tried: bool) -> set[int]:
+def steps_to_keep(saved: Mapping[int, Manifest], keep: int, trials: Trials) -> set[int]:
     """The newest `keep`, the best, and one with working weights if none of those is known to have them."""
     newest, uncounted = saved[max(saved)], {step for step in saved if saved[step].is_interim}
     spared = set(before_skips(saved, newest.step, newest.updates))
@@ -47,8 +49,8 @@ def steps_to_keep(saved: Mapping[int, Manifest], keep: int, *, is_tried: bool) -
         uncounted |= {step for step in saved if saved[step].updates == newest.updates} - {newest.step} - spared
     counted = [step for step in saved if step not in uncounted]
     kept = {*counted[-keep:], *spared, newest.step, *best_by_data(saved).values()}
-    # The update that ruins the weights is itself applied. Only another update, or a trial, shows that they work.
-    working = [step for step in saved if saved[step].updates < newest.updates] + [newest.step] * is_tried
+    # The update that ruins the weights is itself applied. Only a trial, or another update, shows that they work.
+    working = [step for step in saved if trials.get(step, saved[step].updates < newest.updates)]
     moderate = [step for step in saved if not saved[step].has_blown_up]
     for choice in ([step for step in working if step in moderate] or moderate, working):
         if choice and kept.isdisjoint(choice):

@@ -54,13 +54,13 @@ class Save:
         """Checks that the save can begin, waiting up to `seconds` for the other processes to make the same call."""
         return background.submit(lambda: self._claim(seconds, is_new_run)).result()
 
-    def start(self) -> concurrent.futures.Future[None]:
+    def start(self, trials: retention.Trials) -> concurrent.futures.Future[None]:
         """Leaves the writing to the background thread."""
 
         def write() -> None:
             try:
                 with directory.as_checkpoint_error(f"{self._failure}, whose earlier checkpoints are unharmed"):
-                    self._write()
+                    self._write(trials)
             except CheckpointError as error:
                 _log.error("%s", error)  # the caller may not look at the future until much later
                 raise
@@ -73,7 +73,7 @@ class Save:
         def prune() -> None:
             written.result()
             with directory.as_checkpoint_error(f"could not remove the older checkpoints in {self._root}"):
-                self._hosts.from_leader(self._topic, lambda: self._prune(is_tried=True), TRANSFER_SECONDS)
+                self._hosts.from_leader(self._topic, lambda: self._prune({self._manifest.step: True}), TRANSFER_SECONDS)
 
         return background.submit(prune)
 
@@ -122,7 +122,7 @@ class Save:
                 records[name] = record.model_copy(update={"checksum": checksum})
         return manifest.model_copy(update={"arrays": arrays, "has_blown_up": any(x["has_blown_up"] for x in found)})
 
-    def _write(self) -> None:
+    def _write(self, trials: retention.Trials) -> None:
         from zerojax.checkpoint import orbax_io  # Orbax takes a second to import
 
         root, items, hosts, topic = self._root, self._items, self._hosts, self._topic
@@ -157,7 +157,7 @@ class Save:
 
         def clear_up() -> None:
             ownership.set_rivals_aside(folder, manifest, self._overwrite)
-            self._prune(is_tried=False)
+            self._prune(trials)
 
         folder: epath.Path = root / hosts.from_leader(topic, begin, TRANSFER_SECONDS)
         try:
@@ -170,5 +170,5 @@ class Save:
             raise
         hosts.from_leader(topic, clear_up, TRANSFER_SECONDS)
 
-    def _prune(self, *, is_tried: bool) -> None:
-        retention.prune(self._root, self._manifest, self._keep, is_tried=is_tried, overwrite=self._overwrite)
+    def _prune(self, trials: retention.Trials) -> None:
+        retention.prune(self._root, self._manifest, self._keep, trials, overwrite=self._overwrite)

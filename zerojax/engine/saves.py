@@ -34,6 +34,7 @@ class Saves:
         self._lineage: Lineage = ()
         self._session: str | None = None  # the processes agree on it when they first save
         self._pending: concurrent.futures.Future[None] | None = None
+        self._failed: set[int] = set()  # the steps whose weights have failed their trials
         self.last_batch: PyTree = None
 
     def save(
@@ -66,9 +67,13 @@ class Saves:
         claim = save.claim(settings.timeout_seconds, is_new_run=not self._lineage)
         if claim.lineage != self._lineage and not claim.is_repeat:
             self._session = claim.lineage[-1][0]
-        self._lineage, self._pending = claim.lineage, save.start()
-        if keep == 1 and claim.has_earlier and self._can_go_on(program, state):
-            self._pending = save.drop_spare(self._pending)
+        self._lineage, self._pending = claim.lineage, save.start(dict.fromkeys(self._failed, False))
+        if keep == 1 and claim.has_earlier:
+            works = self._try_weights(program, state)
+            if works:
+                self._pending = save.drop_spare(self._pending)
+            elif works is not None:
+                self._failed.add(step)
 
     def open(self, directory: PathLike, step: int | None, hosts: Hosts) -> CheckpointReader:
         self.finish()
@@ -79,6 +84,7 @@ class Saves:
     def resume(self, reader: CheckpointReader) -> None:
         """The engine now continues the run of this checkpoint."""
         self._lineage, self._session = reader.lineage, None
+        self._failed = {step for step in self._failed if step <= reader.manifest.step}
 
     def finish(self) -> None:
         """Waits for the save in progress, and raises if it failed."""
@@ -87,8 +93,8 @@ class Saves:
             finished, self._pending = self._pending, None
             finished.result()
 
-    def _can_go_on(self, program: Program, state: State) -> bool:
-        """Whether the last batch gives these weights a finite loss and gradient. False if that cannot be tried."""
+    def _try_weights(self, program: Program, state: State) -> bool | None:
+        """Whether the last batch gives these weights a finite loss and gradient. None if that cannot be tried."""
         arrays = [leaf for leaf in jax.tree.leaves(self.last_batch) if isinstance(leaf, jax.Array)]
         if arrays and not any(array.is_deleted() for array in arrays):
             with (
@@ -97,4 +103,4 @@ class Saves:
                 explaining_memory(program, "saving"),
             ):
                 return bool(program.trial(state, self.last_batch))
-        return False
+        return None
