@@ -62,7 +62,7 @@ def combine(parts: Iterable[int], record: ArrayRecord) -> int:
 def _assemble(block: Region, values: Mapping[Region, np.ndarray]) -> np.ndarray:
     """It is a view, if one region holds the block in contiguous memory."""
     overlaps = {region: overlap for region in values if _size(overlap := _overlap(block, region))}
-    parts = {overlap: values[region][(*_within(overlap, region), ...)] for region, overlap in overlaps.items()}
+    parts = {overlap: values[region][_within(overlap, region)] for region, overlap in overlaps.items()}
     if block in parts:
         return np.ascontiguousarray(parts[block])
     whole = np.empty([stop - start for start, stop in block], next(iter(parts.values())).dtype)

@@ -95,13 +95,13 @@ def _tables(corpus: Corpus, length: int) -> Iterator[np.ndarray]:
             group = list(nearby)
             first = group[0][0]
             tokens, flags = part.read(first, group[-1][1])
-            ids, targets = tokens.astype("<u4").data, np.cumsum(flags == 0)
+            ids, marks = tokens.astype("<u4").data, flags.tobytes()
             rows = [
                 (xxhash.xxh3_64_intdigest(ids[start - first : stop - first]), number, start, stop, *joins)
                 for start, stop, *joins in group
+                if marks.find(0, start - first + 1, stop - first) >= 0  # a target has no flag
             ]
-            table = np.array(rows, PASSAGE)
-            yield table[targets[table["stop"] - first - 1] > targets[table["start"] - first]]
+            yield np.array(rows, PASSAGE)
 
 
 def _bounds(part: Part, length: int, longest: int, *, has_prompts: bool) -> Iterator[tuple[int, int, bool, bool]]:
