@@ -53,7 +53,7 @@ def apply_split(sources: Sequence[Rows], split: Split) -> list[tuple[Subset, Sub
 def _lowest_hashes(rows: Rows, fraction: float, most: int) -> np.ndarray:
     """Those in the lowest `fraction` of the range, as far as their passages fit in `most` rows, and at least one."""
     table, tokens = passages(rows.corpus, rows.length), rows.corpus.tokens
-    low = table[table["hash"] <= max(int(fraction * 2**64), int(table["hash"].min()))]
+    low = table[table["hash"] <= max(int(fraction * 2**64), int(table["hash"].min(initial=2**64 - 1)))]
     hashes, copies = np.unique(low["hash"], return_inverse=True)
     sizes = np.cumsum(np.bincount(copies, low["stop"] - low["start"] - low["continues"]))
     count = max(1, np.count_nonzero(sizes <= most * tokens / len(rows)))
