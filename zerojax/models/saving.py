@@ -68,6 +68,7 @@ def save_pretrained(
     def prepare(assets: Path) -> None:
         if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not overwrite)):
             raise ConfigError(f"{out} is a file or is not empty; name a new folder, or pass overwrite=True")
+        (out / "zerojax.json").unlink(missing_ok=True)  # the run that exported here may not replace this model
         named = tokenizer if tokenizer is None or isinstance(tokenizer, Tokenizer) else Tokenizer(tokenizer)
         if config.pretrained:
             write_assets(assets, config, None, tokenizer=named, other_tensors=_other_tensors(config))
