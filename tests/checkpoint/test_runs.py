@@ -8,7 +8,7 @@ import pytest
 
 from tests.common import ONES, ROOT, make
 from tests.fixtures import version_1
-from zerojax import CheckpointError, Manifest, checkpoint_steps, read_manifest
+from zerojax import CheckpointError, Manifest, best_step, checkpoint_steps, read_manifest
 from zerojax.checkpoint.retention import steps_to_keep
 
 
@@ -61,6 +61,13 @@ def test_a_run_goes_on_in_a_moved_folder_and_after_a_repeat_of_its_script(tmp_pa
     resumed.save(folder, best=True)
     assert resumed.load(folder) == 2
     assert go_on(resumed, folder, 3, keep=2) == [1, 4, 5]
+
+
+def test_saving_the_best_step_again_keeps_its_mark(tmp_path):
+    engine = engine_of()
+    go_on(engine, tmp_path, 1, best=True)
+    engine.save(tmp_path, keep=2)
+    assert (go_on(engine, tmp_path, 3, keep=2), best_step(tmp_path)) == ([1, 3, 4], 1)
 
 
 def test_a_branch_never_deletes_what_did_not_lead_to_it(tmp_path):

@@ -24,6 +24,13 @@ def possible_repeat(root: epath.Path, manifest: Manifest) -> Manifest | None:
     return other if other and other.lineage and not _changed_sections(other, manifest) else None
 
 
+def replaces_best(root: epath.Path, manifest: Manifest) -> bool:
+    """Whether this very point of the run is already saved as the best."""
+    folder = directory.complete_folders(root).get(manifest.step)
+    other = folder and readable_manifests({manifest.step: folder}).get(manifest.step)
+    return bool(other and other.is_best and lineage_of(other, root) == manifest.lineage)
+
+
 def check_target(root: epath.Path, manifest: Manifest) -> None:
     """Raises if the newest checkpoint, or one from this step on, is of another run or of another experiment."""
     folders = directory.complete_folders(root)

@@ -153,7 +153,8 @@ class Save:
                 (folder / ATTACHMENTS / name).write_bytes(contents)
             for item in items:
                 orbax_io.finalize(folder / item, leader)
-            directory.commit(folder, manifest)
+            is_best = manifest.is_best or ownership.replaces_best(root, manifest)
+            directory.commit(folder, manifest.model_copy(update={"is_best": is_best}))
 
         def clear_up() -> None:
             ownership.set_rivals_aside(folder, manifest, self._overwrite)
