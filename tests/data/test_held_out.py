@@ -75,6 +75,19 @@ def test_a_long_document_gives_passages_and_loses_no_target(tmp_path):
     assert sorted(targets(data.held_out) + targets(data.training)) == sorted("".join(text[1:] for text in texts))
 
 
+def test_a_few_documents_lose_about_the_fraction_and_not_a_whole_one(tmp_path):
+    texts = ["".join(f"{n:15} " for n in range(first, first + 30)) for first in (0, 30, 60)]
+    data = opened(json_lines(tmp_path / "a.jsonl", *({"text": text} for text in texts)), "eval.fraction=0.02")
+    assert 0 < data.held_out.size <= 6
+
+
+def test_a_short_text_keeps_its_held_out_passages_beside_a_new_file(tmp_path):
+    first = opened(path := write(tmp_path, "text", range(30)))
+    held = numbers(first.held_out)
+    grown = opened([str(path), str(write(tmp_path, "documents", range(100, 110)))], split=first.split)
+    assert held and numbers(grown.held_out) == held
+
+
 def test_a_split_by_position_takes_evenly_spaced_rows(tmp_path):
     assert numbers(opened(write(tmp_path, "text", range(40)), split=Split(0.1, 512)).held_out) == [9, 19, 29, 39]
     same = opened(write(tmp_path, "text", [7] * 40))

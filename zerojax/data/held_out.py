@@ -11,6 +11,8 @@ from zerojax.data.rows import Rows, Subset, hold_out
 from zerojax.data.split import Split
 from zerojax.errors import ConfigError
 
+_LONGEST_WHOLE = 32  # rows
+
 
 def choose_split(sources: Sequence[Rows], evaluation: EvalConfig) -> Split:
     """The split of a new run. It is by position only if some source has too few different passages."""
@@ -21,8 +23,12 @@ def choose_split(sources: Sequence[Rows], evaluation: EvalConfig) -> Split:
             f"eval.fraction {evaluation.fraction} of the {len(sources[0])} rows of {sources[0].corpus.name} is less "
             "than one; raise it, set eval.path, or set eval.every to 0"
         )
+    # At least one passage is held out, and a whole document could be most of a small source.
+    tokens = min((rows.corpus.tokens for rows, count in zip(sources, counts, strict=True) if count), default=0)
+    longest = min(_LONGEST_WHOLE * split.length, int(min(4 * split.fraction, 0.5) * tokens))
+    split = split._replace(longest=max(split.length, longest))
     chosen = [
-        _lowest_hashes(rows, split.fraction, most)
+        _lowest_hashes(rows, split, most)
         for rows, most, count in zip(sources, _limits(sources, split), counts, strict=True)
         if count
     ]
@@ -39,7 +45,7 @@ def apply_split(sources: Sequence[Rows], split: Split) -> list[tuple[Subset, Sub
     hashes = np.frombuffer(base64.b64decode(split.passages), "<u8")
 
     def apply(rows: Rows, most: int) -> tuple[Subset, Subset]:
-        table = passages(rows.corpus, split.length)
+        table = passages(rows.corpus, split)
         low = table[table["hash"] <= hashes.max()]
         if not len(chosen := low[np.isin(low["hash"], hashes)]):
             return hold_out(rows, 0)
@@ -50,10 +56,10 @@ def apply_split(sources: Sequence[Rows], split: Split) -> list[tuple[Subset, Sub
     return list(map(apply, sources, limits)) if len(hashes) else [hold_out(rows, 0) for rows in sources]
 
 
-def _lowest_hashes(rows: Rows, fraction: float, most: int) -> np.ndarray:
+def _lowest_hashes(rows: Rows, split: Split, most: int) -> np.ndarray:
     """Those in the lowest `fraction` of the range, as far as their passages fit in `most` rows, and at least one."""
-    table, tokens = passages(rows.corpus, rows.length), rows.corpus.tokens
-    low = table[table["hash"] <= max(int(fraction * 2**64), int(table["hash"].min(initial=2**64 - 1)))]
+    table, tokens = passages(rows.corpus, split), rows.corpus.tokens
+    low = table[table["hash"] <= max(int(split.fraction * 2**64), int(table["hash"].min(initial=2**64 - 1)))]
     hashes, copies = np.unique(low["hash"], return_inverse=True)
     sizes = np.cumsum(np.bincount(copies, low["stop"] - low["start"] - low["continues"]))
     count = max(1, np.count_nonzero(sizes <= most * tokens / len(rows)))

@@ -13,26 +13,27 @@ import xxhash
 from zerojax.data.cache import cached, read_facts, write_facts
 from zerojax.data.corpus import Corpus
 from zerojax.data.parts import BLOCK, STARTS_DOCUMENT, Part
+from zerojax.data.split import Split
 
 # A passage that ends inside a document has the next one's first token as its last target, so those two overlap.
 PASSAGE = np.dtype(
     [("hash", "<u8"), ("part", "<u4"), ("start", "<i8"), ("stop", "<i8"), ("follows", "?"), ("continues", "?")]
 )
-_LONGEST_WHOLE = 32  # rows
 
 
-def passages(corpus: Corpus, length: int) -> np.ndarray:
+def passages(corpus: Corpus, split: Split) -> np.ndarray:
     """A `PASSAGE` for each that has a token in the loss, in order. Finding them reads the corpus, so it is cached."""
     if corpus.cache is None:
-        return np.concatenate([np.empty(0, PASSAGE), *_tables(corpus, length)])
+        return np.concatenate([np.empty(0, PASSAGE), *_tables(corpus, split)])
 
     def build(draft: Path) -> None:
         with (draft / "passages").open("wb") as file:
-            file.writelines(table.tobytes() for table in _tables(corpus, length))
+            file.writelines(table.tobytes() for table in _tables(corpus, split))
         write_facts(draft, {})
 
     entry = corpus.cache.parent
-    folder = cached(str(entry.parent), ["passages", entry.name, length], [corpus.cache.name, corpus.checksums], build)
+    identity = ["passages", entry.name, split.length, split.longest]
+    folder = cached(str(entry.parent), identity, [corpus.cache.name, corpus.checksums], build)
     is_empty = not read_facts(folder)["sizes"]["passages"]
     return np.empty(0, PASSAGE) if is_empty else np.memmap(folder / "passages", PASSAGE, "r")
 
@@ -87,10 +88,9 @@ def _excerpt(corpus: Corpus, name: str, digest: str, bounds: list[np.ndarray]) -
     return corpus._replace(parts=parts, cache=cache, has_prompts=corpus.has_prompts and len(bounds[0]) > 0)
 
 
-def _tables(corpus: Corpus, length: int) -> Iterator[np.ndarray]:
+def _tables(corpus: Corpus, split: Split) -> Iterator[np.ndarray]:
     for number, part in enumerate(corpus.parts):
-        longest = _LONGEST_WHOLE * length if corpus.has_boundaries else length
-        bounds = _bounds(part, length, longest, has_prompts=corpus.has_prompts and number == 0)
+        bounds = _bounds(part, split.length, split.longest, has_prompts=corpus.has_prompts and number == 0)
         for _, nearby in itertools.groupby(bounds, lambda passage: passage[0] // BLOCK):
             group = list(nearby)
             first = group[0][0]

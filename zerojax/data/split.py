@@ -10,6 +10,7 @@ class Split(NamedTuple):
     max_rows: int = 0  # `eval.max_rows`
     length: int = 0  # the tokens in each passage of a long document
     passages: str | None = None  # their hashes in base64, or None if rows are held out by their positions
+    longest: int = 0  # the tokens in the longest plain document that is one passage
 
     @property
     def is_by_position(self) -> bool:
