@@ -33,7 +33,7 @@ def test_a_pretrained_model_gives_the_rates_that_are_not_set_unless_its_run_bega
     assert rates(resolve([given, "model.embedding_dropout=0", "model.dropout=0.5"]).model) == (0.5, 0, 0.4)
     manifest = types.SimpleNamespace(config={"model": {"dropout": 0.0}})
     monkeypatch.setattr("zerojax.tasks.language_settings.checkpoint_steps", lambda _: [1])
-    monkeypatch.setattr("zerojax.tasks.language_settings.read_manifest", lambda _: manifest)
+    monkeypatch.setattr("zerojax.tasks.language_settings.read_manifest", lambda *_: manifest)
     config = load_config(given, "data={tokenizer: bytes, sequence_length: 8}", "sample.tokens=0", "model.dropout=0.5")
     assert rates(resolve_task(config, for_training=True)[1].model) == (0.5, 0, 0)
 

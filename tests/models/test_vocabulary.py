@@ -72,6 +72,6 @@ def test_a_grown_run_resumes_and_exports(train, tmp_path):
 def test_a_run_that_began_without_growing_resumes_without(tmp_path, monkeypatch):
     manifest = type("Manifest", (), {"config": {"model": {"vocab_size": 19}}})
     monkeypatch.setattr("zerojax.tasks.language_settings.checkpoint_steps", lambda _: [1])
-    monkeypatch.setattr("zerojax.tasks.language_settings.read_manifest", lambda _: manifest)
+    monkeypatch.setattr("zerojax.tasks.language_settings.read_manifest", lambda *_: manifest)
     with pytest.warns(UserWarning, match="resumes with its vocabulary of 19"):
         assert resolved(tmp_path, "data.tokenizer=bytes").vocab_size == 19

@@ -3,12 +3,15 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
-from tests.common import finish, start_python
+from tests.common import ONES, SGD, finish, make, start_python
+from tests.models.recording import write_recorded
 from tests.train.runs import SMALL, flags, logged, outcome, start
 from zerojax import Manifest, checkpoint_steps, load_config
 from zerojax.export.__main__ import main as export
+from zerojax.tasks import resolve_task
 from zerojax.train.rate_jumps import warn_of_rate_jump
 
 # The trainer, on which the `count`th batch of a `stream` cannot be read.
@@ -144,3 +147,19 @@ def test_a_jump_of_the_learning_rate_is_pointed_out(caplog, step, changes, messa
 
     warn_of_rate_jump(Manifest.model_construct(step=step, config=settings()), settings(*changes))
     assert message in caplog.text if message else not caplog.text
+
+
+def test_a_pretrained_models_run_goes_back_past_a_damaged_checkpoint(tmp_path):
+    engine = make({"w": np.ones(2, np.float32)}, lambda model, x, key: model["w"].sum() * x.mean(), SGD, devices=1)
+    for _ in range(2):
+        engine.step(ONES)
+        engine.save(tmp_path / "checkpoints")
+    engine.wait()
+    (tmp_path / "checkpoints/2/manifest.json").write_text("{")
+    settings = [
+        f"model.pretrained={write_recorded(tmp_path / 'in', 'yarn')}",
+        "data.tokenizer=bytes",
+        "sample.tokens=0",
+    ]
+    config = load_config(*settings, f"run.dir={tmp_path}", "run.resume_from=1", "data.sequence_length=8")
+    assert resolve_task(config, for_training=True)[0].model.pretrained

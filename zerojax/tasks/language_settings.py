@@ -52,8 +52,9 @@ def _for_training(config: Config, given: ModelConfig, task: LanguageTask) -> Con
     model, checkpoints = config.model, config.checkpoint.dir or str(Path(config.run.dir).expanduser() / "checkpoints")
     if not model.pretrained:
         return config
-    if checkpoint_steps(checkpoints):
-        kept = _kept_on_resuming(model, given, read_manifest(checkpoints).config.get("model", {}))
+    if steps := checkpoint_steps(checkpoints):
+        step = config.run.resume_from if config.run.resume_from in steps else None  # the newest may be damaged
+        kept = _kept_on_resuming(model, given, read_manifest(checkpoints, step).config.get("model", {}))
         task.other_tensors = functools.partial(_attached_tensors, checkpoints)
         return config.model_copy(update={"model": model.model_copy(update=kept)})
     config = config.model_copy(update={"model": with_stored_head(model)})
