@@ -13,6 +13,7 @@ from zerojax.export import export
 from zerojax.export.origin import check_target
 from zerojax.hosts import Hosts
 from zerojax.tasks import resolve_task
+from zerojax.tasks.sources import RecordIdentity, Records
 from zerojax.train import train as train_task
 from zerojax.train.data_changes import Earlier, check_evaluation, check_finished, open_data
 
@@ -77,6 +78,54 @@ def test_an_export_is_replaced_only_by_its_own_run(tmp_path):
     check_target(tmp_path / "moved", (("folder-0", 1), ("a", 2)), tmp_path / "out")
     with pytest.raises(ConfigError, match="the export of another run"):
         export("moved", "out")
+
+
+def test_a_finished_run_is_not_exported_as_that_of_other_settings():
+    run(range(8), "run.steps=1")
+    with pytest.raises(ConfigError, match=r"finished at step 1 with other settings \(optimizer.lr"):
+        run(range(8), "run.steps=1", "optimizer.lr=0.5", "run.export=out")
+    assert run(range(8), "run.steps=1", "run.export=out") is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "sign"),
+    [(["run.steps=2"], "a weight is huge"), (["run.steps=3"], "its last step was skipped")],
+)
+def test_a_run_that_has_diverged_leaves_its_export_alone(tmp_path, settings, sign):
+    common = ["run.export=out", "checkpoint.keep=1", "schedule.name=constant", "optimizer.clip_norm=0"]
+    run(range(8), *common, "run.steps=1")
+    before = (tmp_path / "out/model.safetensors").read_bytes()
+    for _ in range(2):
+        with pytest.raises(ConfigError, match=sign):
+            run(range(8), *common, *settings, "optimizer.lr=1e30")
+    with pytest.raises(ConfigError, match="has diverged"):
+        export("run", "out")
+    assert (tmp_path / "out/model.safetensors").read_bytes() == before
+    assert export("run", "anyway", step=max(checkpoint_steps("run/checkpoints"))) > 1
+
+
+def test_large_weights_that_work_are_exported():
+    run([5000] * 8, "run.steps=1", "optimizer.lr=0.5", "optimizer.clip_norm=0", "run.export=out")
+    assert read_manifest("run/checkpoints").has_blown_up
+
+
+def test_one_changed_held_out_record_spares_the_best():
+    held_out, settings = np.ones((100, 1), np.float32), ["checkpoint.keep=1", "eval.every=1"]
+    held_out[1] = 1000
+    run(range(8), *settings, "run.steps=1", eval_data=held_out)
+    held_out[1] = 1
+    run(range(8), *settings, "run.steps=3", eval_data=held_out)
+    assert checkpoint_steps("run/checkpoints") == [1, 3]
+
+
+def test_one_changed_record_of_a_source_on_disk_is_noticed(tmp_path, monkeypatch):
+    records = np.lib.format.open_memmap(tmp_path / "records.npy", "w+", np.int32, (1000, 2))
+    saved = RecordIdentity(Records(records, "data")).record()
+    with monkeypatch.context() as patch:
+        patch.setattr("zerojax.tasks.sources._FURTHER_SECONDS", 0)
+        assert RecordIdentity(Records(records, "data")).change_since(saved) is None
+    records[2] = 1
+    assert "the records or their order differ" in RecordIdentity(Records(records, "data")).change_since(saved)
 
 
 class Text:

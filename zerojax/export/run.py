@@ -11,13 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from zerojax import hub
+from zerojax.checkpoint import directory
 from zerojax.checkpoint.arrays import AVERAGE
 from zerojax.checkpoint.manifest import STATE, WEIGHTS
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError, ZerojaxError
 from zerojax.export.origin import check_target, write_origin
-from zerojax.export.sources import ASSETS, assets_of, open_checkpoint
+from zerojax.export.sources import ASSETS, assets_of, check_not_diverged, open_checkpoint, read_whole
 from zerojax.export.tensors import write_tensors
 from zerojax.models.assets import OTHER_TENSORS
 from zerojax.models.exporting import DTYPES as DTYPES
@@ -43,13 +44,15 @@ def export(
     `run_dir` may also be the folder of the run's checkpoints, or one step's folder. One process does it, a parameter
     at a time. An earlier export of the same run is replaced; any other contents of `out_dir` need `overwrite`.
     With `ema`, it writes the moving average of the weights. With `best`, it takes the checkpoint with the lowest
-    held-out loss.
+    held-out loss. The newest checkpoint of a run that has diverged is exported only if `step` names it.
     """
     check_dtype(dtype)
     if best and step is not None:
         raise ConfigError("an export takes either a step or the best checkpoint; leave out --step or --best")
     out = local_folder(out_dir, "the export's folder")
     reader = open_checkpoint(run_dir, step, best=best)
+    if step is None and not best and reader.folder != directory.resolve(run_dir):
+        check_not_diverged(reader)
     return export_checkpoint(reader, Path(run_dir).expanduser(), out, dtype, overwrite, ema)
 
 
@@ -70,8 +73,7 @@ def export_checkpoint(
 
     def read(path: str) -> np.ndarray:
         item, name = (STATE, AVERAGE + path) if path in averaged else (WEIGHTS if path in records else STATE, path)
-        whole = tuple((0, size) for size in reader.manifest.arrays[item][name].shape)
-        return reader.read({item: {name: {whole: True}}})[item][name][whole]
+        return read_whole(reader, item, name)
 
     model = None if saved_kind(reader.manifest) == Task.kind else _model_for_transformers(reader)
     with assets_of(reader, run) if model else contextlib.nullcontext(None) as assets, _naming_in_disk_errors(out):

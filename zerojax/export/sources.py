@@ -8,16 +8,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from zerojax.checkpoint import best_step, directory
+from zerojax.checkpoint.manifest import STATE, WEIGHTS
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config import load_config
 from zerojax.errors import ConfigError
 from zerojax.hosts import Hosts
 from zerojax.models.assets import ATTACHED
+from zerojax.params.spec import FROZEN
 from zerojax.tasks import resolve_task
 
 ASSETS = ".for-export"  # in `run.dir`
+_RUINED = 2.0**64  # the square of such a weight overflows
 _log = logging.getLogger("zerojax")
 
 
@@ -53,6 +57,31 @@ def find_best(checkpoints: directory.PathLike) -> int:
             "checkpoint.keep_best; export the newest instead, or choose one with --step"
         )
     return step
+
+
+def read_whole(reader: CheckpointReader, item: str, name: str) -> np.ndarray:
+    whole = tuple((0, size) for size in reader.manifest.arrays[item][name].shape)
+    return reader.read({item: {name: {whole: True}}})[item][name][whole]
+
+
+def check_not_diverged(reader: CheckpointReader) -> None:
+    """Raises for ruined weights. That takes two signs, since a large weight or one bad batch may mean nothing."""
+    manifest = reader.manifest
+    trained = (read_whole(reader, WEIGHTS, path) for path, how in manifest.training.items() if how.group != FROZEN)
+    has_count = "skipped_in_a_row" in manifest.arrays[STATE]
+    skips = int(read_whole(reader, STATE, "skipped_in_a_row")) if has_count else 0
+    overflows = manifest.has_blown_up and not all((np.abs(weight) < _RUINED).all() for weight in trained)
+    signs = {
+        "a weight is huge or not finite": manifest.has_blown_up + overflows,
+        "its held-out loss is not finite": manifest.held_out.get("loss", 0) is None,
+        f"its last {'step was' if skips == 1 else f'{skips} steps were'} skipped": skips,
+    }
+    if sum(signs.values()) > 1:
+        raise ConfigError(
+            f"the run has diverged by step {manifest.step}, so that step is not exported: "
+            f"{', and '.join(sign for sign in signs if signs[sign])}; choose a step with "
+            f"python -m zerojax.export {reader.folder.parent} OUT_DIR --step N, or go back with run.resume_from"
+        )
 
 
 def as_attachments(run: Path) -> dict[str, bytes]:

@@ -1,11 +1,14 @@
 """Turns the user's records into rows and batches, in an order that depends only on the seed."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
+import functools
 import hashlib
 import logging
 import sys
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -21,6 +24,7 @@ Augment = Callable[[Any, np.random.Generator], Any]
 _ENDLESS = 2**52  # rows; Grain's repeat() has the length sys.maxsize, and its arithmetic is exact up to this
 _FINGERPRINTED = 16  # records
 _COMPARED_IN_MEMORY, _COMPARED_ELSEWHERE = 2**16, 2**8  # records
+_FURTHER_SECONDS, _MOST_SHARES = 2.0, 2**8  # for reading more records than those
 _log = logging.getLogger("zerojax")
 
 
@@ -172,7 +176,9 @@ def hold_out(records: Records, fraction: float, most: int) -> tuple[Records, Rec
 
 
 class RecordIdentity:
-    """It covers arrays in memory whole, and a sample of other records, since reading all could take an epoch."""
+    """It covers arrays in memory whole. Reading all of another source could take an epoch, so it covers a sample of
+    the records, and as many more as can be read in a moment.
+    """
 
     def __init__(self, records: Records) -> None:
         self._name = records.name
@@ -186,8 +192,22 @@ class RecordIdentity:
                 "from a straight one; draw random numbers in the task's augment function instead",
                 records.name,
             )
-        self.fingerprint = f"{records.size}:{first if first == second else 'random'}"
-        self._contents = self._wider_digest(records) if first == second and records.size else None
+        self._outline = f"{records.size}:{first if first == second else 'random'}"
+        is_comparable = first == second and records.size and not records.is_endless
+        self._digests = self._wider_digests(records) if is_comparable else iter(())
+        self._contents = next(self._digests, None)
+        self.fingerprint = f"{self._outline}:{self._contents}"
+
+    @functools.cached_property
+    def _further(self) -> list[str]:
+        """How many there are depends on the time that reading takes, so only as many as both sides have count."""
+        found, deadline = [], time.monotonic() + _FURTHER_SECONDS
+        with contextlib.suppress(Exception):  # a faulty record is reported when training reaches it
+            for digest in self._digests:
+                found.append(digest)
+                if time.monotonic() > deadline:
+                    break
+        return found
 
     @staticmethod
     def _digest(records: Records, rows: np.ndarray) -> str:
@@ -195,37 +215,51 @@ class RecordIdentity:
         return hashlib.sha256(b"".join(leaf.tobytes() for leaf in leaves)).hexdigest()[:16]
 
     @staticmethod
-    def _wider_digest(records: Records) -> str | None:
-        if records.is_endless:
-            return None
-        source, digest = records.source, xxhash.xxh3_64()
+    def _wider_digests(records: Records) -> Iterator[str]:
+        """One of the arrays or of the sample, and then one for each evenly spaced share of all the records."""
+
+        def of_rows(rows: Iterable[int]) -> str:
+            return _hash(leaf for row in rows for leaf in jax.tree.leaves(records.record(row)))
+
+        source, size = records.source, records.size
         arrays = jax.tree.leaves(source.arrays) if isinstance(source, _Columns) else [source]
-        if not all(type(array) is np.ndarray and array.dtype.kind != "O" for array in arrays):
-            count = min(records.size, _COMPARED_IN_MEMORY if isinstance(source, list | tuple) else _COMPARED_ELSEWHERE)
-            rows = np.linspace(0, records.size - 1, count).round().astype(int)
-            arrays = (leaf for row in rows.tolist() for leaf in jax.tree.leaves(records.record(row)))  # type: ignore[assignment]
-        for array in arrays:
-            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        return digest.hexdigest()
+        if all(type(array) is np.ndarray and array.dtype.kind != "O" for array in arrays):
+            yield _hash(arrays if records.picked is None else (array[records.picked] for array in arrays))
+            return
+        count = min(size, _COMPARED_IN_MEMORY if isinstance(source, list | tuple) else _COMPARED_ELSEWHERE)
+        yield of_rows(np.linspace(0, size - 1, count).round().astype(int).tolist())
+        if count < size:
+            shares = -(-size // _COMPARED_ELSEWHERE)
+            yield from (of_rows(range(first, size, shares)) for first in range(min(shares, _MOST_SHARES)))
 
     def record(self) -> dict[str, Any]:
-        return {"data": self.fingerprint, "data_contents": self._contents}
+        return {"data": self._outline, "data_contents": self._contents, "data_further": self._further}
 
     def change_since(self, record: Any) -> str | None:
         saved = record.get("data") if isinstance(record, dict) else None
-        if saved == self.fingerprint and record.get("data_contents", self._contents) == self._contents:
+        if (
+            saved == self._outline
+            and record.get("data_contents", self._contents) == self._contents
+            and all(map(str.__eq__, record.get("data_further", ()), self._further))
+        ):
             return None
         return f"the data is not what the checkpoint was trained on: {_difference(str(saved), self.fingerprint)}"
 
     def check_hosts_agree(self, hosts: Hosts, seconds: float) -> None:
-        own = f"{self.fingerprint}:{self._contents}"
-        (first, expected), *others = hosts.exchange("compare data", own, seconds).items()
+        (first, expected), *others = hosts.exchange("compare data", self.fingerprint, seconds).items()
         for process, theirs in others:
             if theirs != expected:
                 raise ConfigError(
                     f"processes {first} and {process} have different {self._name}: {_difference(expected, theirs)}; "
                     "give every process all the records in the same order, and each will read only its own rows"
                 )
+
+
+def _hash(arrays: Iterable[np.ndarray]) -> str:
+    digest = xxhash.xxh3_64()
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def _difference(one: str, other: str) -> str:

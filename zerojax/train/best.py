@@ -10,7 +10,9 @@ def best_so_far(checkpoints: str, fingerprint: str) -> dict[str, Any] | None:
     """The `step` and `loss` of the best checkpoint that was evaluated on the held-out data with this fingerprint."""
     with directory.as_checkpoint_error(f"cannot list {checkpoints}"):
         saved = retention.readable_manifests(directory.complete_folders(directory.resolve(checkpoints)))
-    step = retention.best_by_data(saved).get(fingerprint)
+    # A checkpoint of format version 1 has only the first part of a fingerprint.
+    steps = (step for data, step in retention.best_by_data(saved).items() if f"{fingerprint}:".startswith(f"{data}:"))
+    step = max(steps, default=None)
     return None if step is None else {"step": step, "loss": saved[step].held_out["loss"]}
 
 

@@ -91,7 +91,10 @@ def check_evaluation(config: Config, task: BaseTask, data: TaskData) -> None:
             f"set {before}, or evaluate on other data with eval.path or your task's eval_data"
         )
     if config.run.export_best and not data.held_out.size:
-        raise ConfigError("run.export_best needs a held-out loss, and no rows are held out; raise eval.fraction")
+        raise ConfigError(
+            "run.export_best needs a held-out loss, and no rows are held out; set eval.path, or raise eval.fraction "
+            "for a new run"
+        )
 
 
 def _is_gone(config: Config) -> bool:

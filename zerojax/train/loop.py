@@ -18,7 +18,7 @@ from zerojax.engine import Engine, initialize
 from zerojax.engine.batches import resolve_batch
 from zerojax.errors import ConfigError, DivergedError, PeerError, format_list
 from zerojax.export.run import export_checkpoint, write_assets
-from zerojax.export.sources import find_best
+from zerojax.export.sources import check_not_diverged, find_best
 from zerojax.hosts import Hosts
 from zerojax.kernels.selection import without_kernels
 from zerojax.offload.limits import lift_pinned_limit
@@ -139,6 +139,8 @@ def _say(text: str) -> None:
 
 def _export(folder: RunDirectory, config: RunConfig, last: int) -> int:
     out = str(config.export)
+    if not config.export_best:
+        check_not_diverged(CheckpointReader.open_alone(folder.checkpoints, config.resume_from and last))
     try:
         step = find_best(folder.checkpoints) if config.export_best else config.resume_from and last
         return export_checkpoint(CheckpointReader.open_alone(folder.checkpoints, step), folder.path, out)
@@ -167,7 +169,7 @@ def _start(
         engine.load(folder.checkpoints, step)
     assert config.batch.size
     batch = task.batch_shapes(len(engine.local_rows(config.batch.size))) if config.mesh.tensor > 1 else None
-    _say(f"{engine.summary(batch)}\n{_describe(config, task, opened.data)}")
+    _say(f"{engine.summary(batch)}\n{_describe(config, task, opened.data, is_resumed=step > 0)}")
     if step:
         _say(f"resuming from step {step} in {folder.checkpoints}")
     if opened.change:
@@ -188,11 +190,11 @@ def _layout(engine: Engine) -> dict[str, Any]:
     }
 
 
-def _describe(config: Config, task: BaseTask, data: TaskData) -> str:
+def _describe(config: Config, task: BaseTask, data: TaskData, *, is_resumed: bool) -> str:
     assert config.batch.size
     held_out = f"{data.held_out.size:,} held out" if data.held_out.size else "none held out"
     if config.eval.every and not data.held_out.size and data.has_padding:
-        held_out += " (too few; raise eval.fraction or set eval.path)"
+        held_out += " (set eval.path)" if is_resumed else " (too few; raise eval.fraction or set eval.path)"
     length = f" x {task.tokens_per_row}" if task.tokens_per_row else ""
     steps = f"{config.run.steps} steps of {config.batch.size} rows{length}"
     if not data.has_epochs:
@@ -219,6 +221,7 @@ def _run_steps(
     config, logs, data = engine.config, hosts.is_leader, opened.data
     rows, last, position = config.batch.size, config.run.steps, engine.rows_seen - opened.start
     assert rows
+    extra = opened.record() | {"task": task.kind}  # it may read records, so it comes before the stream's thread
     stream = batches(data.training, rows=rows, seed=config.seed, first_row=position, local_rows=engine.local_rows(rows))
     peak, flops = peak_flops(engine.mesh.devices.flat[0].device_kind), task.count_flops(engine.update_specs)
     reporter = Reporter(
@@ -234,7 +237,7 @@ def _run_steps(
     fingerprint, best = data.held_out_identity.fingerprint, None
     if step and data.held_out.size and config.checkpoint.keep_best:
         best = hosts.from_leader("find the best step", lambda: best_so_far(folder.checkpoints, fingerprint), seconds)
-    saver = Saver(engine, folder, reporter, step, opened.record() | {"task": task.kind}, best, is_leader=logs)
+    saver = Saver(engine, folder, reporter, step, extra, best, is_leader=logs)
 
     def evaluate() -> None:
         if data.held_out.size and evaluated < step and (step % config.eval.every == 0 or step == last):

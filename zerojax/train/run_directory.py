@@ -76,7 +76,7 @@ class RunDirectory:
     def earlier_config(self) -> dict[str, Any] | None:
         """The config of the run that is here, if there is one."""
         manifest = self._manifest_to_resume()
-        return self._logged_config() or (manifest and manifest.config)
+        return self._logged_config() or (manifest.config if manifest else None)
 
     def resumed(self, kind: str) -> Earlier | None:
         """Where a task of this `kind` goes on from, unless the run is new. Raises if this is another model's folder."""
@@ -104,6 +104,7 @@ class RunDirectory:
             if (asked := self._resume_from) and asked != manifest.step:
                 _log.warning("this run has already gone back to step %d, so run.resume_from has no effect", asked)
             if changes := self._changes_since(manifest.config):
+                self._check_export_is_of_these_settings(manifest.step, changes)
                 _log.warning(
                     "settings that differ from those of the checkpoint: %s", format_list(map(str, changes), 12)
                 )
@@ -118,6 +119,17 @@ class RunDirectory:
         if logged and not manifest:
             _log.warning("%s has no checkpoint, so its %d logged steps start over", self.checkpoints, logged)
         return manifest.step if manifest else 0
+
+    def _check_export_is_of_these_settings(self, step: int, changes: Iterable[Change]) -> None:
+        """The batch's size may follow from the number of devices, and the data is compared by its contents."""
+        keys = ["optimizer", "schedule", "ema", "model", "task"]
+        keys += [] if self._settings["batch"]["rows_per_device"] else ["batch.size"]
+        unused = format_list((str(change) for change in changes if change.is_in(*keys)), 12)
+        if unused and step >= self._last_step and self._settings["run"]["export"]:
+            raise ConfigError(
+                f"the run in {self.path} finished at step {step} with other settings ({unused}); choose another "
+                "run.dir to train with the new ones, or export the old model with python -m zerojax.export"
+            )
 
     def _manifest_to_resume(self) -> Manifest | None:
         steps, asked = checkpoint_steps(self.checkpoints), self._resume_from
