@@ -10,10 +10,7 @@ PROGRAM = ROOT / "tests/fixtures/released_program.py"
 
 @pytest.mark.slow
 def test_a_program_for_the_released_api_gives_the_figures_that_the_release_gave(tmp_path):
-    # The changelog's one upgrade step for this program: its own optimizer has to ask for clipping.
-    upgraded = PROGRAM.read_text().replace("config, optimizer=", '[config, "optimizer.clip_norm=1"], optimizer=')
-    (tmp_path / "program.py").write_text(upgraded)
-    status, output = finish(start_python("program.py", "figures.json", cwd=tmp_path, devices=4))
+    status, output = finish(start_python(PROGRAM, "figures.json", cwd=tmp_path, devices=4))
     assert status == 0, output
     ours, released = (
         json.loads(file.read_text()) for file in (tmp_path / "figures.json", PROGRAM.with_suffix(".json"))

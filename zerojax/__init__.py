@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from zerojax.checkpoint import Manifest, best_step, checkpoint_steps, read_manifest
 from zerojax.config import Config, load_config
-from zerojax.engine import BlockSums, Engine, Loss, Pipeline, Summary, Unit, initialize
+from zerojax.engine.engine import Engine
+from zerojax.engine.initialize import initialize
+from zerojax.engine.summary import Summary
 from zerojax.errors import (
     CheckpointError,
     ConfigError,
@@ -17,8 +19,11 @@ from zerojax.errors import (
 )
 from zerojax.kernels.attention import attention
 from zerojax.kernels.norm import global_norm
+from zerojax.loss import Loss
 from zerojax.metrics import Max, PerRow, Sum
 from zerojax.optim import clip_by_global_norm, make_optimizer
+from zerojax.pipeline.parts import BlockSums, Unit
+from zerojax.pipeline.protocol import Pipeline
 from zerojax.sharding import gather, shard_rows
 from zerojax.shared import Shared
 

@@ -40,10 +40,15 @@ def test_the_weights_and_the_statistics_are_those_of_a_plain_loop(model, loss):
 
 
 def test_settings_are_not_trained_and_a_linear_layer_is_out_by_in():
-    engine = make(build, loss_fn, {"optimizer": {"weight_decay": 0.5, "rules": [{"match": "*/p", "lr_scale": 0}]}})
+    engine = make(build, loss_fn, "optimizer.weight_decay=0.5")
     assert set(engine.params) == {"0/linear/weight", "0/norm/weight", "0/norm/bias"}
     assert engine.model[0].dropout.p == 0.1
     assert engine.update_specs["0/linear/weight"].matrix == Matrix((1,), (0,))
+
+
+def test_a_rule_for_a_setting_is_refused():
+    with pytest.raises(ConfigError, match=r"the pattern '\*/p' matches no parameter"):
+        make(build, loss_fn, {"optimizer": {"rules": [{"match": "*/p", "lr_scale": 0}]}})
 
 
 def test_statistics_that_are_dropped_in_training_mode_are_refused():

@@ -17,7 +17,7 @@ from zerojax.check.results import Checks, Result
 from zerojax.checkpoint import directory
 from zerojax.checkpoint.probe import check_writable_and_shared
 from zerojax.config import load_config
-from zerojax.engine import Engine
+from zerojax.engine.engine import Engine
 from zerojax.engine.initialize import initialize
 from zerojax.errors import CheckpointError
 from zerojax.hosts import Hosts

@@ -249,8 +249,6 @@ class Engine:
         """Each parameter's `shape`, `group`, `lr`, `lr_scale` and `weight_decay`, by path."""
         return {path: param.update for path, param in self._program.spec.params.items()}
 
-    treatments = update_specs  # the name that released programs use
-
     @property
     def config(self) -> Config:
         return self._config

@@ -125,9 +125,7 @@ def prepare(
         _check_layers(settings.layers, pipeline.stages, stack)
         shapes = {path: info.shape for path, info in infos.items()}
         layer_paths = group_by_path(shapes, None if stack else settings.layers.path)
-        updates = groups.assign(
-            infos, settings.optimizer, custom=optimizer is not None, others=source.adapter.former_parameters
-        )
+        updates = groups.assign(infos, settings.optimizer, custom=optimizer is not None)
         stacked, parts = stack.stacked if stack else (), axis_size(mesh, TENSOR)
         infos = with_first_splits(infos, settings.optimizer, parts, stacked, settings.zero.min_shard_size)
         params = {

@@ -16,8 +16,6 @@ from zerojax.kernels.stand_ins import stand_ins
 from zerojax.sharding.axes import Dim
 from zerojax.sharding.hints import shard_count
 
-Sight = AttentionMask  # an alias, for programs that import this name
-
 attention_dtype = jax.make_user_context(None)
 """Under autocast, its `value` is the dtype that `attention` casts float32 arrays to, since cuDNN takes only 16 bits."""
 
@@ -79,7 +77,7 @@ def causal_attention(
     queries: jax.Array,
     keys: jax.Array,
     values: jax.Array,
-    sight: AttentionMask = AttentionMask(),  # noqa: B008
+    mask: AttentionMask = AttentionMask(),  # noqa: B008
 ) -> jax.Array:
     """`attention` without its checks, under a mask that is causal by default. The softmax is computed in float32.
 
@@ -87,14 +85,14 @@ def causal_attention(
         queries: [rows, length, heads, head_width], which is also the shape of the result.
         keys: [rows, key_length, kv_heads, head_width]. If the queries are a chunk of the sequence, the keys are longer.
         values: of the same shape as `keys`.
-        sight: the attention mask, which gives the chunk's position, the packed documents and the sliding window.
+        mask: gives the chunk's position, the packed documents and the sliding window.
     """
     if stand_ins.value and stand_ins.value.attention:
-        return stand_ins.value.attention(queries, keys, values, sight)
-    if shard_count(Dim.TOKENS) > 1 or attention_kernels.has_kernel(queries, keys, sight):
+        return stand_ins.value.attention(queries, keys, values, mask)
+    if shard_count(Dim.TOKENS) > 1 or attention_kernels.has_kernel(queries, keys, mask):
         multiple = 128 if kernel_platform() == "tpu" else 2
-        return attend_per_shard(attention_kernels.attend, queries, keys, values, sight, piece_multiple=multiple)
-    return attention_xla.attend(queries, keys, values, sight)
+        return attend_per_shard(attention_kernels.attend, queries, keys, values, mask, piece_multiple=multiple)
+    return attention_xla.attend(queries, keys, values, mask)
 
 
 def _check_arrays(queries: jax.Array, keys: jax.Array, values: jax.Array) -> None:

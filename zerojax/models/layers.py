@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from zerojax.config.schema import ModelConfig
-from zerojax.engine import Unit
 from zerojax.kernels.attention import causal_attention
 from zerojax.kernels.attention_dropout import attend_with_dropout
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.models.lora import LoraAdapter
 from zerojax.models.rotary import rotate
 from zerojax.params.spec import Split
+from zerojax.pipeline.parts import Unit
 from zerojax.sharding.axes import Dim
 from zerojax.sharding.hints import constrain, shard_count, shard_tokens
 

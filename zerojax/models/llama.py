@@ -8,13 +8,15 @@ import jax.numpy as jnp
 from flax import nnx
 
 from zerojax.config.schema import ModelConfig
-from zerojax.engine import Loss, Pipeline, Unit
 from zerojax.errors import ConfigError
 from zerojax.kernels.cross_entropy import cross_entropy
 from zerojax.kernels.lookup import look_up
+from zerojax.loss import Loss
 from zerojax.models.experts import PROJECTIONS, MixtureOfExperts
 from zerojax.models.layers import INITIALIZER, MLP, Attention, Projection, make_norm
 from zerojax.models.tiles import in_tiles
+from zerojax.pipeline.parts import Unit
+from zerojax.pipeline.protocol import Pipeline
 from zerojax.pipeline.scan import scan_layers
 from zerojax.sharding.axes import Dim
 from zerojax.sharding.hints import map_shards

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from zerojax.engine import Unit
 from zerojax.errors import ConfigError
 from zerojax.models.llama import Llama, check_length
+from zerojax.pipeline.parts import Unit
 
 _LEAST_ROOM = 64  # positions, for the prompts and again for the new tokens
 

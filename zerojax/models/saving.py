@@ -15,7 +15,7 @@ from flax import nnx
 from zerojax import hub
 from zerojax.config.schema import ModelConfig
 from zerojax.data import Tokenizer
-from zerojax.engine import Engine
+from zerojax.engine.engine import Engine
 from zerojax.errors import ConfigError, format_list
 from zerojax.hosts import Hosts
 from zerojax.models import exporting

@@ -25,20 +25,19 @@ _NOT_A_MATRIX = re.compile(
 
 
 def assign(
-    parameters: Mapping[str, ParamInfo], config: OptimizerConfig, *, custom: bool = False, others: Iterable[str] = ()
+    parameters: Mapping[str, ParamInfo], config: OptimizerConfig, *, custom: bool = False
 ) -> dict[str, UpdateSpec]:
     """How each parameter is updated.
 
     Args:
         custom: whether all that are not frozen form one group.
-        others: paths that a rule may freeze, though they are never trained.
     """
     if not any(math.prod(parameter.shape) for parameter in parameters.values()):
         raise ConfigError("the model has no floating-point parameters to train; in NNX, wrap arrays in nnx.Param")
     paths = [path for parameter in parameters.values() for path in parameter.paths]
     for index, rule in enumerate(config.rules):
         for pattern in (rule.match, *rule.exceptions):
-            if not _matches(paths if np.any(rule.lr_scale) else [*paths, *others], [pattern]):
+            if not _matches(paths, [pattern]):
                 also = ", from model.lora.also_train" if rule.exceptions[:1] == ("*/lora/*",) else ""
                 raise ConfigError(
                     f"optimizer.rules[{index}]{also}: the pattern '{pattern}' matches no parameter; it must match a "

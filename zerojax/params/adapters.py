@@ -51,7 +51,7 @@ class ModelAdapter:
     structure: jax.tree_util.PyTreeDef
     graph: nnx.GraphDef | None  # of an NNX module, whose `nnx.State` the structure then describes
     equinox_states: dict[jax.tree_util.PyTreeDef, str]  # the path of each, by its structure
-    # Equinox's settings and running statistics. Version 0.1.0 trained them, so rules and checkpoints may name them.
+    # Equinox's settings and running statistics. Version 0.1.0 trained them, so its checkpoints have them as weights.
     former_parameters: frozenset[str]
 
     def join(self, arrays: ModelArrays) -> Any:

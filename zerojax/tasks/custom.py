@@ -11,7 +11,7 @@ import optax
 
 from zerojax.config import Config
 from zerojax.data.split import Split
-from zerojax.engine import Engine
+from zerojax.engine.engine import Engine
 from zerojax.errors import ConfigError
 from zerojax.loss import LossFn
 from zerojax.params.spec import UpdateSpec

@@ -20,7 +20,7 @@ from zerojax.data.identity import DataIdentity
 from zerojax.data.showing import show_rows
 from zerojax.data.split import Split
 from zerojax.data.tokenizer import BYTES
-from zerojax.engine import Engine
+from zerojax.engine.engine import Engine
 from zerojax.errors import ConfigError
 from zerojax.kernels.attention_sharded import check_divides
 from zerojax.loss import LossFn

@@ -10,7 +10,7 @@ import optax
 from zerojax.checkpoint import Manifest
 from zerojax.config import Config
 from zerojax.data.split import Split
-from zerojax.engine import Engine
+from zerojax.engine.engine import Engine
 from zerojax.hosts import Hosts
 from zerojax.loss import LossFn
 from zerojax.params.spec import UpdateSpec

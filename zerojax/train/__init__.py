@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from zerojax.config import ConfigSource
-from zerojax.engine import Engine
+from zerojax.engine.engine import Engine
 from zerojax.tasks import Task, TaskSource
 from zerojax.train.console import guarded_console
 from zerojax.train.loggers import Logger

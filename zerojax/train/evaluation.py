@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from zerojax.data.batches import one_pass
-from zerojax.engine import Engine
+from zerojax.engine.engine import Engine
 from zerojax.tasks import TaskData
 from zerojax.train.stopping import StopRequest
 from zerojax.trees import PyTree

@@ -14,8 +14,9 @@ from zerojax.config import Config
 from zerojax.config.comparing import changed_keys
 from zerojax.config.schema import RunConfig
 from zerojax.data.batches import batches
-from zerojax.engine import Engine, initialize
 from zerojax.engine.batches import resolve_batch
+from zerojax.engine.engine import Engine
+from zerojax.engine.initialize import initialize
 from zerojax.errors import ConfigError, DivergedError, PeerError, format_list
 from zerojax.export.run import export_checkpoint, write_assets
 from zerojax.export.sources import find_best

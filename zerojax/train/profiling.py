@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 
 from zerojax.compat import stop_profile
-from zerojax.engine import Engine
+from zerojax.engine.engine import Engine
 from zerojax.train.side_output import warning_on_failure
 
 _log = logging.getLogger("zerojax")

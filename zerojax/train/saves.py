@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from zerojax.checkpoint import directory, retention
-from zerojax.engine import Engine
+from zerojax.engine.engine import Engine
 from zerojax.errors import CheckpointError, DivergedError, format_list
 from zerojax.export.sources import as_attachments
 from zerojax.train.best import improves
