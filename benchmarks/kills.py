@@ -34,7 +34,7 @@ import zerojax.train.events
 import zerojax.train.loop  # noqa: F401
 from zerojax import checkpoint_steps, read_manifest
 from zerojax.compat import backend_has_started
-from zerojax.train import cli
+from zerojax.train import cli, compilation_cache
 
 STEPS = 120
 SETTINGS = [
@@ -55,7 +55,7 @@ class Trainer:
             os.dup2(writing, 1)
             os.dup2(writing, 2)
             try:
-                cli.keep_compiled_programs()
+                compilation_cache.keep_compiled_programs()
                 os._exit(cli.main([*SETTINGS, f"run.dir={run}", f"run.export={run}-out", f"checkpoint.keep={keep}"]))
             finally:
                 traceback.print_exc()

@@ -4,12 +4,12 @@ import contextlib
 import importlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import jax
+import jax.extend.backend
 from jax._src import clusters, core, debugging, distributed, profiler, xla_bridge
 from jax._src import compilation_cache as cache_entries
 from jax._src import mesh as mesh_context
@@ -17,6 +17,19 @@ from jax._src.cudnn import fused_attention_stablehlo
 from jax.experimental.compilation_cache import compilation_cache
 from jax.interpreters import partial_eval
 from jax.sharding import Mesh, NamedSharding
+
+
+@contextlib.contextmanager
+def _replacing(namespace: MutableMapping[str, Any], **values: Any) -> Iterator[None]:
+    """Sets entries of the environment, or of an object's `vars`, until the block ends."""
+    earlier = {name: namespace[name] for name in values if name in namespace}
+    namespace.update(values)
+    try:
+        yield
+    finally:
+        namespace.update(earlier)
+        for name in values.keys() - earlier.keys():
+            namespace.pop(name, None)
 
 
 def coordination_client() -> Any:
@@ -54,10 +67,10 @@ def load_cuda_plugin() -> None:
 
     The backends start first, so that JAX never tries to run on a plugin that was registered without its checks.
     """
-    with mock.patch.object(xla_bridge.logger, "disabled", True):
+    with _replacing(vars(xla_bridge.logger), disabled=True):
         jax.devices()
     if "cuda" not in xla_bridge._topology_factories:
-        with mock.patch.dict(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"):
+        with _replacing(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"):
             importlib.import_module("jax_plugins.xla_cuda13").initialize()
         for callback in xla_bridge._plugin_callbacks:  # such as the partitioning of JAX's own cuDNN attention
             callback(c_api=xla_bridge._backend_factories["cuda"].c_api)
@@ -71,9 +84,9 @@ def as_if_local(device: Any) -> Iterator[None]:
         return
     capability = float(device.compute_capability)
     with (
-        mock.patch("jax.extend.backend.get_default_device", lambda: device),
-        mock.patch.multiple(
-            fused_attention_stablehlo,
+        _replacing(vars(jax.extend.backend), get_default_device=lambda: device),
+        _replacing(
+            vars(fused_attention_stablehlo),
             check_compute_capability=lambda least: capability >= float(least),
             is_cuda_compute_capability_equal=lambda other: capability == float(other),
         ),
@@ -97,7 +110,7 @@ def in_pinned_memory(sharding: NamedSharding) -> NamedSharding:
     )
 
 
-def allow_printing_in_stages() -> None:
+def printing_in_stages() -> contextlib.AbstractContextManager[None]:
     """JAX fails to lower `jax.debug.print` under a `shard_map` that leaves more than one axis to the partitioner."""
 
     def on_the_first_device(axis_context: Any, *arrays: Any, **params: Any) -> Any:
@@ -109,7 +122,7 @@ def allow_printing_in_stages() -> None:
 
         return jax.shard_map(call, in_specs=(), out_specs=[])()
 
-    debugging._debug_callback_partial_auto = on_the_first_device
+    return _replacing(vars(debugging), _debug_callback_partial_auto=on_the_first_device)
 
 
 def avoid_cached_programs_over_gloo(mesh: Mesh) -> None:
@@ -129,7 +142,7 @@ def turn_off_compilation_cache() -> None:
     compilation_cache.reset_cache()
 
 
-def remove_unreadable_cache_entries() -> None:
+def removing_unreadable_cache_entries() -> contextlib.AbstractContextManager[None]:
     """JAX never replaces an entry that a kill or a full disk has cut short, so it would compile at every start."""
     read = cache_entries.get_executable_and_time
 
@@ -141,7 +154,7 @@ def remove_unreadable_cache_entries() -> None:
                 Path(jax.config.jax_compilation_cache_dir, f"{key}-cache").unlink()
             raise
 
-    cache_entries.get_executable_and_time = read_or_remove  # type: ignore[assignment]
+    return _replacing(vars(cache_entries), get_executable_and_time=read_or_remove)
 
 
 def stop_profile() -> None:

@@ -107,9 +107,13 @@ def test_a_block_can_print(capfd):
         jax.debug.print("layer {} has {} rows", layer, jnp.ones(len(x), int).sum())
         return x @ w
 
-    jax.block_until_ready(make(MODEL, pipeline_of(block), SGD, layout(2, MICROBATCHES), devices=4).evaluate(BATCH))
+    engine = make(MODEL, pipeline_of(block), SGD, layout(2, MICROBATCHES), devices=4)
+    jax.block_until_ready(engine.evaluate(BATCH))
     jax.effects_barrier()
     assert sorted(capfd.readouterr().out.splitlines()) == [f"layer {i // 2} has 8 rows" for i in range(2 * LAYERS)]
+    engine.step(BATCH)
+    jax.effects_barrier()
+    assert set(capfd.readouterr().out.splitlines()) == {f"layer {i} has 8 rows" for i in range(LAYERS)}
 
 
 def test_a_step_with_stages_is_compiled_once_for_each_shape_of_batch(compilations):

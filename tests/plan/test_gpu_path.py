@@ -143,10 +143,7 @@ def test_a_users_model_with_jaxs_own_cudnn_attention_from_python_with_no_variabl
     monkeypatch.undo()  # the user's cache folder may hold libcuda
     code = """if True:
         import jax, jax.numpy as jnp
-        from zerojax.compat import as_if_local
-from zerojax.compiler import compiler_options, tracing_for
-from zerojax.config.schema import CompilerConfig
-from zerojax.plan import plan
+        from zerojax.plan import plan
         jnp.zeros(1)
         def loss_fn(model, x, key):
             return jax.nn.dot_product_attention(x @ model["w"], x, x, is_causal=True, implementation="cudnn").mean()

@@ -12,7 +12,7 @@ from zerojax.checkpoint import restoring
 from zerojax.checkpoint.arrays import StateArray
 from zerojax.checkpoint.directory import PathLike
 from zerojax.checkpoint.naming import Selection
-from zerojax.compat import is_tracing
+from zerojax.compat import is_tracing, printing_in_stages
 from zerojax.config import Config
 from zerojax.engine import batches
 from zerojax.engine.advice import explaining_memory
@@ -67,7 +67,7 @@ class Engine:
         with explaining_memory(self._program, "running a step", rows):
             if self._skips.may_stop_the_run:
                 self._skips.follow(None)
-            with jax.set_mesh(self.mesh), uninterrupted():
+            with jax.set_mesh(self.mesh), printing_in_stages(), uninterrupted():
                 self._detach_params()
                 self._state, metrics, health = self._program.step(self._state, batch)
                 self._rows_seen += rows
@@ -90,7 +90,7 @@ class Engine:
 
     def lower(self, batch: PyTree) -> jax.stages.Lowered:
         """The step for batches like `batch`, which may hold `jax.ShapeDtypeStruct`s."""
-        with jax.set_mesh(self.mesh):
+        with jax.set_mesh(self.mesh), printing_in_stages():
             batch = self._place_for_training(batch)
             return self._program.step.lower(self._state, batch)
 
@@ -264,7 +264,7 @@ class Engine:
 
     def _evaluate(self, batch: PyTree, ema: bool) -> dict[str, Any]:
         self._check_average(ema)
-        with jax.set_mesh(self.mesh):
+        with jax.set_mesh(self.mesh), printing_in_stages():
             batch = batches.place(batches.marked(batch), self.config.batch, self.mesh)
             evaluate = self._program.evaluate_average if ema else self._program.evaluate
             # Waited for, since a long queue of sharded programs can deadlock CPU devices.

@@ -13,6 +13,7 @@ from zerojax.checkpoint.directory import PathLike
 from zerojax.checkpoint.lineage import continued
 from zerojax.checkpoint.manifest import Lineage
 from zerojax.checkpoint.reader import CheckpointReader
+from zerojax.compat import printing_in_stages
 from zerojax.config import Config
 from zerojax.engine.advice import explaining_memory
 from zerojax.engine.program import Program
@@ -99,6 +100,7 @@ class Saves:
         if arrays and not any(array.is_deleted() for array in arrays):
             with (
                 jax.set_mesh(program.spec.mesh),
+                printing_in_stages(),
                 contextlib.suppress(DeviceMemoryError),
                 explaining_memory(program, "saving"),
             ):

@@ -16,7 +16,6 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from zerojax.compat import allow_printing_in_stages
 from zerojax.loss import LossSums, to_sums
 from zerojax.metrics import combine_stacked
 from zerojax.params.spec import ParamSpecs, trained
@@ -150,7 +149,6 @@ def _over_stages(function: Callable[[PyTree, PyTree], PyTree], lockstep: bool) -
     def on_a_shard(own: PyTree, shared: PyTree) -> PyTree:
         return jax.tree.map(lambda leaf: leaf[None], function(jax.tree.map(lambda leaf: leaf[0], own), shared))
 
-    allow_printing_in_stages()
     by_stage = PartitionSpec(PIPELINE)
     return jax.shard_map(
         on_a_shard, in_specs=(by_stage, PartitionSpec()), out_specs=by_stage, axis_names={PIPELINE}, check_vma=False

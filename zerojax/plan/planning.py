@@ -11,7 +11,7 @@ import optax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
 from zerojax import __version__
-from zerojax.compat import as_if_local
+from zerojax.compat import as_if_local, printing_in_stages
 from zerojax.config import Config, ConfigSource, load_config
 from zerojax.engine import batches
 from zerojax.engine.advice import advise
@@ -174,7 +174,7 @@ def estimates(program: Program, batch: PyTree, hardware: Target, tokens_per_row:
 
 @contextlib.contextmanager
 def _on_target(program: Program) -> Iterator[None]:
-    with jax.set_mesh(program.spec.mesh), as_if_local(program.spec.mesh.devices.flat[0]):
+    with jax.set_mesh(program.spec.mesh), as_if_local(program.spec.mesh.devices.flat[0]), printing_in_stages():
         yield
 
 

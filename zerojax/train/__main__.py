@@ -1,6 +1,7 @@
 import sys
 
-from zerojax.train.cli import keep_compiled_programs, main
+from zerojax.train.cli import main
+from zerojax.train.compilation_cache import keep_compiled_programs
 
 if __name__ == "__main__":
     keep_compiled_programs()

@@ -9,15 +9,13 @@ from collections.abc import Sequence
 import jax
 
 from zerojax.commands import run_command
+from zerojax.compat import removing_unreadable_cache_entries
 from zerojax.errors import ZerojaxError
 from zerojax.offload.limits import lift_pinned_limit
 from zerojax.tasks import resolve_task
 from zerojax.train import cluster
-from zerojax.train.compilation_cache import keep_compiled_programs
 from zerojax.train.console import guarded_console
 from zerojax.train.settings import as_yaml, trainer_config
-
-__all__ = ["keep_compiled_programs", "main"]
 
 _EXAMPLES = """\
 examples:
@@ -32,7 +30,7 @@ docs/config.md lists every key."""
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_intermixed_args(argv)
-    with contextlib.nullcontext() if arguments.print_config else guarded_console():
+    with contextlib.nullcontext() if arguments.print_config else guarded_console(), removing_unreadable_cache_entries():
         return run_command(lambda: _train(arguments))
 
 

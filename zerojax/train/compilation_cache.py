@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from zerojax.compat import remove_unreadable_cache_entries, turn_off_compilation_cache
+from zerojax.compat import turn_off_compilation_cache
 from zerojax.data.cache import cache_home
 from zerojax.hosts import Hosts
 from zerojax.paths import is_remote
@@ -19,7 +19,6 @@ _log = logging.getLogger("zerojax")
 def keep_compiled_programs() -> None:
     """Turns the cache on, unless the environment already says where it is or that it is off."""
     folder = cache_home() / "compiled"
-    remove_unreadable_cache_entries()
     if jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir is None:
         with warning_on_failure(f"the compilation cache {folder}"):  # which only means compiling again
             folder.mkdir(parents=True, exist_ok=True)
