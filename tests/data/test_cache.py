@@ -15,7 +15,7 @@ from zerojax.data.cache import cached
 
 def test_text_is_tokenised_once_and_again_when_its_inputs_change(tmp_path, monkeypatch):
     builds, build, book = [], corpus._build, tmp_path / "book.txt"
-    monkeypatch.setattr(corpus, "_build", lambda *arguments: builds.append(build(*arguments)))
+    monkeypatch.setattr(corpus, "_build", lambda *arguments: builds.append(1) or build(*arguments))
     cache = f"data.cache_dir={tmp_path}/cache"
     book.write_text("the first text")
     assert bytes(tokens_of(book, cache)) == bytes(tokens_of(book, cache, "data.sequence_length=2")) == b"the first text"
@@ -63,8 +63,8 @@ def test_a_build_that_is_cut_short_leaves_nothing_that_counts_and_only_one_of_se
         (folder / "whole").touch()
 
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
-        (folder,) = set(pool.map(lambda _: cached(tmp_path, "a", 1, slow), range(3)))
-    assert (len(builds), os.listdir(folder)) == (1, ["whole"])  # noqa: PTH208
+        (folder,) = set(pool.map(lambda _: cached(tmp_path, "a", 1, slow).folder, range(3)))
+    assert (len(builds), {file.name for file in folder.iterdir()}) == (1, {"whole", "facts.json"})
     assert [path for path in shelf.iterdir() if path.is_dir()] == [folder]
 
 

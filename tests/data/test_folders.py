@@ -12,7 +12,7 @@ from pyarrow import ipc, parquet
 
 from tests.data.opening import dataset, everything, json_lines, tokens_of
 from zerojax import ConfigError
-from zerojax.data import corpus
+from zerojax.data import corpus, remote
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*left out")
 
@@ -162,16 +162,31 @@ def test_files_folders_and_globs_in_a_bucket_are_the_same_data_as_on_disk(tmp_pa
         bucket.pipe(f"bucket/set/{file.relative_to(tmp_path)}", file.read_bytes())
     bucket.pipe({f"bucket/set/run/10/{name}": b"{}" for name in ("manifest.json", "arrays/0")})
     for pattern in ("", "/", "/a", "/a*", "/**/*.csv", "/a/*.gz", "/a/4.npy", "/c[1].arrow"):
-        local, remote = dataset(f"{tmp_path}{pattern}"), dataset(f"gs://bucket/set{pattern}")
-        np.testing.assert_equal(everything(remote.training), everything(local.training))
-        assert remote.identity.record() == local.identity.record()
+        local, stored = dataset(f"{tmp_path}{pattern}"), dataset(f"gs://bucket/set{pattern}")
+        np.testing.assert_equal(everything(stored.training), everything(local.training))
+        assert stored.identity.record() == local.identity.record()
     both = dataset([tmp_path / "a-b", "gs://bucket/set/a/1.parquet"])
     assert names_in(both.training) == ["a-b/3.csv", "a/1.parquet"] and len(both.identity.record()["data_files"]) == 2
 
 
+def test_an_object_is_read_in_ranges_and_refused_if_it_has_shrunk(bucket, monkeypatch):
+    monkeypatch.setattr(remote, "_REQUEST_BYTES", 16)
+    contents, requests, cat_file = bytes(range(100)), [], bucket.cat_file
+    monkeypatch.setattr(bucket, "cat_file", lambda key, **ends: requests.append(ends) or cat_file(key, **ends))
+    bucket.pipe("bucket/a.bin", contents)
+    with remote.list_files("gs://bucket/a.bin")[1][0].open("rb") as file:
+        file.seek(-10, 2)
+        assert (file.read(4), file.read(), file.read(1), file.tell()) == (contents[90:94], contents[94:], b"", 100)
+        assert requests == [{"start": 90, "end": 100}]
+        bucket.pipe("bucket/a.bin", contents[:5])
+        file.seek(0)
+        with pytest.raises(OSError, match="its size is no longer"):
+            file.read(8)
+
+
 def test_an_object_is_read_again_only_when_it_has_changed(bucket, monkeypatch):
     builds, build = [], corpus._build
-    monkeypatch.setattr(corpus, "_build", lambda *arguments: builds.append(build(*arguments)))
+    monkeypatch.setattr(corpus, "_build", lambda *arguments: builds.append(1) or build(*arguments))
     bucket.pipe("bucket/changing.txt", b"the first text")
     record = dataset("gs://bucket/changing.txt").identity.record()
     assert dataset("gs://bucket/changing.txt").identity.change_since(record) is None and len(builds) == 1

@@ -83,7 +83,7 @@ def test_every_form_of_record_gives_the_rows_that_it_gives_in_json_lines(tmp_pat
         dataset(tmp_path / name, *settings),
     )
     np.testing.assert_equal(everything(found.training), everything(expected.training))
-    assert found.fingerprint == expected.fingerprint
+    assert found.identity.fingerprint == expected.identity.fingerprint
 
 
 def test_a_value_that_json_has_no_type_for_is_written_as_text(tmp_path):

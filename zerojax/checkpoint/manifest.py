@@ -80,9 +80,14 @@ class Manifest(pydantic.BaseModel, frozen=True):
         return self.step if self.applied_updates is None else self.applied_updates
 
     @property
+    def trainer_record(self) -> dict[str, Any]:
+        """`extra` as the trainer writes it, which is a dict. Your own loop's may be any other value."""
+        return self.extra if isinstance(self.extra, dict) else {}
+
+    @property
     def held_out(self) -> dict[str, Any]:
         """The trainer's evaluation of this step, if it made one: the `loss`, and the fingerprint of the `data`."""
-        found = self.extra.get("held_out") if isinstance(self.extra, dict) else None
+        found = self.trainer_record.get("held_out")
         return found if isinstance(found, dict) else {}
 
 

@@ -7,7 +7,7 @@ from etils import epath
 from zerojax.checkpoint import directory
 from zerojax.checkpoint.lineage import are_in_line, is_same_run, lineage_of
 from zerojax.checkpoint.manifest import WEIGHTS, Manifest, differences
-from zerojax.checkpoint.retention import readable_manifests
+from zerojax.checkpoint.retention import readable_manifest, readable_manifests
 from zerojax.config.comparing import changed_keys
 from zerojax.errors import CheckpointError, format_list
 
@@ -20,7 +20,7 @@ def possible_repeat(root: epath.Path, manifest: Manifest) -> Manifest | None:
     folders = directory.complete_folders(root)
     if max(folders, default=None) != manifest.step:
         return None
-    other = readable_manifests({manifest.step: folders[manifest.step]}).get(manifest.step)
+    other = readable_manifest(folders[manifest.step])
     return other if other and other.lineage and not _changed_sections(other, manifest) else None
 
 
@@ -29,11 +29,11 @@ def check_target(root: epath.Path, manifest: Manifest) -> None:
     folders = directory.complete_folders(root)
     fix = "choose another directory, or pass overwrite=True"
     rivals = {step: folder for step, folder in folders.items() if step >= min(manifest.step, max(folders))}
-    saved = readable_manifests(rivals)
+    saved = {step: other for step, folder in rivals.items() if (other := readable_manifest(folder))}
     if manifest.step in rivals.keys() - saved.keys():
         raise CheckpointError(f"{folders[manifest.step]} exists and is not a readable checkpoint; {fix}")
     if rivals and not saved:  # the newest is damaged, and an earlier one shows whose folder this is
-        saved = dict(list(readable_manifests(folders).items())[-1:])
+        saved = dict(list(readable_manifests(root).items())[-1:])
     for step, other in reversed(saved.items()):
         lineage, changed = lineage_of(other, root), _changed_sections(other, manifest)
         is_own = is_same_run(lineage, manifest.lineage)
@@ -56,7 +56,7 @@ def set_rivals_aside(folder: epath.Path, manifest: Manifest, overwrite: bool) ->
     for step, _, name in directory.committed_folders(root):
         if step < manifest.step + overwrite or name == folder.name:
             continue
-        other = readable_manifests({step: root / name}).get(step)
+        other = readable_manifest(root / name)
         if other and not are_in_line(lineage_of(other, root), manifest.lineage):
             directory.abandon(root / name, f"Step {manifest.step} was saved after this one, and did not lead to it.")
             names.append(name)

@@ -29,7 +29,7 @@ def prune(root: epath.Path, newest: Manifest, keep: int | None, trials: Trials, 
         is_replaced = name != current[step].name
         if step > newest.step or not (keep or is_replaced):
             continue
-        manifest = readable_manifests({step: root / name}).get(step)
+        manifest = readable_manifest(root / name)
         if manifest and (overwrite or led_to(lineage_of(manifest, root), newest.lineage)):
             if is_replaced:
                 directory.discard(root / name)
@@ -66,9 +66,7 @@ def has_blown_up(weights: np.ndarray) -> bool:
 
 def best_step(checkpoints: directory.PathLike) -> int | None:
     """The step of the newest checkpoint that was saved with `best=True`, as the trainer saves its best, or None."""
-    with directory.as_checkpoint_error(f"cannot list {checkpoints}"):
-        saved = readable_manifests(directory.complete_folders(directory.resolve(checkpoints)))
-    return max(best_by_data(saved).values(), default=None)
+    return max(best_by_data(readable_manifests(checkpoints)).values(), default=None)
 
 
 def best_by_data(saved: Mapping[int, Manifest]) -> dict[str, int]:
@@ -91,9 +89,13 @@ def before_skips(saved: Mapping[int, Manifest], step: int, updates: int) -> list
     return [proven] * (proven in saved) + unproven
 
 
-def readable_manifests(folders: Mapping[int, epath.Path]) -> dict[int, Manifest]:
-    found = {}
-    for step, folder in folders.items():
-        with contextlib.suppress(CheckpointError, OSError):
-            found[step] = manifests.parse((folder / directory.MANIFEST).read_bytes(), folder)
-    return found
+def readable_manifests(checkpoints: directory.PathLike) -> dict[int, Manifest]:
+    with directory.as_checkpoint_error(f"cannot list {checkpoints}"):
+        folders = directory.complete_folders(directory.resolve(checkpoints))
+    return {step: manifest for step, folder in folders.items() if (manifest := readable_manifest(folder))}
+
+
+def readable_manifest(folder: epath.Path) -> Manifest | None:
+    with contextlib.suppress(CheckpointError, OSError):
+        return manifests.parse((folder / directory.MANIFEST).read_bytes(), folder)
+    return None

@@ -10,7 +10,7 @@ import socket
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 
@@ -21,36 +21,41 @@ from zerojax.paths import local_folder
 _DIGEST = re.compile("[0-9a-f]{24}")
 
 
+class Entry(NamedTuple):
+    folder: Path
+    facts: dict[str, Any]  # what its builder returned, and the `sizes` of its files
+
+
 def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "zerojax"
 
 
-def cached(root: str | None, identity: Any, version: Any, build: Callable[[Path], None]) -> Path:
-    """Returns a cached folder, first calling `build` to fill it if it does not exist.
+def cached(root: str | None, identity: Any, version: Any, build: Callable[[Path], Any]) -> Entry:
+    """Returns a cached folder whose files are whole, first calling `build` to fill it if it does not exist.
 
     Args:
         root: the cache's folder, or None for the user's default.
         identity: JSON values that name the entry.
         version: JSON values that change when the entry is stale. A new version replaces the entry's older ones.
-        build: writes the files into the empty folder that it is given.
+        build: writes the files into the empty folder that it is given, and may return a dict of JSON values.
     """
-    entry = local_folder(root or cache_home(), "data.cache_dir", "name one, or leave it null") / _digest(identity)
-    folder = entry / _digest(version)
+    versions = local_folder(root or cache_home(), "data.cache_dir", "name one, or leave it null") / _digest(identity)
+    folder = versions / _digest(version)
     if folder.exists():
-        return folder
+        return _open(folder)
     try:
-        entry.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(entry / ".lock"):  # the operating system releases it if its holder dies
+        versions.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(versions / ".lock"):  # the operating system releases it if its holder dies
             if not folder.exists():
                 _build(folder, build)
     except OSError as error:
         raise ConfigError(
-            f"cannot write the token cache {entry}: {error}; set data.cache_dir to another folder"
+            f"cannot write the token cache {versions}: {error}; set data.cache_dir to another folder"
         ) from None
-    return folder
+    return _open(folder)
 
 
-def _build(folder: Path, build: Callable[[Path], None]) -> None:
+def _build(folder: Path, build: Callable[[Path], Any]) -> None:
     """Builds in a temporary folder and then renames it to `folder`.
 
     Some shared file systems lock only within a host, so another host may be building too, and may finish first.
@@ -61,7 +66,9 @@ def _build(folder: Path, build: Callable[[Path], None]) -> None:
             shutil.rmtree(other, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=folder.parent) as scratch:
         (draft := Path(scratch) / "draft").mkdir()
-        build(draft)
+        facts = build(draft) or {}
+        sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
+        (draft / "facts.json").write_text(json.dumps(facts | {"sizes": sizes}))
         for path in draft.iterdir():
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
@@ -79,18 +86,12 @@ def is_entry(folder: Path) -> bool:
     return all(_DIGEST.fullmatch(child.name) or child.name.startswith(".") for child in folder.iterdir())
 
 
-def read_facts(folder: Path) -> dict[str, Any]:
-    """Returns what `write_facts` was given, after checking that the folder's other files are whole."""
+def _open(folder: Path) -> Entry:
     with contextlib.suppress(OSError, ValueError, KeyError):
         facts = json.loads((folder / "facts.json").read_text())
         if all((folder / name).stat().st_size == size for name, size in facts["sizes"].items()):
-            return facts
+            return Entry(folder, facts)
     raise ConfigError(f"the token cache {folder} is damaged; delete that folder, and it will be built again")
-
-
-def write_facts(folder: Path, facts: dict[str, Any]) -> None:
-    sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
-    (folder / "facts.json").write_text(json.dumps(facts | {"sizes": sizes}))
 
 
 def stamp(path: DataFile) -> list[Any]:

@@ -14,7 +14,7 @@ from rich import console, progress
 
 from zerojax.config.schema import DataConfig
 from zerojax.data import files
-from zerojax.data.cache import cached, read_facts, stamp, write_facts
+from zerojax.data.cache import cached, stamp
 from zerojax.data.documents import DocumentReader
 from zerojax.data.examples import Examples, check_examples_fit
 from zerojax.data.notes import Notes
@@ -60,13 +60,12 @@ def read_corpus(
     token_files = [TokenFile.open(_on_disk(path, config), config, vocab_size, tokenizer) for path in token_paths]
     limit = config.sequence_length if config.skip_long_examples else None
     settings = [config.text_field, *([config.ignore_fields, limit] if config.ignore_fields or limit else [])]
-    folder = cached(
+    folder, facts = cached(
         config.cache_dir,
         [identity, tokenizer.fingerprint, reader.template, reader.tool_template, *settings],
         [_CACHE_VERSION, [stamp(path) for path in text_files]],
         lambda draft: _build(draft, text_files, reader, dtype, limit),
     )
-    facts = read_facts(folder)
     check_examples_fit(facts["longest_example"], config.sequence_length)
     for note in facts["notes"]:
         warnings.warn(note, stacklevel=1)
@@ -107,16 +106,13 @@ def _on_disk(path: DataFile, config: DataConfig) -> Path:
         with _progress(f"downloading {path.name}", path.size) as advance, (draft / path.name).open("wb") as copy:
             for block in files.read_bytes(path):
                 advance(copy.write(block))
-        write_facts(draft, {})
 
-    folder = cached(config.cache_dir, ["download", path], stamp(path), download)
-    read_facts(folder)
-    return folder / path.name
+    return cached(config.cache_dir, ["download", path], stamp(path), download).folder / path.name
 
 
 def _build(
     folder: Path, text_files: list[DataFile], reader: DocumentReader, dtype: np.dtype, limit: int | None
-) -> None:
+) -> dict[str, Any]:
     notes = Notes()
     examples = Examples(limit, notes)
     with (
@@ -129,7 +125,7 @@ def _build(
     extents = itertools.pairwise([*facts.pop("file_starts"), len(text)])
     facts["checksums"] = [summarize(blocks(text, *extent)).checksum for extent in extents]
     facts["longest_example"] = examples.longest
-    write_facts(folder, facts | {"summary": summarize(blocks(text, 0, len(text))), "notes": notes.messages()})
+    return facts | {"summary": summarize(blocks(text, 0, len(text))), "notes": notes.messages()}
 
 
 def _check_ids(name: str, summary: Summary, vocab_size: int) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zerojax.config.schema import DataConfig, EvalConfig
+from zerojax.config.schema.fields import as_list
 from zerojax.data import remote
 from zerojax.data.corpus import Corpus, python_documentation, read_corpus
 from zerojax.data.documents import DocumentReader
@@ -29,10 +30,6 @@ class Dataset(NamedTuple):
     @property
     def identity(self) -> DataIdentity:
         return DataIdentity(self.training.corpus)
-
-    @property
-    def fingerprint(self) -> str:
-        return self.identity.fingerprint
 
     @property
     def amount(self) -> str:
@@ -62,7 +59,7 @@ def open_dataset(
     """
     reader, length = DocumentReader(config, tokenizer), config.sequence_length
     written = [Path(folder) for folder in (*outputs, config.cache_dir) if folder]
-    held_files = find_files(evaluation.path, "eval.path", written) if evaluation.path else []
+    held_files = find_files(as_list(evaluation.path or ()), "eval.path", written)
 
     def read(key: str, paths: Sequence[str], found: list[DataFile]) -> Corpus:
         places = [path if path.startswith(remote.PREFIX) else Path(path).expanduser().absolute() for path in paths]
@@ -71,7 +68,7 @@ def open_dataset(
     if config.path is None:
         corpora = [python_documentation(reader, vocab_size)]
     else:
-        groups = [[path] for path in _listed(config.path)] if config.weights else [_listed(config.path)]
+        groups = [[path] for path in as_list(config.path)] if config.weights else [as_list(config.path)]
         corpora = [read("data.path", *source) for source in _find_sources(groups, held_files, written)]
     sources = [_whole_rows(corpus, length) for corpus in corpora]
 
@@ -82,14 +79,10 @@ def open_dataset(
         split = choose_split(sources, evaluation) if evaluation.every and not evaluation.path else Split()
     training, held_out = zip(*apply_split(sources, split), strict=True)
     if evaluation.every and evaluation.path:
-        others = Rows(read("eval.path", _listed(evaluation.path), held_files), length)
+        others = Rows(read("eval.path", as_list(evaluation.path), held_files), length)
         return Dataset(mixed(training), Subset(others, len(others)), reader, split)
     held_out = held_out if evaluation.every else tuple(rows._replace(size=0) for rows in held_out)
     return Dataset(mixed(training), mixed(held_out), reader, split)
-
-
-def _listed(paths: str | Sequence[str]) -> Sequence[str]:
-    return [paths] if isinstance(paths, str) else paths
 
 
 def _find_sources(

@@ -21,7 +21,7 @@ _RUN_FILES = re.compile(
 
 
 def find_files(
-    patterns: str | Sequence[str], key: str, outputs: Sequence[Path] = (), held: Container[Hashable] = ()
+    patterns: Sequence[str], key: str, outputs: Sequence[Path] = (), held: Container[Hashable] = ()
 ) -> list[DataFile]:
     """Returns each file once, however many paths or links lead to it. A file that is named itself is always taken.
 
@@ -32,7 +32,6 @@ def find_files(
     """
     found: dict[Hashable, DataFile] = {}
     links = []
-    patterns = [patterns] if isinstance(patterns, str) else patterns
     named = {
         pattern if pattern.startswith(remote.PREFIX) else Path(pattern).expanduser().absolute() for pattern in patterns
     }

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -39,9 +40,8 @@ class DataIdentity:
         shares = {"data_shares": list(self._corpus.shares)} if self._corpus.shares else {}
         return {"data": self.fingerprint, "data_files": self._files} | shares
 
-    def change_since(self, record: Any) -> str | None:
+    def change_since(self, record: Mapping[str, Any]) -> str | None:
         """Says how the data differs from that of a checkpoint's `record`, if it does."""
-        record = record if isinstance(record, dict) else {}
         changed = "the text is not the one that the checkpoint was trained on"
         if record.get("data") == self.fingerprint:
             return None

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from zerojax.data.cache import cached, read_facts, write_facts
+from zerojax.data.cache import cached
 from zerojax.data.corpus import Corpus
 from zerojax.data.parts import STARTS_DOCUMENT, Part
 
@@ -15,13 +15,10 @@ def packed_rows(corpus: Corpus, length: int) -> np.ndarray:
 
     def build(draft: Path) -> None:
         (draft / "bounds").write_bytes(_pack(corpus.parts[0], length))
-        write_facts(draft, {})
 
     assert corpus.cache
-    folder = cached(
-        str(corpus.cache.parent.parent), ["rows", corpus.cache.parent.name, length], corpus.cache.name, build
-    )
-    read_facts(folder)
+    entry = corpus.cache.parent
+    folder, _ = cached(str(entry.parent), ["rows", entry.name, length], corpus.cache.name, build)
     return np.fromfile(folder / "bounds", np.int64).reshape(-1, 2)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from zerojax.data.cache import cached, read_facts, write_facts
+from zerojax.data.cache import cached
 from zerojax.data.corpus import Corpus
 from zerojax.data.parts import BLOCK, STARTS_DOCUMENT, Part
 
@@ -29,12 +29,10 @@ def passages(corpus: Corpus, length: int) -> np.ndarray:
     def build(draft: Path) -> None:
         with (draft / "passages").open("wb") as file:
             file.writelines(table.tobytes() for table in _tables(corpus, length))
-        write_facts(draft, {})
 
-    entry = corpus.cache.parent
-    folder = cached(str(entry.parent), ["passages", entry.name, length], [corpus.cache.name, corpus.checksums], build)
-    is_empty = not read_facts(folder)["sizes"]["passages"]
-    return np.empty(0, PASSAGE) if is_empty else np.memmap(folder / "passages", PASSAGE, "r")
+    entry, version = corpus.cache.parent, [corpus.cache.name, corpus.checksums]
+    folder, facts = cached(str(entry.parent), ["passages", entry.name, length], version, build)
+    return np.memmap(folder / "passages", PASSAGE, "r") if facts["sizes"]["passages"] else np.empty(0, PASSAGE)
 
 
 def divide(corpus: Corpus, chosen: np.ndarray) -> tuple[Corpus, Corpus]:

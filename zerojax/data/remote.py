@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Literal
 
+import fsspec
+
 PREFIX = "gs://"
 _REQUEST_BYTES = 2**22
 _VERSION_KEYS = ("generation", "crc32c", "etag", "mtime")  # a bucket changes these when an object is written
@@ -30,7 +32,7 @@ class RemoteFile:
         return self.key.name
 
     def open(self, mode: Literal["rb"]) -> IO[bytes]:
-        return io.BufferedReader(_Ranges(self), _REQUEST_BYTES)
+        return io.BufferedReader(_Ranges(None, str(self.key), size=self.size, cache_type="none"), _REQUEST_BYTES)
 
 
 DataFile = Path | RemoteFile
@@ -76,36 +78,18 @@ def _file(info: dict[str, Any]) -> RemoteFile:
 def _bucket() -> Iterator[Any]:
     """Yields the file system, and raises whatever goes wrong in it as an `OSError`."""
     try:
-        import fsspec  # type: ignore[import-untyped]
-
         yield fsspec.filesystem("gs")
     except Exception as error:  # those of gcsfs, aiohttp and Google's credentials share no narrower class
         raise OSError(f"{type(error).__name__}: {error}") from None
 
 
-class _Ranges(io.RawIOBase):
-    """Reads an object with one request for each range of bytes."""
+class _Ranges(fsspec.spec.AbstractBufferedFile):
+    """fsspec's file, whose requests fail with an `OSError`, also if the object has shrunk since it was listed."""
 
-    def __init__(self, file: RemoteFile) -> None:
-        self._file, self._position = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        count = max(0, min(len(buffer), self._file.size - self._position))
-        if count:
-            with _bucket() as bucket:
-                contents = bucket.cat_file(str(self._file.key), start=self._position, end=self._position + count)
-            if len(contents) != count:
-                raise OSError("its size is no longer the one that the bucket listed")
-            buffer[:count] = contents
-            self._position += count
-        return count
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        end = min(end, self.size)
+        with _bucket() as bucket:
+            contents = bucket.cat_file(self.path, start=start, end=end)
+        if len(contents) != end - start:
+            raise OSError("its size is no longer the one that the bucket listed")
+        return contents

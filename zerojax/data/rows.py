@@ -11,7 +11,6 @@ from zerojax.data.parts import STARTS_DOCUMENT
 from zerojax.errors import ConfigError
 
 Batch = dict[str, np.ndarray]
-NO_ROW = -1
 
 
 class Rows:
@@ -35,14 +34,6 @@ class Rows:
     def __len__(self) -> int:
         return int(self._first_rows[-1])
 
-    def read(self, indices: np.ndarray) -> Batch:
-        """Returns a batch of `tokens`, `targets` and `mask`, with `segments` if a row can hold several documents.
-
-        The index `NO_ROW` gives a row of padding.
-        """
-        rows = [None if index == NO_ROW else self.row(index) for index in indices]
-        return make_batch(rows, self.length, self.corpus.has_boundaries)
-
     def row(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns a row's tokens with its last target and without padding, and their flags."""
         part = int(np.searchsorted(self._first_rows, index, "right")) - 1
@@ -53,7 +44,7 @@ class Rows:
 
 
 def make_batch(rows: Sequence[tuple[np.ndarray, np.ndarray] | None], length: int, has_segments: bool) -> Batch:
-    """Pads and stacks the tokens and flags of some rows. None gives a row of padding."""
+    """Returns `tokens`, `targets`, `mask` and perhaps `segments` from rows' tokens and flags. None is all padding."""
     tokens = np.zeros((len(rows), length + 1), np.int32)
     flags = np.full(tokens.shape, STARTS_DOCUMENT, np.uint8)
     for number, row in enumerate(rows):
@@ -71,7 +62,7 @@ class Subset(NamedTuple):
 
     rows: Rows
     size: int
-    pick: Callable[[np.ndarray], np.ndarray] = np.asarray
+    pick: Callable[[int], int] = int
     whole: Corpus | None = None  # the corpus, if `rows` are those of only some of its passages
 
     @property
@@ -79,15 +70,16 @@ class Subset(NamedTuple):
         return self.whole or self.rows.corpus
 
     def row(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        return self.rows.row(int(self.pick(np.asarray(index))))
+        return self.rows.row(self.pick(index))
 
     def read(self, indices: np.ndarray) -> Batch:
         """Reads a batch. Indices past the end give rows of padding, which the loss ignores."""
-        return self.rows.read(np.where(indices < self.size, self.pick(indices), NO_ROW))
+        rows = [self.row(index) if index < self.size else None for index in indices]
+        return make_batch(rows, self.rows.length, self.rows.corpus.has_boundaries)
 
 
 def hold_out(rows: Rows, count: int) -> tuple[Subset, Subset]:
     """Returns the training rows, and `count` evenly spaced held-out rows. `count` may be up to half of the rows."""
     stride = len(rows) // max(count, 1)
-    kept = Subset(rows, len(rows) - count, lambda index: index + np.minimum(index // max(stride - 1, 1), count))
+    kept = Subset(rows, len(rows) - count, lambda index: index + min(index // max(stride - 1, 1), count))
     return kept, Subset(rows, count, lambda index: (index + 1) * stride - 1)

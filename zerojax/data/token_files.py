@@ -5,12 +5,12 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from zerojax.config.schema import DataConfig
-from zerojax.data.cache import cached, read_facts, stamp, write_facts
+from zerojax.data.cache import cached, stamp
 from zerojax.data.parts import BLOCK, STARTS_DOCUMENT, Summary, summarize
 from zerojax.data.tokenizer import Tokenizer
 from zerojax.errors import ConfigError, DataError
@@ -72,12 +72,9 @@ class TokenFile:
 
     def summary(self, cache_dir: str | None, advance: Callable[[int], None]) -> Summary:
         """Reads the whole file, unless that was done since it last changed."""
-
-        def build(draft: Path) -> None:
-            write_facts(draft, {"summary": summarize(self._blocks(advance))})
-
-        identity: list[Any] = ["token file", self.path, self.dtype]
-        return Summary(*read_facts(cached(cache_dir, identity, stamp(self.path), build))["summary"])
+        identity = ["token file", self.path, self.dtype]
+        entry = cached(cache_dir, identity, stamp(self.path), lambda _: {"summary": summarize(self._blocks(advance))})
+        return Summary(*entry.facts["summary"])
 
     def _blocks(self, advance: Callable[[int], None]) -> Iterator[tuple[np.ndarray]]:
         for start in range(0, len(self), BLOCK):

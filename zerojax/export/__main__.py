@@ -2,7 +2,8 @@ import argparse
 import sys
 
 from zerojax.commands import run_command
-from zerojax.export.run import DTYPES, export
+from zerojax.export.run import export
+from zerojax.models.exporting import DTYPES
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -20,7 +20,6 @@ from zerojax.export.origin import check_target, write_origin
 from zerojax.export.sources import ASSETS, assets_of, open_checkpoint
 from zerojax.export.tensors import write_tensors
 from zerojax.models.assets import OTHER_TENSORS
-from zerojax.models.exporting import DTYPES as DTYPES
 from zerojax.models.exporting import check_dtype, unknown_to_transformers, write_model
 from zerojax.paths import local_folder
 from zerojax.tasks import BaseTask, Task, saved_kind

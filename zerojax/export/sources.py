@@ -79,8 +79,7 @@ def assets_of(reader: CheckpointReader, run: Path) -> Iterator[Path]:
 
 
 def _rebuild_assets(reader: CheckpointReader, folder: Path) -> None:
-    extra = reader.manifest.extra
-    if not isinstance(extra, dict) or "data" not in extra:
+    if "data" not in reader.manifest.trainer_record:
         raise ConfigError(f"{reader.folder} is not a run of python -m zerojax.train, so its model is unknown")
     _log.warning("%s holds no tokenizer, so the one that its config names is used", reader.folder)
     resolve_task(load_config(reader.manifest.config))[1].write_assets(folder)

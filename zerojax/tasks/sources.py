@@ -211,8 +211,8 @@ class RecordIdentity:
     def record(self) -> dict[str, Any]:
         return {"data": self.fingerprint, "data_contents": self._contents}
 
-    def change_since(self, record: Any) -> str | None:
-        saved = record.get("data") if isinstance(record, dict) else None
+    def change_since(self, record: Mapping[str, Any]) -> str | None:
+        saved = record.get("data")
         if saved == self.fingerprint and record.get("data_contents", self._contents) == self._contents:
             return None
         return f"the data is not what the checkpoint was trained on: {_difference(str(saved), self.fingerprint)}"

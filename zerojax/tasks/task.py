@@ -29,7 +29,7 @@ class Identity(Protocol):
     def record(self) -> dict[str, Any]:
         """What a checkpoint keeps for `change_since`."""
 
-    def change_since(self, record: Any) -> str | None:
+    def change_since(self, record: Mapping[str, Any]) -> str | None:
         """Says how the data differs from that of a checkpoint's `record`, if it does."""
 
     def check_hosts_agree(self, hosts: Hosts, seconds: float) -> None: ...
@@ -94,4 +94,4 @@ class BaseTask(abc.ABC):
 
 def saved_kind(manifest: Manifest) -> str:
     """The `kind` of the task that a checkpoint is of. One that does not say is of the built-in task."""
-    return manifest.extra.get("task", "language") if isinstance(manifest.extra, dict) else "language"
+    return manifest.trainer_record.get("task", "language")

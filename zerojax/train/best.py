@@ -3,13 +3,12 @@
 import math
 from typing import Any
 
-from zerojax.checkpoint import directory, retention
+from zerojax.checkpoint import retention
 
 
 def best_so_far(checkpoints: str, fingerprint: str) -> dict[str, Any] | None:
     """The `step` and `loss` of the best checkpoint that was evaluated on the held-out data with this fingerprint."""
-    with directory.as_checkpoint_error(f"cannot list {checkpoints}"):
-        saved = retention.readable_manifests(directory.complete_folders(directory.resolve(checkpoints)))
+    saved = retention.readable_manifests(checkpoints)
     step = retention.best_by_data(saved).get(fingerprint)
     return None if step is None else {"step": step, "loss": saved[step].held_out["loss"]}
 

@@ -87,8 +87,7 @@ class RunDirectory:
         for config in filter(None, (manifest.config, logged)):
             changes = self._changes_since(config)
             self._refuse(c for c in changes if c.is_in(*_MODEL_IDENTITY) and not c.is_in(*_TRAINING_OF_A_MODEL))
-        extra = manifest.extra if isinstance(manifest.extra, dict) else {}
-        return Earlier(manifest.step, manifest.rows_seen, manifest.config, extra)
+        return Earlier(manifest.step, manifest.rows_seen, manifest.config, manifest.trainer_record)
 
     def finished_unsaved(self, step: int) -> Earlier | None:
         """What a checkpoint would say of a run that has reached `step` without saving any."""

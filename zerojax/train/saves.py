@@ -5,7 +5,7 @@ import logging
 import math
 from typing import Any
 
-from zerojax.checkpoint import directory, retention
+from zerojax.checkpoint import retention
 from zerojax.engine.engine import Engine
 from zerojax.errors import CheckpointError, DivergedError, format_list
 from zerojax.export.sources import as_attachments
@@ -32,7 +32,6 @@ class Saver:
     ) -> None:
         self._engine, self._folder, self._reporter, self._extra = engine, folder, reporter, extra
         self._settings, self._is_leader = engine.config.checkpoint, is_leader
-        self._root = directory.resolve(folder.checkpoints)
         self._assets = as_attachments(folder.path) if is_leader and self._settings.every else {}
         self._first_step = self._saved = step
         self._evaluations: dict[int, dict[str, Any]] = {}  # only the last
@@ -80,7 +79,7 @@ class Saver:
     def way_back(self) -> str:
         """Where a run that is skipping its steps can go back to."""
         self._settle()
-        state, saved = self._engine.state, retention.readable_manifests(directory.complete_folders(self._root))
+        state, saved = self._engine.state, retention.readable_manifests(self._folder.checkpoints)
         steps = retention.before_skips(saved, int(state.step), int(state.optimizer.applied))
         moderate = [step for step in saved if steps and step <= steps[-1] and not saved[step].has_blown_up]
         if not (steps := moderate or steps):
