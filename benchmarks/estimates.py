@@ -109,7 +109,7 @@ RUNS = [
     Run(FOUNDRY, "MPT 70B", "a100-40gb-64", 128, 2048, FULL, 276),
     Run(FOUNDRY, "MPT 13B", "a100-40gb-128", 2048, 2048, FULL, 1972),
 ]
-CHECKS = [  # which had no part in choosing the efficiencies
+HELD_OUT = [  # which had no part in choosing the efficiencies, and must not get one
     Run(TITAN, "Llama 2 13B", "a100-64", 128, 4096, "", 2162),
     Run(TITAN, "Llama 2 13B", "a100-64", 128, 4096, DOTS, 1904),
     Run(TITAN, "Llama 2 70B", "a100-64", 64, 4096, DOTS, 355),
@@ -157,7 +157,7 @@ def compare(title, runs, *, shows_parts):
 
 
 def main(names):
-    groups = {"Runs that the efficiencies were chosen on": RUNS, "Other runs": CHECKS}
+    groups = {"Runs that the efficiencies were chosen on": RUNS, "Held-out runs": HELD_OUT}
     chosen = {
         title: [run for run in runs if not names or any(name in f"{run.model} {run.target}" for name in names)]
         for title, runs in groups.items()

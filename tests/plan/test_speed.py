@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import statistics
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ WIDTH, ROWS, LENGTH = 4096, 16, 1024
 WEIGHTS = LAYERS * 8 * WIDTH**2
 FORWARD = 2 * WEIGHTS * ROWS * LENGTH
 PUBLISHED = runpy.run_path(ROOT / "benchmarks/estimates.py")
-BFLOAT16_RUNS = PUBLISHED["RUNS"][:9]  # on each kind of TPU but v4, and on H100s with and without the tensor axis
+TUNED_RUNS = PUBLISHED["RUNS"][:9]  # on each kind of TPU but v4, and on H100s with and without the tensor axis
 
 
 @pytest.fixture(autouse=True)
@@ -94,6 +95,20 @@ def test_the_command_labels_the_speed_an_estimate(target, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("run", BFLOAT16_RUNS, ids=lambda run: f"{run.model} on {run.target}")
-def test_the_estimate_is_near_a_published_run(run):
+@pytest.mark.parametrize("run", TUNED_RUNS, ids=lambda run: f"{run.model} on {run.target}")
+def test_the_estimate_is_near_a_run_that_it_was_tuned_on(run):
     assert PUBLISHED["estimate"](run)[0] == pytest.approx(run.published, rel=0.2)
+
+
+def test_the_estimate_is_near_the_runs_that_it_was_not_tuned_on():
+    """`HELD_OUT` has 12 runs of torchtitan and LLM Foundry on A100s and H100s, listed after the constants were chosen.
+
+    Other runs of those two projects on the same cards are among the tuned ones, and no held-out run has TPUs, experts
+    or stages, so this says nothing about those. The median error is 10%, and all but one estimate is too fast. Eleven
+    lie between -3% and +20%. The other has rows of 32,768 tokens, and is 53% too fast.
+    """
+    held_out = PUBLISHED["HELD_OUT"]
+    assert not set(held_out) & set(PUBLISHED["RUNS"])
+    errors = {run: abs(PUBLISHED["estimate"](run)[0] / run.published - 1) for run in held_out}
+    assert statistics.median(errors.values()) < 0.12
+    assert not {run: error for run, error in errors.items() if error > (0.22 if run.length <= 8192 else 0.6)}
