@@ -1,4 +1,4 @@
-"""Layout never changes the result: random models, rules and layouts against one device.
+"""Layout never changes the result: random models, rules, precisions and layouts against one device.
 
 `ZEROJAX_CASES=100 pytest -m "" tests/test_law.py` draws more.
 """
@@ -6,6 +6,7 @@
 import functools
 import math
 import os
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from flax import nnx
 import zerojax
 from tests.common import assert_close, assert_same_bits, make
 from tests.tracing.models import CASES
-from zerojax.models import Llama, language_model_loss
+from zerojax.models import Llama, language_model_loss, resolve
 
 ROWS, LENGTH = 240, 4  # 240 rows divide into any layout below
 DRAWS = int(os.environ.get("ZEROJAX_CASES", "3"))
@@ -85,14 +86,15 @@ def draw_optimizer(random, layers):
     }
 
 
-def draw_layout(random, layers, heads=0):
-    """`mesh.tensor` divides the `heads`, if they are given."""
+def draw_layout(random, layers, heads=0, experts=1):
+    """`mesh.tensor` divides the `heads`, if they are given, and `mesh.expert` the `experts`."""
 
     def divisor(number, most=8):
         return int(random.choice([each for each in range(1, most + 1) if number % each == 0]))
 
     devices = int(random.choice([2, 3, 4, 4, 5, 6, 8, 8, 8]))
-    left, axes = devices, {}
+    expert = math.gcd(devices, experts, int(random.choice([2, 3, 4, 6]))) if experts > 1 else 1
+    left, axes = devices // expert, {"mesh.expert": expert}
     most = {"pipeline.stages": layers, "mesh.tensor": 8, "mesh.context": 4, "mesh.replicas": 2}
     for key in map(str, random.permutation([*most])):
         axes[key] = divisor(math.gcd(left, heads) if key == "mesh.tensor" else left, most[key])
@@ -102,7 +104,7 @@ def draw_layout(random, layers, heads=0):
         "zero.min_shard_size": int(random.choice([0, 0, 20])),
         "zero.offload_optimizer": bool(random.random() < 0.25),
         "zero.offload_params": bool(random.random() < 0.25),
-        "batch.microbatches": divisor(ROWS // left // axes["mesh.replicas"], 3),
+        "batch.microbatches": divisor(ROWS // left // expert // axes["mesh.replicas"], 3),
         "pipeline.schedule": str(random.choice(["1f1b", "gpipe"])),
         "pipeline.sequence_chunks": int(random.choice([1, 1, 2, 4])),
     }
@@ -139,7 +141,49 @@ def test_a_run_that_changes_layout_midway_is_that_of_one_device(tmp_path, seed):
     assert_close(engine.params, alone.params, 1e-4)
 
 
-@pytest.mark.slow
+class Precision(NamedTuple):
+    """In 16 or 8 bits, a layout changes which partial sums are rounded, so the results agree only this far."""
+
+    config: dict
+    metrics: float  # the relative error of the loss and of the gradient's norm
+    updates: float  # that of each parameter's change, as `update_errors` measures it
+
+
+FLOAT32 = None  # which is compared element by element
+# Each limit is about twice the largest error that was measured. A gradient that is halved or doubled is off by 0.5 or 1.
+# In bfloat16 a rounding is up to 0.4%, and gradients are sums whose terms mostly cancel. Ten draws, two of them with
+# experts, gave up to 0.0024 in the metrics and 0.066 in the updates.
+BFLOAT16 = Precision({"precision.compute": "bfloat16"}, metrics=0.005, updates=0.13)
+# In float8 a gradient's rounding is up to 12.5%, and a difference in bfloat16's last bit can send it the other way.
+# Five draws, three of them with experts, gave up to 0.0062 in the metrics and 0.15 in the updates.
+FLOAT8 = Precision(BFLOAT16.config | {"precision.float8": True}, metrics=0.0125, updates=0.3)
+
+
+def update_errors(first, actual, expected):
+    """For each parameter, the norm of the error in its change over the norm of that change.
+
+    Some gradients are nothing but rounding, as that of the keys' bias is, so a change counts as at least 1% of the
+    largest one.
+    """
+    changes = {path: np.linalg.norm(expected[path] - first[path]) for path in first}
+    least = 0.01 * max(changes.values())
+    return {path: np.linalg.norm(actual[path] - expected[path]) / max(changes[path], least) for path in first}
+
+
+def assert_same_training(engine, alone, batches, precision, float32_tolerance):
+    first = dict(alone.params)
+    steps = [jax.device_get((engine.step(batch), alone.step(batch))) for batch in batches]
+    if precision is FLOAT32:
+        for actual, expected in [*steps, (engine.params, alone.params)]:
+            assert_close(actual, expected, float32_tolerance)
+        return
+    errors = update_errors(first, dict(engine.params), dict(alone.params))
+    of_metrics = np.max([abs(ours[name] / one[name] - 1) for ours, one in steps for name in ("loss", "grad_norm")])
+    print(f"errors: {of_metrics:.2g} in the metrics, {max(errors.values()):.2g} in {max(errors, key=errors.get)}")
+    assert of_metrics < precision.metrics
+    assert all(error < precision.updates for error in errors.values()), errors
+
+
 @pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(DRAWS))
 def test_a_plain_model_in_any_layout_trains_as_it_is_written(seed):
@@ -150,47 +194,54 @@ def test_a_plain_model_in_any_layout_trains_as_it_is_written(seed):
         "layers.remat": str(random.choice(["none", "dots", "full"])),
         "layers.offload": bool(random.random() < 0.25),
     }
-    print(name, layout, devices)
+    precision = [FLOAT32, BFLOAT16, FLOAT32][seed % 3]  # these models are too narrow for float8
+    print(name, precision, layout, devices)
     optimizer = {"name": str(random.choice(["sgd", "adamw"])), "lr": 0.03, "eps": 1e-2, "momentum": 0.5}
     both = {"optimizer": optimizer, "batch.microbatches": layout["batch.microbatches"]}
+    both |= precision.config if precision else {}
     engine = make(case.build, case.loss_fn, both, layout, devices=devices)
     alone = make(case.build, case.loss_fn, both, "layers.path=null")
-    for step in range(2):
-        assert_close(engine.step(case.batch(step, ROWS)), alone.step(case.batch(step, ROWS)), 1e-4)
-    assert_close(engine.params, alone.params, 1e-4)
+    assert_same_training(engine, alone, [case.batch(step, ROWS) for step in range(2)], precision, 1e-4)
 
 
-def draw_decoder(random, length):
+def draw_decoder(random, length, *, has_experts, is_wide):
+    """Float8 takes only the weights of a model that `is_wide`, with 64 features or more on each side."""
     heads = int(random.choice([2, 4, 6]))
-    family = random.choice(
-        [
-            {"kv_heads": int(random.choice([1, 2, heads]))},
-            {"kv_heads": 2, "lora": {"rank": 2}},
-            {"architecture": "gemma3", "kv_heads": 1, "sliding_window": 5},
-            {"architecture": "gpt2", "max_positions": length},
-        ]
-    )
+    dense = [
+        {"kv_heads": int(random.choice([1, 2, heads]))},
+        {"kv_heads": 2, "lora": {"rank": 2}},
+        {"architecture": "gemma3", "kv_heads": 1, "sliding_window": 5},
+        {"architecture": "gpt2", "max_positions": length},
+    ]
+    sparse = [
+        {"architecture": "mixtral", "experts": 4, "z_loss": 0.01},
+        {"architecture": "mixtral", "experts": 6, "shared_experts": 1},
+        {"architecture": "qwen3_moe", "experts": 8, "active_experts": 3, "renormalize": False},
+    ]
     sizes = {"layers": random.integers(1, 6), "vocab_size": random.integers(9, 40), "mlp_width": random.integers(5, 20)}
+    sizes |= {"width": 72, "mlp_width": 64, "layers": 2} if is_wide else {"width": 4 * heads}
     options = {"tie_embeddings": bool(random.random() < 0.5), "remat": str(random.choice(["none", "dots", "full"]))}
-    return {"heads": heads, "width": 4 * heads} | jax.tree.map(int, sizes) | options | family
+    return {"heads": heads} | jax.tree.map(int, sizes) | options | random.choice(sparse if has_experts else dense)
 
 
-@pytest.mark.slow
 @pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(DRAWS))
 def test_a_built_in_model_in_any_layout_trains_as_on_one_device(seed):
-    random, length = np.random.default_rng([seed, 2]), 48  # which divides into any chunks and shards
-    shape = draw_decoder(random, length)
-    layout, devices = draw_layout(random, shape["layers"], shape["heads"])
+    random, length = np.random.default_rng([seed, 9]), 48  # which divides into any chunks and shards
+    precision = [FLOAT8, FLOAT32, BFLOAT16, FLOAT32][seed % 4]
+    shape = draw_decoder(random, length, has_experts=seed % 5 < 2, is_wide=precision is FLOAT8)
+    layout, devices = draw_layout(random, shape["layers"], shape["heads"], shape.get("experts", 1))
     layout["layers.offload"] = bool(random.random() < 0.25)
-    print(shape, layout, devices)
-    model = Llama(zerojax.load_config({"model": shape}).model, nnx.Rngs(seed))
-    optimizer = {"optimizer": {"name": str(random.choice(["sgd", "adamw"])), "lr": 0.03, "eps": 1e-2}}
-    engine = make(model, language_model_loss, optimizer, layout, devices=devices)
-    alone = make(model, language_model_loss, optimizer)
+    print(shape, precision, layout, devices)
+    optimizer = {"name": str(random.choice(["sgd", "adamw"])), "lr": 0.03, "eps": 1e-2}
+    both = resolve([{"model": shape, "optimizer": optimizer}, precision and precision.config])
+    model = Llama(both.model, nnx.Rngs(seed))
+    engine = make(model, language_model_loss, both, layout, devices=devices)
+    alone = make(model, language_model_loss, both)
+    shards = devices // math.prod(layout[key] for key in ("pipeline.stages", "mesh.tensor", "mesh.context"))
+    rows, batches = math.lcm(12, shards * layout["batch.microbatches"]), []  # few, since 16 bits are slow on a CPU
     for _ in range(2):
-        tokens = random.integers(shape["vocab_size"], size=(ROWS, length + 1))
-        segments = np.cumsum(random.random((ROWS, length)) < 0.1, axis=1)
-        batch = {"tokens": tokens[:, :-1], "targets": tokens[:, 1:], "segments": segments}
-        assert_close(engine.step(batch), alone.step(batch))
-    assert_close(engine.params, alone.params)
+        tokens = random.integers(shape["vocab_size"], size=(rows, length + 1))
+        segments = np.cumsum(random.random((rows, length)) < 0.1, axis=1)
+        batches.append({"tokens": tokens[:, :-1], "targets": tokens[:, 1:], "segments": segments})
+    assert_same_training(engine, alone, batches, precision, 1e-5)
