@@ -150,7 +150,7 @@ class Precision(NamedTuple):
 
 
 FLOAT32 = None  # which is compared element by element
-# Each limit is about twice the largest error that was measured. A gradient that is halved or doubled is off by 0.5 or 1.
+# Each limit is about twice the largest measured error. A gradient that is halved or doubled is off by 0.5 or 1.
 # In bfloat16 a rounding is up to 0.4%, and gradients are sums whose terms mostly cancel. Ten draws, two of them with
 # experts, gave up to 0.0024 in the metrics and 0.066 in the updates.
 BFLOAT16 = Precision({"precision.compute": "bfloat16"}, metrics=0.005, updates=0.13)

@@ -76,7 +76,7 @@ class RunDirectory:
     def earlier_config(self) -> dict[str, Any] | None:
         """The config of the run that is here, if there is one."""
         manifest = self._manifest_to_resume()
-        return self._logged_config() or (manifest and manifest.config)
+        return self._logged_config() or (manifest.config if manifest else None)
 
     def resumed(self, kind: str) -> Earlier | None:
         """Where a task of this `kind` goes on from, unless the run is new. Raises if this is another model's folder."""
