@@ -135,8 +135,8 @@ def llama():
     built_in = on_h100s("built-in Llama 8B", lambda: Llama(model, nnx.Rngs(0)), language_model_loss, [config], batch)
     plain = on_h100s("plain Llama 8B", lambda: PlainLlama(model), PlainLlama.loss, [config, "layers.remat=full"], batch)
     for what, own, reference in zip(("takes", "moves"), plain, built_in, strict=True):
-        if own > 1.1 * reference:
-            yield f"the plain Llama {what} more than 1.1 times the built-in one's bytes"
+        if own > 1.03 * reference:
+            yield f"the plain Llama {what} more than 1.03 times the built-in one's bytes"
 
 
 def cpu():
@@ -160,10 +160,11 @@ def compile_time():
         on_h100s(f"{layers} layers", lambda: GPT(layers, 2048, 32768, 1024), next_token_loss, settings, texts(8, 1024))
         return time.process_time() - start
 
+    seconds(2)  # the first compilation also loads the compiler
     shallow, deep = seconds(12), seconds(48)
     print(f"12 layers take {shallow:.0f} s of processor time to trace and compile, and 48 take {deep:.0f} s")
-    if deep > 1.5 * shallow:
-        yield f"48 layers take {deep / shallow:.1f} times as long as 12, which is more than 1.5"
+    if deep > 1.3 * shallow:
+        yield f"48 layers take {deep / shallow:.1f} times as long as 12, which is more than 1.3"
 
 
 ROWS = {"gpt": gpt, "cpu": cpu, "llama": llama, "compile": compile_time}

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from zerojax.errors import ConfigError
+from zerojax.errors import ConfigError, format_list
 from zerojax.metrics import by_kind, to_arrays
 from zerojax.trees import PyTree, by_path
 
@@ -73,6 +73,15 @@ def to_sums(result: Any, rows: int, chunks: int = 1) -> tuple[LossSums, PyTree]:
     # A mean over nothing is usually 0/0, which must not spoil the other microbatches.
     weighted = to_arrays(checked_metrics(metrics), rows, lambda mean: jnp.where(count == 0, 0.0, mean * count))
     return LossSums(total, count, weighted), state
+
+
+def add_layer_sums(sums: LossSums, of_layers: LossSums | None) -> LossSums:
+    """The sums of what comes after the layers, together with those that the layers have given."""
+    if of_layers is None:
+        return sums
+    if clashes := sorted(sums.metrics.keys() & of_layers.metrics.keys()):
+        raise ConfigError(f"Pipeline's block and after both return the metric {format_list(clashes)}; rename one")
+    return LossSums(sums.total + of_layers.total, sums.count, sums.metrics | of_layers.metrics)
 
 
 def _is_numeric(value: Any) -> bool:

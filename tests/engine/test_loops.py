@@ -219,11 +219,24 @@ def test_a_loss_that_compares_rows_is_warned_of_once_with_its_line(name, recwarn
         lambda z: jnp.cumsum(z.T.reshape(-1).reshape(3, -1), 0).mean(),
         lambda z: jnp.subtract(*jnp.split(jnp.concatenate([z, z**2]), 2)).mean(),
         lambda z: jax.lax.map(jnp.sum, z.reshape(2, -1)).sum(),
-        lambda z: nnx.BatchNorm(3, rngs=nnx.Rngs(0))(z).sum(),
     ],
 )
 def test_rows_that_are_only_rearranged_or_reduced_get_no_warning(loss, recwarn):
     assert not warnings_of(loss, 1, recwarn)
+
+
+@pytest.mark.filterwarnings("error:the loss compares rows")
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda model, x, key: model.norm(model.first(x)).sum(),  # which the model keeps
+        lambda model, x, key: model.second(jax.nn.standardize(model.first(x), axis=0)).sum(),
+    ],
+)
+def test_a_layers_batch_statistics_get_no_warning(loss):
+    first, second = (nnx.Linear(3, 3, rngs=nnx.Rngs(seed)) for seed in range(2))
+    model = nnx.Dict(first=first, second=second, norm=nnx.BatchNorm(3, rngs=nnx.Rngs(0)))
+    assert make(model, loss, SGD, "batch.microbatches=2").lower(np.ones((16, 3), np.float32))
 
 
 def test_the_average_skips_with_the_step_and_survives_a_checkpoint_in_another_layout(tmp_path):

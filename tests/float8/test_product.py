@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests.common import normal
-from zerojax.float8.product import float8_dot
+from zerojax.kernels.float8 import float8_dot
 
 X, W, GRAD = normal(0, x=(24, 32), w=(32, 16), grad=(24, 16)).values()
 TOLERANCES = {"float32": 1e-5, "bfloat16": 2**-8, "float16": 2**-10}

@@ -152,7 +152,7 @@ def test_float8_products_that_are_wrong_give_way_to_ordinary_ones(monkeypatch):
         return engine
 
     assert "float8 product" in step("precision.float8=true", INTERPRET).summary().kernels[0]
-    monkeypatch.setattr("zerojax.float8.trial.float8_dot", lambda left, right, **_: 2 * left @ right)
+    monkeypatch.setattr("zerojax.kernels.float8.float8_dot", lambda left, right, **_: 2 * left @ right)
     with pytest.warns(UserWarning, match="float8 product is turned off"):
         assert_close(step("precision.float8=true", INTERPRET).params, step().params, 1e-7)
 

@@ -19,7 +19,6 @@ from zerojax.kernels import attention_dropout
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.models import language_model_loss, resolve
 from zerojax.models.llama import _logits
-from zerojax.pipeline.scan import scan_layers
 from zerojax.tasks import resolve_task
 
 
@@ -66,7 +65,7 @@ def test_each_attention_weight_is_dropped_or_scaled_up(monkeypatch):
 )
 def test_noise_acts_in_training_alone(settings):
     batch, parts = {"tokens": np.arange(8)[None]}, dataclasses.replace(language_model_loss, after=_logits)
-    logits = nnx.jit(lambda model, seed: scan_layers(parts, model, batch, jax.random.key(seed), remat="none")[0])
+    logits = nnx.jit(lambda model, seed: parts.run(model, batch, jax.random.key(seed))[0])
     model = build(*settings)
     assert np.abs(logits(model, 0) - logits(model, 1)).max() > 1e-4
     model.eval()

@@ -11,7 +11,8 @@ from flax import nnx
 
 from tests.common import SGD, assert_close, assert_same_bits, make, normal
 from zerojax import ConfigError, Loss, Pipeline
-from zerojax.params.writes import written_paths
+from zerojax.analysis.writes import changed
+from zerojax.graph.builder import of_type, trace
 from zerojax.trees import by_path
 
 RATE = 0.1
@@ -134,6 +135,11 @@ TRANSFORMATIONS = {
     "cond": lambda f: lambda m: nnx.cond(m.read[...].sum() > 0, f, lambda m: 0.0, m),
     "while": lambda f: lambda m: nnx.while_loop(lambda m: m.written[...].sum() < 9, lambda m: (f(m), m)[1], m),
 }
+
+
+def written_paths(function, weights):
+    graph = trace(function, jax.tree.map(of_type, weights))
+    return list(changed(graph.outputs, *graph.inputs))
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)

@@ -10,7 +10,8 @@ from flax import nnx
 
 import zerojax
 from tests.common import SGD, assert_close, make, normal
-from zerojax.models import Llama, cross_entropy, in_tiles, language_model_loss, llama
+from zerojax.kernels.positions import positions_in_documents
+from zerojax.models import Llama, cross_entropy, in_tiles, language_model_loss
 from zerojax.models.rotary import rotate
 from zerojax.tasks import resolve_task
 from zerojax.train.settings import trainer_config
@@ -65,7 +66,7 @@ def test_rotary_angles_stay_accurate_millions_of_positions_into_a_row():
 def test_learned_positions_count_the_earlier_tokens_of_a_document_in_any_order():
     ids = np.random.default_rng(0).integers(-1, 3, size=(3, 20))
     expected = [[np.sum(row[:place] == row[place]) for place in range(20)] for row in ids]
-    np.testing.assert_array_equal(jax.jit(llama._count_earlier)(ids), expected)
+    np.testing.assert_array_equal(jax.jit(positions_in_documents)(ids), expected)
 
 
 def own_block(layer, x, segments, copies):

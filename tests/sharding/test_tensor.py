@@ -62,7 +62,7 @@ def test_axes_that_do_not_divide_the_devices_are_refused(settings, message):
         abstract_mesh(load_config(*settings).mesh, 8, 1)
 
 
-def test_heads_that_do_not_divide_are_refused_before_anything_compiles(compilations):
-    with pytest.raises(ConfigError, match=r"mesh\.tensor 8 does not divide model\.heads 4; try 4 or 2"):
-        make(lambda: build(), language_model_loss, "mesh.tensor=8", devices=8)
-    assert not compilations
+def test_heads_that_do_not_divide_stay_whole_and_the_summary_names_a_size_that_does():
+    summary = make(lambda: build(), language_model_loss, "mesh.tensor=8", devices=8).summary(batch_of(4, 8))
+    assert "mesh.tensor 8 does not divide the heads or the width before layers/attention/out/kernel" in summary
+    assert "try mesh.tensor 4" in summary

@@ -26,9 +26,8 @@ def chosen(model, loss_fn, batch, *config, devices=2):
     config = ["optimizer.name=sgd", "zero.stage=0", f"mesh.tensor={devices}", *config]
     program, _ = prepare(model, loss_fn, config, devices=jax.devices()[:devices])
     with jax.set_mesh(program.spec.mesh):
-        program.inspect(batch)
-        program = program.with_chosen_splits()
-    axes = {path: param.placements.master.axes for path, param in program.spec.params.items()}
+        program = program.for_batch(batch)
+    axes = {path: param.placements.master.axes for path, param in program.spec.by_path.items()}
     return {path: own.index(("tensor",)) for path, own in axes.items() if ("tensor",) in own}, summarize(program)
 
 

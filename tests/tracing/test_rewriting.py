@@ -97,14 +97,14 @@ def lowered(*config, loss_fn=tower, devices=1):
 
 def test_remat_says_how_many_products_run_again():
     counts = [lowered(f"layers.remat={remat}").count("stablehlo.dot_general") for remat in ("none", "dots", "full")]
-    assert counts == [6 * LAYERS + 2, 6 * LAYERS + 2, 7 * LAYERS + 2]  # nothing reads a block's last product again
+    assert counts == [6 + 2, 6 + 2, 7 + 2]  # nothing reads a block's last product again
 
 
-@pytest.mark.parametrize(("devices", "forward", "backward"), [(1, 2 * LAYERS, 4 * 2 - 1), (2, 2 * 2, 4)])
-def test_frozen_first_layers_have_no_backward_pass(devices, forward, backward):
-    """On two devices the frozen and the trained layers are two scans."""
+@pytest.mark.parametrize("devices", [1, 2])
+def test_frozen_first_layers_have_no_backward_pass(devices):
+    """The frozen and the trained layers are two scans, each with two products forward."""
     rules = {"optimizer.rules": [{"match": "lift/w", "lr_scale": 0}, {"match": "h/[01]/*", "lr_scale": 0}]}
-    assert lowered(rules, devices=devices).count("stablehlo.dot_general") == 1 + forward + backward
+    assert lowered(rules, devices=devices).count("stablehlo.dot_general") == 1 + 2 * 2 + 4
 
 
 @pytest.mark.parametrize("config", [[], ["zero.stage=1"], ["pipeline.stages=2"]])

@@ -16,10 +16,10 @@ from zerojax.compiler import compiler_options
 from zerojax.config.schema import CompilerConfig, PrecisionConfig
 from zerojax.engine.precision import check_float8
 from zerojax.errors import ConfigError
-from zerojax.float8.trial import Float8Trial
 from zerojax.kernels import attention_kernels, attention_xla
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.kernels.cross_entropy import cross_entropy
+from zerojax.kernels.float8 import Float8Trial
 from zerojax.kernels.gpus import compute_capability, half_dtype
 from zerojax.kernels.grouped import grouped_trial
 from zerojax.kernels.norm_backends import lack_of_triton, norm_trial

@@ -2,7 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -10,10 +11,13 @@ import numpy as np
 from zerojax.checkpoint.manifest import WEIGHTS, ArrayRecord, Training
 from zerojax.params.spec import UpdateSpec
 from zerojax.sharding.placement import Placement
+from zerojax.sharding.transfer import Region
 
 APPLIED = "applied_updates"
 AVERAGE = "ema/"  # the prefix of the names of the weights' moving averages
 MODEL_STATE = "model/"  # the prefix of the names of the model's own state
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +27,21 @@ class StateArray:
     dtype: np.dtype = dataclasses.field(compare=False)
     placement: Placement = dataclasses.field(compare=False)
     owner: str | None = None  # the path of the parameter that it is a copy of, or optimizer state for
+    layers: tuple["StateArray", ...] = ()  # if it is a stack of like parameters, which a checkpoint holds one by one
+
+    @property
+    def parts(self) -> tuple["StateArray", ...]:
+        """The arrays that a checkpoint has for it."""
+        return self.layers or (self,)
+
+    def by_part(self, regions: Mapping[Region, T], take: Callable[[T, int], T]) -> dict["StateArray", dict[Region, T]]:
+        """Divides something by region among the parts. `take` gives one layer of what a region has."""
+        if not self.layers:
+            return {self: dict(regions)}
+        return {
+            layer: {x[1:]: take(value, index - x[0][0]) for x, value in regions.items() if index in range(*x[0])}
+            for index, layer in enumerate(self.layers)
+        }
 
     @property
     def is_model(self) -> bool:

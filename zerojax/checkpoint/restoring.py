@@ -1,7 +1,7 @@
 """Loads a checkpoint into a state of any layout: it matches, reads and verifies, and only then swaps the arrays."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from zerojax.checkpoint.matching import match_arrays
 from zerojax.checkpoint.naming import Selection
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.params.spec import CUSTOM, ParamSpecs
+from zerojax.sharding.layers import with_layers
 from zerojax.sharding.placement import replicated
 from zerojax.sharding.transfer import Region, from_regions, local_regions, slices
 
@@ -27,41 +28,60 @@ class Restored(NamedTuple):
 
 def restore(
     reader: CheckpointReader,
-    arrays: Mapping[StateArray, Any],
+    records: Sequence[StateArray],
+    present: Callable[[], dict[StateArray, Any]],
     params: ParamSpecs,
     first_values: Callable[[dict[StateArray, jax.Array], list[StateArray]], list[jax.Array]],
     selection: Selection,
 ) -> Restored:
-    """The state in `reader`'s checkpoint. Those of `arrays` that it replaces are deleted, unless this raises.
+    """The state in `reader`'s checkpoint. The arrays that it replaces are deleted, unless this raises.
 
     Args:
-        arrays: the present state, with None for an array that does not exist yet.
+        present: gives the present array for each of the `records`, or None. It is called once nothing can fail.
+        params: by path.
         first_values: makes the arrays that the checkpoint lacks, from the loaded weights.
     """
-    match, arrays = match_arrays(reader, list(arrays), params, selection), dict(arrays)
+    match = match_arrays(reader, [part for array in records for part in array.parts], params, selection)
     request: dict[str, dict[str, Any]] = {WEIGHTS: {}, STATE: {}}
-    for array, (item, name) in match.loaded.items():
-        request[item][name] = local_regions(array.plain().placement)
+    loaded = [array for array in records if not match.loaded.keys().isdisjoint(array.parts)]
+    for array in loaded:
+        by_part = array.by_part(local_regions(array.plain().placement), lambda is_first, _: is_first)
+        for part in by_part.keys() & match.loaded.keys():
+            item, name = match.loaded[part]
+            request[item][name] = by_part[part]
     for path, name in match.counts.items():
         mesh = params[path].placements.master.sharding.mesh
         request[STATE][name] = local_regions(replicated(reader.manifest.arrays[STATE][name].shape, mesh))
-    read = reader.read(request)
+    read = reader.read({item: dict(sorted(named.items())) for item, named in request.items()})
     since = {}
     if not selection.weights_only:
         counts = {path: next(iter(read[STATE][name].values())) for path, name in match.counts.items()}
         applied = int(read[STATE][APPLIED][()])
         since = {path: from_count(counts.get(path, 0), params[path].update, applied) for path in count_names(params)}
 
-    # Nothing above has touched the devices. Each old array now goes before its successor comes.
-    for array in match.fresh:
+    def place(array: StateArray) -> None:
+        """Each old array goes before its successor comes, unless it is a stack of which some layers stay."""
+        keys = {index: match.loaded[part] for index, part in enumerate(array.parts) if part in match.loaded}
+        values = {i: _adapted(array.parts[i], read[item].pop(name), params) for i, (item, name) in keys.items()}
+        rest = arrays[array] if len(values) < len(array.parts) else None
+        if rest is None:
+            _delete(arrays[array])
+        if array.layers:
+            arrays[array] = with_layers(values, array.placement, array.dtype, rest)
+        else:
+            arrays[array] = array.from_plain(from_regions(values[0], array.plain().placement))
+        _delete(rest)
+
+    arrays, fresh_parts = present(), set(match.fresh)  # nothing before this has touched the devices
+    fresh = [array for array in records if not fresh_parts.isdisjoint(array.parts)]
+    for array in fresh:
         _delete(arrays[array])
-    for array, (item, name) in match.loaded.items():
-        _delete(arrays[array])
-        values = _adapted(array, read[item].pop(name), params)
-        arrays[array] = array.from_plain(from_regions(values, array.plain().placement))
-        del values  # frees this array's host memory before the next one is placed
-    if match.fresh:
-        arrays |= zip(match.fresh, first_values(arrays, match.fresh), strict=True)
+    for array in (array for array in loaded if array not in fresh):
+        place(array)
+    if fresh:
+        arrays |= zip(fresh, first_values(arrays, fresh), strict=True)
+    for array in (array for array in loaded if array in fresh):
+        place(array)
     for note in match.notes if reader.hosts.is_leader else ():
         _log.warning("%s", note)
     return Restored(arrays, since)

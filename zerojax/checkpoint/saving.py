@@ -69,7 +69,9 @@ def _on_the_host(
     for (array, value), pieces in zip(arrays.items(), regions, strict=True):
         filled = {region: piece for region, piece in pieces.items() if piece.size}
         shard_shape = value.sharding.shard_shape(value.shape)
-        items[str(array.item)][array.name] = Pieces(array.placement.shape, array.dtype, shard_shape, filled)
+        for part, values in array.by_part(filled, lambda piece, index: piece[index, ...]).items():
+            shape = part.placement.shape
+            items[str(part.item)][part.name] = Pieces(shape, part.dtype, shard_shape[value.ndim - len(shape) :], values)
     for path, name in count_names(params).items():
         count = to_count(params[path].update, applied)
         own = {region: count for region, is_first in local_regions(replicated(count.shape, mesh)).items() if is_first}

@@ -9,7 +9,6 @@ import jax
 from zerojax.engine.program import Program
 from zerojax.engine.summary import format_bytes, summarize
 from zerojax.errors import DeviceMemoryError
-from zerojax.pipeline.protocol import Pipeline
 from zerojax.sharding.axes import CONTEXT, DATA, PIPELINE, REPLICA, ZERO_AXES, axis_size
 from zerojax.sharding.memory import GPU_SHARE, gpu_share
 from zerojax.sharding.mesh import platform_of, row_shards
@@ -87,11 +86,10 @@ def advise(program: Program, sizes: dict[str, int], rows: int) -> list[str]:
 
 def _for_layers(program: Program) -> list[tuple[float, str]]:
     """What could change in the way the layers run, each with about the share of the temporaries that it would free."""
-    spec, loss_fn = program.spec, program.loss_fn
+    spec = program.spec
     advice = [] if spec.layers.offload else [(0.2, "layers.offload=true keeps each layer's input in host memory")]
-    if program.remat != "full" and not spec.schedule:
-        key = "model.remat=full, or remat='full' in your own Pipeline," if spec.stack else "layers.remat=full"
-        advice.append((1.0, f"{key} keeps only each layer's input"))
-    if isinstance(loss_fn, Pipeline) and loss_fn.keeps:
+    if spec.remat != "full" and not spec.schedule:
+        advice.append((1.0, "layers.remat=full keeps only each layer's input"))
+    if program.loss.front_end.can_chunk:
         advice.append((1 / 3, "a shorter data.sequence_length, or shorter rows of your own, shrink the activations"))
     return advice

@@ -1,5 +1,6 @@
 """`Engine` holds the training state and delegates."""
 
+import functools
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,10 +10,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from zerojax.checkpoint import restoring
-from zerojax.checkpoint.arrays import StateArray
 from zerojax.checkpoint.directory import PathLike
 from zerojax.checkpoint.naming import Selection
-from zerojax.compat import is_tracing
+from zerojax.compat import is_tracing, printing_in_stages
 from zerojax.config import Config
 from zerojax.engine import batches
 from zerojax.engine.advice import explaining_memory
@@ -26,10 +26,9 @@ from zerojax.hosts import Hosts
 from zerojax.interrupts import uninterrupted
 from zerojax.metrics import over_batches, without_kinds
 from zerojax.params.adapters import ModelArrays
-from zerojax.params.copies import Params, stored_params
+from zerojax.params.copies import Params, checked_values, with_values
 from zerojax.params.spec import UpdateSpec
 from zerojax.pipeline.schedules import Schedule
-from zerojax.sharding.transfer import move
 from zerojax.trees import PyTree
 
 
@@ -67,7 +66,7 @@ class Engine:
         with explaining_memory(self._program, "running a step", rows):
             if self._skips.may_stop_the_run:
                 self._skips.follow(None)
-            with jax.set_mesh(self.mesh), uninterrupted():
+            with jax.set_mesh(self.mesh), printing_in_stages(), uninterrupted():
                 self._detach_params()
                 self._state, metrics, health = self._program.step(self._state, batch)
                 self._rows_seen += rows
@@ -90,7 +89,7 @@ class Engine:
 
     def lower(self, batch: PyTree) -> jax.stages.Lowered:
         """The step for batches like `batch`, which may hold `jax.ShapeDtypeStruct`s."""
-        with jax.set_mesh(self.mesh):
+        with jax.set_mesh(self.mesh), printing_in_stages():
             batch = self._place_for_training(batch)
             return self._program.step.lower(self._state, batch)
 
@@ -171,14 +170,14 @@ class Engine:
         with jax.set_mesh(self.mesh), uninterrupted():
             self._detach_params()
             # A run keeps the routing of its first step, so that all of its optimizer state is loaded.
-            manifest, program = reader.manifest, self._program
-            program = program if weights_only else program.with_tables(frozenset(manifest.tables))
+            manifest, old = reader.manifest, self._program
+            program = old if weights_only else old.with_spec(old.spec.with_tables(frozenset(manifest.tables)))
             jax.block_until_ready(self._state)
-            arrays, spec = self._arrays_for(program), program.spec
-            arrays, since = restoring.restore(reader, arrays, spec.params, program.first_values, selection)
+            records, spec = jax.tree.leaves(program.arrays), program.spec
+            present = functools.partial(program.take_over, old, self._state)
+            arrays, since = restoring.restore(reader, records, present, spec.by_path, program.first_values, selection)
             # When each parameter's moments began is a constant of the step, which compiles again if that has changed.
-            if any(spec.params[path].update.since != value for path, value in since.items()):
-                program = program.with_spec(spec.trained_since(since))
+            program = program if weights_only else program.with_spec(spec.trained_since(since))
             self._program, self._state = program, program.from_records(arrays)
             if not weights_only:
                 self._rows_seen, self._skips = manifest.rows_seen, self._new_watch()
@@ -194,11 +193,13 @@ class Engine:
         Every process must call it with the same values.
         """
         with jax.set_mesh(self.mesh):
-            masters, working = stored_params(values, self._program.spec.params, self._program.spec.compute_dtype)
+            spec, placements, state = self._program.spec, self._program.placements, self._state
+            checked = checked_values(values, spec.by_path)
+            masters = with_values(state.params, placements.params, spec.params, checked)
+            working = with_values(state.working, placements.working, spec.params, checked)
             with uninterrupted():
                 self._detach_params()
-                state = self._state
-                self._state = state._replace(params=state.params | masters, working=state.working | working)
+                self._state = state._replace(params=masters, working=working)
                 self._start_average_anew()
 
     def local_rows(self, rows: int) -> np.ndarray:
@@ -247,9 +248,7 @@ class Engine:
     @property
     def update_specs(self) -> Mapping[str, UpdateSpec]:
         """Each parameter's `shape`, `group`, `lr`, `lr_scale` and `weight_decay`, by path."""
-        return {path: param.update for path, param in self._program.spec.params.items()}
-
-    treatments = update_specs  # the name that released programs use
+        return dict(self._program.spec.updates)
 
     @property
     def config(self) -> Config:
@@ -266,7 +265,7 @@ class Engine:
 
     def _evaluate(self, batch: PyTree, ema: bool) -> dict[str, Any]:
         self._check_average(ema)
-        with jax.set_mesh(self.mesh):
+        with jax.set_mesh(self.mesh), printing_in_stages():
             batch = batches.place(batches.marked(batch), self.config.batch, self.mesh)
             evaluate = self._program.evaluate_average if ema else self._program.evaluate
             # Waited for, since a long queue of sharded programs can deadlock CPU devices.
@@ -276,9 +275,8 @@ class Engine:
     def _view(self, *, ema: bool) -> Params:
         self._check_average(ema)
         if (view := self._views.get(ema)) is None:
-            view = self._views[ema] = Params(
-                *(weights_of(each, ema) for each in (self._state, self._program.placements))
-            )
+            stored, placements = weights_of(self._state, ema), weights_of(self._program.placements, ema)
+            view = self._views[ema] = Params(stored, placements, self._program.spec.params)
         return view
 
     def _copy(self, *, ema: bool) -> Any:
@@ -307,36 +305,21 @@ class Engine:
         batch = batches.marked(batch)
         batches.check_rows(batches.global_rows(batch, self.config.batch, self.mesh), self.config.batch, self.mesh)
         batch = batches.place(batch, self.config.batch, self.mesh)
-        tables = self._program.inspect(batch).tables
-        if not self._knows_tables:
-            self._route_tables(tables)
-        self._move_to(self._program.with_chosen_splits())
+        # A run's first step moves the embeddings that the loss has shown from Muon to AdamW.
+        program = self._program.for_batch(batch, routes_tables=not self._knows_tables)
+        with uninterrupted():
+            if program is not self._program:
+                self._move_to(program)
+            self._knows_tables = True
         return batch
 
     def _move_to(self, program: Program) -> None:
-        """Takes the state to the placements of another program, an array at a time."""
-        if program is self._program:
-            return
-        with uninterrupted():
-            self._detach_params()
-            self._state = jax.tree.map(move, self._state, self._program.placements, program.placements)
-            self._program = program
-
-    def _route_tables(self, tables: frozenset[str]) -> None:
-        """Before a run's first update, moves the embeddings that the loss has shown from Muon to AdamW."""
-        with uninterrupted():
-            program = self._program.with_tables(tables)
-            if program is not self._program:
-                arrays = self._arrays_for(program)
-                missing = [array for array, value in arrays.items() if value is None]
-                arrays |= zip(missing, program.first_values(arrays, missing), strict=True)
-                self._program, self._state = program, program.from_records(arrays)
-            self._knows_tables = True
-
-    def _arrays_for(self, program: Program) -> dict[StateArray, Any]:
-        """The state's arrays by the records of another program, with None for those that only it has."""
-        arrays = self._program.by_record(self._state)
-        return {array: arrays.get(array) for array in jax.tree.leaves(program.arrays)}
+        self._detach_params()
+        arrays = program.take_over(self._program, self._state)
+        if missing := [array for array, value in arrays.items() if value is None]:
+            arrays |= zip(missing, program.first_values(arrays, missing), strict=True)
+        self._program, self._state = program, program.from_records(arrays)
+        self._skips = self._new_watch()
 
     def _detach_params(self) -> None:
         for view in self._views.values():

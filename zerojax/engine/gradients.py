@@ -7,23 +7,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from zerojax.backends.scan import run_by_scans
+from zerojax.backends.stages import run_by_stages
 from zerojax.engine.batches import count_microbatches, count_rows, split_microbatches
-from zerojax.engine.losses import MicrobatchLoss
+from zerojax.engine.losses import CompiledLoss
 from zerojax.engine.spec import StepSpec
 from zerojax.engine.state import State
+from zerojax.graph.autocast import run_autocast
+from zerojax.graph.graph import LossInputs, LossOutputs
 from zerojax.loss import LossSums
 from zerojax.metrics import among_zeros, combine, neutral, over_per_row
 from zerojax.params.adapters import ModelArrays
-from zerojax.params.spec import ParamSpecs
-from zerojax.pipeline.parts import BoundParts
-from zerojax.pipeline.protocol import Pipeline
 from zerojax.pipeline.schedules import Schedule, make_schedule
-from zerojax.pipeline.stages import run_stages
 from zerojax.sharding.placement import Placement
 from zerojax.shared import over_rows, rows_of, with_rows
-from zerojax.tracing.autocast import autocast
-from zerojax.tracing.cutting import StageCut
-from zerojax.tracing.staged import run_plain_loss
 from zerojax.trees import Arrays, PyTree
 
 _FLOAT32 = jnp.dtype("float32")
@@ -36,68 +33,48 @@ class Accumulated(NamedTuple):
     returned: Arrays | None = None  # weights that virtual stages have moved away and back, for `with_returned`
 
 
-AccumulateFn = Callable[[State, PyTree, jax.Array | float], Accumulated]
-"""From `(state, batch, factor)`."""
+def accumulate(loss: CompiledLoss, state: State, batch: PyTree, factor: Any, lockstep: bool) -> Accumulated:
+    """A loss for evaluation gets no gradients."""
+    run = functools.partial(_by_stages, lockstep=lockstep) if loss.spec.schedule else _by_scans
+    return run_autocast(lambda: run(loss, state, batch, factor), loss.spec.autocast_dtype)
 
 
-def accumulate_fn(loss: MicrobatchLoss, lockstep: bool) -> AccumulateFn:
-    """Chooses between the scan and the stages. A loss for evaluation gets no gradients."""
-    spec = loss.spec
+def _by_scans(loss: CompiledLoss, state: State, batch: PyTree, factor: Any) -> Accumulated:
+    spec, weights, written = loss.spec, _weights(loss.spec, state), _written_weights(loss, state, batch)
 
-    def by_scan(state: State, batch: PyTree, factor: jax.Array | float) -> Accumulated:
-        weights, run = _weights(spec, state), loss.rewritten(state.params)
+    def one(model: ModelArrays, microbatch: PyTree, key: jax.Array) -> Accumulated:
+        now = weights | model.params
 
-        def one(model: ModelArrays, microbatch: PyTree, key: jax.Array) -> Accumulated:
-            now = weights | model.params
+        def total(trained: Arrays) -> tuple[jax.Array, LossOutputs]:
+            outputs = _run(loss, state, LossInputs(now | trained, model.state, microbatch, key))
+            return factor * outputs.sums.total, outputs
 
-            def total(trained: Arrays) -> tuple[jax.Array, tuple[LossSums, ModelArrays]]:
-                sums, after = run(ModelArrays(now | trained, model.state), microbatch, key)
-                return factor * sums.total, (sums, after)
+        if loss.evaluating:
+            return Accumulated(total({})[1].sums, {}, model)
+        grads, after = jax.grad(total, has_aux=True)({name: now[name] for name in spec.trained})
+        params = {name: spec.params[name].cast(x, _FLOAT32) for name, x in (model.params | after.params).items()}
+        return Accumulated(after.sums, grads, ModelArrays(params, after.state))
 
-            if loss.evaluating:
-                return Accumulated(total({})[1][0], {}, model)
-            grads, (sums, after) = jax.grad(total, has_aux=True)({path: now[path] for path in spec.trained})
-            written = {path: spec.params[path].cast(x, _FLOAT32) for path, x in (model.params | after.params).items()}
-            return Accumulated(sums, grads, after._replace(params=written))
+    return _scan_microbatches(spec, one, ModelArrays(written, state.model), *_microbatches(spec, state, batch))
 
-        model = ModelArrays(_written_weights(loss, state, batch), state.model)
-        return _scan_microbatches(spec, one, model, *_microbatches(spec, state, batch))
 
-    def by_stages(state: State, batch: PyTree, factor: jax.Array | float) -> Accumulated:
-        assert spec.schedule
-        (microbatches, keys), weights = _microbatches(spec, state, batch), _weights(spec, state)
-        schedule = _evaluation_schedule(spec, len(keys)) if loss.evaluating else spec.schedule
+def _run(loss: CompiledLoss, state: State, inputs: LossInputs) -> LossOutputs:
+    """An earlier microbatch may have left behind the master weights of a parameter that the loss writes to."""
+    graph = loss.graph(inputs, in_chunks=False)
+    masters = {name: master for name, master in state.params.items() if name not in graph.outputs.params}
+    return run_by_scans(graph, loss.spec, inputs, masters)
 
-        options: Any = {"grad_dtype": spec.precision.accumulate, "offload": spec.layers.offload, "lockstep": lockstep}
-        options["rewrite"] = loss.with_float8
-        if isinstance(loss.loss_fn, Pipeline) and spec.stack:
-            parts = BoundParts(loss.loss_fn, spec.stack, spec.dims, state.model, loss.evaluating, loss.run_part)
-            lent = _needed_again(spec) if schedule.has_backward and schedule.virtual_stages > 1 else []
-            sums, grads, returned = run_stages(
-                parts, schedule, spec.params, weights, microbatches, keys, factor=factor, lent=lent, **options
-            )
-            return Accumulated(sums, grads, ModelArrays({}, state.model), returned)
 
-        def run(parts: Any, params: ParamSpecs, weights: Arrays, microbatches: PyTree) -> tuple[LossSums, Arrays]:
-            return run_stages(parts, schedule, params, weights, microbatches, keys, factor=factor, **options)[:2]
-
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), first_microbatch(spec, state, batch))
-
-        def cut() -> StageCut:
-            return StageCut(*loss.read(*shapes), schedule.stages, schedule.virtual_stages)
-
-        arrays = ModelArrays(weights, state.model)
-        sums, grads, model_state = run_plain_loss(
-            cut, run, spec.adapter, spec.params, spec.mesh, spec.zero, arrays, microbatches, keys
-        )
-        return Accumulated(sums, grads, ModelArrays({}, model_state))
-
-    def accumulate(state: State, batch: PyTree, factor: jax.Array | float) -> Accumulated:
-        # The loss is autocast before it is differentiated. This reaches custom derivatives, and the parts in stages.
-        run = functools.partial(by_stages if spec.schedule else by_scan, state, batch, factor)
-        return autocast(run, spec.autocast_dtype)()
-
-    return accumulate
+def _by_stages(loss: CompiledLoss, state: State, batch: PyTree, factor: Any, *, lockstep: bool) -> Accumulated:
+    spec, first = loss.spec, first_microbatch(loss.spec, state, batch)
+    inputs = LossInputs(first.params, state.model, *_microbatches(spec, state, batch))
+    schedule = _evaluation_schedule(spec, len(inputs.key)) if loss.evaluating else spec.schedule
+    assert schedule
+    lent = _needed_again(spec) if schedule.has_backward and schedule.virtual_stages > 1 else []
+    sums, grads, model_state, returned = run_by_stages(
+        lambda: loss.graph(first), spec, schedule, inputs, factor=factor, lockstep=lockstep, needed_again=lent
+    )
+    return Accumulated(sums, grads, ModelArrays({}, model_state), returned)
 
 
 def with_returned(state: State, returned: Arrays | None) -> State:
@@ -107,18 +84,20 @@ def with_returned(state: State, returned: Arrays | None) -> State:
     return state._replace(params=state.params | masters, working=state.working | working)
 
 
-def first_microbatch(spec: StepSpec, state: State, batch: PyTree) -> tuple[ModelArrays, PyTree, jax.Array]:
-    """The arguments that the loss gets for it."""
+def first_microbatch(spec: StepSpec, state: State, batch: PyTree) -> LossInputs:
     microbatch, key = over_rows(lambda leaf: leaf[0], _microbatches(spec, state, batch))
-    return ModelArrays(_weights(spec, state), state.model), microbatch, key
+    return LossInputs(_weights(spec, state), state.model, microbatch, key)
 
 
-def batch_count(loss: MicrobatchLoss, state: State, batch: PyTree) -> jax.Array:
+def batch_count(loss: CompiledLoss, state: State, batch: PyTree) -> jax.Array:
     """The loss's count over the batch. Unless it depends on the weights, XLA keeps nothing else of this pass."""
     weights = _weights(loss.spec, state) | _written_weights(loss, state, batch)
-    run, arrays = loss.rewritten(state.params), ModelArrays(weights, state.model)
-    inputs = _microbatches(loss.spec, state, batch)
-    return jax.lax.map(lambda rows: run(arrays, *with_rows(inputs, rows))[0].count, rows_of(inputs)).sum()
+    microbatches = _microbatches(loss.spec, state, batch)
+
+    def count(rows: PyTree) -> jax.Array:
+        return _run(loss, state, LossInputs(weights, state.model, *with_rows(microbatches, rows))).sums.count
+
+    return jax.lax.map(count, rows_of(microbatches)).sum()
 
 
 def _evaluation_schedule(spec: StepSpec, microbatches: int) -> Schedule:
@@ -136,7 +115,7 @@ def _evaluation_schedule(spec: StepSpec, microbatches: int) -> Schedule:
 def _read_as_stored(spec: StepSpec) -> dict[str, Placement]:
     """The stacked weights that the state holds on the devices in the compute dtype."""
     return {
-        path: param.placements.working or param.placements.master
+        path: param.placements.resident
         for path, param in spec.params.items()
         if param.is_stacked
         and (param.placements.working or (param.dtype == spec.compute_dtype and not param.placements.master.host))
@@ -158,9 +137,9 @@ def _weights(spec: StepSpec, state: State) -> Arrays:
     }
 
 
-def _written_weights(loss: MicrobatchLoss, state: State, batch: PyTree) -> Arrays:
+def _written_weights(loss: CompiledLoss, state: State, batch: PyTree) -> Arrays:
     """The parameters that the loss writes to. It gets them in float32, or each write would round the master weights."""
-    paths = loss.written(*first_microbatch(loss.spec, state, batch))
+    paths = loss.graph(first_microbatch(loss.spec, state, batch)).outputs.params
     return {path: loss.spec.params[path].cast(state.params[path], _FLOAT32) for path in paths}
 
 

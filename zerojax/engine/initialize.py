@@ -1,5 +1,7 @@
 """`initialize`: checks the model against the config, decides the layout and builds the first state."""
 
+import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,15 +14,16 @@ from jax.sharding import Mesh
 from zerojax.compat import avoid_cached_programs_over_gloo
 from zerojax.compiler import check_options
 from zerojax.config import ConfigSource, load_config
-from zerojax.config.schema import LayersConfig, OptimizerConfig, PipelineConfig, ScheduleConfig
+from zerojax.config.schema import OptimizerConfig, ScheduleConfig
 from zerojax.engine.advice import explaining_memory
 from zerojax.engine.batches import resolve_batch
 from zerojax.engine.engine import Engine
 from zerojax.engine.precision import check_accumulator, check_float8, compute_dtype
 from zerojax.engine.program import Program
-from zerojax.engine.spec import StepSpec, param_spec
+from zerojax.engine.spec import StepSpec
 from zerojax.engine.summary import summarize
 from zerojax.errors import ConfigError, divisors, format_list
+from zerojax.frontends import choose_front_end
 from zerojax.kernels.gpus import compute_capability
 from zerojax.kernels.selection import without_kernels
 from zerojax.loss import LossFn
@@ -29,16 +32,13 @@ from zerojax.optim import groups
 from zerojax.optim.optimizer import from_config, from_optax
 from zerojax.optim.schedules import run_schedule
 from zerojax.params.adapters import ModelArrays
-from zerojax.params.construction import ModelSource, open_model, signature_mismatch
-from zerojax.params.spec import BALANCE, ParamSpecs, trained
-from zerojax.pipeline.assignment import check_layer_count
-from zerojax.pipeline.protocol import Pipeline
+from zerojax.params.construction import open_model, signature_mismatch
+from zerojax.params.first_splits import with_first_splits
+from zerojax.params.layer_paths import AUTO, group_by_path
+from zerojax.params.spec import BALANCE, ParamSpecs
 from zerojax.pipeline.schedules import make_schedule
-from zerojax.pipeline.stack import LayerStack
 from zerojax.sharding.axes import DATA, EXPERT, TENSOR, Dim, axis_size
 from zerojax.sharding.mesh import make_mesh, platform_of
-from zerojax.splitting.declaring import with_first_splits
-from zerojax.tracing.paths import AUTO, group_by_path
 
 
 def initialize(
@@ -111,7 +111,10 @@ def prepare(
             check_float8(settings.precision, mesh.devices.flat[0].device_kind, compute_capability(mesh))
             check_options(settings.compiler, mesh)
         source, pipeline, schedule = open_model(model), settings.pipeline, None
-        stack = _layer_stack(pipeline, source, loss_fn, eval_fn)
+        training, evaluation = (
+            choose_front_end(function, source, pipeline, settings.layers, evaluating=evaluating)
+            for function, evaluating in ((loss_fn, False), (eval_fn, True))
+        )
         if pipeline.stages > 1 or pipeline.sequence_chunks > 1:
             schedule = make_schedule(
                 pipeline.schedule,
@@ -121,46 +124,32 @@ def prepare(
                 pipeline.runs_per_stage,
             )
 
-        infos = source.adapter.parameters
-        _check_layers(settings.layers, pipeline.stages, stack)
-        shapes = {path: info.shape for path, info in infos.items()}
-        layer_paths = group_by_path(shapes, None if stack else settings.layers.path)
-        updates = groups.assign(
-            infos, settings.optimizer, custom=optimizer is not None, others=source.adapter.former_parameters
+        infos, stacked = source.adapter.parameters, training.stacked | evaluation.stacked
+        updates = groups.assign(infos, settings.optimizer, custom=optimizer is not None)
+        infos = with_first_splits(
+            infos, settings.optimizer, axis_size(mesh, TENSOR), stacked, settings.zero.min_shard_size
         )
-        stacked, parts = stack.stacked if stack else (), axis_size(mesh, TENSOR)
-        infos = with_first_splits(infos, settings.optimizer, parts, stacked, settings.zero.min_shard_size)
-        params = {
-            path: param_spec(
-                infos[path],
-                update,
-                mesh,
-                settings.zero,
-                is_stacked=path in stacked,
-                frozen_dtype=settings.precision.frozen,
-                compute_dtype=dtype,
-            )
-            for path, update in updates.items()
-        }
-        _check_experts(params, mesh, settings.precision.accumulate)
+        infos |= {path: dataclasses.replace(infos[path], dims=(Dim.LAYERS, *infos[path].dims[1:])) for path in stacked}
         if optimizer is None:
             rates = run_schedule(settings.schedule, settings.run)
             # All the devices of a replica share Muon's work.
-            joined = from_config(settings.optimizer, rates, mesh.axis_names[1:], trained(params))
+            make_optimizer = functools.partial(from_config, settings.optimizer, rates, mesh.axis_names[1:])
         else:
             _warn_of_replaced_keys(settings.optimizer, settings.schedule)
-            joined = from_optax(optimizer, trained(params), source.adapter.param_tree)
+            make_optimizer = functools.partial(from_optax, optimizer, source.adapter.param_tree)
 
         spec = StepSpec(
             mesh=mesh,
             adapter=source.adapter,
-            params=params,
-            optimizer=joined,
-            stack=stack,
+            infos=infos,
+            updates=updates,
+            make_optimizer=make_optimizer,
+            has_own_optimizer=optimizer is not None,
             schedule=schedule,
             compute_dtype=dtype,
             seed=settings.seed,
-            layer_paths=layer_paths,
+            layer_paths=group_by_path({path: info.shape for path, info in infos.items()}, settings.layers.path),
+            remat=training.remat if settings.layers.remat == AUTO else settings.layers.remat,
             optimizer_config=settings.optimizer if optimizer is None else settings.optimizer.for_own_transformation(),
             layers=settings.layers,
             batch=batch,
@@ -170,9 +159,10 @@ def prepare(
             compiler=settings.compiler,
             report=settings.report,
         )
-        program = Program(spec, source.shapes, loss_fn, eval_fn)
-    dtypes = {path: param.dtype for path, param in params.items()}
-    return program, lambda: source.materialize(program.model_placements, dtypes)
+        _check_experts(spec.by_path, mesh, settings.precision.accumulate)
+        program = Program(spec, source.shapes, training, evaluation)
+    placements = ModelArrays({path: x.placements.master for path, x in spec.by_path.items()}, program.placements.model)  # type: ignore[misc]
+    return program, lambda: source.materialize(placements, {path: x.dtype for path, x in spec.by_path.items()})
 
 
 def _warn_of_replaced_keys(optimizer: OptimizerConfig, schedule: ScheduleConfig) -> None:
@@ -180,46 +170,6 @@ def _warn_of_replaced_keys(optimizer: OptimizerConfig, schedule: ScheduleConfig)
     given = optimizer.model_fields_set - still_apply
     if keys := [f"optimizer.{key}" for key in sorted(given)] + (["schedule"] if schedule.model_fields_set else []):
         warnings.warn(f"your own optimizer takes the place of the config's {format_list(keys, 12)}", stacklevel=4)
-
-
-def _layer_stack(config: PipelineConfig, source: ModelSource, loss_fn: Any, eval_fn: Any) -> LayerStack | None:
-    """The stack that a `Pipeline` names. Raises if the config asks for stages or chunks that cannot work."""
-    stages, chunks = config.stages, config.sequence_chunks
-    if stages == chunks == 1:
-        is_pipeline = isinstance(loss_fn, Pipeline) and not loss_fn.overrides_call
-        return LayerStack.of(loss_fn.layers, source.adapter, source.shapes.params) if is_pipeline else None
-    if chunks == 1 and not isinstance(loss_fn, Pipeline) and not isinstance(eval_fn, Pipeline):
-        return None  # the stages are cut from the traced loss
-    asked = f"pipeline.sequence_chunks {chunks}" if chunks > 1 else f"pipeline.stages {stages} beside a Pipeline"
-    for name, function in (("loss_fn", loss_fn), ("eval_fn", eval_fn)):
-        if not isinstance(function, Pipeline):
-            raise ConfigError(
-                f"{asked} needs the loss in parts, and {name} is one function; pass "
-                "zerojax.Pipeline(layers=, before=, block=, after=), as docs/pipelines.md shows"
-            )
-        if chunks > 1 and not function.keeps:
-            raise ConfigError(
-                f"pipeline.sequence_chunks {chunks} would change the result, since the Pipeline given as {name} does "
-                "not say what a block carries from chunk to chunk; give it keeps=, or set pipeline.sequence_chunks to 1"
-            )
-    if eval_fn.layers != loss_fn.layers:
-        raise ConfigError(f"eval_fn's layers '{eval_fn.layers}' should be loss_fn's, '{loss_fn.layers}'")
-    stack = LayerStack.of(loss_fn.layers, source.adapter, source.shapes.params)
-    check_layer_count(stack.layers, stages, config.runs_per_stage)
-    return stack
-
-
-def _check_layers(config: LayersConfig, stages: int, stack: LayerStack | None) -> None:
-    if stack and config.remat != "none":
-        raise ConfigError(
-            f"layers.remat {config.remat} does not apply to a Pipeline, which has its own; set model.remat for a "
-            "built-in model, or pass remat= to your Pipeline"
-        )
-    if stack and config.path not in (AUTO, None):
-        raise ConfigError(f"layers.path does not apply to a Pipeline, whose layers are '{stack.path}'; remove it")
-    if not stack and config.path is None and (stages > 1 or config.remat != "none" or config.offload):
-        asked = f"pipeline.stages {stages}" if stages > 1 else "layers.offload" if config.offload else "layers.remat"
-        raise ConfigError(f"{asked} needs the model's layers, and layers.path is null; set it to auto or to a pattern")
 
 
 def _check_experts(params: ParamSpecs, mesh: Mesh, accumulate: str) -> None:

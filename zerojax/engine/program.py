@@ -1,6 +1,7 @@
 """The engine's jitted functions, which take and return the state as it is stored."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -11,18 +12,19 @@ from jax.sharding import NamedSharding, PartitionSpec
 from zerojax.checkpoint.arrays import StateArray
 from zerojax.compiler import compiler_options, tracing_for
 from zerojax.engine.gradients import first_microbatch
-from zerojax.engine.inspection import Inspection, inspect, is_worth_inspecting, needs_splits
-from zerojax.engine.losses import MicrobatchLoss
+from zerojax.engine.inspection import Findings, Inspection, before_inspection, inspect, read_findings
+from zerojax.engine.losses import CompiledLoss
+from zerojax.engine.moves import rearranged
 from zerojax.engine.spec import StepSpec
 from zerojax.engine.state import State, describe_state, first_state, weights_of
 from zerojax.engine.step import Health, make_evaluation_step, make_train_step
+from zerojax.frontends.base import FrontEnd
+from zerojax.graph.graph import Graph
 from zerojax.kernels.norm_backends import choose_kernel
 from zerojax.kernels.selection import KernelSelection
-from zerojax.loss import LossFn
 from zerojax.params.adapters import ModelArrays
 from zerojax.params.copies import model_copier
 from zerojax.pipeline.lockstep import GuardedJit, can_deadlock
-from zerojax.pipeline.protocol import Pipeline
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.stored import make_stored, pack, shardings, unpack, unpack_resident
 from zerojax.trees import PyTree
@@ -38,38 +40,44 @@ class Program:
         placements: the `Placement` of each.
         abstract_state: a `jax.ShapeDtypeStruct` for each, as it is stored.
         kernels: which of them the step uses, as far as it has been traced.
-        inspection: what reading the loss has shown, once there has been a batch to read it with.
+        findings: what the loss shows about the parameters, once there has been a batch to read it with.
+        inspection: what the passes make of the loss, or until then, what is expected.
     """
 
-    def __init__(self, spec: StepSpec, model_shapes: ModelArrays, loss_fn: LossFn, eval_fn: LossFn) -> None:
-        self.spec, self.model_shapes, self.loss_fn = spec, model_shapes, loss_fn
-        self._loss = MicrobatchLoss(spec, loss_fn, evaluating=False)
-        self._evaluation_loss = MicrobatchLoss(spec, eval_fn, evaluating=True)
-        self.inspection: Inspection | None = None
-        self.arrays = describe_state(spec, jax.eval_shape(lambda model: first_state(spec, model), model_shapes))
+    def __init__(self, spec: StepSpec, model_shapes: ModelArrays, training: FrontEnd, evaluation: FrontEnd) -> None:
+        self.spec, self.model_shapes = spec, model_shapes
+        self.loss, self._evaluation_loss = CompiledLoss(training, spec), CompiledLoss(evaluation, spec)
+        self.findings: Findings | None = None
+        self.inspection: Inspection = before_inspection(spec, training.layer_count)
+        stored = {name: jax.ShapeDtypeStruct(param.shape, param.dtype) for name, param in spec.params.items()}
+        logical = jax.eval_shape(functools.partial(first_state, spec), model_shapes._replace(params=stored))  # type: ignore[arg-type]
+        self.arrays = describe_state(spec, logical)
         self.placements: State = jax.tree.map(lambda array: array.placement, self.arrays)
         self.model_placements = ModelArrays(self.placements.params, self.placements.model)
         self.abstract_state: State = jax.tree.map(StateArray.abstract, self.arrays)
         averaged = self.model_placements._replace(params=weights_of(self.placements, True))
-        self.copy_model, self.copy_average = (model_copier(spec.adapter, x) for x in (self.model_placements, averaged))
+        self.copy_model, self.copy_average = (
+            model_copier(spec.adapter, each, spec.params, spec.by_path) for each in (self.model_placements, averaged)
+        )
         self._norm_kernel = choose_kernel(spec.optimizer_config.norm_backend, spec.mesh)
-        # A plain model's layers may lie directly in the loop over microbatches, each in its own checkpoint.
-        unrolls = spec.stack is not None or bool(spec.schedule) or spec.batch.microbatches <= 2
-        self._options = compiler_options(spec.compiler, platform_of(spec.mesh), unrolls=unrolls)
         self.kernels = KernelSelection(spec.compiler.kernels, spec.mesh, self._options)
         self._everywhere = NamedSharding(spec.mesh, PartitionSpec())
-        self.step = self._guarded(self.jit_step)
-        self.trial = self._guarded(self._jit_trial)
         self.evaluate = self._guarded(functools.partial(self._jit_evaluation, False))
         self.evaluate_average = self._guarded(functools.partial(self._jit_evaluation, True))
 
     @functools.cached_property
-    def remat(self) -> str:
-        """What the layers keep without stages: a `Pipeline`'s own setting, or else `layers.remat`."""
-        loss_fn, adapter, found = self.loss_fn, self.spec.adapter, [self.spec.layers.remat]
-        if isinstance(loss_fn, Pipeline) and self.spec.stack:
-            jax.eval_shape(lambda arrays: found.append(loss_fn.remat_of(adapter.for_loss(arrays))), self.model_shapes)  # type: ignore[arg-type]
-        return found[-1]
+    def step(self) -> GuardedJit | jax.stages.Wrapped:
+        return self._guarded(self.jit_step)
+
+    @functools.cached_property
+    def trial(self) -> GuardedJit | jax.stages.Wrapped:
+        return self._guarded(self._jit_trial)
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        """A layer outside a scan has a checkpoint's barrier, which may lie directly in the loop over microbatches."""
+        unrolls = not self.inspection.has_lone_layers or self.spec.batch.microbatches <= 2
+        return compiler_options(self.spec.compiler, platform_of(self.spec.mesh), unrolls=unrolls)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -81,43 +89,38 @@ class Program:
         return GuardedJit(jit, self.spec.mesh) if can_deadlock(self.spec.mesh) else jit(False)
 
     def with_spec(self, spec: StepSpec) -> "Program":
-        program = Program(spec, self.model_shapes, self.loss_fn, self._evaluation_loss.loss_fn)
-        program.inspection, program.kernels = self.inspection, self.kernels
+        """This program, unless `spec` changes how a parameter is laid out or trained."""
+        if (spec.infos, spec.updates) == (self.spec.infos, self.spec.updates):
+            self.spec = spec
+            return self
+        program = Program(spec, self.model_shapes, self.loss.front_end, self._evaluation_loss.front_end)
+        program.findings, program.inspection, program.kernels = self.findings, self.inspection, self.kernels
         return program
 
-    def with_tables(self, tables: frozenset[str]) -> "Program":
-        """This program, unless knowing of these embeddings changes how a parameter is trained."""
-        spec = self.spec.with_tables(tables)
-        if any(param.update != self.spec.params[path].update for path, param in spec.params.items()):
-            return self.with_spec(spec)
-        self.spec = spec
-        return self
+    def for_batch(self, batch: PyTree, *, routes_tables: bool = True) -> "Program":
+        """The program that reading the loss for a batch like this one leads to. It is read once, and not compiled."""
+        if self.findings:
+            return self.with_spec(self.spec.with_tables(self.findings.tables)) if routes_tables else self
+        findings = read_findings(self._read(self.loss.as_written, batch), self.spec)
+        spec = self.spec.with_dims(findings.dims)
+        program = self.with_spec(spec.with_tables(findings.tables) if routes_tables else spec)
+        program.inspection, program.findings = inspect(program.graph(batch), program.spec, findings), findings
+        return program
 
-    def with_chosen_splits(self) -> "Program":
-        """This program, unless its splits are guesses and the loss has been read."""
-        if self.inspection is None or not needs_splits(self.spec):
-            return self
-        return self.with_spec(self.spec.with_splits(self.inspection.splits))
+    def graph(self, batch: PyTree) -> Graph:
+        """The loss for one microbatch of such a batch, after all the passes."""
+        return self._read(self.loss.graph, batch)
 
-    def inspect(self, batch: PyTree) -> Inspection:
-        """Reads the loss for a batch like this one, once. Nothing is compiled."""
-
-        def read(state: State, batch: PyTree) -> None:
-            with self.tracing():
-                arguments = first_microbatch(self.spec, self._unpack(state), batch)
-                graph, pieces = self._loss.read(*arguments, unsplit=True)
-                choice = self._loss.choose_splits(*arguments) if needs_splits(self.spec) else None
-                in_float8 = self._loss.float8_weights(pieces, *arguments) if self.spec.precision.float8 else set()
-            self.inspection = inspect(self.spec, graph, pieces, choice, in_float8)
-
-        if self.inspection is None and is_worth_inspecting(self.spec):
-            jax.eval_shape(read, self.abstract_state, batch)
-        self.inspection = self.inspection or Inspection(self.spec.tables)
-        return self.inspection
+    def _read(self, read: Callable[[Any], Graph], batch: PyTree) -> Graph:
+        inputs = jax.eval_shape(
+            lambda state, batch: first_microbatch(self.spec, self._unpack(state), batch), self.abstract_state, batch
+        )
+        with self.tracing():
+            return read(inputs)
 
     def jit_step(self, lockstep: bool = False) -> jax.stages.Wrapped:
         """A bare jitted step, to trace or lower. To run one, use `step`, which knows when it needs `lockstep`."""
-        train_step = make_train_step(self._loss, self._norm_kernel, lockstep)
+        train_step = make_train_step(self.loss, self._norm_kernel, lockstep)
 
         def step(state: State, batch: PyTree) -> tuple[State, dict[str, Any], Health]:
             with self.tracing():
@@ -130,7 +133,7 @@ class Program:
 
     def _jit_trial(self, lockstep: bool) -> jax.stages.Wrapped:
         """Whether a step would have a finite loss and be applied. The compiler drops the update itself."""
-        train_step = make_train_step(self._loss, self._norm_kernel, lockstep)
+        train_step = make_train_step(self.loss, self._norm_kernel, lockstep)
 
         def trial(state: State, batch: PyTree) -> jax.Array:
             with self.tracing():
@@ -150,7 +153,7 @@ class Program:
 
     def _unpack(self, stored: State) -> State:
         state = unpack_resident(self.placements, stored)
-        if self.spec.optimizer.for_params:
+        if not self.spec.has_own_optimizer:
             return state
         # The user's own optimizer cannot be updated in pieces, so all its state comes to the devices.
         return state._replace(optimizer=unpack(self.placements.optimizer, stored.optimizer))
@@ -162,9 +165,20 @@ class Program:
         return jax.tree.map(arrays.__getitem__, self.arrays)
 
     def first_state(self, model: ModelArrays) -> State:
-        """The state before any step, around the stored arrays of `model`."""
-        rest = self._first(model, lambda state: state._replace(params={}, model={}))
-        return rest._replace(params=dict(sorted(model.params.items())), model=model.state)
+        """The state before any step, from the arrays of `model`, which are stored by path as `spec.by_path` says."""
+        stored: list[StateArray] = jax.tree.leaves(self.arrays.params)
+        alone = {
+            dataclasses.replace(part, placement=self.spec.by_path[part.name].placements.master): model.params[part.name]
+            for array in stored
+            for part in array.parts
+        }
+        params = {array.name: value for array, value in rearranged(alone, stored).items()}
+        rest = self._first(ModelArrays(params, model.state), lambda state: state._replace(params={}, model={}))
+        return rest._replace(params=dict(sorted(params.items())), model=model.state)
+
+    def take_over(self, other: "Program", state: State) -> dict[StateArray, Any]:
+        """The arrays of another program's `state` by this one's records, with None for those that it lacks."""
+        return rearranged(other.by_record(state), jax.tree.leaves(self.arrays))
 
     def first_values(self, arrays: dict[StateArray, jax.Array], wanted: Iterable[StateArray]) -> list[jax.Array]:
         """The values that the `wanted` arrays would start with, for the weights and model state among `arrays`."""

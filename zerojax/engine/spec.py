@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,16 +20,15 @@ from zerojax.config.schema import (
     ReportConfig,
     ZeroConfig,
 )
-from zerojax.errors import ConfigError, divisors
 from zerojax.optim import groups
 from zerojax.optim.optimizer import Optimizer
+from zerojax.params import stacks
 from zerojax.params.adapters import ModelAdapter
-from zerojax.params.spec import FROZEN, ParamInfo, ParamSpec, ParamSpecs, UpdateSpec, is_split_by_hand, trained
+from zerojax.params.layer_paths import LayerPaths
+from zerojax.params.spec import FROZEN, ParamInfo, ParamSpec, ParamSpecs, UpdateSpec, trained
 from zerojax.pipeline.schedules import Schedule
-from zerojax.pipeline.stack import LayerStack
-from zerojax.sharding.axes import CONTEXT, DATA, EXPERT, TENSOR, Dim, Dims, axis_size
+from zerojax.sharding.axes import CONTEXT, TENSOR, Dim, Dims, axis_size
 from zerojax.sharding.zero import zero_placements
-from zerojax.tracing.paths import LayerPaths
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,13 +37,15 @@ class StepSpec:
 
     mesh: Mesh
     adapter: ModelAdapter
-    params: ParamSpecs
-    optimizer: Optimizer
-    stack: LayerStack | None  # if the loss is a `Pipeline`
+    infos: Mapping[str, ParamInfo]  # by path, with the dims that have been decided or guessed so far
+    updates: Mapping[str, UpdateSpec]  # by path
+    make_optimizer: Callable[[ParamSpecs], Optimizer]
+    has_own_optimizer: bool  # which must see the model's own tree, so that no parameters are stacked
     schedule: Schedule | None  # with stages or sequence chunks
     compute_dtype: np.dtype
     seed: int
     layer_paths: LayerPaths
+    remat: str  # `layers.remat`, or else the model's own choice
     tables: frozenset[str] = frozenset()  # the parameters that the loss was seen to use as embeddings
     optimizer_config: OptimizerConfig
     layers: LayersConfig
@@ -55,23 +56,44 @@ class StepSpec:
     compiler: CompilerConfig
     report: ReportConfig
 
+    @functools.cached_property
+    def by_path(self) -> ParamSpecs:
+        """The model's own parameters, each with the placements that it would have by itself."""
+        return {path: self._complete(self.infos[path], update) for path, update in self.updates.items()}
+
+    @functools.cached_property
+    def params(self) -> ParamSpecs:
+        """The parameters as they are stored, by name. A stack takes the place of its members."""
+        layer_of = {} if self.has_own_optimizer else self.layer_paths.layer_of
+        like = stacks.group_like(self.by_path, layer_of, fewest=max(2, self.stages))
+        stored = {name: self._complete(*stacks.stacked(name, members)) for name, members in like.items()}
+        in_stacks = {path for stack in stored.values() for path in stack.members}
+        return {path: param for path, param in self.by_path.items() if path not in in_stacks} | stored
+
+    @functools.cached_property
+    def optimizer(self) -> Optimizer:
+        return self.make_optimizer(trained(self.params))
+
     @property
     def trained(self) -> ParamSpecs:
         return self.optimizer.params
 
     @property
-    def dims(self) -> dict[str, Dims]:
-        return {path: param.dims for path, param in self.params.items()}
+    def size(self) -> int:
+        """The number of elements of all the parameters."""
+        return sum(math.prod(info.shape) for info in self.infos.values())
 
-    @functools.cached_property
-    def decided_dims(self) -> dict[str, Dims]:
-        """The `dims` that are more than a guess."""
-        return {path: param.dims for path, param in self.params.items() if param.split_by}
+    @property
+    def stages(self) -> int:
+        return self.schedule.stages if self.schedule else 1
 
-    @functools.cached_property
-    def splits_by_trace(self) -> bool:
-        """Whether there is a tensor or context axis, of which the model's own code knows nothing."""
-        return axis_size(self.mesh, CONTEXT, TENSOR) > 1 and not is_split_by_hand(self.adapter.parameters)
+    @property
+    def splits_tokens(self) -> bool:
+        return axis_size(self.mesh, CONTEXT, TENSOR) > 1
+
+    @property
+    def has_guessed_splits(self) -> bool:
+        return axis_size(self.mesh, TENSOR) > 1 and not all(info.split_by for info in self.infos.values())
 
     @property
     def scales_loss(self) -> bool:
@@ -87,60 +109,37 @@ class StepSpec:
 
     def with_tables(self, tables: frozenset[str]) -> "StepSpec":
         """The same step, with Muon leaving these parameters to AdamW unless a rule says otherwise."""
-        if not self.optimizer.for_params:
-            return dataclasses.replace(self, tables=tables)
-        params = dict(self.params)
-        for path in (tables ^ self.tables) & params.keys():
+        updates = dict(self.updates)
+        for path in () if self.has_own_optimizer else (tables ^ self.tables) & updates.keys():
             info = self.adapter.parameters[path]
             info = dataclasses.replace(info, form="no matrix") if path in tables else info
-            update = groups.update_spec(info, self.optimizer_config)
-            if update.group != params[path].update.group:
-                params[path] = dataclasses.replace(params[path], update=update)
-        groups.check_split_rules(params, {path: param.update for path, param in params.items()}, self.optimizer_config)
-        return dataclasses.replace(
-            self, tables=tables, params=params, optimizer=self.optimizer.for_params(trained(params))
-        )
+            if (update := groups.update_spec(info, self.optimizer_config)).group != updates[path].group:
+                updates[path] = update
+        if not self.has_own_optimizer:
+            groups.check_split_rules(self.infos, updates, self.optimizer_config)
+        return dataclasses.replace(self, tables=tables, updates=updates)
 
-    def with_splits(self, dims: Mapping[str, Dims]) -> "StepSpec":
-        """The same step, with these `dims` in place of the guesses. The parameters that have none are not split."""
+    def with_dims(self, dims: Mapping[str, Dims]) -> "StepSpec":
+        """The same step, with the `dims` that reading the loss has given each parameter, in place of any guesses."""
 
-        def decided(path: str, param: ParamSpec) -> ParamSpec:
-            info = dataclasses.replace(param, dims=dims.get(path, (None,) * len(param.shape)), split_by="trace")
-            options: Any = {"frozen_dtype": self.precision.frozen, "compute_dtype": self.compute_dtype}
-            return param_spec(info, param.update, self.mesh, self.zero, is_stacked=param.is_stacked, **options)
+        def decided(info: ParamInfo, new: Dims) -> ParamInfo:
+            new = (Dim.LAYERS, *new[1:]) if Dim.LAYERS in info.dims else new
+            return dataclasses.replace(
+                info, dims=new, split_by=info.split_by or ("trace" if self.has_guessed_splits else None)
+            )
 
-        params = {path: param if param.split_by else decided(path, param) for path, param in self.params.items()}
-        for_params = self.optimizer.for_params or (lambda params: self.optimizer._replace(params=params))
-        return dataclasses.replace(self, params=params, optimizer=for_params(trained(params)))
+        return dataclasses.replace(self, infos={path: decided(info, dims[path]) for path, info in self.infos.items()})
 
     def trained_since(self, since: Mapping[str, int | tuple[int, ...]]) -> "StepSpec":
         """The same step, for moments that started from zero after so many updates."""
-        assert self.optimizer.for_params
-        params = {
-            path: dataclasses.replace(param, update=dataclasses.replace(param.update, since=since.get(path, 0)))
-            for path, param in self.params.items()
-        }
-        return dataclasses.replace(self, params=params, optimizer=self.optimizer.for_params(trained(params)))
+        updates = {path: dataclasses.replace(x, since=since.get(path, 0)) for path, x in self.updates.items()}
+        return dataclasses.replace(self, updates=updates)
 
-
-def param_spec(
-    info: ParamInfo,
-    update: UpdateSpec,
-    mesh: Mesh,
-    zero: ZeroConfig,
-    *,
-    is_stacked: bool,
-    frozen_dtype: str,
-    compute_dtype: np.dtype,
-) -> ParamSpec:
-    """Completes a parameter's record with its dtype and placements."""
-    if info.units and info.units[0] % (parts := axis_size(mesh, TENSOR)):
-        (count, key), devices = info.units, parts * axis_size(mesh, DATA, EXPERT)
-        sizes = sorted(divisors(math.gcd(count, devices)), key=lambda size: abs(size - parts))
-        raise ConfigError(f"mesh.tensor {parts} does not divide {key} {count}; try {' or '.join(map(str, sizes[:2]))}")
-    dims = info.dims if math.prod(info.shape) else (None,) * len(info.shape)  # an empty array has nothing to split
-    dims = (Dim.LAYERS, *dims[1:]) if is_stacked else dims
-    dtype = jnp.dtype(frozen_dtype if update.group == FROZEN and not info.stays_float32 else "float32")
-    needs_cast = dtype == jnp.float32 and compute_dtype != jnp.float32 and not info.stays_float32
-    placements = zero_placements(info.shape, mesh, zero, dims=dims, needs_cast=needs_cast)
-    return ParamSpec(info.paths, info.shape, dims, info.form, dtype, update, placements, split_by=info.split_by)
+    def _complete(self, info: ParamInfo, update: UpdateSpec) -> ParamSpec:
+        """Adds a parameter's dtype and placements to its record."""
+        dims = info.dims if math.prod(info.shape) else (None,) * len(info.shape)  # an empty array has nothing to split
+        dtype = jnp.dtype(self.precision.frozen if update.group == FROZEN and not info.stays_float32 else "float32")
+        needs_cast = dtype == jnp.float32 and self.compute_dtype != jnp.float32 and not info.stays_float32
+        placements = zero_placements(info.shape, self.mesh, self.zero, dims=dims, needs_cast=needs_cast)
+        fields: dict[str, Any] = vars(info) | {"dims": dims}
+        return ParamSpec(**fields, dtype=dtype, update=update, placements=placements)

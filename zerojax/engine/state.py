@@ -1,5 +1,6 @@
 """Every array that the engine keeps: its first value, its placement, and its name in a checkpoint."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,8 @@ _STREAM = 0x7A65726F
 
 
 class State(NamedTuple):
+    """Parameters have the names under which they are stored, so one entry may be a stack of like layers."""
+
     params: Arrays  # the master weights, in float32, or in `precision.frozen` if they are frozen
     working: Arrays  # whole copies in the compute dtype, at stages 1 and 2 under mixed precision
     optimizer: OptimizerState
@@ -65,9 +68,20 @@ def working_copies(spec: StepSpec, masters: Arrays) -> Arrays:
 def describe_state(spec: StepSpec, logical: State) -> State:
     """A `StateArray` in place of each array of `logical`, which gives their logical shapes and dtypes."""
 
+    def with_layers(array: StateArray, stack: str | None) -> StateArray:
+        """Each layer of a stack has the record that it would have by itself."""
+        if stack is None or not (members := spec.params[stack].members):
+            return array
+        prefix, _, suffix = array.name.rpartition(stack)
+        layers = (
+            StateArray(array.item, prefix + path + suffix, array.dtype, array.placement.layer(), array.owner and path)
+            for path in members
+        )
+        return dataclasses.replace(array, layers=tuple(layers))
+
     def of_param(item: str | None, path: str, leaf: Any, placement: Placement | None) -> Any:
         assert placement
-        return StateArray(item, path, leaf.dtype, placement, owner=path)
+        return with_layers(StateArray(item, path, leaf.dtype, placement, owner=path), path)
 
     def of_optimizer(slot: Slot, leaf: Any) -> StateArray:
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):  # keys cannot be padded
@@ -79,7 +93,7 @@ def describe_state(spec: StepSpec, logical: State) -> State:
             if owner and is_like_owner
             else zero_placements(leaf.shape, spec.mesh, spec.zero).update
         )
-        return StateArray(STATE, slot.name, leaf.dtype, placement, slot.owner)
+        return with_layers(StateArray(STATE, slot.name, leaf.dtype, placement, slot.owner), slot.owner)
 
     def of_model(path: str, leaf: Any) -> Any:
         """The model's state is placed like frozen weights, but is never offloaded."""
@@ -88,7 +102,7 @@ def describe_state(spec: StepSpec, logical: State) -> State:
 
     def of_average(path: str, leaf: Any) -> Any:
         """It has no owner, since it outlasts a change of its parameter's optimizer group."""
-        return StateArray(STATE, AVERAGE + path, leaf.dtype, spec.params[path].placements.moments)
+        return with_layers(StateArray(STATE, AVERAGE + path, leaf.dtype, spec.params[path].placements.moments), path)
 
     def everywhere(name: str, leaf: Any) -> Any:
         return StateArray(STATE, name, leaf.dtype, replicated(leaf.shape, spec.mesh))

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from zerojax.config.schema import BatchConfig
 from zerojax.engine.averaging import next_average, with_averaged_weights
 from zerojax.engine.batches import in_batch_order
-from zerojax.engine.gradients import accumulate_fn, batch_count, with_returned
-from zerojax.engine.losses import MicrobatchLoss
+from zerojax.engine.gradients import accumulate, batch_count, with_returned
+from zerojax.engine.losses import CompiledLoss
 from zerojax.engine.precision import float16_sum_factor, next_scale
 from zerojax.engine.state import State, working_copies
 from zerojax.errors import ConfigError
@@ -21,8 +21,9 @@ from zerojax.metrics import over_per_row, without_kinds
 from zerojax.offload.update import update_in_pieces
 from zerojax.optim.clipping import clip
 from zerojax.optim.optimizer import update_all
-from zerojax.params.spec import ParamSpec
-from zerojax.trees import PyTree
+from zerojax.params.spec import ParamSpec, ParamSpecs
+from zerojax.params.stacks import unstacked
+from zerojax.trees import Arrays, PyTree
 
 _STEP_METRICS = ("loss", "grad_norm", "lr", "skipped", "step", "loss_scale")
 _EVALUATION_METRICS = ("loss", "count")
@@ -40,11 +41,10 @@ class Health(NamedTuple):
 
 
 def make_train_step(
-    loss: MicrobatchLoss, norm_kernel: Kernel, lockstep: bool
+    loss: CompiledLoss, norm_kernel: Kernel, lockstep: bool
 ) -> Callable[[State, PyTree], tuple[State, dict[str, Any], Health]]:
-    spec, accumulate = loss.spec, accumulate_fn(loss, lockstep)
-    trained, scaling = spec.trained, spec.precision.loss_scale
-    update = update_in_pieces if spec.offloads and spec.optimizer.for_params else update_all
+    spec, trained, scaling = loss.spec, loss.spec.trained, loss.spec.precision.loss_scale
+    update = update_in_pieces if spec.offloads and not spec.has_own_optimizer else update_all
 
     def train_step(state: State, batch: PyTree) -> tuple[State, dict[str, Any], Health]:
         # Accumulate. With a loss scale, the backward pass sees the mean loss times that scale.
@@ -55,7 +55,7 @@ def make_train_step(
             factor = scale / jnp.where(count > 0, count, 1)
         elif spec.precision.accumulate == "float16":
             factor = float16_sum_factor(batch_count(loss, state, batch))
-        sums, grads, model, returned = accumulate(state, batch, factor)
+        sums, grads, model, returned = accumulate(loss, state, batch, factor, lockstep)
         state = with_returned(state, returned)
         means, divisor = _metrics(sums, spec.batch, _STEP_METRICS), factor * sums.count
 
@@ -64,7 +64,11 @@ def make_train_step(
             path: p.placements.update.constrain(p.update.where_trained(grads[path], 0.0)) for path, p in trained.items()
         }
         squares = power_sums(list(grads.values()), [p.placements.update for p in trained.values()], 2, norm_kernel)
-        norm, param_norms = (jnp.where(sums.count == 0, 0.0, jnp.sqrt(x) / divisor) for x in (squares.sum(), squares))
+
+        def to_norm(squares: jax.Array) -> jax.Array:
+            return jnp.where(sums.count == 0, 0.0, jnp.sqrt(squares) / divisor)
+
+        norm = to_norm(squares.sum())
         applied = jnp.isfinite(norm) & (sums.count > 0)
 
         def rescale(grad: jax.Array) -> jax.Array:
@@ -99,21 +103,29 @@ def make_train_step(
         if spec.scales_loss:
             metrics["loss_scale"] = scale
         if spec.report.leaf_grad_norms:
-            metrics |= {f"grad_norm/{path}": param_norms[index] for index, path in enumerate(trained)}
+            metrics |= {f"grad_norm/{path}": to_norm(x) for path, x in _by_path(squares, grads, trained).items()}
         health = Health(~applied, after.skipped_in_a_row, after.step, sums.count, squares, loss_scale.get("scale"))
         return after, without_kinds(means) | metrics, health
 
     return train_step
 
 
-def make_evaluation_step(loss: MicrobatchLoss, ema: bool, lockstep: bool) -> Callable[[State, PyTree], dict[str, Any]]:
-    spec, accumulate = loss.spec, accumulate_fn(loss, lockstep)
+def make_evaluation_step(loss: CompiledLoss, ema: bool, lockstep: bool) -> Callable[[State, PyTree], dict[str, Any]]:
+    spec = loss.spec
 
     def evaluation_step(state: State, batch: PyTree) -> dict[str, Any]:
-        sums = accumulate(with_averaged_weights(spec, state) if ema else state, batch, 1.0).sums
+        sums = accumulate(loss, with_averaged_weights(spec, state) if ema else state, batch, 1.0, lockstep).sums
         return _metrics(sums, spec.batch, _EVALUATION_METRICS) | {"count": sums.count}
 
     return evaluation_step
+
+
+def _by_path(squares: jax.Array, grads: Arrays, trained: ParamSpecs) -> Arrays:
+    """The squared norm of each of the model's own parameters, given `squares` for the stored ones."""
+    by_name = dict(zip(trained, squares, strict=True))
+    for name in (name for name, param in trained.items() if param.members):
+        by_name[name] = jnp.square(grads[name].astype(jnp.float32)).sum(tuple(range(1, grads[name].ndim)))
+    return unstacked(by_name, trained)
 
 
 def _kept(param: ParamSpec, written: jax.Array, master: jax.Array, applied: jax.Array) -> jax.Array:

@@ -3,16 +3,15 @@
 import collections
 import html
 import math
-import re
 from collections.abc import Sequence
 
 import jax
 import numpy as np
 
-from zerojax.engine.inspection import Inspection, before_inspection, needs_splits
 from zerojax.engine.program import Program
 from zerojax.engine.spec import StepSpec
 from zerojax.errors import format_list
+from zerojax.params.layer_paths import by_pattern
 from zerojax.params.spec import CUSTOM, UpdateSpec, split_dim
 from zerojax.pipeline.assignment import LayerAssignment
 from zerojax.sharding.axes import TENSOR, axis_size
@@ -52,14 +51,17 @@ def summarize(program: Program) -> Summary:
         held[array.owner] += _bytes(array)
     groups: dict[str, int] = collections.Counter()
     rows = [("parameter", "shape", "group", "rate", "placement", "bytes/device")]
-    for path, param in spec.params.items():
-        update, master, moments = param.update, param.placements.master, param.placements.moments
+    stored = {path: param for param in spec.params.values() for path in param.model_paths}
+    for path, param in spec.by_path.items():
+        update, home = param.update, stored[path]
         groups[update.group] += math.prod(param.shape)
-        placement = _placement(master)
-        if update.trainable and moments != master:
-            placement += f"; moments {_placement(moments)}"
-        name = " = ".join(param.paths)
-        rows.append((name, str(param.shape), update.group, _rate(update), placement, format_bytes(held[path])))
+        placement, moments = (
+            _placement(x, bool(home.members)) for x in (home.placements.master, home.placements.moments)
+        )
+        if update.trainable and moments != placement:
+            placement += f"; moments {moments}"
+        size = format_bytes(held[home.name] / len(home.model_paths))
+        rows.append((" = ".join(param.paths), str(param.shape), update.group, _rate(update), placement, size))
     sizes = {
         "weights": _bytes((arrays.params, arrays.working)),
         "optimizer": _bytes((arrays.optimizer, arrays.ema)),
@@ -75,9 +77,9 @@ def summarize(program: Program) -> Summary:
     by_group = ", ".join(f"{group} {size:,}" for group, size in groups.items())
     by_kind = ", ".join(f"{kind.replace('_', ' ')} {format_bytes(size)}" for kind, size in sizes.items() if size)
     above = [f"mesh: {axes} ({platform}), ZeRO stage {stage}, {spec.compute_dtype.name} compute"]
-    above += program.inspection.lines if program.inspection else before_inspection(spec)
+    above += program.inspection.lines
     above += program.kernels.describe() + describe_splits(spec)
-    above += _pipeline(spec, spec.stack.layers if spec.stack else (program.inspection or Inspection()).staged_layers)
+    above += _pipeline(spec, program.inspection.staged_layers)
     clipping = f"; gradients clipped to norm {limit:g}" if (limit := spec.optimizer_config.clip_norm) else ""
     below = [
         f"groups: {by_group}; {sum(groups.values()):,} parameters in all{clipping}",
@@ -90,21 +92,21 @@ def summarize(program: Program) -> Summary:
 
 
 def describe_splits(spec: StepSpec) -> list[str]:
-    """How the tensor axis splits a model that leaves this to the engine, and what decided it."""
-    if not spec.splits_by_trace or axis_size(spec.mesh, TENSOR) == 1:
+    """How the tensor axis splits the model, and what decided it."""
+    if axis_size(spec.mesh, TENSOR) == 1:
         return []
     sources = {"rule": "optimizer.rules", "annotation": "Flax's annotations", "trace": "the traced loss"}
-    names: dict[str | None, dict[str, None]] = collections.defaultdict(dict)
-    by_pattern: dict[str, dict[str, tuple[str | None, int | None]]] = collections.defaultdict(dict)
-    for path, param in spec.params.items():
-        by_pattern[re.sub(r"\d+", "*", path, count=1)][path] = param.split_by, split_dim(param.dims)
-    for pattern, own in by_pattern.items():
-        are_alike = len(own) > 1 and len(set(own.values())) == 1
-        for path, (source, dim) in own.items():
-            if dim is not None or source == "rule":
-                names[source][f"{pattern if are_alike else path} {'whole' if dim is None else f'dim {dim}'}"] = None
-    lines = [f"tensor: by {name}, {format_list(names[key], 24)}" for key, name in sources.items() if names[key]]
-    if needs_splits(spec):
+    lines = []
+    for source, name in sources.items():
+        dims = {path: split_dim(param.dims) for path, param in spec.by_path.items() if param.split_by == source}
+        shown = [
+            f"{pattern} {'whole' if dim is None else f'dim {dim}'}"
+            for dim in set(dims.values())
+            if dim is not None or source == "rule"
+            for pattern in by_pattern([path for path in dims if dims[path] == dim], spec.by_path)
+        ]
+        lines += [f"tensor: by {name}, {format_list(sorted(shown), 24)}"] if shown else []
+    if spec.has_guessed_splits:
         return [*lines, "tensor: the first step reads the loss to choose splits; until then, the table has guesses"]
     sizes = [(math.prod(param.shape), split_dim(param.dims) is not None) for param in spec.params.values()]
     share = sum(size for size, is_split in sizes if is_split) / sum(size for size, _ in sizes)
@@ -148,13 +150,16 @@ def _rate(update: UpdateSpec) -> str:
     return f"x {rates}" if update.group == CUSTOM else rates
 
 
-def _placement(placement: Placement) -> str:
+def _placement(placement: Placement, is_a_stack: bool) -> str:
+    """Of a stack of like parameters, it describes one layer."""
+    shown = placement.layer() if is_a_stack else placement
     dims = [
-        f"dim {dim} over {' and '.join(axes)}" + (f", padded to {stored}" if stored != placement.shape[dim] else "")
-        for dim, (axes, stored) in enumerate(zip(placement.axes, placement.stored_shape, strict=True))
+        f"dim {dim} over {' and '.join(axes)}" + (f", padded to {stored}" if stored != shown.shape[dim] else "")
+        for dim, (axes, stored) in enumerate(zip(shown.axes, shown.stored_shape, strict=True))
         if axes
     ]
-    return (", ".join(dims) or "replicated") + ", on the host" * placement.host
+    on_a_stage = ["on its stage"] if is_a_stack and placement.axes[0] else []
+    return (", ".join(on_a_stage + dims) or "replicated") + (", on the host" if placement.host else "")
 
 
 def _align(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -1,8 +1,4 @@
-"""A mixture of experts, for the built-in models and for the user's own.
-
-The devices that hold a layer's experts and the parts of their hidden features all-gather their tokens. Each runs its
-own experts on the tokens that chose them, and a reduce-scatter adds up the results and returns them.
-"""
+"""A mixture of experts, for the built-in models and for the user's own."""
 
 import functools
 import numbers
@@ -16,15 +12,11 @@ from zerojax.config import load_config
 from zerojax.config.schema import LoraConfig
 from zerojax.config.schema.model import ExpertKernel
 from zerojax.errors import ConfigError
-from zerojax.kernels.dispatch import run_experts
-from zerojax.kernels.grouped import choose_kernel, proven_product
+from zerojax.kernels.experts import ExpertOptions, routed_experts, swiglu
 from zerojax.models.layers import INITIALIZER
 from zerojax.models.lora import LoraAdapter
-from zerojax.models.routing import Routing, RowSums, route, with_load_as_gradient
-from zerojax.sharding.axes import EXPERT, TENSOR, Dim, partition_spec
-from zerojax.sharding.experts import ROUTED, expert_dims
-from zerojax.sharding.hints import can_run_per_shard, constrain, per_shard, shard_count, shard_tokens
-from zerojax.trees import Arrays, by_path
+from zerojax.models.routing import Routing, with_load_as_gradient
+from zerojax.trees import by_path
 
 PROJECTIONS = frozenset({"gate", "up", "down"})
 
@@ -116,41 +108,19 @@ class MixtureOfExperts(nnx.Module):
         tokens = x.reshape(len(x), -1, x.shape[-1])
         weighting = jnp.ones(tokens.shape[:2]) if mask is None else mask.reshape(len(x), -1).astype(jnp.float32)
         bias = None if self.routing_bias is None else self.routing_bias[...]
-        y, by_row = self._on_all_devices(tokens, weighting, router, jax.lax.stop_gradient(bias), weights)
+        options = ExpertOptions(self.active, self.renormalize, self.kernel, self.lora_scale)
+        y, by_row = routed_experts(options, tokens, weighting, router, jax.lax.stop_gradient(bias), weights)
         routing = Routing.of(by_row, has_length=x.ndim > 2)
         if bias is not None:
             y = with_load_as_gradient(y, bias.astype(jnp.float32), routing.load)
         if self.shared_experts is not None:
             shared = by_path(nnx.state(self.shared_experts))
-            whole = constrain(shard_tokens(tokens), Dim.ROWS, Dim.LENGTH).astype(shared["up/kernel"].dtype)
-            y += shard_tokens(_swiglu(jnp.dot, self.lora_scale, shared, whole))
+            y += swiglu(jnp.dot, self.lora_scale, shared, tokens.astype(shared["up/kernel"].dtype))
         return y.reshape(x.shape).astype(x.dtype), routing
 
     def kept(self, x: jax.Array) -> jax.Array:
         """Zeros shaped like the `Routing.kept` of `x`, for a `Pipeline`'s `keeps`."""
         return jnp.zeros((len(x), 2, self.router.kernel.shape[-1]), jnp.float32)
-
-    def _on_all_devices(
-        self, x: jax.Array, mask: jax.Array, router: jax.Array, bias: Any, weights: Arrays
-    ) -> tuple[jax.Array, RowSums]:
-        """Rows, positions and hidden features that do not divide among the devices are padded with zeros."""
-        (rows, length), dtype = mask.shape, weights["up/kernel"].dtype
-        is_sharded = shard_count(Dim.ROWS) * shard_count(Dim.TOKENS) > 1
-        group = tuple(axis for axis, dim in {EXPERT: Dim.EXPERTS, TENSOR: Dim.HIDDEN}.items() if shard_count(dim) > 1)
-        kernel = choose_kernel(self.kernel, dtype, is_per_device=is_sharded or can_run_per_shard(x))
-        on_a_device = functools.partial(
-            _on_a_device, functools.partial(_routed, kernel, self.lora_scale), self.active, self.renormalize, group
-        )
-        if not is_sharded:
-            y, by_shard = on_a_device(x, mask, router, bias, weights)
-        else:
-            dims = {path: expert_dims(f"{ROUTED}/{path}", 3) or () for path in weights}
-            weights = {path: _padded(weight, *dims[path]) for path, weight in weights.items()}
-            tokens, whole = partition_spec(Dim.ROWS, Dim.TOKENS), partition_spec()
-            specs = tokens, tokens, whole, whole, {path: partition_spec(*own) for path, own in dims.items()}
-            x, mask = (_padded(array, Dim.ROWS, Dim.TOKENS) for array in (x, mask))
-            y, by_shard = per_shard(on_a_device, specs, tokens)(x, mask, router, bias, weights)
-        return y[:rows, :length], jax.tree.map(lambda sums: sums[:rows].sum(1), by_shard)
 
 
 def _read_lora(lora: Any) -> LoraConfig:
@@ -158,50 +128,3 @@ def _read_lora(lora: Any) -> LoraConfig:
     if not config or PROJECTIONS.isdisjoint(config.targets):
         raise ConfigError(f"MixtureOfExperts' lora needs one of the targets gate, up and down; got {lora!r}")
     return config
-
-
-def _padded(array: jax.Array, *dims: Dim | None) -> jax.Array:
-    widths = [(0, -size % shard_count(dim)) for size, dim in zip(array.shape, (*dims, None), strict=False)]
-    return jnp.pad(array, widths) if any(after for _, after in widths) else array
-
-
-def _on_a_device(
-    experts: Any,
-    active: int,
-    renormalize: bool,
-    group: tuple[str, ...],
-    x: jax.Array,
-    mask: jax.Array,
-    router: jax.Array,
-    bias: jax.Array | None,
-    weights: Arrays,
-) -> tuple[jax.Array, RowSums]:
-    """The outputs of this device's tokens, and their sums with a second dim of one shard."""
-    choices, factors, by_row = route(x, router, bias, mask, active, renormalize)
-    held, dtype = len(weights["up/kernel"]), weights["up/kernel"].dtype
-    tokens = [array.reshape(-1, array.shape[-1]) for array in (x.astype(dtype), choices, factors)]
-    inputs, choices, factors = jax.lax.all_gather(tokens, group, tiled=True) if group else tokens
-    first = jax.lax.axis_index(EXPERT) * held if EXPERT in group else 0
-    y = run_experts(experts, weights, inputs, choices - first, factors, held, router.shape[1] // held)
-    y = jax.lax.psum_scatter(y, group, tiled=True) if group else y
-    return y.reshape(x.shape), jax.tree.map(lambda sums: sums[:, None], by_row)
-
-
-def _routed(
-    kernel: str, lora_scale: float, weights: Arrays, x: jax.Array, factors: jax.Array, sizes: jax.Array
-) -> jax.Array:
-    return _swiglu(lambda rows, each: proven_product(kernel, rows, each, sizes), lora_scale, weights, x, factors)
-
-
-def _swiglu(multiply: Any, lora_scale: float, weights: Arrays, x: jax.Array, factors: Any = 1.0) -> jax.Array:
-    """The `factors` go before the last product, so that their gradient does not need its result."""
-
-    def project(name: str, x: jax.Array) -> jax.Array:
-        y = multiply(x, weights[f"{name}/kernel"])
-        if f"{name}/lora/a/kernel" not in weights:
-            return y
-        return y + multiply(
-            multiply(x, weights[f"{name}/lora/a/kernel"]) * lora_scale, weights[f"{name}/lora/b/kernel"]
-        )
-
-    return project("down", (jax.nn.silu(project("gate", x)) * project("up", x) * factors).astype(x.dtype))

@@ -8,16 +8,15 @@ import jax.numpy as jnp
 from flax import nnx
 
 from zerojax.config.schema import ModelConfig
-from zerojax.engine import Loss, Pipeline, Unit
 from zerojax.errors import ConfigError
 from zerojax.kernels.cross_entropy import cross_entropy
-from zerojax.kernels.lookup import look_up
+from zerojax.kernels.positions import positions_in_documents
+from zerojax.kernels.tiles import in_tiles
+from zerojax.loss import Loss
 from zerojax.models.experts import PROJECTIONS, MixtureOfExperts
 from zerojax.models.layers import INITIALIZER, MLP, Attention, Projection, make_norm
-from zerojax.models.tiles import in_tiles
-from zerojax.pipeline.scan import scan_layers
-from zerojax.sharding.axes import Dim
-from zerojax.sharding.hints import map_shards
+from zerojax.pipeline.parts import Unit
+from zerojax.pipeline.protocol import Pipeline
 
 
 class Block(nnx.Module):
@@ -116,8 +115,9 @@ class Llama(nnx.Module):
             )
         model = nnx.clone(self)
         model.eval()
-        parts = dataclasses.replace(language_model_loss, after=_logits)
-        return scan_layers(parts, model, {"tokens": tokens}, jax.random.key(0), remat=self.config.remat)[0]
+        return dataclasses.replace(language_model_loss, after=_logits).run(
+            model, {"tokens": tokens}, jax.random.key(0)
+        )[0]
 
     def first_input(self, embedded: jax.Array, unit: Unit) -> jax.Array:
         """The first layer's input, given the embeddings of the unit's tokens."""
@@ -127,7 +127,7 @@ class Llama(nnx.Module):
             table = self.position_embed.embedding[...]
             # Only the padding in `generate` can lie beyond the table.
             positions = jnp.minimum(_positions(unit, embedded.shape[1]), len(table) - 1)
-            embedded += look_up(table, jnp.broadcast_to(positions, embedded.shape[:2]))
+            embedded += jnp.take(table, positions, axis=0)
         return self.dropout(embedded, rngs=unit.key)
 
     def head(self) -> jax.Array:
@@ -151,21 +151,12 @@ def _positions(unit: Unit, length: int) -> jax.Array:
     """Each token's position in its own document, which is the number of earlier tokens there. [rows or 1, length]."""
     if "segments" not in unit.batch:
         return unit.start + jnp.arange(length)[None]
-    whole = map_shards(_count_earlier, [(Dim.ROWS,)], (Dim.ROWS,))(unit.whole["segments"])
-    return jax.lax.dynamic_slice_in_dim(whole, unit.start, length, 1)
-
-
-def _count_earlier(ids: jax.Array) -> jax.Array:
-    """For each of `ids` [rows, length], how many before it in its row are equal to it."""
-    places = jax.lax.broadcasted_iota(jnp.int32, ids.shape, 1)
-    in_order, sources = jax.lax.sort_key_val(ids, places)
-    firsts = jax.lax.cummax(jnp.where(in_order != jnp.roll(in_order, 1, axis=1), places, 0), axis=1)
-    return jax.lax.sort_key_val(sources, places - firsts)[1]
+    return jax.lax.dynamic_slice_in_dim(positions_in_documents(unit.whole["segments"]), unit.start, length, 1)
 
 
 def _embed(model: Llama, unit: Unit) -> jax.Array:
     check_length(model.config, unit.whole["tokens"].shape[1], "a row of tokens", "shorten the rows")
-    return model.first_input(look_up(model.embed.embedding[...], unit.batch["tokens"]), unit)
+    return model.first_input(jnp.take(model.embed.embedding[...], unit.batch["tokens"], axis=0), unit)
 
 
 def _logits(model: Llama, x: jax.Array, unit: Unit) -> jax.Array:

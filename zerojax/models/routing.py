@@ -1,35 +1,18 @@
-"""A router's choices, and the losses and metrics that are made of them."""
+"""The losses and metrics that are made of a router's choices."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from zerojax.errors import ConfigError
+from zerojax.kernels.experts import RowSums
 from zerojax.metrics import Sum
 from zerojax.pipeline.parts import BlockSums, Unit
 
 # A routing bias's gradient carries counts of tokens. This factor keeps them exact, and out of the gradient's norm.
 _COUNTS_AS_GRADIENT = 2.0**-40
-
-
-class RowSums(NamedTuple):
-    """Each attribute is a sum over a row's tokens, weighted by the mask.
-
-    Attributes:
-        tokens: [rows], the mask's weights.
-        assignments: [rows, experts], how often each expert was chosen, divided by the number of active experts.
-        probabilities: [rows, experts], the router's probabilities.
-        squared_log_sums: [rows], the squared log-sum-exp of the router's logits.
-        counts: [rows, experts], how many tokens chose each expert, of those whose weight is not zero.
-    """
-
-    tokens: jax.Array
-    assignments: jax.Array
-    probabilities: jax.Array
-    squared_log_sums: jax.Array
-    counts: jax.Array
 
 
 @jax.tree_util.register_dataclass
@@ -106,29 +89,6 @@ def _balance_total(kept: jax.Array, earlier: Any, row_tokens: Any) -> jax.Array:
     """A chunk adds the products of its own sums with each other and with the `earlier` chunks' sums."""
     products = (kept[:, ::-1] * (kept / 2 + earlier)).sum((1, 2))
     return kept.shape[-1] * jnp.sum(products / jnp.where(row_tokens > 0, row_tokens, 1))
-
-
-def route(
-    x: jax.Array, router: jax.Array, bias: jax.Array | None, mask: jax.Array, active: int, renormalize: bool
-) -> tuple[jax.Array, jax.Array, RowSums]:
-    """For `x` [rows, length, width], each token's experts and their factors, both [rows, length, active]."""
-    logits = jnp.dot(x.astype(jnp.float32), router.astype(jnp.float32), precision=jax.lax.Precision.HIGHEST)
-    probabilities = jax.nn.softmax(logits)
-    scores = logits if bias is None else probabilities + bias
-    choices = jax.lax.top_k(jax.lax.stop_gradient(scores), active)[1]
-    is_choice = choices[..., None] == jnp.arange(router.shape[1])
-    # Taken from the logits, the factors stay finite if the bias picks experts whose probabilities have underflowed.
-    # With a sum in place of the maximum, XLA for GPUs makes a gather of this, and then aborts on it.
-    chosen = jnp.where(is_choice, (logits if renormalize else probabilities)[..., None, :], -jnp.inf).max(-1)
-    is_chosen, weights = is_choice.any(-2), mask[..., None]
-    sums = RowSums(
-        tokens=mask.sum(1),
-        assignments=(weights * is_chosen).sum(1) / active,
-        probabilities=(weights * probabilities).sum(1),
-        squared_log_sums=(mask * jax.nn.logsumexp(logits, -1) ** 2).sum(1),
-        counts=(is_chosen & (weights != 0)).sum(1, dtype=jnp.float32),
-    )
-    return choices, jax.nn.softmax(chosen) if renormalize else chosen, sums
 
 
 @jax.custom_vjp

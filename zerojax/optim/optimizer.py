@@ -96,7 +96,7 @@ def from_config(
 
 
 def from_optax(
-    transformation: optax.GradientTransformation, params: ParamSpecs, as_tree: Callable[[Arrays], PyTree]
+    transformation: optax.GradientTransformation, as_tree: Callable[[Arrays], PyTree], params: ParamSpecs
 ) -> Optimizer:
     """The user's own transformation, with `lr_scale` on its updates.
 

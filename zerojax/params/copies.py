@@ -5,10 +5,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from zerojax.errors import ConfigError, nearest
 from zerojax.params.adapters import ModelAdapter, ModelArrays
 from zerojax.params.spec import ParamSpecs
+from zerojax.params.stacks import unstacked
+from zerojax.sharding.layers import reader_of, take_layer, with_layers
 from zerojax.sharding.placement import Placement
 from zerojax.sharding.stored import shardings, unpack
 from zerojax.sharding.transfer import to_devices, to_host
@@ -18,62 +21,91 @@ from zerojax.trees import Arrays
 class Params(Mapping[str, np.ndarray]):
     """The parameters at one step, by path. Each look-up copies one to the host, in its logical shape."""
 
-    def __init__(self, stored: Arrays, placements: Mapping[str, Placement]) -> None:
+    def __init__(self, stored: Arrays, placements: Mapping[str, Placement], params: ParamSpecs) -> None:
         self._stored, self._placements = stored, placements
+        homes = {path: (name, index) for name, param in params.items() for index, path in enumerate(param.members)}
+        self._homes: dict[str, tuple[str, int | None]] = {
+            name: (name, None) for name in params if not params[name].members
+        }
+        self._homes = dict(sorted((self._homes | homes).items()))
 
     def detach(self) -> None:
         """Takes its own copy of the shards, which the next step is about to overwrite."""
         self._stored = jax.device_put(self._stored, shardings(self._placements), may_alias=False)
 
     def __getitem__(self, path: str) -> np.ndarray:
-        if path not in self._stored:
-            raise KeyError(f"no parameter {path!r}; the nearest is {nearest(str(path), self._stored)[0]!r}")
-        return to_host(self._stored[path], self._placements[path]).astype(np.float32, copy=False)
+        if path not in self._homes:
+            raise KeyError(f"no parameter {path!r}; the nearest is {nearest(str(path), self._homes)[0]!r}")
+        name, index = self._homes[path]
+        stored = self._stored[name] if index is None else take_layer(self._stored[name], self._placements[name], index)
+        return to_host(stored, self._placement(path)).astype(np.float32, copy=False)
 
     def __contains__(self, path: object) -> bool:
-        return path in self._stored
+        return path in self._homes
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._stored)
+        return iter(self._homes)
 
     def __len__(self) -> int:
-        return len(self._stored)
+        return len(self._homes)
 
     def __repr__(self) -> str:
-        return f"Params({ {path: self._placements[path].shape for path in self} })"
+        return f"Params({ {path: self._placement(path).shape for path in self} })"
+
+    def _placement(self, path: str) -> Placement:
+        name, index = self._homes[path]
+        return self._placements[name] if index is None else self._placements[name].layer()
 
 
-def stored_params(values: Mapping[str, Any], params: ParamSpecs, compute_dtype: np.dtype) -> tuple[Arrays, Arrays]:
-    """The user's `values` as master weights and as working copies. A shared weight may go by any of its paths."""
+def checked_values(values: Mapping[str, Any], by_path: ParamSpecs) -> dict[str, Any]:
+    """The user's `values` in the dtypes of the master weights. A shared weight may go by any of its paths."""
     if not isinstance(values, Mapping):
         raise ConfigError(f"set_params takes a dict from paths to arrays, as engine.params is; got {type(values)}")
-    names, masters, working = {alias: path for path, param in params.items() for alias in param.paths}, {}, {}
+    names, checked = {alias: path for path, param in by_path.items() for alias in param.paths}, {}
     for alias, value in values.items():
         if alias not in names:
             raise ConfigError(f"set_params: no parameter {alias!r}; the nearest is {nearest(str(alias), names)[0]!r}")
-        spans_hosts = isinstance(value, jax.Array) and not value.is_fully_addressable
-        path, value = names[alias], value if spans_hosts else np.asarray(value)
-        param, is_real = params[path], value.dtype.kind in "fiuV"  # NumPy takes bfloat16 for a void
+        value = value if _spans_hosts(value) else np.asarray(value)
+        param, is_real = by_path[names[alias]], value.dtype.kind in "fiuV"  # NumPy takes bfloat16 for a void
         if value.shape != param.shape or not is_real:
             raise ConfigError(f"set_params: {alias} should be real and {param.shape}; got {value.dtype} {value.shape}")
-        masters[path] = to_devices(value := value.astype(param.dtype), param.placements.master, param.dtype)
-        if param.placements.working:
-            working[path] = to_devices(value, param.placements.working, compute_dtype)
-    return masters, working
+        checked[names[alias]] = value.astype(param.dtype)
+    return checked
 
 
-def model_copier(adapter: ModelAdapter, placements: ModelArrays) -> Callable[[ModelArrays], Any]:
+def with_values(stored: Arrays, placements: Mapping[str, Any], params: ParamSpecs, values: Mapping[str, Any]) -> Arrays:
+    """`stored`, with new arrays for those that hold any of the `values`, which are by path."""
+    new = dict(stored)
+    for name, old in stored.items():
+        if name in values:
+            new[name] = to_devices(values[name], placements[name], old.dtype)
+        elif layers := {index: values[path] for index, path in enumerate(params[name].members) if path in values}:
+            whole = {
+                i: multihost_utils.process_allgather(x, tiled=True) if _spans_hosts(x) else x for i, x in layers.items()
+            }
+            new[name] = with_layers({i: reader_of(x) for i, x in whole.items()}, placements[name], old.dtype, old)
+    return new
+
+
+def model_copier(
+    adapter: ModelAdapter, placements: ModelArrays, params: ParamSpecs, by_path: ParamSpecs
+) -> Callable[[ModelArrays], Any]:
     """From stored arrays to the model in the form and dtypes it came in, sharded as they are where shapes divide."""
 
     def logical(stored: ModelArrays) -> ModelArrays:
         arrays = unpack(placements, stored)
-        return _copy(arrays._replace(params=adapter.in_given_dtypes(arrays.params)))
+        return _copy(arrays._replace(params=adapter.in_given_dtypes(unstacked(arrays.params, params))))
 
-    even = jax.tree.map(Placement.unpadded, placements)
+    of_params = {path: placements.params.get(path, param.placements.master) for path, param in by_path.items()}
+    even = jax.tree.map(Placement.unpadded, ModelArrays(of_params, placements.state))  # type: ignore[arg-type]
     for path in (record.path for record in adapter.records if record.key_impl):  # a key's bits must stay together
         even.state[path] = even.state[path].without(*even.state[path].sharding.mesh.axis_names)
     copy = jax.jit(logical, out_shardings=shardings(even))
     return lambda stored: adapter.join(copy(stored))
+
+
+def _spans_hosts(value: Any) -> bool:
+    return isinstance(value, jax.Array) and not value.is_fully_addressable
 
 
 @jax.jit

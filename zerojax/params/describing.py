@@ -8,7 +8,7 @@ from typing import Any
 from flax import nnx
 
 from zerojax.params import equinox
-from zerojax.params.spec import Matrix, MatrixForm, ParamInfo, Split, split_dims
+from zerojax.params.spec import Matrix, MatrixForm, ParamInfo
 from zerojax.sharding.axes import Dim
 from zerojax.sharding.experts import ROUTED, expert_dims, is_routing
 from zerojax.trees import leaf_paths
@@ -36,13 +36,7 @@ def describe(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Par
         dims = parameters[name].dims
         if len(dims) >= 2 and any(isinstance(layer, nnx.Embed) for _, layer, _ in same):
             dims = (*dims[:-2], Dim.VOCABULARY, None)
-        splits = (getattr(layer, "tensor_splits", {}).get(keys[-1]) for keys, layer, _ in same)
-        if split := next((each for each in splits if isinstance(each, Split)), None):
-            dims = split_dims(len(dims), len(dims) + split.dim, split.meaning)
-        aliases = (path for path in paths if path != name)
-        parameters[name] = ParamInfo((name, *aliases), shapes[name], dims, form)
-        if split:
-            parameters[name] = dataclasses.replace(parameters[name], units=split.units, split_by="layer")
+        parameters[name] = ParamInfo((name, *(path for path in paths if path != name)), shapes[name], dims, form)
     return _with_experts(parameters)
 
 

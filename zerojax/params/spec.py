@@ -32,14 +32,6 @@ class Matrix(NamedTuple):
 MatrixForm = Matrix | Literal["no matrix", "unknown"]
 
 
-class Split(NamedTuple):
-    """How a layer asks for one of its parameters to be split by tensor parallelism."""
-
-    dim: int  # from the end, as `nnx.vmap` adds dims in front
-    meaning: Dim
-    units: tuple[int, str] | None = None  # how many whole things that dim holds, and the key that sets this
-
-
 def split_dim(dims: Dims) -> int | None:
     """The dim that the tensor axis splits."""
     return next((index for index, dim in enumerate(dims) if TENSOR in MESH_AXES[dim]), None)
@@ -58,21 +50,26 @@ class ParamInfo:
     shape: tuple[int, ...]
     dims: Dims
     form: MatrixForm  # how the layer that owns it multiplies by it
-    units: tuple[int, str] | None = dataclasses.field(default=None, kw_only=True)  # as in `Split`
     # What decided whether and how the tensor axis splits it. With None, its `dims` are only a guess.
-    split_by: Literal["layer", "experts", "annotation", "rule", "trace"] | None = dataclasses.field(
-        default=None, kw_only=True
-    )
+    split_by: Literal["experts", "annotation", "rule", "trace"] | None = dataclasses.field(default=None, kw_only=True)
+    members: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)  # the paths of its layers, if it is a stack
+
+    @property
+    def name(self) -> str:
+        return self.paths[0]
+
+    @property
+    def model_paths(self) -> tuple[str, ...]:
+        """The path of each of the model's parameters that it holds."""
+        return self.members or (self.name,)
 
     @property
     def stays_float32(self) -> bool:
         """Whether the loss gets it in float32, whatever the compute dtype. That is so for a router's parameters."""
-        return self.split_by == "experts" and is_routing(self.paths[0])
+        return self.split_by == "experts" and is_routing(self.name)
 
-
-def is_split_by_hand(parameters: Mapping[str, ParamInfo]) -> bool:
-    """Whether the model's layers declare their splits and shard their own activations, as the built-in ones do."""
-    return any(parameter.split_by == "layer" for parameter in parameters.values())
+    def last_dims(self, count: int) -> Dims:
+        return self.dims[max(0, len(self.dims) - count) :]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,7 +142,7 @@ class ParamSpec(ParamInfo):
 
     @property
     def is_stacked(self) -> bool:
-        """Whether its first dim is the layers of a `Pipeline`."""
+        """Whether its first dim is layers."""
         return self.dims[:1] == (Dim.LAYERS,)
 
     def cast(self, master: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -10,20 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from zerojax.errors import ConfigError, format_list
+from zerojax.errors import ConfigError
 from zerojax.loss import LossSums, checked_metrics, checked_scalar
 from zerojax.metrics import to_arrays
 from zerojax.pipeline.stack import LayerStack
-from zerojax.sharding.axes import Dims
-from zerojax.sharding.hints import constrain, shard_tokens
 from zerojax.shared import rows_in, unwrapped
 from zerojax.trees import Arrays, PyTree
 
 # What is folded into a unit's key for each part. Layer i takes `_FIRST_BLOCK + i`.
 _BEFORE, _AFTER, _FIRST_BLOCK = range(3)
-
-PartRunner = Callable[[Callable[[Arrays], PyTree], Arrays, int], PyTree]
-"""Given a part as a function of its weights, those weights and the number of rows, it gives the part's result."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,18 +79,13 @@ class Parts:
 
 @dataclasses.dataclass(frozen=True)
 class BoundParts:
-    """The parts as functions of weights by path, with their results checked.
-
-    This is all that the layout adds to them, with stages or without: a block gathers its layer's weights over the ZeRO
-    group, and activations stay sharded by rows and positions.
-    """
+    """The parts as functions of weights by path, with their results checked."""
 
     parts: Parts
     stack: LayerStack
-    dims: Mapping[str, Dims]  # of each parameter
     model_state: Arrays
     evaluating: bool = False
-    run_part: PartRunner | None = None  # shards the insides of parts that know nothing of the tensor and context axes
+    replaced: Arrays = dataclasses.field(default_factory=dict)  # the weights that the parts have left as other arrays
 
     def before(self, weights: Arrays, unit: Unit) -> PyTree:
         x = self._call(self.parts.before, weights, unit, _BEFORE)
@@ -107,23 +97,22 @@ class BoundParts:
                 f"Pipeline's before should return floating-point arrays, but returns {_describe(x)}; "
                 "write a number as jnp.zeros(()), and let the blocks take masks and ids from unit.batch"
             )
-        return shard_tokens(x)
+        return x
 
     def block(self, weights: Arrays, x: PyTree, unit: Unit) -> tuple[PyTree, PyTree, LossSums | None]:
         """The output of `unit.layer`, what it keeps if the sequence is cut, and its sums if it returns any."""
         assert unit.layer is not None
-        gathered = {path: constrain(weight, *self.dims[path][1:]) for path, weight in weights.items()}
         result, sums = _split_off_sums(
-            self._call(self.parts.block, gathered, unit, _FIRST_BLOCK + unit.layer, x), rows_in(unit.whole)
+            self._call(self.parts.block, weights, unit, _FIRST_BLOCK + unit.layer, x), rows_in(unit.whole)
         )
         if self.parts.keeps and not (isinstance(result, tuple) and len(result) == 2):
             raise ConfigError(f"a Pipeline with keeps needs a block that returns (x, kept); got {_describe(result)}")
         y, kept = result if self.parts.keeps else (result, None)
         _check_like(y, x, "what it is given")
         if unit.past is None:
-            return shard_tokens(y), None, sums
+            return y, None, sums
         _check_like(kept, jax.tree.map(lambda past: past[0], unit.past), "what keeps declares")
-        return shard_tokens(y), kept, sums
+        return y, kept, sums
 
     def keeps(self, weights: Arrays, x: PyTree, unit: Unit) -> PyTree:
         keeps = self.parts.keeps
@@ -139,22 +128,11 @@ class BoundParts:
     def _call(self, function: Callable[..., Any], weights: Arrays, unit: Unit, part: Any, *x: PyTree) -> Any:
         key, streams = jax.random.split(jax.random.fold_in(unit.key, part))
         own = dataclasses.replace(unit, key=key, batch=unwrapped(unit.batch), whole=unwrapped(unit.whole))
-
-        def run(weights: Arrays) -> Any:
-            return self.stack.call(
-                lambda model: function(model, *x, own), weights, self.model_state, own.layer, streams, self.evaluating
-            )
-
-        return self.run_part(run, weights, rows_in(unit.whole)) if self.run_part else run(weights)
-
-
-def add_block_sums(sums: LossSums, of_blocks: LossSums | None) -> LossSums:
-    """The sums of what comes after the blocks, together with the blocks' own."""
-    if of_blocks is None:
-        return sums
-    if clashes := sorted(sums.metrics.keys() & of_blocks.metrics.keys()):
-        raise ConfigError(f"Pipeline's block and after both return the metric {format_list(clashes)}; rename one")
-    return LossSums(sums.total + of_blocks.total, sums.count, sums.metrics | of_blocks.metrics)
+        result, replaced = self.stack.call(
+            lambda model: function(model, *x, own), weights, self.model_state, own.layer, streams, self.evaluating
+        )
+        self.replaced.update(replaced)
+        return result
 
 
 def _split_off_sums(result: Any, rows: int) -> tuple[Any, LossSums | None]:

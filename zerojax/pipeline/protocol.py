@@ -1,17 +1,22 @@
 """`Pipeline`: a loss in parts, which runs as an ordinary loss function or across pipeline stages."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from zerojax.backends.remat import POLICIES, remat_policy
 from zerojax.errors import ConfigError
-from zerojax.loss import Loss, to_sums
-from zerojax.pipeline.parts import Parts, add_block_sums
-from zerojax.pipeline.remat import POLICIES
-from zerojax.pipeline.scan import scan_layers
+from zerojax.loss import Loss, LossSums, add_layer_sums, to_sums
+from zerojax.metrics import combine_stacked
+from zerojax.params.adapters import split
+from zerojax.pipeline.parts import BoundParts, Parts, Unit
+from zerojax.pipeline.stack import LayerStack
 from zerojax.shared import rows_in
+from zerojax.trees import Arrays, PyTree
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,18 +42,18 @@ class Pipeline(Parts):
         after: `(model, x, unit) ->` whatever a loss function may return.
         keeps: `(layer, x) ->` a pytree shaped like what `block` keeps of a chunk for the later ones.
             Giving it declares that the parts are exact on chunks of the sequence.
-        remat: what a layer keeps for its backward pass when there are no stages or chunks: `none`
-            (all but elementwise results), `dots` or `full` (its input). It may be a function of the model.
+        remat: what a layer keeps for its backward pass unless `layers.remat` is set: `none` (all but elementwise
+            results), `dots` or `full` (its input). It may be a function of the model.
     """
 
     remat: str | Callable[[Any], str] = "none"
 
     def __call__(self, model: Any, batch: Any, key: jax.Array) -> Any:
         """What `after` returns, with the blocks' sums added to it."""
-        result, block_sums = scan_layers(self, model, batch, key, remat=self.remat_of(model))
+        result, block_sums = self.run(model, batch, key)
         if block_sums is None:
             return result
-        sums = add_block_sums(to_sums(result, rows_in(batch))[0], block_sums)
+        sums = add_layer_sums(to_sums(result, rows_in(batch))[0], block_sums)
         mean, metrics = (means := sums.means())["loss"], {name: means[name] for name in sums.metrics}
         if isinstance(result, Loss):
             return Loss(sums.total, sums.count, metrics)
@@ -64,3 +69,18 @@ class Pipeline(Parts):
         if remat not in POLICIES:
             raise ConfigError(f"Pipeline's remat should be one of {', '.join(POLICIES)}; got {remat!r}")
         return remat
+
+    def run(self, model: Any, batch: PyTree, key: jax.Array) -> tuple[Any, LossSums | None]:
+        """What `after` returns, and the blocks' sums if they return any."""
+        adapter, arrays = split(model)
+        stack = LayerStack.of(self.layers, adapter, arrays.params)
+        outer, stacked = stack.divide(arrays.params)
+        bound, unit = BoundParts(self, stack, arrays.state), Unit(batch, batch, key)
+
+        @functools.partial(jax.checkpoint, policy=remat_policy(self.remat_of(model), False), prevent_cse=False)
+        def layer(x: PyTree, inputs: tuple[Arrays, jax.Array]) -> tuple[PyTree, LossSums | None]:
+            y, _, sums = bound.block(inputs[0], x, dataclasses.replace(unit, layer=inputs[1]))
+            return y, sums
+
+        x, sums = jax.lax.scan(layer, bound.before(outer, unit), (stacked, jnp.arange(stack.layers)))
+        return bound.after(outer, x, unit), combine_stacked(sums)

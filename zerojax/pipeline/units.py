@@ -10,10 +10,8 @@ from zerojax.shared import over_rows, rows_of
 from zerojax.trees import PyTree, by_path
 
 
-def make_unit(microbatches: PyTree, keys: jax.Array, chunks: int, number: jax.Array) -> Unit:
-    """Unit `number` of `microbatches`, whose arrays are [microbatches, rows, ...] and which have a key each."""
-    microbatch, chunk = jnp.divmod(number, chunks)
-    whole, key = over_rows(lambda leaf: leaf[microbatch], (microbatches, keys))
+def make_unit(whole: PyTree, key: jax.Array, chunks: int, chunk: jax.Array) -> Unit:
+    """The unit that is one `chunk` of the microbatch `whole`."""
     if chunks == 1:
         return Unit(whole, whole, key)
     length = _sequence_length(whole, chunks) // chunks

@@ -6,13 +6,12 @@ from typing import Any
 import jax
 
 from zerojax.commands import run_command
-from zerojax.config import Config, load_config
+from zerojax.config import Config
 from zerojax.engine.batches import resolve_batch
 from zerojax.plan import Plan, Search, plan, search
 from zerojax.plan.targets import parse_target
 from zerojax.sharding.mesh import abstract_mesh
 from zerojax.tasks import BaseTask, TaskSource, resolve_task
-from zerojax.tasks.language import LanguageTask
 from zerojax.train.settings import trainer_config
 
 
@@ -25,14 +24,7 @@ def plan_training(config: Config, target: str, source: TaskSource = None) -> Pla
 def search_training(config: Config, target: str, source: TaskSource = None) -> Search:
     """The fastest layouts for the trainer's step."""
     config, task = resolve_task(config, source, for_shapes_only=True)
-
-    def with_remat(remat: str) -> Any:
-        changed = load_config(config, f"model.remat={remat}")
-        return resolve_task(changed, source, for_shapes_only=True)[1].builder(needs_values=False)
-
-    model, arguments = task.builder(needs_values=False), _arguments(config, task, target)
-    is_built_in = isinstance(task, LanguageTask)
-    return search(model, task.loss_fn, config, with_remat=with_remat if is_built_in else None, **arguments)
+    return search(task.builder(needs_values=False), task.loss_fn, config, **_arguments(config, task, target))
 
 
 def _arguments(config: Config, task: BaseTask, target: str) -> dict[str, Any]:

@@ -7,17 +7,18 @@ from typing import Any
 
 import jax
 
+from zerojax.analysis.comparisons import find_comparison
+from zerojax.analysis.splits import Splits
+from zerojax.backends.cut import StageCut
+from zerojax.backends.remat import POLICIES
 from zerojax.engine.program import Program
 from zerojax.errors import ConfigError, divisors
-from zerojax.params.spec import is_split_by_hand
-from zerojax.pipeline.remat import POLICIES
+from zerojax.graph.dataflow import Dataflow
+from zerojax.graph.graph import Op, Value
 from zerojax.plan.gpu_compiler import gpus_in_a_host
 from zerojax.plan.layouts import Layout
 from zerojax.plan.targets import Target
-from zerojax.plan.workload import Trace, Workload, on_one_device
-from zerojax.tracing.cutting import StageCut
-from zerojax.tracing.graph import Graph, Value, without_dead_code
-from zerojax.tracing.rows import find_comparison
+from zerojax.plan.workload import Trace, Workload
 
 _MOST_VIRTUAL_STAGES = 5
 _MOST_TENSOR_SHARDS = 16
@@ -25,17 +26,19 @@ _MOST_TENSOR_SHARDS = 16
 
 def why_microbatches_matter(program: Program, trace: Trace, workload: Workload) -> str | None:
     """How another number of microbatches would change the result, if it would."""
-    graph, (sums, state) = trace.graph, trace.graph.outputs
-    if op := find_comparison(graph, program.spec.batch.group):
+    flow, (sums, written, state) = Dataflow(trace.as_written), trace.as_written.outputs
+    if op := find_comparison(flow, program.spec.batch.group):
         return f"the loss compares rows with each other at {op.line}"
-    if state.params:
+    if written:
         return "the loss writes to parameters in each microbatch"
     if any(value.uses_batch for value in jax.tree.leaves(state)):
         return "the model keeps statistics of each microbatch"
-    for op in without_dead_code(graph.ops, [sums.total]):
-        if op.name == "div" and op.inputs[1].uses_batch and op.inputs[1].size == 1:
+    live = flow.upstream([sums.total])
+    quotients = [op for op in trace.as_written.ops if op.name == "div" and op.outputs[0] in live]
+    for op in quotients:
+        if op.inputs[1].uses_batch and op.inputs[1].size == 1:
             return f"the loss divides by a count of its microbatch at {op.line}, and not by that of a zerojax.Loss"
-    if _is_a_sum(graph, trace.rows):
+    if _is_a_sum(sums, quotients, trace.rows):
         return "the loss seems to be a sum over its rows, and not a mean"
     if workload.is_random:
         return "the loss draws random numbers, as for dropout, from a key for each microbatch"
@@ -44,23 +47,21 @@ def why_microbatches_matter(program: Program, trace: Trace, workload: Workload) 
     return None
 
 
-def _is_a_sum(graph: Graph, rows: int) -> bool:
+def _is_a_sum(sums: Any, quotients: list[Op], rows: int) -> bool:
     """Whether the engine takes the loss for a mean, though nothing in it divides by the number of `rows`."""
-    total, count, _ = graph.outputs[0]
+    total, count, _ = sums
     factors = [_constant(x) for x in total.producer.inputs] if total.producer and total.producer.name == "mul" else []
     # `to_sums` multiplies a mean by its count, and a `Loss` without a count has one of 1.
     if (counted := _constant(count)) is None or counted not in (1, *factors):
         return False
-    quotients = (op for op in without_dead_code(graph.ops, [total]) if op.name == "div" and op.inputs[0].uses_batch)
-    return not any(
-        (_constant(op.inputs[1]) or 0.5) % rows == 0 and op.inputs[0].aval.shape[:1] != (rows,) for op in quotients
-    )
+    by_batch = (op.inputs for op in quotients if op.inputs[0].uses_batch)
+    return not any((_constant(divisor) or 0.5) % rows == 0 and x.shape[:1] != (rows,) for x, divisor in by_batch)
 
 
 def _constant(value: Value) -> float | None:
     while value.producer and value.producer.name in ("stop_gradient", "convert_element_type", "broadcast_in_dim"):
         value = value.producer.inputs[0]
-    return float(value.constant) if value.constant is not None and not value.aval.shape else None
+    return float(value.constant) if value.constant is not None and not value.shape else None
 
 
 def layouts(
@@ -71,15 +72,14 @@ def layouts(
     own: Layout,
     *,
     microbatches: int | None,
-    sets_remat: bool,
 ) -> Iterator[Layout]:
     """All that suit the loss. They keep `own` sequence chunks, and that number of `microbatches` if it is given."""
     layers, group = workload.layer_count, program.spec.batch.group
-    staged = _layers_for_stages(program, trace)
+    staged = _layers_for_stages(trace)
     for mesh in _meshes(program, trace, workload, target, own.chunks, max(staged, 1)):
         whole, left_over = divmod(workload.rows, math.lcm(mesh.replicas * mesh.data, group))
         counts = [count for count in divisors(0 if left_over else whole) if microbatches in (None, count)]
-        remats = POLICIES if sets_remat and layers and not mesh.is_scheduled else [own.remat]
+        remats = POLICIES if layers and not mesh.is_scheduled else [own.remat]
         runs = range(1, min(_MOST_VIRTUAL_STAGES, staged // mesh.stages) + 1) if mesh.stages > 1 else [1]
         # Stage 1 holds more than stage 2 and sends no less. Without a ZeRO group, any stage but 0 does the same.
         zeros = (3, 2) if mesh.zero_group > 1 else (3,)
@@ -115,23 +115,13 @@ def _meshes(
 
 def _tensor_sizes(program: Program, trace: Trace, sizes: list[int]) -> list[int]:
     """Those of `sizes` that divide the model's heads and widths."""
-    infos = program.spec.adapter.parameters
-    if is_split_by_hand(infos):
-        return [size for size in sizes if all(info.units[0] % size == 0 for info in infos.values() if info.units)]
-    suited = [1]
-
-    def choose(arrays: Any, batch: Any, key: Any) -> None:  # on tracers, or the batch would count as a constant
-        suited.extend(size for size in sizes[1:] if not trace.loss.choose_splits(arrays, batch, key, size).shortfall())
-
-    if trace.pieces:
-        with on_one_device(program):
-            jax.eval_shape(choose, *trace.arguments)
-    return suited
+    flow, given = Dataflow(trace.as_written), {path: x.dims for path, x in program.spec.infos.items() if x.split_by}
+    return [1, *(size for size in sizes[1:] if trace.graph.layers and not Splits(flow, given, size).shortfall())]
 
 
-def _layers_for_stages(program: Program, trace: Trace) -> int:
+def _layers_for_stages(trace: Trace) -> int:
     """How many layers a pipeline could share out."""
     try:
-        return program.spec.stack.layers if program.spec.stack else len(StageCut(trace.graph, trace.pieces, 2).layers)
+        return len(StageCut(trace.graph, 2).layers)
     except ConfigError:
         return 0

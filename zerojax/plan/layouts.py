@@ -26,7 +26,7 @@ class Layout(NamedTuple):
     offload_params: bool = False
 
     @classmethod
-    def of(cls, spec: StepSpec, remat: str) -> Self:
+    def of(cls, spec: StepSpec) -> Self:
         mesh, schedule = spec.mesh, spec.schedule
         return cls(
             data=axis_size(mesh, DATA, EXPERT),
@@ -40,7 +40,7 @@ class Layout(NamedTuple):
             is_gpipe=bool(schedule and schedule.name == "gpipe"),
             microbatches=spec.batch.microbatches,
             zero=spec.zero.stage,
-            remat=remat,
+            remat=spec.remat,
             offload_layers=spec.layers.offload,
             offload_optimizer=spec.zero.offload_optimizer,
             offload_params=spec.zero.offload_params,
@@ -70,12 +70,12 @@ class Layout(NamedTuple):
     def longest_run(self, layers: int) -> int:
         return math.ceil(layers / (self.stages * self.virtual_stages))
 
-    def settings(self, config: Config, rows: int, remat_key: str | None) -> list[str]:
+    def settings(self, config: Config, rows: int) -> list[str]:
         """The `key=value`s that give `config` this layout and a global batch of `rows`."""
         is_interleaved = self.virtual_stages > 1
         always = {"mesh.tensor": self.tensor, "pipeline.stages": self.stages, "zero.stage": self.zero}
         always |= {"batch.microbatches": self.microbatches}
-        remat = {remat_key: self.remat} if remat_key and not self.is_scheduled else {}
+        remat = {} if self.is_scheduled else {"layers.remat": self.remat}
         size = {"batch.size": rows, "batch.rows_per_device": None} if config.batch.rows_per_device else {}
         unless_alike = {
             "mesh.replicas": self.replicas,

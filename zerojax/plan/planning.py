@@ -11,7 +11,7 @@ import optax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
 from zerojax import __version__
-from zerojax.compat import as_if_local
+from zerojax.compat import as_if_local, printing_in_stages
 from zerojax.config import Config, ConfigSource, load_config
 from zerojax.engine import batches
 from zerojax.engine.advice import advise
@@ -73,11 +73,11 @@ def plan(
     batches.check_rows(rows := batches.count_rows(batch), program.spec.batch, mesh)
     if not missing:
         with _on_target(program):
-            program = program.with_tables(program.inspect(_batch_shapes(batch, program)).tables).with_chosen_splits()
+            program = program.for_batch(_batch_shapes(batch, program))
     spec, summary = program.spec, summarize(program)
 
     options: dict[str, Any] = {}
-    notes = [*(program.inspection.lines if program.inspection else ()), *describe_splits(spec)]
+    notes = [*(program.inspection.lines if program.findings else ()), *describe_splits(spec)]
     if not missing:
         lowered, calls_cudnn = _lower(program, batch)
         notes += program.kernels.describe()
@@ -153,13 +153,13 @@ def trace_step(program: Program, batch: PyTree) -> None:
     """Raises what the first step would raise before it compiles, for a program on an abstract mesh."""
     with jax.sharding.use_abstract_mesh(program.spec.mesh.abstract_mesh):
         shapes = _batch_shapes(batch, program)
-        program = program.with_tables(program.inspect(shapes).tables).with_chosen_splits()
+        program = program.for_batch(shapes)
         program.jit_step().trace(program.abstract_state, shapes)
 
 
 def estimates(program: Program, batch: PyTree, hardware: Target, tokens_per_row: int | None) -> dict[str, Any]:
     """The fields of a `Plan` that can be estimated."""
-    rows, layout = batches.count_rows(batch), Layout.of(program.spec, program.remat)
+    rows, layout = batches.count_rows(batch), Layout.of(program.spec)
     workload = read_workload(program, trace_loss(program, batch, rows // layout.microbatches, hardware), rows)
     seconds, length = step_seconds(workload, layout, hardware), tokens_per_row or workload.length
     memory = step_memory(workload, layout)
@@ -174,7 +174,7 @@ def estimates(program: Program, batch: PyTree, hardware: Target, tokens_per_row:
 
 @contextlib.contextmanager
 def _on_target(program: Program) -> Iterator[None]:
-    with jax.set_mesh(program.spec.mesh), as_if_local(program.spec.mesh.devices.flat[0]):
+    with jax.set_mesh(program.spec.mesh), as_if_local(program.spec.mesh.devices.flat[0]), printing_in_stages():
         yield
 
 

@@ -82,15 +82,11 @@ def search(
     target: str,
     optimizer: optax.GradientTransformation | None = None,
     tokens_per_row: int | None = None,
-    with_remat: Callable[[str], Any] | None = None,
 ) -> Search:
     """The layouts under which `plan` with these arguments is fastest and fits. None changes what a step computes.
 
     >>> found = search(model, loss_fn, config, batch=batch, target="h100-8")  # doctest: +SKIP
     >>> engine = initialize(model, loss_fn, [config, *found.candidates[0].settings])  # doctest: +SKIP
-
-    Args:
-        with_remat: for a built-in model, gives `model` for another value of `model.remat`.
     """
     hardware, config, batch = parse_target(target), load_config(config), batches.marked(batch)
     rows, count = batches.count_rows(batch), config.batch.microbatches
@@ -99,18 +95,15 @@ def search(
         count = batches.resolve_batch(config.batch, own_mesh).microbatches
     batches.check_rows(rows, config.batch, abstract_mesh(load_config().mesh, 1, 1))
     # The loss is read without a layout, since the config's own need not suit the target.
-    simplest = load_config(config, Layout(1).settings(config, rows, None), "batch.size=null")
+    simplest = load_config(config, Layout(1).settings(config, rows), "batch.size=null")
     program = prepare_for(hardware, model, loss_fn, simplest, optimizer)
     trace = trace_loss(program, batch, min(rows, max(rows // count, 2 * config.batch.group)), hardware)
-    workload, own = read_workload(program, trace, rows), Layout.of(program.spec, program.remat)
+    workload, own = read_workload(program, trace, rows), Layout.of(program.spec)
 
-    remat_key = "layers.remat" if not program.spec.stack else "model.remat" if with_remat else None
     reason = choices.why_microbatches_matter(program, trace, workload)
     notes = [f"batch.microbatches stays {count}, since {reason}"] if reason else []
     fixed = count if reason else None
-    layouts = list(
-        choices.layouts(program, trace, workload, hardware, own, microbatches=fixed, sets_remat=bool(remat_key))
-    )
+    layouts = list(choices.layouts(program, trace, workload, hardware, own, microbatches=fixed))
     if not layouts:
         raise ConfigError(
             f"no layout spreads {rows // (fixed or 1)} rows of this model over the {hardware.devices} devices of "
@@ -119,12 +112,12 @@ def search(
         )
 
     def try_layout(layout: Layout) -> Candidate | None:
-        settings = layout.settings(config, rows, remat_key)
-        chosen, built = load_config(config, settings), with_remat(layout.remat) if with_remat else model
+        settings = layout.settings(config, rows)
+        chosen = load_config(config, settings)
         try:
             with warnings.catch_warnings(action="ignore"):
                 result = plan(
-                    built,
+                    model,
                     loss_fn,
                     chosen,
                     batch=batch,
@@ -133,7 +126,7 @@ def search(
                     tokens_per_row=tokens_per_row,
                 )
                 if hardware.missing_compiler():
-                    trace_step(prepare_for(hardware, built, loss_fn, chosen, optimizer), batch)
+                    trace_step(prepare_for(hardware, model, loss_fn, chosen, optimizer), batch)
         except (ConfigError, TypeError, ValueError) as error:  # the others come from a loss that expects certain shapes
             notes.append(f"passed over {' '.join(settings)}: {' '.join(str(error).split()):.300}")
             return None
@@ -144,7 +137,7 @@ def search(
     found = _best(layouts, workload, hardware, try_layout)
     if not found:
         least = min(layouts, key=lambda layout: _overrun(step_memory(workload, layout), 1, hardware))
-        memory, settings = step_memory(workload, least), " ".join(least.settings(config, rows, remat_key))
+        memory, settings = step_memory(workload, least), " ".join(least.settings(config, rows))
         notes.append(
             f"the nearest needs an estimated {format_bytes(memory.total)} of {format_bytes(hardware.capacity)}, and "
             f"{format_bytes(memory.host)} on the host for each device: {settings}"

@@ -1,7 +1,7 @@
 """Estimates how long a step takes, from its arithmetic, its traffic on each kind of link and its bubble."""
 
+from zerojax.analysis.work import Work
 from zerojax.kernels.dispatch import MARGIN
-from zerojax.plan.counting import Work
 from zerojax.plan.layouts import Layout
 from zerojax.plan.machines import MACHINES, Group, Machine, transfer_seconds
 from zerojax.plan.targets import Target

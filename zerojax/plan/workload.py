@@ -10,22 +10,20 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
+from zerojax.analysis.work import Tally, Work, attention_stand_in
 from zerojax.compat import as_if_local
-from zerojax.engine.losses import MicrobatchLoss
+from zerojax.engine.losses import CompiledLoss
 from zerojax.engine.program import Program
+from zerojax.graph.graph import Graph, Layer, LossInputs
 from zerojax.kernels import attention_xla
 from zerojax.kernels.attention_kernels import lack_on_gpus, lack_on_tpus
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.kernels.stand_ins import StandIns, stand_ins
-from zerojax.params.adapters import ModelArrays
 from zerojax.params.spec import ParamSpec
-from zerojax.plan.counting import Flow, Tally, Work, attention_stand_in, loop_flows, size_of
 from zerojax.plan.layouts import Layout
 from zerojax.plan.targets import Target
 from zerojax.sharding.axes import Dim
 from zerojax.shared import over_rows, rows_of
-from zerojax.tracing.graph import Graph, Op, Value
-from zerojax.tracing.pieces import Piece
 from zerojax.trees import PyTree
 
 
@@ -70,15 +68,13 @@ class Workload:
 class Trace(NamedTuple):
     """The loss as one device would run it."""
 
-    loss: MicrobatchLoss
-    arguments: tuple[ModelArrays, PyTree, Any]
-    graph: Graph
-    pieces: list[Piece]
+    as_written: Graph
+    graph: Graph  # after the passes
     rows: int
 
 
 @contextlib.contextmanager
-def on_one_device(program: Program) -> Iterator[AbstractMesh]:
+def _on_one_device(program: Program) -> Iterator[AbstractMesh]:
     own = program.spec.mesh
     mesh = own.abstract_mesh.update(axis_sizes=(1,) * len(own.axis_names))
     with contextlib.ExitStack() as contexts:
@@ -107,22 +103,25 @@ def trace_loss(program: Program, batch: PyTree, rows: int, target: Target) -> Tr
         has_kernel = not lack and spec.compiler.kernels != "xla"
         return (attention_stand_in if has_kernel else attention_xla.attend)(queries, keys, values, mask)
 
-    params, state = program.model_shapes
-    arrays = ModelArrays({path: shape(x, spec.compute_dtype) for path, x in params.items()}, jax.tree.map(shape, state))
-    with on_one_device(program) as mesh, program.tracing(), stand_ins(StandIns(attend)):
-        arguments = arrays, over_rows(some_rows, jax.tree.map(shape, batch)), jax.eval_shape(jax.random.key, 0)
-        loss = MicrobatchLoss(dataclasses.replace(spec, mesh=mesh), program.loss_fn, evaluating=False)  # type: ignore[arg-type]
-        return Trace(loss, arguments, *loss.read(*arguments, unsplit=True), rows)
+    params = {name: jax.ShapeDtypeStruct(param.shape, spec.compute_dtype) for name, param in spec.params.items()}
+    with _on_one_device(program) as mesh, program.tracing(), stand_ins(StandIns(attend)):
+        state, microbatch = (
+            jax.tree.map(shape, program.model_shapes.state),
+            over_rows(some_rows, jax.tree.map(shape, batch)),
+        )
+        inputs = LossInputs(params, state, microbatch, jax.eval_shape(jax.random.key, 0))
+        loss = CompiledLoss(program.loss.front_end, dataclasses.replace(spec, mesh=mesh))  # type: ignore[arg-type]
+        return Trace(loss.as_written(inputs, in_chunks=False), loss.graph(inputs, in_chunks=False), rows)
 
 
 def read_workload(program: Program, trace: Trace, rows: int) -> Workload:
     """For a global batch of `rows`."""
-    spec, stack = program.spec, program.spec.stack
+    spec = program.spec
     layers, outer, is_random = _count(trace, program)
-    in_layers = stack.stacked if stack else {x.path for p in trace.pieces for w in p.weights for x in w.sources}
+    in_layers = {name for layer in trace.graph.layers for weight in layer.weights for name in weight.sources}
     experts = {path for path in in_layers if Dim.EXPERTS in spec.params[path].dims}
     others = spec.params.keys() - in_layers
-    integers = [x for x in jax.tree.leaves(rows_of(trace.arguments[1])) if jnp.issubdtype(x.dtype, jnp.integer)]
+    integers = [x for x in jax.tree.leaves(rows_of(trace.graph.inputs.batch)) if jnp.issubdtype(x.dtype, jnp.integer)]
     held = jax.tree.leaves((program.arrays.optimizer, program.arrays.ema))
 
     def total(paths: Any) -> Weights:
@@ -137,7 +136,7 @@ def read_workload(program: Program, trace: Trace, rows: int) -> Workload:
     return Workload(
         rows=rows,
         length=max((leaf.shape[1] for leaf in integers if leaf.ndim == 2), default=None),
-        layer_count=stack.layers if stack else len(trace.pieces),
+        layer_count=len(trace.graph.layers),
         layers=layers,
         outer=outer,
         layer_weights=total(in_layers - experts),
@@ -155,33 +154,18 @@ def read_workload(program: Program, trace: Trace, rows: int) -> Workload:
 
 def _count(trace: Trace, program: Program) -> tuple[Work, Work, bool]:
     """A row's work in the layers and outside them, and whether any of it is random."""
-    spec, (params, _), batch = program.spec, *trace.graph.inputs[:2]
-    flows = {value: Flow(trained=path in spec.trained) for path, value in params.items()}
-    flows |= dict.fromkeys(jax.tree.leaves(rows_of(batch)), Flow(batch=True))
-    outer, by_piece = Tally(), {piece: Tally() for piece in trace.pieces}
-    tally_of = {op: tally for piece, tally in by_piece.items() for op in piece.ops}
-    runs: list[tuple[Tally, list[Value], int]] = [(tally, piece.inputs, 1) for piece, tally in by_piece.items()]
-    for op in trace.graph.ops:
-        given = [flows.get(value, Flow()) for value in op.inputs]
-        if _is_a_pipelines_scan(op, program):
-            runs.append((Tally(), op.inputs, op.eqn.params["length"]))
-            results = runs[-1][0].run(op.eqn.params["jaxpr"], loop_flows(op.eqn.params["jaxpr"], given))
-        else:
-            results = tally_of.get(op, outer).visit(op.eqn, given) if op.eqn else given[:1]
-        flows.update(zip(op.outputs, results, strict=True))
+    outer = Tally(value for name, value in trace.graph.inputs.params.items() if name in program.spec.trained)
     layers = Work()
-    for tally, inputs, count in runs:
-        work = tally.close_layer()
-        work.inputs = sum(size_of(value.aval) for value in inputs if value.uses_batch and value.uses_weights)
-        layers.add(work, count)
+    for op in trace.graph.ops:
+        if isinstance(op, Layer):
+            work = outer.inside(op, op.body).close_layer()
+            work.inputs = sum(value.nbytes for value in op.inputs if value.uses_batch and value.uses_weights)
+            layers.add(work)
+        else:
+            outer.visit(op)
     layers, rest = (Work(**{k: v / trace.rows for k, v in vars(x).items()}) for x in (layers, outer.work))
     layers.kernels, rest.kernels = layers.kernels * trace.rows, rest.kernels * trace.rows
-    return layers, rest, outer.is_random or any(tally.is_random for tally, _, _ in runs)
-
-
-def _is_a_pipelines_scan(op: Op, program: Program) -> bool:
-    stack = program.spec.stack
-    return bool(stack and op.name == "scan" and any(x.path in stack.stacked for y in op.inputs for x in y.sources))
+    return layers, rest, outer.is_random
 
 
 def _muon_flops(param: ParamSpec) -> float:

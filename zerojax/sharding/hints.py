@@ -32,7 +32,20 @@ def gather(weights: T) -> T:
     """
     leaves, structure = jax.tree.flatten(weights)
     dims = (expert_dims(path, leaf.ndim) or () for path, leaf in zip(leaf_paths(weights), leaves, strict=True))
-    return jax.tree.unflatten(structure, [constrain(leaf, *own) for leaf, own in zip(leaves, dims, strict=True)])
+    return jax.tree.unflatten(structure, map(gather_weight, leaves, dims))
+
+
+def gather_weight(weight: jax.Array, dims: Dims, *, is_float8: bool = False) -> jax.Array:
+    """All-gathers `weight` over every axis but those that the meanings of its `dims` give it.
+
+    Its gradient is whole too, until XLA scatters it. A float8 product scales the gradient before that, and XLA would
+    then all-reduce it, so with `is_float8` the gradient is left as the compiler likes.
+    """
+    if not is_float8:
+        return constrain(weight, *dims)
+    gathered = jax.custom_jvp(lambda weight: constrain(weight, *dims))
+    gathered.defjvp(lambda weights, tangents: (constrain(weights[0], *dims), tangents[0]))
+    return gathered(weight)
 
 
 def shard_rows(activations: T) -> T:

@@ -59,6 +59,10 @@ class Placement:
         last = (axes or None for axes in self.axes[len(self.shape) + 1 - len(shape) :])
         return Placement(shape, self.sharding.update(spec=PartitionSpec(axis, *last)))
 
+    def layer(self) -> "Placement":
+        """That of one index of the first dim, on the devices."""
+        return Placement(self.shape[1:], self.sharding.update(spec=PartitionSpec(*self.sharding.spec[1:])))
+
     def unpadded(self) -> "Placement":
         """The placement for a copy that a user will see: this one if it needs no padding, and otherwise replicated."""
         return self.on_device() if self.stored_shape == self.shape else replicated(self.shape, self.sharding.mesh)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from zerojax.compat import without_callers
-from zerojax.sharding.axes import TENSOR
+from zerojax.sharding.axes import PIPELINE, TENSOR
 from zerojax.sharding.placement import Placement, replicated
 
 Region = tuple[tuple[int, int], ...]
@@ -42,7 +42,7 @@ def local_regions(placement: Placement) -> dict[Region, bool]:
     local = []
     indices: Any = placement.sharding.devices_indices_map(placement.stored_shape)
     for device, index in indices.items():
-        first_holders.setdefault(region := _region(index, placement), device)
+        first_holders.setdefault(region := region_of(index, placement), device)
         if device.process_index == jax.process_index():
             local.append(region)
     return {region: first_holders[region].process_index == jax.process_index() for region in local}
@@ -53,7 +53,7 @@ def from_regions(values: Callable[[Region], np.ndarray], placement: Placement) -
     shape = placement.sharding.shard_shape(placement.stored_shape)
 
     def shard(index: Any) -> np.ndarray:
-        piece = np.asarray(values(_region(index, placement)))
+        piece = np.asarray(values(region_of(index, placement)))
         padding = [(0, full - size) for full, size in zip(shape, piece.shape, strict=True)]
         return piece if piece.shape == shape else np.pad(piece, padding)
 
@@ -67,7 +67,7 @@ def to_regions(arrays: list[jax.Array], placements: list[Placement]) -> list[dic
     lives, a CPU makes a copy to donate but an accelerator raises. So what is offloaded is copied here.
     """
     shards = [
-        {_region(shard.index, placement): shard.data for shard in array.addressable_shards if shard.replica_id == 0}
+        {region_of(shard.index, placement): shard.data for shard in array.addressable_shards if shard.replica_id == 0}
         for array, placement in zip(arrays, placements, strict=True)
     ]
     for shard in jax.tree.leaves(shards):
@@ -104,16 +104,21 @@ def move(stored: jax.Array, source: Placement, target: Placement) -> jax.Array:
     return moved
 
 
+def resharded(logical: jax.Array, source: Placement, target: Placement) -> jax.Array:
+    """Under `jit`: an array that lies as `source` says, as `target` stores it.
+
+    XLA would gather the whole array to move an axis that shares a dim with others together with anything else.
+    """
+    if any(TENSOR in axes and len(axes) > 1 for axes in target.axes):
+        logical = target.without(TENSOR).constrain(source.without(TENSOR).constrain(logical))
+    elif target.axes[:1] == [(PIPELINE,)] and not source.axes[0]:
+        logical = source.without(PIPELINE).stacked(source.shape, PIPELINE).constrain(logical)
+    return target.pack(target.constrain(logical))
+
+
 @functools.lru_cache(maxsize=64)
 def _mover(source: Placement, target: Placement) -> Callable[[jax.Array], jax.Array]:
-    def moved(stored: jax.Array) -> jax.Array:
-        logical = source.unpack(stored).copy()
-        # If the tensor axis is to join other axes on one dim, XLA would gather the whole array to do it in one go.
-        if any(TENSOR in axes and len(axes) > 1 for axes in target.axes):
-            logical = target.without(TENSOR).constrain(source.without(TENSOR).constrain(logical))
-        return target.pack(logical)
-
-    return jax.jit(moved, out_shardings=target.stored_sharding)
+    return jax.jit(lambda x: resharded(source.unpack(x).copy(), source, target), out_shardings=target.stored_sharding)
 
 
 def to_host(stored: jax.Array, placement: Placement) -> np.ndarray:
@@ -132,6 +137,6 @@ def _whole(stored: jax.Array, placement: Placement) -> jax.Array:
     return replicated(placement.shape, placement.sharding.mesh).constrain(placement.unpack(stored))
 
 
-def _region(index: tuple[slice, ...], placement: Placement) -> Region:
+def region_of(index: tuple[slice, ...], placement: Placement) -> Region:
     """The part of the logical array that the shard at `index` holds: less, or none, where it is padded."""
     return tuple(part.indices(size)[:2] for part, size in zip(index, placement.shape, strict=True))

@@ -24,6 +24,11 @@ class ZeroPlacements(NamedTuple):
     update: Placement  # where the update is computed, from the gradient once it is reduced
     moments: Placement  # the same shards, which may be in host memory
 
+    @property
+    def resident(self) -> Placement:
+        """That of the copy from which the loss gets its weights."""
+        return self.working or self.master
+
     @classmethod
     def all_like(cls, placement: Placement) -> Self:
         return cls(placement, None, placement, placement, placement)

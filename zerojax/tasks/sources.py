@@ -235,8 +235,8 @@ class RecordIdentity:
     def record(self) -> dict[str, Any]:
         return {"data": self._outline, "data_contents": self._contents, "data_further": self._further}
 
-    def change_since(self, record: Any) -> str | None:
-        saved = record.get("data") if isinstance(record, dict) else None
+    def change_since(self, record: Mapping[str, Any]) -> str | None:
+        saved = record.get("data")
         if (
             saved == self._outline
             and record.get("data_contents", self._contents) == self._contents

@@ -3,13 +3,12 @@
 import math
 from typing import Any
 
-from zerojax.checkpoint import directory, retention
+from zerojax.checkpoint import retention
 
 
 def best_so_far(checkpoints: str, fingerprint: str) -> dict[str, Any] | None:
     """The `step` and `loss` of the best checkpoint that was evaluated on the held-out data with this fingerprint."""
-    with directory.as_checkpoint_error(f"cannot list {checkpoints}"):
-        saved = retention.readable_manifests(directory.complete_folders(directory.resolve(checkpoints)))
+    saved = retention.readable_manifests(checkpoints)
     # A checkpoint of format version 1 has only the first part of a fingerprint.
     steps = (step for data, step in retention.best_by_data(saved).items() if f"{fingerprint}:".startswith(f"{data}:"))
     step = max(steps, default=None)

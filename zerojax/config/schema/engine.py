@@ -60,13 +60,12 @@ class LayersConfig(Section):
     """This says which parts of the model are its [layers](layers.md#how-layers-are-found). `auto` finds them by their
     numbered paths and by the model's own scans. A pattern such as `h/*` matches the path of each layer. If it is null,
     the loss function runs as it is written. It does not apply to a `zerojax.Pipeline`."""
-    remat: Literal["none", "dots", "full"] = "none"
+    remat: Literal["auto", "none", "dots", "full"] = "auto"
     """Each layer keeps this for its backward pass, and computes the rest again: `none` keeps all but elementwise
-    results, `dots` keeps only the products with its weights, and `full` keeps only its input. A `zerojax.Pipeline` has
-    its own `remat` instead, which for the built-in models is `model.remat`."""
+    results, `dots` keeps only the products with its weights, and `full` keeps only its input. `auto` is the model's own
+    choice if it has one, such as `model.remat`, and otherwise `none`."""
     offload: bool = False
-    """If true, each layer's input waits for the backward pass in host memory. This also applies to a
-    `zerojax.Pipeline`."""
+    """If true, each layer's input waits for the backward pass in host memory."""
 
 
 class BatchConfig(Section):

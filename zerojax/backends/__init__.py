@@ -1,0 +1,1 @@
+"""Runs a graph: its layers by scans, or across pipeline stages."""

@@ -1,0 +1,1 @@
+"""The one graph of a traced loss. JAX's equations are read only here."""

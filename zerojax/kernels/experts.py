@@ -1,0 +1,143 @@
+"""Routes tokens to their experts, across the devices.
+
+The devices that hold a layer's experts and the parts of their hidden features all-gather their tokens. Each runs its
+own experts on the tokens that chose them, and a reduce-scatter adds up the results and returns them.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from zerojax.config.schema.model import ExpertKernel
+from zerojax.graph.operations import EXPERTS, as_operation
+from zerojax.kernels.dispatch import run_experts
+from zerojax.kernels.grouped import choose_kernel, proven_product
+from zerojax.sharding.axes import EXPERT, TENSOR, Dim, partition_spec
+from zerojax.sharding.experts import ROUTED, expert_dims
+from zerojax.sharding.hints import can_run_per_shard, per_shard, shard_count
+from zerojax.trees import Arrays
+
+
+class ExpertOptions(NamedTuple):
+    """`zerojax.models.MixtureOfExperts` describes them."""
+
+    active: int
+    renormalize: bool
+    kernel: ExpertKernel
+    lora_scale: float
+
+
+class RowSums(NamedTuple):
+    """Each attribute is a sum over a row's tokens, weighted by the mask.
+
+    Attributes:
+        tokens: [rows], the mask's weights.
+        assignments: [rows, experts], how often each expert was chosen, divided by the number of active experts.
+        probabilities: [rows, experts], the router's probabilities.
+        squared_log_sums: [rows], the squared log-sum-exp of the router's logits.
+        counts: [rows, experts], how many tokens chose each expert, of those whose weight is not zero.
+    """
+
+    tokens: jax.Array
+    assignments: jax.Array
+    probabilities: jax.Array
+    squared_log_sums: jax.Array
+    counts: jax.Array
+
+
+def routed_experts(
+    options: ExpertOptions, x: jax.Array, mask: jax.Array, router: jax.Array, bias: Any, weights: Arrays
+) -> tuple[jax.Array, RowSums]:
+    """The outputs for `x` [rows, length, width], and the router's sums.
+
+    Rows, positions and hidden features that do not divide among the devices are padded with zeros.
+    """
+    (rows, length), dtype = mask.shape, weights["up/kernel"].dtype
+    is_sharded = shard_count(Dim.ROWS) * shard_count(Dim.TOKENS) > 1
+    group = tuple(axis for axis, dim in {EXPERT: Dim.EXPERTS, TENSOR: Dim.HIDDEN}.items() if shard_count(dim) > 1)
+    kernel = choose_kernel(options.kernel, dtype, is_per_device=is_sharded or can_run_per_shard(x))
+    on_a_device = functools.partial(
+        _on_a_device, functools.partial(_routed, kernel, options.lora_scale), options.active, options.renormalize, group
+    )
+    if not is_sharded:
+        y, by_shard = as_operation(EXPERTS, on_a_device)(x, mask, router, bias, weights)
+    else:
+        dims = {path: expert_dims(f"{ROUTED}/{path}", 3) or () for path in weights}
+        weights = {path: _padded(weight, *dims[path]) for path, weight in weights.items()}
+        tokens, whole = partition_spec(Dim.ROWS, Dim.TOKENS), partition_spec()
+        specs = tokens, tokens, whole, whole, {path: partition_spec(*own) for path, own in dims.items()}
+        x, mask = (_padded(array, Dim.ROWS, Dim.TOKENS) for array in (x, mask))
+        y, by_shard = per_shard(on_a_device, specs, tokens)(x, mask, router, bias, weights)
+    return y[:rows, :length], jax.tree.map(lambda sums: sums[:rows].sum(1), by_shard)
+
+
+def route(
+    x: jax.Array, router: jax.Array, bias: jax.Array | None, mask: jax.Array, active: int, renormalize: bool
+) -> tuple[jax.Array, jax.Array, RowSums]:
+    """For `x` [rows, length, width], each token's experts and their factors, both [rows, length, active]."""
+    logits = jnp.dot(x.astype(jnp.float32), router.astype(jnp.float32), precision=jax.lax.Precision.HIGHEST)
+    probabilities = jax.nn.softmax(logits)
+    scores = logits if bias is None else probabilities + bias
+    choices = jax.lax.top_k(jax.lax.stop_gradient(scores), active)[1]
+    is_choice = choices[..., None] == jnp.arange(router.shape[1])
+    # Taken from the logits, the factors stay finite if the bias picks experts whose probabilities have underflowed.
+    # With a sum in place of the maximum, XLA for GPUs makes a gather of this, and then aborts on it.
+    chosen = jnp.where(is_choice, (logits if renormalize else probabilities)[..., None, :], -jnp.inf).max(-1)
+    is_chosen, weights = is_choice.any(-2), mask[..., None]
+    sums = RowSums(
+        tokens=mask.sum(1),
+        assignments=(weights * is_chosen).sum(1) / active,
+        probabilities=(weights * probabilities).sum(1),
+        squared_log_sums=(mask * jax.nn.logsumexp(logits, -1) ** 2).sum(1),
+        counts=(is_chosen & (weights != 0)).sum(1, dtype=jnp.float32),
+    )
+    return choices, jax.nn.softmax(chosen) if renormalize else chosen, sums
+
+
+def _padded(array: jax.Array, *dims: Dim | None) -> jax.Array:
+    widths = [(0, -size % shard_count(dim)) for size, dim in zip(array.shape, (*dims, None), strict=False)]
+    return jnp.pad(array, widths) if any(after for _, after in widths) else array
+
+
+def _on_a_device(
+    experts: Any,
+    active: int,
+    renormalize: bool,
+    group: tuple[str, ...],
+    x: jax.Array,
+    mask: jax.Array,
+    router: jax.Array,
+    bias: jax.Array | None,
+    weights: Arrays,
+) -> tuple[jax.Array, RowSums]:
+    """The outputs of this device's tokens, and their sums with a second dim of one shard."""
+    choices, factors, by_row = route(x, router, bias, mask, active, renormalize)
+    held, dtype = len(weights["up/kernel"]), weights["up/kernel"].dtype
+    tokens = [array.reshape(-1, array.shape[-1]) for array in (x.astype(dtype), choices, factors)]
+    inputs, choices, factors = jax.lax.all_gather(tokens, group, tiled=True) if group else tokens
+    first = jax.lax.axis_index(EXPERT) * held if EXPERT in group else 0
+    y = run_experts(experts, weights, inputs, choices - first, factors, held, router.shape[1] // held)
+    y = jax.lax.psum_scatter(y, group, tiled=True) if group else y
+    return y.reshape(x.shape), jax.tree.map(lambda sums: sums[:, None], by_row)
+
+
+def _routed(
+    kernel: str, lora_scale: float, weights: Arrays, x: jax.Array, factors: jax.Array, sizes: jax.Array
+) -> jax.Array:
+    return swiglu(lambda rows, each: proven_product(kernel, rows, each, sizes), lora_scale, weights, x, factors)
+
+
+def swiglu(multiply: Any, lora_scale: float, weights: Arrays, x: jax.Array, factors: Any = 1.0) -> jax.Array:
+    """The `factors` go before the last product, so that their gradient does not need its result."""
+
+    def project(name: str, x: jax.Array) -> jax.Array:
+        y = multiply(x, weights[f"{name}/kernel"])
+        if f"{name}/lora/a/kernel" not in weights:
+            return y
+        return y + multiply(
+            multiply(x, weights[f"{name}/lora/a/kernel"]) * lora_scale, weights[f"{name}/lora/b/kernel"]
+        )
+
+    return project("down", (jax.nn.silu(project("gate", x)) * project("up", x) * factors).astype(x.dtype))

@@ -1,0 +1,29 @@
+"""The passes that turn the loss as it is written into the loss as a step runs it.
+
+Each is a function from a graph and the `StepSpec` to a graph, and returns its argument if the config does not ask for
+it. It may add lines for the summary to the graph.
+"""
+
+from zerojax.engine.spec import StepSpec
+from zerojax.graph.graph import Graph
+from zerojax.passes.activations import shard_activations
+from zerojax.passes.autocast import autocast
+from zerojax.passes.float8 import use_float8
+from zerojax.passes.layers import find_layers
+from zerojax.passes.remat import choose_remat
+from zerojax.passes.stacks import read_from_stacks
+from zerojax.passes.tensor import split_products
+
+
+def run_passes(graph: Graph, spec: StepSpec) -> Graph:
+    for rewrite in (
+        read_from_stacks,  # from here on, parameters have the names under which they are stored
+        find_layers,  # from here on, a pass sees each kind of layer once
+        choose_remat,
+        autocast,
+        use_float8,  # before any sharding, so that no layout changes which products it chooses
+        shard_activations,
+        split_products,  # after autocast, so that the devices exchange narrow arrays
+    ):
+        graph = rewrite(graph, spec)
+    return graph

@@ -1,0 +1,44 @@
+"""Says of each layer what it keeps for its backward pass. The back ends act on that."""
+
+import itertools
+
+from zerojax.engine.spec import StepSpec
+from zerojax.errors import format_list
+from zerojax.graph.builder import replace
+from zerojax.graph.dataflow import Dataflow
+from zerojax.graph.graph import Graph, Layer
+
+
+def choose_remat(graph: Graph, spec: StepSpec) -> Graph:
+    if spec.layers.path is None and not graph.layers:
+        return graph.with_note("layers: not looked for, since layers.path is null")
+    found = format_list((span(list(run)) for _, run in itertools.groupby(graph.layers, lambda x: x.repeat)), 8)
+    if reason := _why_not_run_again(graph, spec):
+        is_asked_for = spec.remat != "none" or spec.layers.offload
+        warning = f"layers.remat and layers.offload have no effect on this loss: {reason}" if is_asked_for else None
+        return graph.with_note(
+            f"layers: {found or 'none found'}; the loss runs as it is written, since {reason}", warning
+        )
+    # With `none`, the backward pass would keep every layer that was read from the host.
+    remat = "full" if spec.schedule else "dots" if spec.remat == "none" and spec.zero.offload_params else spec.remat
+    graph = replace(
+        graph, lambda op, build: build.copy(op, remat=remat) if isinstance(op, Layer) else None, inside_calls=False
+    )
+    offload = ", inputs in host memory" if spec.layers.offload else ""
+    return graph.with_note(f"layers: {found}; remat {remat}{offload}")
+
+
+def span(layers: list[Layer]) -> str:
+    return f"{len(layers)} from {layers[0].label} to {layers[-1].label}" if len(layers) > 1 else layers[0].label
+
+
+def _why_not_run_again(graph: Graph, spec: StepSpec) -> str | None:
+    if not graph.layers:
+        if spec.layer_paths.layer_of:
+            return "it does not run the parts with numbered paths one after another"
+        return "no paths differ only in a number, and it scans over no weights; set layers.path"
+    for layer in (layer for layer in graph.layers if layer.effects):
+        for op in Dataflow(layer.body).ops:
+            if any("Debug" not in type(effect).__name__ for effect in op.effects):
+                return f"{layer.label} calls {op.name}, which has side effects and so cannot be run again"
+    return None

@@ -1,0 +1,135 @@
+"""Gives each pipeline stage its layers, runs the executor on all stages, and joins their sums and gradients.
+
+Only the pipeline axis is handled here. Within a stage, arrays have the placements that they have without stages, and
+XLA's partitioner inserts ZeRO's communication. A stage holds its own layers and a copy of the outer weights. The outer
+weights' gradients are added up across the stages once, after the last tick. `zerojax.pipeline.assignment` says which
+layers are a stage's own.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
+
+from zerojax.loss import LossSums, add_layer_sums
+from zerojax.metrics import combine_stacked
+from zerojax.pipeline.assignment import LayerAssignment
+from zerojax.pipeline.executor import Accumulators, ResultShapes, Stage, Work
+from zerojax.pipeline.lockstep import STAGES_SCOPE
+from zerojax.pipeline.schedules import Schedule
+from zerojax.sharding.axes import PIPELINE
+from zerojax.sharding.placement import Placement
+from zerojax.sharding.zero import ZeroPlacements
+from zerojax.trees import Arrays, PyTree
+
+_VMAPPED_STAGES = "vmapped_stages"  # the name of the `vmap` that stands for the pipeline axis in lock-step
+
+
+class StageWeights(NamedTuple):
+    """The weights that the stages read, by name.
+
+    Attributes:
+        lent: stacked ones to send back from the stages that ran them. A caller that goes on with those in place of its
+            own lets XLA move the layers within their array, and not within a copy of it.
+    """
+
+    arrays: Arrays
+    placements: Mapping[str, ZeroPlacements]
+    stacked: frozenset[str]  # those with a first dim of layers
+    trained: Collection[str]
+    lent: Collection[str]
+
+    def divide(self, by_name: Mapping[str, PyTree]) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
+        """The outer entries and the stacked ones."""
+        outer = {name: x for name, x in by_name.items() if name not in self.stacked}
+        return outer, {name: x for name, x in by_name.items() if name in self.stacked}
+
+
+def launch(
+    make_work: Callable[[PyTree], Work],
+    shared: PyTree,
+    shapes: ResultShapes,
+    schedule: Schedule,
+    weights: StageWeights,
+    *,
+    factor: jax.Array | float,
+    grad_dtype: DTypeLike,
+    offload: bool,
+    lockstep: bool,
+) -> tuple[LossSums, Arrays, Arrays]:
+    """The batch's sums, the gradient of `factor` times their total if there is a backward pass, and what was lent.
+
+    Args:
+        make_work: is called within a stage, with its copy of `shared`.
+    """
+    held = {name: each.resident for name, each in weights.placements.items()}
+    outer, stacked = weights.divide(weights.arrays)
+    assignment = LayerAssignment(len(next(iter(stacked.values()))), schedule.stages, schedule.virtual_stages)
+    outer = {name: held[name].without(PIPELINE).constrain(weight) for name, weight in outer.items()}
+    stacked = {name: _by_stage(weight, held[name], assignment) for name, weight in stacked.items()}
+    held_specs = {name: held[name].without(PIPELINE).sharding.spec for name in stacked}
+    stacked = assignment.exchange(stacked, held_specs)
+
+    summed = {name: weights.placements[name].accumulator for name in sorted(weights.trained) if schedule.has_backward}
+    outer_specs, stacked_specs = weights.divide({name: x.without(PIPELINE).sharding.spec for name, x in summed.items()})
+    accumulators = Accumulators(outer_specs, stacked_specs, grad_dtype)
+
+    def on_a_stage(by_stage: tuple[jax.Array, Arrays], whole: tuple[Arrays, PyTree, jax.Array]) -> PyTree:
+        (index, layers), (outer, shared, factor) = by_stage, whole
+        stage = Stage(make_work(shared), schedule, index, assignment, outer, layers, accumulators, factor, offload)
+        return stage.run(shapes, functools.partial(_shift, schedule, lockstep))
+
+    with jax.named_scope(STAGES_SCOPE):
+        by_stage, whole = (jnp.arange(schedule.stages), stacked), (outer, shared, jnp.float32(factor))
+        *totals, d_stacked = _over_stages(on_a_stage, lockstep)(by_stage, whole)
+    returned = {name: stacked[name] for name in weights.lent}
+    if returned:  # not before the last tick has read them
+        returned, totals = jax.lax.optimization_barrier((returned, totals))
+    returned = assignment.exchange(returned, held_specs, back=True)
+    sums, layer_sums, d_outer = combine_stacked(totals)
+    d_stacked = assignment.exchange(d_stacked, stacked_specs, back=True)
+    d_stacked = {name: _from_stages(grad, summed[name]) for name, grad in d_stacked.items()}
+    grads = {name: summed[name].constrain(grad) for name, grad in (d_outer | d_stacked).items()}
+    return add_layer_sums(sums, layer_sums), grads, {name: _from_stages(x, held[name]) for name, x in returned.items()}
+
+
+def _over_stages(function: Callable[[PyTree, PyTree], PyTree], lockstep: bool) -> Callable[[PyTree, PyTree], PyTree]:
+    """Maps `function` over the first dim of its first argument, which is sharded over the pipeline axis.
+
+    Under `shard_map` each stage takes its own path through loops. Under `vmap` every loop runs as often as the busiest
+    stage needs, and the other stages drop their results.
+    """
+    if lockstep:
+        return jax.vmap(function, in_axes=(0, None), axis_name=_VMAPPED_STAGES, spmd_axis_name=PIPELINE)
+
+    def on_a_shard(own: PyTree, shared: PyTree) -> PyTree:
+        return jax.tree.map(lambda leaf: leaf[None], function(jax.tree.map(lambda leaf: leaf[0], own), shared))
+
+    by_stage = PartitionSpec(PIPELINE)
+    return jax.shard_map(
+        on_a_shard, in_specs=(by_stage, PartitionSpec()), out_specs=by_stage, axis_names={PIPELINE}, check_vma=False
+    )
+
+
+def _shift(schedule: Schedule, lockstep: bool, tree: PyTree, step: int) -> PyTree:
+    """Sends `tree` to the stage `step` further on. Virtual stages join the ends into a ring, and `vmap` needs that."""
+    stages, is_ring = schedule.stages, lockstep or schedule.virtual_stages > 1
+    pairs = [(source, (source + step) % stages) for source in range(stages) if is_ring or 0 <= source + step < stages]
+    return jax.lax.ppermute(tree, _VMAPPED_STAGES if lockstep else PIPELINE, pairs)
+
+
+def _by_stage(stacked: jax.Array, placement: Placement, assignment: LayerAssignment) -> jax.Array:
+    """[layers, ...] to [stages, layers_each, ...], with zeros after the last layer. No data moves."""
+    stages, layers_each = assignment.stages, assignment.shard_size
+    padding = [(0, stages * layers_each - len(stacked))] + [(0, 0)] * (stacked.ndim - 1)
+    padded = placement.constrain(jnp.pad(placement.constrain(stacked), padding))
+    return padded.reshape(stages, layers_each, *stacked.shape[1:])
+
+
+def _from_stages(by_stage: jax.Array, placement: Placement) -> jax.Array:
+    padded = placement.constrain(jax.lax.collapse(by_stage, 0, 2))
+    return padded[: placement.shape[0]]
