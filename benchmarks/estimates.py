@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax
 
 from zerojax import load_config
-from zerojax.plan.planning import estimates, prepare_for
+from zerojax.plan.planner import estimates, prepare_for
 from zerojax.plan.targets import parse_target
 from zerojax.tasks import resolve_task
 

@@ -13,7 +13,7 @@ import sys
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
-from zerojax.hlo import instructions
+from zerojax.compiler.hlo import instructions
 from zerojax.plan.__main__ import plan_training
 from zerojax.train.settings import trainer_config
 

@@ -33,7 +33,7 @@ import zerojax.checkpoint.orbax_io
 import zerojax.train.events
 import zerojax.train.loop  # noqa: F401
 from zerojax import checkpoint_steps, read_manifest
-from zerojax.compat import backend_has_started
+from zerojax.runtime.compat import backend_has_started
 from zerojax.train import cli, compilation_cache
 
 STEPS = 120

@@ -16,7 +16,7 @@ from flax import nnx
 
 import zerojax
 from tests.common import assert_close, assert_same_bits, make
-from tests.tracing.models import CASES
+from tests.passes.models import CASES
 from zerojax.models import Llama, language_model_loss, resolve
 
 ROWS, LENGTH = 240, 4  # 240 rows divide into any layout below

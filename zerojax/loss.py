@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from zerojax.errors import ConfigError, format_list
 from zerojax.metrics import by_kind, to_arrays
-from zerojax.trees import PyTree, by_path
+from zerojax.params.trees import PyTree, by_path
 
 LossFn = Callable[[Any, Any, jax.Array], Any]
 """`(model, batch, key)` to a scalar mean, `(mean, metrics)` or a `Loss`."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from zerojax.errors import ConfigError
-from zerojax.trees import PyTree
+from zerojax.params.trees import PyTree
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from zerojax.trees import PyTree
+from zerojax.params.trees import PyTree
 
 
 @jax.tree_util.register_dataclass

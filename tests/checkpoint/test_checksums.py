@@ -12,7 +12,7 @@ from tests.fixtures import version_1
 from zerojax import CheckpointError, read_manifest
 from zerojax.checkpoint import checksums
 from zerojax.checkpoint.reader import CheckpointReader
-from zerojax.hosts import Hosts
+from zerojax.runtime.hosts import Hosts
 
 W = normal(0, w=(64, 48))
 TOP, BOTTOM = (half.tobytes() for half in np.split(W["w"], 2))

@@ -28,7 +28,7 @@ from tests.common import (
 )
 from tests.fixtures import version_1
 from zerojax import checkpoint_steps, read_manifest
-from zerojax.checkpoint import restoring
+from zerojax.checkpoint import restore
 from zerojax.sharding.transfer import to_host
 
 CONFIG = {"optimizer": {"lr": 0.02, "weight_decay": 0.1}, "schedule": {"warmup_steps": 4}}
@@ -174,8 +174,8 @@ def test_a_load_never_has_two_copies_of_the_state_on_the_devices(tmp_path, monke
     engine = make(weights, with_gradients(weights), "optimizer.name=adamw", devices=4)
     engine.save(tmp_path)
     engine.wait()
-    peaks, real = [], restoring.from_regions
-    monkeypatch.setattr(restoring, "from_regions", lambda *args: (array := real(*args), peaks.append(live())) and array)
+    peaks, real = [], restore.from_regions
+    monkeypatch.setattr(restore, "from_regions", lambda *args: (array := real(*args), peaks.append(live())) and array)
     gc.collect()
     before = live()
     engine.load(tmp_path)

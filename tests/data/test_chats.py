@@ -6,7 +6,7 @@ import pytest
 from tests.data.opening import dataset, everything, json_lines
 from zerojax import ConfigError
 from zerojax.data import Tokenizer
-from zerojax.data.showing import show_rows
+from zerojax.data.preview import show_rows
 
 EOS, END, CALL = 257, 258, 259
 OPENING = "{{ '(assistant)' if add_generation_prompt }}"

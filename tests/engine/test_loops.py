@@ -12,7 +12,7 @@ from flax import nnx
 
 from tests.common import SGD, Net, assert_close, assert_same_bits, make, net_batch, net_loss, normal
 from zerojax import BlockSums, CheckpointError, ConfigError, Max, PerRow, Pipeline, Shared, Sum
-from zerojax.trees import by_path
+from zerojax.params.trees import by_path
 
 LAYERS, ROWS, RATE, DECAY = 2, 16, 0.3, 0.6
 MODEL = jax.tree.map(lambda x: 0.5 * x, normal(0, stack=(LAYERS, 7, 7), head=7, frozen=7))

@@ -7,7 +7,7 @@ from flax import nnx
 
 from zerojax import Loss, Sum
 from zerojax.models import MixtureOfExperts
-from zerojax.trees import by_path
+from zerojax.params.trees import by_path
 
 WIDTH = 8
 

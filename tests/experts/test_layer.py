@@ -16,7 +16,7 @@ from tests.experts.reference import WIDTH, Net, batch_of, build, net_loss, plain
 from zerojax import ConfigError, Sum, Unit
 from zerojax.engine.initialize import prepare
 from zerojax.models import MixtureOfExperts
-from zerojax.trees import by_path
+from zerojax.params.trees import by_path
 
 UP = "blocks/0/routed_experts/up/kernel"
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.common import SGD, make, normal
-from tests.float8.test_training import BATCH, PIPELINE, block, build, plain_loss
+from tests.passes.test_float8 import BATCH, PIPELINE, block, build, plain_loss
 from zerojax.graph.builder import of_type, replace, trace
 from zerojax.graph.dataflow import Dataflow
 from zerojax.graph.graph import LossInputs

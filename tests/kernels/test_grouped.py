@@ -11,13 +11,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from zerojax import ConfigError
-from zerojax.compat import as_if_local
 from zerojax.kernels import grouped
 from zerojax.kernels.dispatch import run_experts
 from zerojax.kernels.gpus import compute_capability
 from zerojax.kernels.grouped import choose_kernel, grouped_product
 from zerojax.plan import gpu_compiler
 from zerojax.plan.cards import CARDS
+from zerojax.runtime.compat import as_if_local
 
 # The kernels step through 64 or 128 rows. In order: an empty group, one step exactly, a group that starts with a
 # step, one inside a step, an empty one, one across two steps, one with both edges around more whole steps than are

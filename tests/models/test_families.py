@@ -19,8 +19,8 @@ from zerojax.engine.initialize import prepare
 from zerojax.models import Llama, generate, language_model_loss, load_pretrained, resolve, save_pretrained
 from zerojax.models.conventions import from_hugging_face, read_pretrained, to_hugging_face
 from zerojax.models.flops import flops_per_token
+from zerojax.params.trees import by_path
 from zerojax.tasks import resolve_task
-from zerojax.trees import by_path
 
 GPT2 = {"model": {"architecture": "gpt2", "kv_heads": None, "max_positions": 12, "tie_embeddings": True}}
 GEMMA3 = {"model": {"architecture": "gemma3", "sliding_window": 3, "layer_types": ["sliding", "sliding", "full"]}}

@@ -15,9 +15,9 @@ from tests.models.recording import write_recorded
 from tests.models.test_families import load, stored, weights
 from tests.models.test_pretrained import TENSORS, write
 from zerojax import ConfigError, load_config
+from zerojax.config.families import FAMILIES
 from zerojax.data import Tokenizer
 from zerojax.export import export
-from zerojax.families import FAMILIES
 from zerojax.models import resolve, save_pretrained
 from zerojax.models.weight_files import list_tensors
 from zerojax.tasks import resolve_task

@@ -11,7 +11,7 @@ from zerojax import load_config
 from zerojax.engine.initialize import prepare
 from zerojax.kernels import cross_entropy
 from zerojax.models import Llama, language_model_loss
-from zerojax.trees import by_path
+from zerojax.params.trees import by_path
 
 SMALL = {"model": {"layers": 3, "width": 16, "heads": 4, "kv_heads": 2, "mlp_width": 20, "vocab_size": 31}}
 TOKENS = np.random.default_rng(0).integers(31, size=(12, 10))

@@ -11,9 +11,9 @@ from flax import nnx
 from tests.common import SGD, assert_close, make, normal
 from tests.models.test_llama import BATCH, TOKENS, build, numpy_llama
 from zerojax import ConfigError
-from zerojax.models import exporting, generate, language_model_loss, load_pretrained, pretrained, resolve
+from zerojax.models import folder_writer, generate, language_model_loss, load_pretrained, pretrained, resolve
 from zerojax.models.conventions import to_hugging_face
-from zerojax.trees import by_path
+from zerojax.params.trees import by_path
 
 CONFIG = {"model_type": "llama", "num_hidden_layers": 3, "hidden_size": 16, "num_attention_heads": 4}
 CONFIG |= {"num_key_value_heads": 2, "intermediate_size": 20, "vocab_size": 31, "rms_norm_eps": 1e-5}
@@ -81,9 +81,11 @@ def test_lora_trains_adapters_alone_over_bfloat16_weights_and_is_merged_on_expor
     assert engine.summary().bytes_per_device["weights"] == (4 * trained + 2 * engine.summary().groups["frozen"]) / 2
     assert [path for path in WEIGHTS if not np.array_equal(engine.params[path], WEIGHTS[path])] == ["norm/scale"]
 
-    monkeypatch.setattr(exporting, "_FILE_BYTES", 4096)
+    monkeypatch.setattr(folder_writer, "_FILE_BYTES", 4096)
     (tmp_path / "in/model.safetensors").unlink()
-    exporting.write_model(config.model, engine.params, engine.params.get, tmp_path / "in", tmp_path / "out", "float32")
+    folder_writer.write_model(
+        config.model, engine.params, engine.params.get, tmp_path / "in", tmp_path / "out", "float32"
+    )
     assert len(list(tmp_path.glob("out/model-*-of-*.safetensors"))) > 3
     np.testing.assert_allclose(logits(load_pretrained(tmp_path / "out")), logits(engine.model), atol=1e-4)
 
@@ -102,7 +104,7 @@ def test_each_architecture_comes_back_from_its_export_and_generates_what_its_log
     model = build({"model": model})
     weights = by_path(nnx.state(model))
     (tmp_path / "config.json").write_text(json.dumps(to_hugging_face(model.config, 64)))
-    exporting.write_model(model.config, weights, weights.get, tmp_path, tmp_path.with_suffix(".out"), "float32")
+    folder_writer.write_model(model.config, weights, weights.get, tmp_path, tmp_path.with_suffix(".out"), "float32")
     loaded = load_pretrained(tmp_path.with_suffix(".out"), devices=jax.devices()[:1])
     assert loaded.config.model_copy(update={"pretrained": None}).model_dump() == model.config.spelled_out().model_dump()
     assert_close(by_path(nnx.state(loaded)), weights, 0)

@@ -10,7 +10,7 @@ from tests.checkpoint.test_round_trip import logical
 from tests.common import ONES, Net, assert_close, assert_same_bits, make, net_batch, net_loss, normal, with_gradients
 from tests.pipeline.test_llama import batch_of, layout, model_of
 from zerojax import load_config
-from zerojax.checkpoint import saving, writer
+from zerojax.checkpoint import snapshot, writer
 from zerojax.engine.initialize import prepare
 from zerojax.models import Llama, language_model_loss
 from zerojax.offload import update as offload
@@ -74,14 +74,14 @@ def test_results_are_unchanged_and_checkpoints_move_both_ways(tmp_path, compilat
 @pytest.mark.parametrize("where", ["anywhere", pytest.param("on a GPU", marks=pytest.mark.gpu)])
 def test_a_save_keeps_no_view_of_the_offloaded_buffers_that_the_next_step_donates(tmp_path, monkeypatch, where):
     """While such a view lives, a CPU donates a copy instead, and a GPU raises."""
-    may_write, write, snapshot, pieces = threading.Event(), writer.Save._write, saving.snapshot, []
+    may_write, write, take, pieces = threading.Event(), writer.Save._write, snapshot.snapshot, []
 
     def snapshot_and_note(*arguments, **options):
-        manifest, items = snapshot(*arguments, **options)
+        manifest, items = take(*arguments, **options)
         pieces.extend(piece for item in items.values() for array in item.values() for piece in array.values.values())
         return manifest, items
 
-    monkeypatch.setattr(saving, "snapshot", snapshot_and_note)
+    monkeypatch.setattr(snapshot, "snapshot", snapshot_and_note)
     monkeypatch.setattr(writer.Save, "_write", lambda *arguments: may_write.wait(60) and write(*arguments))
     engine = make(normal(0, w=(8, 6)), with_gradients(normal(1, w=(8, 6))), OPTIMIZER, PARAMS, "optimizer.name=adamw")
     engine.step(ONES)

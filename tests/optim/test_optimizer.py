@@ -11,7 +11,7 @@ from tests import reference
 from tests.common import ONES, Net, assert_close, make, net_batch, net_loss, normal, with_gradients
 from zerojax import ConfigError, load_config, make_optimizer
 from zerojax.optim.schedules import make_schedule
-from zerojax.trees import by_path
+from zerojax.params.trees import by_path
 
 
 def squares(model, x, key=None):

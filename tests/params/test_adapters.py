@@ -7,7 +7,7 @@ from flax import linen, nnx
 
 from tests.common import SGD, Net, assert_close, make, net_batch, net_loss, normal
 from zerojax import ConfigError, Loss
-from zerojax.trees import by_path
+from zerojax.params.trees import by_path
 
 
 def shifted_batch(seed):

@@ -10,7 +10,7 @@ from tests.common import SGD, assert_close, make
 from tests.fixtures.version_1_equinox import BATCH, FOLDER, build, loss_fn
 from zerojax import ConfigError, Loss
 from zerojax.params.spec import Matrix
-from zerojax.trees import by_path
+from zerojax.params.trees import by_path
 
 
 def returning_the_state_alone(pair, x, key):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.common import SGD, assert_close, assert_same_bits, collectives, make, normal
 from zerojax import read_manifest
-from zerojax.trees import by_path
+from zerojax.params.trees import by_path
 
 X = normal(99, x=(8, 6))["x"]
 STAGES = ["pipeline.stages=2", "batch.microbatches=2"]
@@ -91,7 +91,7 @@ def test_some_layers_can_be_loaded_or_set_while_the_others_stay(tmp_path, config
     expected["h"].append(tower(3)["h"][2] | {"gain": np.float32(2)})
     expected["h"][1]["up"] = np.ones((6, 10), np.float32)
     assert_close(engine.params, by_path(expected), 0)
-    assert engine.evaluate(X)["loss"] == pytest.approx(loss_fn(expected, X, None), abs=0.03)
+    assert engine.evaluate(X)["loss"] == pytest.approx(float(loss_fn(expected, X, None)), abs=0.03)
 
 
 def scanned_loss(model, x, key):

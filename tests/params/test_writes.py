@@ -13,7 +13,7 @@ from tests.common import SGD, assert_close, assert_same_bits, make, normal
 from zerojax import ConfigError, Loss, Pipeline
 from zerojax.analysis.writes import changed
 from zerojax.graph.builder import of_type, trace
-from zerojax.trees import by_path
+from zerojax.params.trees import by_path
 
 RATE = 0.1
 BATCHES = list(normal(0, a=(12, 8), b=(12, 8), c=(12, 8)).values())
@@ -98,7 +98,7 @@ def test_stages_refuse_a_write_unless_it_is_to_a_clone():
             x = layer(x)
         return x.mean()
 
-    with pytest.raises(ConfigError, match="stages 2 cannot cut this loss, since it writes to layers/0/kernel"):
+    with pytest.raises(ConfigError, match=r"stages 2 cannot cut this loss, since it writes to layers/\*/kernel"):
         make(Normed(), loss_fn, "pipeline.stages=2", devices=2).lower(BATCHES[0])
     cloning = make(Normed(), lambda model, *rest: loss_fn(nnx.clone(model), *rest), "pipeline.stages=2", devices=2)
     assert "shared out among the stages" in cloning.summary(BATCHES[0])

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec
 from tests.common import SGD, assert_close, make, normal
 from tests.pipeline.test_llama import gradient, layout
 from zerojax import BlockSums, ConfigError, Loss, Pipeline, gather, shard_rows
-from zerojax.trees import by_path
+from zerojax.params.trees import by_path
 
 LAYERS, MICROBATCHES = 3, 2
 MODEL = jax.tree.map(lambda x: 0.4 * x, {"stack": normal(0, w=(LAYERS, 8, 8)), **normal(1, lift=(5, 8))})

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import pytest
 
 from tests.common import SGD, assert_close, assert_same_bits, make, normal
+from tests.passes.models import CASES
+from tests.passes.test_layers_of_models import BASE, check
 from tests.pipeline.test_llama import batch_of, gradient, layout, model_of, unpipelined
 from tests.plan.programs import compiled
-from tests.tracing.models import CASES
-from tests.tracing.test_models import BASE, check
 from zerojax import BlockSums, ConfigError, Pipeline, load_config
 from zerojax.models import language_model_loss
-from zerojax.trees import by_path
+from zerojax.params.trees import by_path
 
 LAYERS = 7
 MODEL = jax.tree.map(lambda x: 0.4 * x, {"stack": normal(0, w=(LAYERS, 6, 6), b=(LAYERS, 6)), **normal(1, lift=(5, 6))})

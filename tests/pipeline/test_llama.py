@@ -12,10 +12,10 @@ from flax import nnx
 from tests.common import SGD, assert_close, assert_same_bits, make
 from tests.models.test_llama import build
 from zerojax import ConfigError, load_config
+from zerojax.compiler.hlo import instructions
 from zerojax.engine.initialize import prepare
-from zerojax.hlo import instructions
 from zerojax.models import Llama, language_model_loss
-from zerojax.trees import by_path
+from zerojax.params.trees import by_path
 
 
 def batch_of(rows, length):

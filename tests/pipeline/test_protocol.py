@@ -12,7 +12,7 @@ from flax import linen, nnx
 from tests.common import SGD, assert_close, make, normal
 from tests.pipeline.test_llama import gradient, layout
 from zerojax import ConfigError, Pipeline
-from zerojax.trees import by_path
+from zerojax.params.trees import by_path
 
 
 def filters(layers):

@@ -2,7 +2,7 @@
 
 import re
 
-from zerojax.hlo import instructions
+from zerojax.compiler.hlo import instructions
 from zerojax.plan.__main__ import plan_training
 from zerojax.train.settings import trainer_config
 

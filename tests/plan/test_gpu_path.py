@@ -15,13 +15,13 @@ import zerojax
 from tests.common import finish, start_python
 from tests.plan.programs import CHUNKS, LAYERS, LENGTH, WIDTH, compiled, config_of, matching
 from zerojax import global_norm, load_config
-from zerojax.compat import as_if_local
-from zerojax.compiler import compiler_options, tracing_for
+from zerojax.compiler.options import compiler_options, tracing_for
 from zerojax.config.schema import CompilerConfig
 from zerojax.models import Llama, language_model_loss
 from zerojax.plan import gpu_compiler, plan
 from zerojax.plan.__main__ import plan_training
 from zerojax.plan.cards import CARDS
+from zerojax.runtime.compat import as_if_local
 
 pytestmark = pytest.mark.gpu_compiler
 

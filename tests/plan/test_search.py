@@ -10,7 +10,7 @@ import zerojax
 from tests.common import ROOT, SGD, Net, assert_close, net_batch, net_loss
 from tests.plan.models import builder, loss_fn
 from zerojax import ConfigError
-from zerojax.plan import plan, search, searching
+from zerojax.plan import plan, ranking, search
 from zerojax.plan.__main__ import main, search_training
 from zerojax.train.settings import trainer_config
 
@@ -24,7 +24,7 @@ def rows(count, width=8, length=2):
 
 @pytest.fixture
 def only_the_best(monkeypatch):
-    monkeypatch.setattr(searching, "_WANTED", 1)
+    monkeypatch.setattr(ranking, "_WANTED", 1)
 
 
 def test_settings_found_for_a_task_make_it_fit_without_the_compiler(no_gpu_compiler, only_the_best, capsys):
@@ -86,7 +86,7 @@ def counted(model, batch, key):
 )
 def test_microbatches_stay_where_they_would_change_the_result(no_gpu_compiler, monkeypatch, loss, reason):
     counts = set()
-    monkeypatch.setattr(searching, "_best", lambda layouts, *_: counts.update(x.microbatches for x in layouts) or [])
+    monkeypatch.setattr(ranking, "_best", lambda layouts, *_: counts.update(x.microbatches for x in layouts) or [])
     found = search(builder(8), loss, "batch.microbatches=2", batch=rows(8), target="h100-1")
     assert counts == ({2} if reason else {1, 2, 4, 8})
     assert (reason or "the nearest") in found.notes[0]
@@ -94,7 +94,7 @@ def test_microbatches_stay_where_they_would_change_the_result(no_gpu_compiler, m
 
 def test_a_plain_model_gets_the_tensor_sizes_that_divide_its_width(no_gpu_compiler, monkeypatch):
     sizes = set()
-    monkeypatch.setattr(searching, "_best", lambda layouts, *_: sizes.update(x.tensor for x in layouts) or [])
+    monkeypatch.setattr(ranking, "_best", lambda layouts, *_: sizes.update(x.tensor for x in layouts) or [])
     search(builder(9), loss_fn, batch=rows(8, 9), target="h100-8")
     assert sizes == {1, 2, 4}  # of 36
 
@@ -114,7 +114,7 @@ def test_a_layout_that_the_compiler_refuses_gives_way_to_the_other_stage(no_gpu_
             raise ConfigError("the compiler refuses this step")
         return plan(model, loss, config, **options)
 
-    monkeypatch.setattr(searching, "plan", refuse_the_first)
+    monkeypatch.setattr(ranking, "plan", refuse_the_first)
     found = search(builder(1024), loss_fn, batch=rows(64, 1024, 1024), target="h100-2")
     assert ({config.zero.stage for config in tried}, tried[0].mesh == tried[1].mesh) == ({2, 3}, True)
     assert (len(found.candidates), "the compiler refuses" in found.notes[0]) == (1, True)

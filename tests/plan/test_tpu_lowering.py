@@ -9,8 +9,8 @@ import pytest
 from flax import nnx
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
+from tests.passes.models import CASES
 from tests.plan.programs import CHUNKS, EXPERTS, LENGTH, config_of
-from tests.tracing.models import CASES
 from zerojax import load_config
 from zerojax.engine.initialize import prepare
 from zerojax.kernels import norm_tpu

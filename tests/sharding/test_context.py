@@ -13,9 +13,9 @@ from tests.common import SGD, assert_close, make, normal
 from zerojax.kernels.positions import positions_in_documents
 from zerojax.models import Llama, cross_entropy, in_tiles, language_model_loss
 from zerojax.models.rotary import rotate
+from zerojax.params.trees import by_path
 from zerojax.tasks import resolve_task
 from zerojax.train.settings import trainer_config
-from zerojax.trees import by_path
 
 LENGTH = 24
 SHAPE = {"layers": 2, "width": 16, "heads": 2, "vocab_size": 37, "mlp_width": 24}

@@ -11,7 +11,7 @@ from tests.train.runs import logged
 from zerojax import ConfigError, Task, best_step, checkpoint_steps, load_config, read_manifest
 from zerojax.export import export
 from zerojax.export.origin import check_target
-from zerojax.hosts import Hosts
+from zerojax.runtime.hosts import Hosts
 from zerojax.tasks import resolve_task
 from zerojax.tasks.sources import RecordIdentity, Records
 from zerojax.train import train as train_task

@@ -15,10 +15,10 @@ from tests.common import SGD, assert_close, assert_same_bits, normal
 from tests.pipeline.test_llama import gradient, layout
 from tests.pipeline.test_protocol import FILTERS, filters, plain_filters, signals
 from zerojax.checkpoint import directory, orbax_io, probe
-from zerojax.hosts import Hosts
 from zerojax.models import Llama, language_model_loss, save_pretrained
+from zerojax.params.trees import by_path
+from zerojax.runtime.hosts import Hosts
 from zerojax.train.compilation_cache import drop_unless_shared
-from zerojax.trees import by_path
 
 address, rank = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2])
 jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address)

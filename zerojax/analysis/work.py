@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from zerojax.backends.remat import is_costly
+from zerojax.compiler.loops import labelled_trips
 from zerojax.graph.builder import bodies, carried_inputs
 from zerojax.graph.dims import CUDNN_ATTENTION
 from zerojax.graph.graph import Graph, Op, Value
 from zerojax.graph.operations import ATTENTION, as_operation
 from zerojax.graph.products import DOTS, PRODUCTS
 from zerojax.kernels.attention_mask import AttentionMask
-from zerojax.loops import labelled_trips
 
 
 @dataclasses.dataclass

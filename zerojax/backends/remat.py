@@ -6,7 +6,7 @@ import jax
 import jax.ad_checkpoint
 import jax.numpy as jnp
 
-from zerojax.trees import PyTree
+from zerojax.params.trees import PyTree
 
 # Computing these again costs less than storing and reading their results, since they fuse into whatever uses them.
 _ARITHMETIC = "add sub mul div neg max min square one_minus_square integer_pow rsqrt logistic tanh"

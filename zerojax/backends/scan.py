@@ -21,9 +21,9 @@ from zerojax.graph.graph import Evaluator, Graph, Layer, LayerResults, LossInput
 from zerojax.graph.signatures import are_the_same
 from zerojax.loss import LossSums, add_layer_sums
 from zerojax.metrics import combine, combine_stacked
-from zerojax.offload.reading import read_layer, with_grad_sink
+from zerojax.offload.fetch import read_layer, with_grad_sink
 from zerojax.params.spec import ParamSpec, ParamSpecs
-from zerojax.trees import Arrays
+from zerojax.params.trees import Arrays
 
 # Bytes on a device. The backward pass frees each scan's stacked weights before it makes the next one's gradients, so
 # weights that are not stored as a stack are copied at no more cost than this.

@@ -14,11 +14,11 @@ from zerojax.engine.spec import StepSpec
 from zerojax.graph.graph import Evaluator, Layer, LayerResults
 from zerojax.graph.signatures import are_the_same
 from zerojax.loss import LossSums
+from zerojax.params.trees import Arrays, PyTree
 from zerojax.pipeline.executor import ResultShapes, Work
 from zerojax.pipeline.units import spread_per_row
 from zerojax.sharding.hints import shard_tokens
 from zerojax.shared import over_rows
-from zerojax.trees import Arrays, PyTree
 
 
 @dataclasses.dataclass(frozen=True)

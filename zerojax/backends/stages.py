@@ -16,13 +16,13 @@ from zerojax.backends.weights import like_a_parameter
 from zerojax.engine.spec import StepSpec
 from zerojax.graph.graph import Evaluator, Graph, LossInputs, Value
 from zerojax.loss import LossSums
+from zerojax.params.trees import Arrays, PyTree
 from zerojax.pipeline.launch import StageWeights, launch
 from zerojax.pipeline.lockstep import may_abort_partitioner
 from zerojax.pipeline.schedules import Schedule
 from zerojax.sharding.axes import PIPELINE
 from zerojax.sharding.zero import ZeroPlacements, zero_placements
 from zerojax.shared import rows_of, with_rows
-from zerojax.trees import Arrays, PyTree
 
 
 def run_by_stages(

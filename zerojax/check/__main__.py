@@ -16,9 +16,9 @@ from zerojax.check.collectives import collective_checks
 from zerojax.check.kernels import kernel_checks
 from zerojax.check.results import Result, as_json, as_text, describe_machine
 from zerojax.check.training import TrainingChecks
-from zerojax.commands import run_command
 from zerojax.errors import ZerojaxError, format_list
-from zerojax.hosts import Hosts
+from zerojax.runtime.commands import run_command
+from zerojax.runtime.hosts import Hosts
 from zerojax.train import cluster
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from zerojax.check.results import Checks, Result, unavailable
-from zerojax.compiler import compiler_options
+from zerojax.compiler.options import compiler_options
 from zerojax.config.schema import CompilerConfig, PrecisionConfig
 from zerojax.engine.precision import check_float8
 from zerojax.errors import ConfigError

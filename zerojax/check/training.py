@@ -20,8 +20,8 @@ from zerojax.config import load_config
 from zerojax.engine.engine import Engine
 from zerojax.engine.initialize import initialize
 from zerojax.errors import CheckpointError
-from zerojax.hosts import Hosts
 from zerojax.models import Llama, language_model_loss
+from zerojax.runtime.hosts import Hosts
 
 _STEPS, _LENGTH = 3, 1024  # the shortest row that gets the largest blocks
 _CONFIG = {

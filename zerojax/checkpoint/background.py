@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
-from zerojax.compat import before_threads_stop
+from zerojax.runtime.compat import before_threads_stop
 
 T = TypeVar("T")
 

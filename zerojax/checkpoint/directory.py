@@ -17,9 +17,9 @@ from etils import epath
 
 from zerojax.checkpoint import manifest as manifests
 from zerojax.checkpoint.manifest import REPAIR, WEIGHTS, Manifest
-from zerojax.compat import forget_listings
 from zerojax.errors import CheckpointError, ZerojaxError
-from zerojax.paths import PathLike, is_remote
+from zerojax.files.paths import PathLike, is_remote
+from zerojax.runtime.compat import forget_listings
 
 MANIFEST = "manifest.json"
 ABANDONED = "abandoned"

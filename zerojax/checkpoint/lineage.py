@@ -10,7 +10,7 @@ import os
 from etils import epath
 
 from zerojax.checkpoint.manifest import Lineage, Manifest
-from zerojax.paths import is_remote
+from zerojax.files.paths import is_remote
 
 _DERIVED = "folder-"
 

@@ -19,8 +19,8 @@ import orbax.checkpoint as ocp
 import tensorstore as ts
 from etils import epath
 
-from zerojax.checkpoint.pieces import Pieces
-from zerojax.compat import forget_listings
+from zerojax.checkpoint.shards import Pieces
+from zerojax.runtime.compat import forget_listings
 from zerojax.sharding.transfer import Region, slices
 
 _CHUNK_BYTES = 2**25  # a reader fetches whole chunks, so this bounds what it reads beyond its own shards

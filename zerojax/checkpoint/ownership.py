@@ -8,7 +8,7 @@ from zerojax.checkpoint import directory
 from zerojax.checkpoint.lineage import are_in_line, is_same_run, lineage_of
 from zerojax.checkpoint.manifest import WEIGHTS, Manifest, differences
 from zerojax.checkpoint.retention import readable_manifest, readable_manifests
-from zerojax.config.comparing import changed_keys
+from zerojax.config.differences import changed_keys
 from zerojax.errors import CheckpointError, format_list
 
 _EXPERIMENT = ("seed", "optimizer", "schedule", "model")  # the sections of the config that tell two branches apart

@@ -9,7 +9,7 @@ from etils import epath
 
 from zerojax.checkpoint import directory
 from zerojax.errors import CheckpointError
-from zerojax.hosts import Hosts
+from zerojax.runtime.hosts import Hosts
 
 _PREFIX = ".probe-"
 _VISIBLE_SECONDS = 5.0  # a network file system may be slow to show another host's file

@@ -15,7 +15,7 @@ from zerojax.checkpoint.lineage import lineage_of
 from zerojax.checkpoint.manifest import ATTACHMENTS, REPAIR, Lineage, Manifest
 from zerojax.checkpoint.writer import TRANSFER_SECONDS
 from zerojax.errors import CheckpointError, format_list
-from zerojax.hosts import Hosts
+from zerojax.runtime.hosts import Hosts
 from zerojax.sharding.transfer import Region
 
 Request = Mapping[str, Mapping[str, Mapping[Region, bool]]]

@@ -10,10 +10,10 @@ from etils import epath
 
 from zerojax.checkpoint import background, checksums, directory, ownership, retention
 from zerojax.checkpoint.manifest import ATTACHMENTS, WEIGHTS, Lineage, Manifest
-from zerojax.checkpoint.pieces import Pieces
+from zerojax.checkpoint.shards import Pieces
 from zerojax.errors import CheckpointError
-from zerojax.hosts import Hosts
 from zerojax.params.spec import FROZEN
+from zerojax.runtime.hosts import Hosts
 
 TRANSFER_SECONDS = 3600.0
 """How long the fastest process waits for the slowest to write or read."""

@@ -16,7 +16,7 @@ import filelock
 
 from zerojax.data.remote import DataFile, RemoteFile
 from zerojax.errors import ConfigError
-from zerojax.paths import local_folder
+from zerojax.files.paths import local_folder
 
 _DIGEST = re.compile("[0-9a-f]{24}")
 

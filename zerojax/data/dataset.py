@@ -10,7 +10,7 @@ from zerojax.config.schema.fields import as_list
 from zerojax.data import remote
 from zerojax.data.corpus import Corpus, python_documentation, read_corpus
 from zerojax.data.documents import DocumentReader
-from zerojax.data.finding import file_key, find_files
+from zerojax.data.globs import file_key, find_files
 from zerojax.data.held_out import apply_split, choose_split
 from zerojax.data.identity import DataIdentity
 from zerojax.data.mixture import Mixture

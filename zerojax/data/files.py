@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import IO, Any, TextIO
 
 from zerojax.data.remote import DataFile
-from zerojax.decoding import decode, detect_encoding
 from zerojax.errors import ConfigError
+from zerojax.files.text import decode, detect_encoding
 
 LONGEST_LINE = 2**26  # characters
 _BLOCK = 2**16

@@ -14,7 +14,7 @@ from zerojax.data.corpus import Corpus
 from zerojax.data.remote import location
 from zerojax.data.token_files import TokenFile
 from zerojax.errors import ConfigError, format_list
-from zerojax.hosts import Hosts
+from zerojax.runtime.hosts import Hosts
 
 
 class DataIdentity:

@@ -7,7 +7,7 @@ import numpy as np
 
 from zerojax.data.cache import cached
 from zerojax.data.corpus import Corpus
-from zerojax.data.parts import STARTS_DOCUMENT, Part
+from zerojax.data.sequences import STARTS_DOCUMENT, Part
 
 
 def packed_rows(corpus: Corpus, length: int) -> np.ndarray:

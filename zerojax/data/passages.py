@@ -12,7 +12,7 @@ import xxhash
 
 from zerojax.data.cache import cached
 from zerojax.data.corpus import Corpus
-from zerojax.data.parts import BLOCK, STARTS_DOCUMENT, Part
+from zerojax.data.sequences import BLOCK, STARTS_DOCUMENT, Part
 from zerojax.data.split import Split
 
 # A passage that ends inside a document has the next one's first token as its last target, so those two overlap.

@@ -7,7 +7,7 @@ import numpy as np
 
 from zerojax.data.corpus import Corpus
 from zerojax.data.packing import packed_rows
-from zerojax.data.parts import STARTS_DOCUMENT
+from zerojax.data.sequences import STARTS_DOCUMENT
 from zerojax.errors import ConfigError
 
 Batch = dict[str, np.ndarray]

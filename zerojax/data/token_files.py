@@ -11,7 +11,7 @@ import numpy as np
 
 from zerojax.config.schema import DataConfig
 from zerojax.data.cache import cached, stamp
-from zerojax.data.parts import BLOCK, STARTS_DOCUMENT, Summary, summarize
+from zerojax.data.sequences import BLOCK, STARTS_DOCUMENT, Summary, summarize
 from zerojax.data.tokenizer import Tokenizer
 from zerojax.errors import ConfigError, DataError
 

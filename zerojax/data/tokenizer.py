@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from zerojax import hub
 from zerojax.data import tokenizer_classes as classes
 from zerojax.errors import ConfigError
+from zerojax.files import hub
 
 BYTES = "bytes"
 

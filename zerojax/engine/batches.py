@@ -11,11 +11,11 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from zerojax.config.schema import BatchConfig
 from zerojax.errors import ConfigError, format_list
 from zerojax.params import equinox
+from zerojax.params.trees import PyTree, by_path, leaf_paths
 from zerojax.sharding.axes import Dim, axes_of, partition_spec
 from zerojax.sharding.mesh import row_shards
 from zerojax.sharding.zero import sharded
 from zerojax.shared import Constant, Shared, is_shared, over_rows, rows_of
-from zerojax.trees import PyTree, by_path, leaf_paths
 
 
 def marked(batch: PyTree) -> PyTree:

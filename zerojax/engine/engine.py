@@ -9,10 +9,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from zerojax.checkpoint import restoring
+from zerojax.checkpoint import restore
 from zerojax.checkpoint.directory import PathLike
-from zerojax.checkpoint.naming import Selection
-from zerojax.compat import is_tracing, printing_in_stages
+from zerojax.checkpoint.names import Selection
 from zerojax.config import Config
 from zerojax.engine import batches
 from zerojax.engine.advice import explaining_memory
@@ -22,14 +21,15 @@ from zerojax.engine.skips import SkipWatch
 from zerojax.engine.state import State, weights_of
 from zerojax.engine.summary import Summary, summarize
 from zerojax.errors import ConfigError
-from zerojax.hosts import Hosts
-from zerojax.interrupts import uninterrupted
 from zerojax.metrics import over_batches, without_kinds
 from zerojax.params.adapters import ModelArrays
 from zerojax.params.copies import Params, checked_values, with_values
 from zerojax.params.spec import UpdateSpec
+from zerojax.params.trees import PyTree
 from zerojax.pipeline.schedules import Schedule
-from zerojax.trees import PyTree
+from zerojax.runtime.compat import is_tracing, printing_in_stages
+from zerojax.runtime.hosts import Hosts
+from zerojax.runtime.interrupts import uninterrupted
 
 
 class Engine:
@@ -175,7 +175,7 @@ class Engine:
             jax.block_until_ready(self._state)
             records, spec = jax.tree.leaves(program.arrays), program.spec
             present = functools.partial(program.take_over, old, self._state)
-            arrays, since = restoring.restore(reader, records, present, spec.by_path, program.first_values, selection)
+            arrays, since = restore.restore(reader, records, present, spec.by_path, program.first_values, selection)
             # When each parameter's moments began is a constant of the step, which compiles again if that has changed.
             program = program if weights_only else program.with_spec(spec.trained_since(since))
             self._program, self._state = program, program.from_records(arrays)

@@ -18,10 +18,10 @@ from zerojax.graph.graph import LossInputs, LossOutputs
 from zerojax.loss import LossSums
 from zerojax.metrics import among_zeros, combine, neutral, over_per_row
 from zerojax.params.adapters import ModelArrays
+from zerojax.params.trees import Arrays, PyTree
 from zerojax.pipeline.schedules import Schedule, make_schedule
 from zerojax.sharding.placement import Placement
 from zerojax.shared import over_rows, rows_of, with_rows
-from zerojax.trees import Arrays, PyTree
 
 _FLOAT32 = jnp.dtype("float32")
 

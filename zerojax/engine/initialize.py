@@ -11,8 +11,7 @@ import jax
 import optax
 from jax.sharding import Mesh
 
-from zerojax.compat import avoid_cached_programs_over_gloo
-from zerojax.compiler import check_options
+from zerojax.compiler.options import check_options
 from zerojax.config import ConfigSource, load_config
 from zerojax.config.schema import OptimizerConfig, ScheduleConfig
 from zerojax.engine.advice import explaining_memory
@@ -37,6 +36,7 @@ from zerojax.params.first_splits import with_first_splits
 from zerojax.params.layer_paths import AUTO, group_by_path
 from zerojax.params.spec import BALANCE, ParamSpecs
 from zerojax.pipeline.schedules import make_schedule
+from zerojax.runtime.compat import avoid_cached_programs_over_gloo
 from zerojax.sharding.axes import DATA, EXPERT, TENSOR, Dim, axis_size
 from zerojax.sharding.mesh import make_mesh, platform_of
 

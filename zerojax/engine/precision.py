@@ -10,8 +10,8 @@ from jax.sharding import Mesh
 from zerojax.config.schema import LossScaleConfig, PrecisionConfig
 from zerojax.errors import ConfigError
 from zerojax.kernels.gpus import compute_capability, half_dtype
+from zerojax.params.trees import Arrays
 from zerojax.sharding.mesh import platform_of
-from zerojax.trees import Arrays
 
 _LARGEST = 2.0**64  # a loss with no gradient would otherwise double it until it is infinite
 _MOST_TERMS = {"bfloat16": 16, "float16": 128}  # up to here, a sum of equal terms is off by less than 1% on average

@@ -10,7 +10,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from zerojax.checkpoint.arrays import StateArray
-from zerojax.compiler import compiler_options, tracing_for
+from zerojax.compiler.options import compiler_options, tracing_for
 from zerojax.engine.gradients import first_microbatch
 from zerojax.engine.inspection import Findings, Inspection, before_inspection, inspect, read_findings
 from zerojax.engine.losses import CompiledLoss
@@ -24,10 +24,10 @@ from zerojax.kernels.norm_backends import choose_kernel
 from zerojax.kernels.selection import KernelSelection
 from zerojax.params.adapters import ModelArrays
 from zerojax.params.copies import model_copier
+from zerojax.params.trees import PyTree
 from zerojax.pipeline.lockstep import GuardedJit, can_deadlock
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.stored import make_stored, pack, shardings, unpack, unpack_resident
-from zerojax.trees import PyTree
 
 T = TypeVar("T")
 

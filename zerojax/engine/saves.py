@@ -8,19 +8,19 @@ from typing import Any
 
 import jax
 
-from zerojax.checkpoint import saving, writer
+from zerojax.checkpoint import snapshot, writer
 from zerojax.checkpoint.directory import PathLike
 from zerojax.checkpoint.lineage import continued
 from zerojax.checkpoint.manifest import Lineage
 from zerojax.checkpoint.reader import CheckpointReader
-from zerojax.compat import printing_in_stages
 from zerojax.config import Config
 from zerojax.engine.advice import explaining_memory
 from zerojax.engine.program import Program
 from zerojax.engine.state import State
 from zerojax.errors import DeviceMemoryError
-from zerojax.hosts import Hosts
-from zerojax.trees import PyTree
+from zerojax.params.trees import PyTree
+from zerojax.runtime.compat import printing_in_stages
+from zerojax.runtime.hosts import Hosts
 
 
 class Saves:
@@ -52,8 +52,8 @@ class Saves:
         self.finish()
         settings, spec, step = self._config.checkpoint, program.spec, int(state.step)
         keep = settings.keep if keep is None and "keep" in settings.model_fields_set else keep
-        saving.check_keep(keep)
-        manifest, items = saving.snapshot(
+        snapshot.check_keep(keep)
+        manifest, items = snapshot.snapshot(
             program.by_record(state),
             spec.by_path,
             spec.mesh,

@@ -12,9 +12,9 @@ from zerojax.engine.precision import first_scale
 from zerojax.engine.spec import StepSpec
 from zerojax.optim.optimizer import OptimizerState, Slot
 from zerojax.params.adapters import ModelArrays
+from zerojax.params.trees import Arrays
 from zerojax.sharding.placement import Placement, replicated
 from zerojax.sharding.zero import zero_placements
-from zerojax.trees import Arrays
 
 # Keeps the loss's keys apart from those of an `nnx.Rngs` with the same seed, which folds in 0, 1, 2, ...
 _STREAM = 0x7A65726F

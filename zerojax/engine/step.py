@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from zerojax.config.schema import BatchConfig
-from zerojax.engine.averaging import next_average, with_averaged_weights
 from zerojax.engine.batches import in_batch_order
 from zerojax.engine.gradients import accumulate, batch_count, with_returned
 from zerojax.engine.losses import CompiledLoss
+from zerojax.engine.moving_average import next_average, with_averaged_weights
 from zerojax.engine.precision import float16_sum_factor, next_scale
 from zerojax.engine.state import State, working_copies
 from zerojax.errors import ConfigError
@@ -23,7 +23,7 @@ from zerojax.optim.clipping import clip
 from zerojax.optim.optimizer import update_all
 from zerojax.params.spec import ParamSpec, ParamSpecs
 from zerojax.params.stacks import unstacked
-from zerojax.trees import Arrays, PyTree
+from zerojax.params.trees import Arrays, PyTree
 
 _STEP_METRICS = ("loss", "grad_norm", "lr", "skipped", "step", "loss_scale")
 _EVALUATION_METRICS = ("loss", "count")

@@ -13,11 +13,11 @@ from zerojax.engine.spec import StepSpec
 from zerojax.errors import format_list
 from zerojax.params.layer_paths import by_pattern
 from zerojax.params.spec import CUSTOM, UpdateSpec, split_dim
+from zerojax.params.trees import PyTree
 from zerojax.pipeline.assignment import LayerAssignment
 from zerojax.sharding.axes import TENSOR, axis_size
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.placement import Placement
-from zerojax.trees import PyTree
 
 
 class Summary(str):

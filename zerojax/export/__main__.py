@@ -1,9 +1,9 @@
 import argparse
 import sys
 
-from zerojax.commands import run_command
 from zerojax.export.run import export
-from zerojax.models.exporting import DTYPES
+from zerojax.models.folder_writer import DTYPES
+from zerojax.runtime.commands import run_command
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -5,11 +5,11 @@ import json
 import os
 from pathlib import Path
 
-from zerojax import hub
 from zerojax.checkpoint.lineage import are_in_line, began_in_version_1, is_same_run
 from zerojax.checkpoint.manifest import Lineage
 from zerojax.errors import ConfigError
 from zerojax.export.sources import ASSETS
+from zerojax.files import hub
 
 _ORIGIN = "zerojax.json"
 _DRAFT = ".zerojax.json"

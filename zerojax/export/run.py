@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from zerojax import hub
 from zerojax.checkpoint import directory
 from zerojax.checkpoint.arrays import AVERAGE
 from zerojax.checkpoint.manifest import STATE, WEIGHTS
@@ -20,9 +19,10 @@ from zerojax.errors import ConfigError, ZerojaxError
 from zerojax.export.origin import check_target, write_origin
 from zerojax.export.sources import ASSETS, assets_of, check_not_diverged, open_checkpoint, read_whole
 from zerojax.export.tensors import write_tensors
+from zerojax.files import hub
+from zerojax.files.paths import local_folder
 from zerojax.models.assets import OTHER_TENSORS
-from zerojax.models.exporting import check_dtype, unknown_to_transformers, write_model
-from zerojax.paths import local_folder
+from zerojax.models.folder_writer import check_dtype, unknown_to_transformers, write_model
 from zerojax.tasks import BaseTask, Task, saved_kind
 
 _log = logging.getLogger("zerojax")

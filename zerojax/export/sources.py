@@ -15,9 +15,9 @@ from zerojax.checkpoint.manifest import STATE, WEIGHTS
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config import load_config
 from zerojax.errors import ConfigError
-from zerojax.hosts import Hosts
 from zerojax.models.assets import ATTACHED
 from zerojax.params.spec import FROZEN
+from zerojax.runtime.hosts import Hosts
 from zerojax.tasks import resolve_task
 
 ASSETS = ".for-export"  # in `run.dir`

@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 
-from zerojax.compat import trace_context
 from zerojax.graph.builder import Builder, of_type
 from zerojax.graph.graph import Graph, LossInputs, LossOutputs
 from zerojax.kernels.attention import attention_dtype
 from zerojax.params.adapters import ModelAdapter
+from zerojax.runtime.compat import trace_context
 from zerojax.shared import rows_of
 
 

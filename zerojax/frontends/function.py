@@ -9,8 +9,8 @@ from zerojax.graph.graph import LossInputs, LossOutputs
 from zerojax.loss import LossFn, LossSums, to_sums
 from zerojax.params import changes
 from zerojax.params.adapters import ModelAdapter, ModelArrays
+from zerojax.params.trees import PyTree
 from zerojax.shared import rows_in, unwrapped
-from zerojax.trees import PyTree
 
 
 class FunctionFrontEnd(FrontEnd):

@@ -7,19 +7,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from zerojax.analysis.writes import changed
-from zerojax.errors import ConfigError, format_list
 from zerojax.frontends.base import FrontEnd
 from zerojax.graph.builder import Builder, as_input, of_type
 from zerojax.graph.graph import Graph, Layer, LayerName, LayerResults, LossInputs, LossOutputs, Value
 from zerojax.loss import to_sums
 from zerojax.params.adapters import ModelAdapter, ModelArrays
-from zerojax.pipeline.parts import BoundParts, Unit
+from zerojax.params.changes import check_no_loose_arrays
+from zerojax.params.trees import Arrays, PyTree, is_linen
+from zerojax.pipeline.parts import BoundParts, Unit, refuse_writes
 from zerojax.pipeline.protocol import Pipeline
 from zerojax.pipeline.stack import LayerStack
 from zerojax.pipeline.units import make_unit
 from zerojax.shared import rows_in
-from zerojax.trees import Arrays, PyTree
 
 
 class PipelineFrontEnd(FrontEnd):
@@ -27,7 +26,11 @@ class PipelineFrontEnd(FrontEnd):
         super().__init__(adapter, evaluating=evaluating)
         self._pipeline, self._stack = pipeline, LayerStack.of(pipeline.layers, adapter, shapes.params)
         self.stacked, self.layer_count, self.can_chunk = self._stack.stacked, self._stack.layers, bool(pipeline.keeps)
-        jax.eval_shape(lambda arrays: setattr(self, "remat", pipeline.remat_of(adapter.for_loss(arrays))), shapes)
+        jax.eval_shape(self._read_model, shapes)
+
+    def _read_model(self, arrays: ModelArrays) -> None:
+        model = self.adapter.for_loss(arrays)
+        self.remat, self._is_linen = self._pipeline.remat_of(model), is_linen(model)
 
     def _trace(self, build: Builder, inputs: LossInputs, chunks: int) -> tuple[LossInputs, LossOutputs]:
         if chunks > 1:
@@ -50,7 +53,10 @@ class PipelineFrontEnd(FrontEnd):
             x = jax.tree.unflatten(jax.tree.structure(x), layer.results.values)
 
         def after(parts: BoundParts, weights: Arrays, unit: Unit, x: PyTree) -> Any:
-            return to_sums(parts.after(weights, x, unit), rows_in(unit.whole), chunks)[0]
+            sums, returned = to_sums(parts.after(weights, x, unit), rows_in(unit.whole), chunks)
+            if self._is_linen and returned is None and not self.evaluating:
+                check_no_loose_arrays(parts.model_state)
+            return sums
 
         return inputs, LossOutputs(self._part(build, after, outer, inputs, chunks, x), {}, inputs.state)
 
@@ -68,15 +74,11 @@ class PipelineFrontEnd(FrontEnd):
         """Adds the operations of `part(parts, weights, unit, *rest)`."""
 
         def on_arrays(weights: Arrays, state: Arrays, batch: PyTree, key: Any, chunk: Any, *rest: Any) -> Any:
-            parts = BoundParts(self._pipeline, self._stack, state, self.evaluating)
+            parts = BoundParts(self._pipeline, self._stack, state, self.evaluating, {})
             return part(parts, weights, make_unit(batch, key, chunks, chunk), *rest), parts.replaced
 
         result, replaced = build.call(on_arrays, weights, *inputs[1:5], *rest)
-        if written := changed(replaced, weights):
-            raise ConfigError(
-                f"a Pipeline cannot keep a write to a parameter, but a part writes to {format_list(written)}; use a "
-                "plain loss function, or if the write need not last, let the part call nnx.clone of its module"
-            )
+        refuse_writes(replaced, weights)
         return result
 
 

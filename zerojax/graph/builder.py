@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from zerojax.compat import live_part
 from zerojax.graph.graph import Graph, Layer, Op, Value, is_in_a_library
 from zerojax.graph.operations import PREFIX
-from zerojax.trees import PyTree
+from zerojax.params.trees import PyTree
+from zerojax.runtime.compat import live_part
 
 Rule = Callable[[Op, "Builder"], Sequence[Value] | None]
 """Gives the new outputs of an operation of the old graph, or None to keep the operation."""

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
 
-from zerojax.trees import PyTree
+from zerojax.params.trees import PyTree
 
 
 @dataclasses.dataclass(eq=False)

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from zerojax.compat import is_tracing
+from zerojax.runtime.compat import is_tracing
 
 PREFIX = "zerojax_"
 ATTENTION, EXPERTS = f"{PREFIX}attention", f"{PREFIX}experts"

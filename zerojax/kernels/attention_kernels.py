@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from zerojax.compiler import is_deterministic
+from zerojax.compiler.options import is_deterministic
 from zerojax.kernels import attention_gpu, attention_xla
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.kernels.gpus import compute_capability

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from zerojax.params.trees import PyTree
 from zerojax.sharding.placement import round_up
-from zerojax.trees import PyTree
 
 Experts = Callable[[PyTree, jax.Array, jax.Array, jax.Array], jax.Array]
 """`(weights, inputs [rows, width] sorted by expert, each row's factor, each expert's number of rows) -> outputs`."""

@@ -14,10 +14,10 @@ from zerojax.config.schema.model import ExpertKernel
 from zerojax.graph.operations import EXPERTS, as_operation
 from zerojax.kernels.dispatch import run_experts
 from zerojax.kernels.grouped import choose_kernel, proven_product
+from zerojax.params.trees import Arrays
 from zerojax.sharding.axes import EXPERT, TENSOR, Dim, partition_spec
 from zerojax.sharding.experts import ROUTED, expert_dims
 from zerojax.sharding.hints import can_run_per_shard, per_shard, shard_count
-from zerojax.trees import Arrays
 
 
 class ExpertOptions(NamedTuple):

@@ -3,7 +3,7 @@
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from zerojax.compat import mesh_in_context
+from zerojax.runtime.compat import mesh_in_context
 
 
 def compute_capability(mesh: Mesh | AbstractMesh | None = None) -> float:

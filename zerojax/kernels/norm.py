@@ -13,9 +13,9 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from zerojax.errors import ConfigError
 from zerojax.kernels import powers
 from zerojax.kernels.norm_backends import Kernel, choose_kernel
+from zerojax.params.trees import PyTree
 from zerojax.sharding.placement import Placement, placement_of, replicated
 from zerojax.sharding.zero import sharded
-from zerojax.trees import PyTree
 
 
 def global_norm(tree: PyTree, *, ord: float = 2, backend: str = "auto") -> jax.Array:

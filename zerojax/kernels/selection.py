@@ -14,8 +14,8 @@ import jax
 from jax.sharding import AbstractMesh, Mesh
 
 from zerojax.errors import ConfigError
-from zerojax.hosts import Hosts
 from zerojax.kernels.trials import Trial, run_trial
+from zerojax.runtime.hosts import Hosts
 from zerojax.sharding.mesh import platform_of
 
 _PATIENCE = 1800  # seconds by which one host may reach its first step later than another

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from zerojax.errors import ConfigError, format_list
+from zerojax.params.trees import by_path
 from zerojax.sharding.axes import Dim
 from zerojax.sharding.hints import constrain, shard_count, shard_tokens
-from zerojax.trees import by_path
 
 # Both count the positions of one row on one context shard.
 _LONGEST_UNTILED = 2**15

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from zerojax import hub
 from zerojax.config.schema import ModelConfig
 from zerojax.data import Tokenizer
 from zerojax.errors import ConfigError
+from zerojax.files import hub
 from zerojax.models import conventions
 
 ATTACHED = "export/"  # the prefix of these files among a checkpoint's attachments

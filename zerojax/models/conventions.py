@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from zerojax import hub
 from zerojax.config import load_config
+from zerojax.config.families import EXPERT_TRAINING, FAMILIES, NOISE, Family
 from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError
-from zerojax.families import EXPERT_TRAINING, FAMILIES, NOISE, Family
+from zerojax.files import hub
 from zerojax.models.rotary import yarn_attention_factor
 
 _KEYS = {

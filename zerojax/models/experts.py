@@ -16,7 +16,7 @@ from zerojax.kernels.experts import ExpertOptions, routed_experts, swiglu
 from zerojax.models.layers import INITIALIZER
 from zerojax.models.lora import LoraAdapter
 from zerojax.models.routing import Routing, with_load_as_gradient
-from zerojax.trees import by_path
+from zerojax.params.trees import by_path
 
 PROJECTIONS = frozenset({"gate", "up", "down"})
 

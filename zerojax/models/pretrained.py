@@ -15,9 +15,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from zerojax.config import Config, ConfigSource, load_config
+from zerojax.config.families import NOISE
 from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError, format_list
-from zerojax.families import NOISE
 from zerojax.models import conventions, lora
 from zerojax.models.llama import Llama
 from zerojax.models.tensor_names import EMBEDDING, HEAD, Location, is_in_decoder, locate

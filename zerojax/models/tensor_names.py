@@ -4,8 +4,8 @@ import itertools
 import re
 from typing import NamedTuple
 
+from zerojax.config.families import Family
 from zerojax.config.schema import ModelConfig
-from zerojax.families import Family
 from zerojax.sharding.experts import ROUTED
 
 EMBEDDING, HEAD = "embed/embedding", "lm_head/kernel"

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors
 
-from zerojax import hub
+from zerojax.config.families import Family
 from zerojax.errors import ConfigError, format_list
-from zerojax.families import Family
+from zerojax.files import hub
 from zerojax.models.pickled_weights import View, list_views
 from zerojax.models.tensor_names import expert_names, usual_name
 

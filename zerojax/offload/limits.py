@@ -3,9 +3,9 @@
 import os
 import sys
 
-from zerojax.compat import backend_has_started
 from zerojax.config.schema import ZeroConfig
 from zerojax.errors import ConfigError
+from zerojax.runtime.compat import backend_has_started
 from zerojax.sharding.memory import number_from_environment
 
 PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"

@@ -15,13 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from zerojax.loops import loop, run_if
-from zerojax.offload.reading import read_rows
+from zerojax.compiler.loops import loop, run_if
+from zerojax.offload.fetch import read_rows
 from zerojax.optim.optimizer import Optimizer, OptimizerState
 from zerojax.params.spec import ParamSpec, as_tuples
+from zerojax.params.trees import Arrays
 from zerojax.sharding.placement import Placement
 from zerojax.sharding.zero import ZeroPlacements
-from zerojax.trees import Arrays
 
 _PIECE_ELEMENTS = 2**22  # on a device
 

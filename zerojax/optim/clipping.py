@@ -6,7 +6,7 @@ import optax
 
 from zerojax.errors import ConfigError
 from zerojax.kernels.norm import global_norm
-from zerojax.trees import PyTree
+from zerojax.params.trees import PyTree
 
 
 def clip_by_global_norm(max_norm: float, *, backend: str = "auto") -> optax.GradientTransformation:

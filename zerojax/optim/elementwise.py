@@ -13,7 +13,7 @@ import optax
 
 from zerojax.config.schema import OptimizerConfig
 from zerojax.params.spec import ParamSpecs, UpdateSpec
-from zerojax.trees import Arrays
+from zerojax.params.trees import Arrays
 
 Commit = Callable[[jax.Array, jax.Array], jax.Array]
 """From `(new, old)` to the one that is kept: the old one if the step is skipped."""

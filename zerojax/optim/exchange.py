@@ -21,14 +21,14 @@ import numpy as np
 import optax
 from jax.typing import DTypeLike
 
+from zerojax.compiler.loops import loop
 from zerojax.errors import divisors
-from zerojax.loops import loop
+from zerojax.optim.matrix_views import Axes, Layout, StackKey, as_pieces
 from zerojax.optim.newton_schulz import ALONE, Team, is_wide
-from zerojax.optim.pieces import Axes, Layout, StackKey, as_pieces
 from zerojax.params.spec import UpdateSpec
+from zerojax.params.trees import Arrays
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.placement import Placement
-from zerojax.trees import Arrays
 
 Iteration = Callable[[jax.Array, float, Team], jax.Array]
 """`(matrices [count, short, long], aspect, team) -> matrices`."""

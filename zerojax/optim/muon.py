@@ -16,9 +16,9 @@ from zerojax.optim.elementwise import Commit, unmasked
 from zerojax.optim.exchange import orthogonalize_sharded
 from zerojax.optim.newton_schulz import orthogonalize
 from zerojax.params.spec import ParamSpec, ParamSpecs, UpdateSpec
+from zerojax.params.trees import Arrays
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.placement import Placement
-from zerojax.trees import Arrays
 
 # float16 has three more bits than bfloat16, and normalised matrices do not need the range. TPUs do not multiply it.
 _AUTO_DTYPES = {"cpu": "float32", "gpu": "float16", "tpu": "bfloat16"}

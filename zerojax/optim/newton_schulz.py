@@ -9,8 +9,8 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from zerojax.compiler.loops import loop
 from zerojax.kernels.symmetric import SymmetricProduct, in_blocks, product
-from zerojax.loops import loop
 
 Coefficients = tuple[tuple[float, float, float], ...]
 

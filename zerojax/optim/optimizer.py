@@ -12,7 +12,7 @@ from zerojax.config.schema import OptimizerConfig
 from zerojax.optim.elementwise import Commit, scale_elementwise
 from zerojax.optim.muon import scale_by_muon
 from zerojax.params.spec import BALANCE, ParamSpecs
-from zerojax.trees import Arrays, PyTree, leaf_paths
+from zerojax.params.trees import Arrays, PyTree, leaf_paths
 
 
 class OptimizerState(NamedTuple):

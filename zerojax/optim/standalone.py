@@ -17,11 +17,11 @@ from zerojax.optim import groups, optimizer
 from zerojax.optim.clipping import clip
 from zerojax.optim.optimizer import OptimizerState
 from zerojax.optim.schedules import run_schedule
-from zerojax.params.describing import describe
+from zerojax.params.declarations import describe
 from zerojax.params.spec import ParamSpec
+from zerojax.params.trees import Arrays, PyTree, by_path, is_linen
 from zerojax.sharding.placement import Placement, placement_of, replicated
 from zerojax.sharding.zero import ZeroPlacements
-from zerojax.trees import Arrays, PyTree, by_path, is_linen
 
 
 def make_optimizer(params: PyTree, config: ConfigSource = None) -> optax.GradientTransformation:

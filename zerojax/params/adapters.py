@@ -19,10 +19,10 @@ from flax.core import meta
 from zerojax.errors import ConfigError, format_list
 from zerojax.params import equinox
 from zerojax.params.annotations import annotated_dims
-from zerojax.params.describing import describe
+from zerojax.params.declarations import describe
 from zerojax.params.spec import ParamInfo, split_dims
+from zerojax.params.trees import Arrays, PyTree, is_linen, leaf_paths
 from zerojax.sharding.transfer import Streamed
-from zerojax.trees import Arrays, PyTree, is_linen, leaf_paths
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, Streamed)
 

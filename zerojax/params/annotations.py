@@ -7,7 +7,7 @@ import jax
 from flax import linen, nnx
 from flax.core import meta
 
-from zerojax.trees import PyTree, is_linen, leaf_paths
+from zerojax.params.trees import PyTree, is_linen, leaf_paths
 
 _MESH_NAMES = frozenset(["tensor", "model", "tp", "mp", "mdl"])
 # What T5X, MaxText and Flax's guides map to the tensor axis. They count where no logical axis rule names them.

@@ -12,7 +12,7 @@ from zerojax.errors import ConfigError, format_list, nearest
 from zerojax.params import equinox
 from zerojax.params.adapters import ModelAdapter, ModelArrays, as_bits
 from zerojax.params.linen import Updates
-from zerojax.trees import Arrays, PyTree, by_path, is_linen
+from zerojax.params.trees import Arrays, PyTree, by_path, is_linen
 
 _KEEP = "To keep them as they are, return zerojax.Loss(total=, count=, state={})"
 
@@ -73,8 +73,12 @@ def check_nothing_is_dropped(
             f"the model runs in training mode, and the loss drops its new values of {format_list(dropped, 3)}; return "
             f"them, as in zerojax.Loss(total=, count=, state=updated). {_KEEP}"
         )
-    loose = [path for path, x in state.items() if "/" not in path and jnp.issubdtype(x.dtype, jnp.floating)]
-    if loose and returned is None and is_linen(model):
+    if returned is None and is_linen(model):
+        check_no_loose_arrays(state)
+
+
+def check_no_loose_arrays(state: Arrays) -> None:
+    if loose := [path for path, x in state.items() if "/" not in path and jnp.issubdtype(x.dtype, jnp.floating)]:
         raise ConfigError(
             f"the arrays beside 'params' ({format_list(loose)}) would never change; to train them, move them inside "
             f"it. {_KEEP}"

@@ -11,11 +11,11 @@ from zerojax.errors import ConfigError, nearest
 from zerojax.params.adapters import ModelAdapter, ModelArrays
 from zerojax.params.spec import ParamSpecs
 from zerojax.params.stacks import unstacked
+from zerojax.params.trees import Arrays
 from zerojax.sharding.layers import reader_of, take_layer, with_layers
 from zerojax.sharding.placement import Placement
 from zerojax.sharding.stored import shardings, unpack
 from zerojax.sharding.transfer import to_devices, to_host
-from zerojax.trees import Arrays
 
 
 class Params(Mapping[str, np.ndarray]):

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from zerojax.trees import PyTree, leaf_paths
+from zerojax.params.trees import PyTree, leaf_paths
 
 
 def module_paths(tree: PyTree) -> set[str]:

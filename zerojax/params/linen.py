@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from flax import linen
 
-from zerojax.trees import Arrays, by_path
+from zerojax.params.trees import Arrays, by_path
 
 _NOT_STATE = ("params", "intermediates", "losses", "cache")  # by convention, the last three hold one call's results
 _watch = jax.make_user_context(None)  # a new value keeps a cached trace from hiding the modules that it ran

@@ -14,8 +14,8 @@ import numpy as np
 
 from zerojax.graph.graph import LayerName
 from zerojax.params.spec import Matrix, ParamInfo, ParamSpec, ParamSpecs, UpdateSpec, as_tuples
+from zerojax.params.trees import Arrays
 from zerojax.sharding.axes import Dim
-from zerojax.trees import Arrays
 
 
 def group_like(params: ParamSpecs, layer_of: Mapping[str, LayerName], fewest: int) -> dict[str, list[ParamSpec]]:

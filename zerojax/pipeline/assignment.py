@@ -18,8 +18,8 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from zerojax.errors import ConfigError
+from zerojax.params.trees import Arrays
 from zerojax.sharding.axes import PIPELINE
-from zerojax.trees import Arrays
 
 _STAYS = -1
 

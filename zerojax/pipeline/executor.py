@@ -20,13 +20,13 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from zerojax.loops import loop, run_if
+from zerojax.compiler.loops import loop, run_if
 from zerojax.loss import LossSums
 from zerojax.metrics import combine, neutral
+from zerojax.params.trees import Arrays, PyTree
 from zerojax.pipeline.assignment import LayerAssignment
 from zerojax.pipeline.schedules import IDLE, Schedule
 from zerojax.sharding.hints import constrain, shard_tokens, token_dims
-from zerojax.trees import Arrays, PyTree
 
 
 class Work(NamedTuple):

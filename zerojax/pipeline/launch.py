@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from zerojax.loss import LossSums, add_layer_sums
 from zerojax.metrics import combine_stacked
+from zerojax.params.trees import Arrays, PyTree
 from zerojax.pipeline.assignment import LayerAssignment
 from zerojax.pipeline.executor import Accumulators, ResultShapes, Stage, Work
 from zerojax.pipeline.lockstep import STAGES_SCOPE
@@ -24,7 +25,6 @@ from zerojax.pipeline.schedules import Schedule
 from zerojax.sharding.axes import PIPELINE
 from zerojax.sharding.placement import Placement
 from zerojax.sharding.zero import ZeroPlacements
-from zerojax.trees import Arrays, PyTree
 
 _VMAPPED_STAGES = "vmapped_stages"  # the name of the `vmap` that stands for the pipeline axis in lock-step
 

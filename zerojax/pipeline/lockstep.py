@@ -17,11 +17,11 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
+from zerojax.compiler.hlo import Instruction, instructions
 from zerojax.graph.dataflow import Dataflow
 from zerojax.graph.graph import Graph
-from zerojax.hlo import Instruction, instructions
+from zerojax.params.trees import PyTree
 from zerojax.sharding.axes import CONTEXT, PIPELINE, TENSOR, axis_size
-from zerojax.trees import PyTree
 
 STAGES_SCOPE = "pipeline_stages"
 """The `jax.named_scope` around the stages' work, by which its loops are known in a compiled program."""

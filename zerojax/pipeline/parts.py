@@ -10,12 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from zerojax.errors import ConfigError
+from zerojax.analysis.writes import changed
+from zerojax.errors import ConfigError, format_list
+from zerojax.graph.builder import of_type, trace
+from zerojax.graph.graph import Value
 from zerojax.loss import LossSums, checked_metrics, checked_scalar
 from zerojax.metrics import to_arrays
+from zerojax.params.trees import Arrays, PyTree
 from zerojax.pipeline.stack import LayerStack
 from zerojax.shared import rows_in, unwrapped
-from zerojax.trees import Arrays, PyTree
 
 # What is folded into a unit's key for each part. Layer i takes `_FIRST_BLOCK + i`.
 _BEFORE, _AFTER, _FIRST_BLOCK = range(3)
@@ -85,7 +88,7 @@ class BoundParts:
     stack: LayerStack
     model_state: Arrays
     evaluating: bool = False
-    replaced: Arrays = dataclasses.field(default_factory=dict)  # the weights that the parts have left as other arrays
+    replaced: Arrays | None = None  # gets the weights that a part leaves as other arrays, if the caller checks them
 
     def before(self, weights: Arrays, unit: Unit) -> PyTree:
         x = self._call(self.parts.before, weights, unit, _BEFORE)
@@ -127,12 +130,28 @@ class BoundParts:
 
     def _call(self, function: Callable[..., Any], weights: Arrays, unit: Unit, part: Any, *x: PyTree) -> Any:
         key, streams = jax.random.split(jax.random.fold_in(unit.key, part))
-        own = dataclasses.replace(unit, key=key, batch=unwrapped(unit.batch), whole=unwrapped(unit.whole))
-        result, replaced = self.stack.call(
-            lambda model: function(model, *x, own), weights, self.model_state, own.layer, streams, self.evaluating
-        )
-        self.replaced.update(replaced)
+        unit = dataclasses.replace(unit, key=key, batch=unwrapped(unit.batch), whole=unwrapped(unit.whole))
+
+        def call(weights: Arrays) -> tuple[Any, Arrays]:
+            return self.stack.call(
+                lambda model: function(model, *x, unit), weights, self.model_state, unit.layer, streams, self.evaluating
+            )
+
+        result, replaced = call(weights)
+        if self.replaced is not None:
+            self.replaced.update(replaced)
+        elif replaced:
+            graph = trace(lambda weights: call(weights)[1], jax.tree.map(of_type, weights))
+            refuse_writes(graph.outputs, *graph.inputs)
         return result
+
+
+def refuse_writes(after: Mapping[str, Value], before: Mapping[str, Value]) -> None:
+    if written := changed(after, before):
+        raise ConfigError(
+            f"a Pipeline cannot keep a write to a parameter, but a part writes to {format_list(written)}; use a "
+            "plain loss function, or if the write need not last, let the part call nnx.clone of its module"
+        )
 
 
 def _split_off_sums(result: Any, rows: int) -> tuple[Any, LossSums | None]:

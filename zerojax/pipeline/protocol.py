@@ -13,10 +13,10 @@ from zerojax.errors import ConfigError
 from zerojax.loss import Loss, LossSums, add_layer_sums, to_sums
 from zerojax.metrics import combine_stacked
 from zerojax.params.adapters import split
+from zerojax.params.trees import Arrays, PyTree
 from zerojax.pipeline.parts import BoundParts, Parts, Unit
 from zerojax.pipeline.stack import LayerStack
 from zerojax.shared import rows_in
-from zerojax.trees import Arrays, PyTree
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

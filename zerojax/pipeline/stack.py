@@ -11,7 +11,7 @@ from flax import nnx
 from zerojax.errors import ConfigError, format_list, nearest
 from zerojax.params.adapters import ModelAdapter, ModelArrays
 from zerojax.params.changes import watching_updates
-from zerojax.trees import Arrays, by_path, is_linen
+from zerojax.params.trees import Arrays, by_path, is_linen
 
 
 @dataclasses.dataclass(frozen=True)

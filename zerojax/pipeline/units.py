@@ -5,9 +5,9 @@ import jax.numpy as jnp
 
 from zerojax.errors import ConfigError, divisors, format_list
 from zerojax.metrics import among_zeros, over_per_row
+from zerojax.params.trees import PyTree, by_path
 from zerojax.pipeline.parts import Unit
 from zerojax.shared import over_rows, rows_of
-from zerojax.trees import PyTree, by_path
 
 
 def make_unit(whole: PyTree, key: jax.Array, chunks: int, chunk: jax.Array) -> Unit:

@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 
-from zerojax.commands import run_command
 from zerojax.config import Config
 from zerojax.engine.batches import resolve_batch
 from zerojax.plan import Plan, Search, plan, search
 from zerojax.plan.targets import parse_target
+from zerojax.runtime.commands import run_command
 from zerojax.sharding.mesh import abstract_mesh
 from zerojax.tasks import BaseTask, TaskSource, resolve_task
 from zerojax.train.settings import trainer_config

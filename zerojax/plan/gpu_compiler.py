@@ -13,10 +13,10 @@ import jax
 import jaxlib
 from jax.experimental import topologies
 
-from zerojax.compat import load_cuda_plugin
 from zerojax.data.cache import cache_home
 from zerojax.errors import divisors
 from zerojax.plan.cards import Card
+from zerojax.runtime.compat import load_cuda_plugin
 
 CUDNN_WITHOUT_A_GPU = {"xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_ALWAYS"}
 """The compiler option for a program that calls cuDNN."""

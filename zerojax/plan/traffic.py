@@ -5,7 +5,7 @@ import math
 import re
 from typing import NamedTuple
 
-from zerojax.hlo import Instruction, instructions
+from zerojax.compiler.hlo import Instruction, instructions
 
 _COLLECTIVE = re.compile(r"= (.+?) (all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(-start)?\(")
 _ARRAY = re.compile(r"\b(?:[a-z]+?(\d+)\w*|pred)\[([\d,]*)\]")

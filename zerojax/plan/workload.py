@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
 from zerojax.analysis.work import Tally, Work, attention_stand_in
-from zerojax.compat import as_if_local
 from zerojax.engine.losses import CompiledLoss
 from zerojax.engine.program import Program
 from zerojax.graph.graph import Graph, Layer, LossInputs
@@ -20,11 +19,12 @@ from zerojax.kernels.attention_kernels import lack_on_gpus, lack_on_tpus
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.kernels.stand_ins import StandIns, stand_ins
 from zerojax.params.spec import ParamSpec
+from zerojax.params.trees import PyTree
 from zerojax.plan.layouts import Layout
 from zerojax.plan.targets import Target
+from zerojax.runtime.compat import as_if_local
 from zerojax.sharding.axes import Dim
 from zerojax.shared import over_rows, rows_of
-from zerojax.trees import PyTree
 
 
 class Weights(NamedTuple):

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import PartitionSpec
 
+from zerojax.params.trees import leaf_paths
 from zerojax.sharding.axes import DATA, REPLICA, ZERO_AXES, Dim, Dims, axes_of, axis_size, partition_spec
 from zerojax.sharding.experts import expert_dims
 from zerojax.sharding.mesh import row_shards
-from zerojax.trees import leaf_paths
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from zerojax.compat import without_callers
+from zerojax.runtime.compat import without_callers
 from zerojax.sharding.placement import Placement
 from zerojax.sharding.transfer import Region, from_regions, region_of, resharded, slices, to_host
 

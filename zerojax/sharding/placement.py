@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from zerojax.compat import in_pinned_memory
+from zerojax.runtime.compat import in_pinned_memory
 from zerojax.sharding.axes import axes_by_dim
 
 

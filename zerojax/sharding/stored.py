@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from zerojax.trees import PyTree
+from zerojax.params.trees import PyTree
 
 _SMALL = 2**24  # elements that are not worth another compilation to keep off the devices
 

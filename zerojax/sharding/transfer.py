@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from zerojax.compat import without_callers
+from zerojax.runtime.compat import without_callers
 from zerojax.sharding.axes import PIPELINE, TENSOR
 from zerojax.sharding.placement import Placement, replicated
 

@@ -15,9 +15,9 @@ from zerojax.engine.engine import Engine
 from zerojax.errors import ConfigError
 from zerojax.loss import LossFn
 from zerojax.params.spec import UpdateSpec
+from zerojax.params.trees import PyTree
 from zerojax.tasks.sources import Augment, RecordIdentity, Records, as_source, hold_out
 from zerojax.tasks.task import BaseTask, TaskData
-from zerojax.trees import PyTree
 
 
 @dataclasses.dataclass(eq=False)

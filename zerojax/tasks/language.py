@@ -17,7 +17,7 @@ from zerojax.data import Dataset, Tokenizer, open_dataset
 from zerojax.data.conversations import Conversation
 from zerojax.data.documents import DocumentReader
 from zerojax.data.identity import DataIdentity
-from zerojax.data.showing import show_rows
+from zerojax.data.preview import show_rows
 from zerojax.data.split import Split
 from zerojax.data.tokenizer import BYTES
 from zerojax.engine.engine import Engine
@@ -28,11 +28,11 @@ from zerojax.models import Llama, generate, language_model_loss, llama
 from zerojax.models.assets import write_assets
 from zerojax.models.flops import flops_per_token
 from zerojax.models.pretrained import pretrained_builder
-from zerojax.models.sampling import check_prompt
+from zerojax.models.sampler import check_prompt
 from zerojax.params.spec import UpdateSpec
+from zerojax.params.trees import PyTree
 from zerojax.pipeline.units import check_length
 from zerojax.tasks.task import BaseTask, TaskData
-from zerojax.trees import PyTree
 
 _PROMPT_TOKENS = 16
 _log = logging.getLogger("zerojax")

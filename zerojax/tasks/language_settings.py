@@ -9,8 +9,8 @@ from typing import Any
 from zerojax.checkpoint import checkpoint_steps, read_manifest
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config import Config, load_config
+from zerojax.config.families import NOISE
 from zerojax.config.schema import ModelConfig
-from zerojax.families import NOISE
 from zerojax.models import resolve
 from zerojax.models.assets import ATTACHED, OTHER_TENSORS
 from zerojax.models.conventions import read_pretrained

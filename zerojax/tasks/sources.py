@@ -16,8 +16,8 @@ import numpy as np
 import xxhash
 
 from zerojax.errors import ConfigError, DataError
-from zerojax.hosts import Hosts
-from zerojax.trees import PyTree, by_path, leaf_paths
+from zerojax.params.trees import PyTree, by_path, leaf_paths
+from zerojax.runtime.hosts import Hosts
 
 Augment = Callable[[Any, np.random.Generator], Any]
 

@@ -11,10 +11,10 @@ from zerojax.checkpoint import Manifest
 from zerojax.config import Config
 from zerojax.data.split import Split
 from zerojax.engine.engine import Engine
-from zerojax.hosts import Hosts
 from zerojax.loss import LossFn
 from zerojax.params.spec import UpdateSpec
-from zerojax.trees import PyTree
+from zerojax.params.trees import PyTree
+from zerojax.runtime.hosts import Hosts
 
 if TYPE_CHECKING:  # Grain takes seconds to import
     from zerojax.data.batches import RowSource

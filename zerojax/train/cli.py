@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import jax
 
-from zerojax.commands import run_command
-from zerojax.compat import removing_unreadable_cache_entries
 from zerojax.errors import ZerojaxError
 from zerojax.offload.limits import lift_pinned_limit
+from zerojax.runtime.commands import run_command
+from zerojax.runtime.compat import removing_unreadable_cache_entries
 from zerojax.tasks import resolve_task
 from zerojax.train import cluster
 from zerojax.train.console import guarded_console

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import jax
 
 from zerojax.errors import ConfigError, PeerError
-from zerojax.hosts import Hosts
+from zerojax.runtime.hosts import Hosts
 from zerojax.train.jobs import Job, find_job
 
 _HEARTBEAT_SECONDS = 30  # a process that is silent for this long is dead, and JAX ends the others

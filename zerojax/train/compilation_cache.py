@@ -7,10 +7,10 @@ from pathlib import Path
 
 import jax
 
-from zerojax.compat import turn_off_compilation_cache
 from zerojax.data.cache import cache_home
-from zerojax.hosts import Hosts
-from zerojax.paths import is_remote
+from zerojax.files.paths import is_remote
+from zerojax.runtime.compat import turn_off_compilation_cache
+from zerojax.runtime.hosts import Hosts
 from zerojax.train.side_output import warning_on_failure
 
 _log = logging.getLogger("zerojax")

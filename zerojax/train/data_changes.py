@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from zerojax.config import Config
-from zerojax.config.comparing import Change, changed_keys
+from zerojax.config.differences import Change, changed_keys
 from zerojax.config.schema.fields import as_list
 from zerojax.data.split import Split
 from zerojax.errors import ConfigError, format_list
-from zerojax.hosts import Hosts
-from zerojax.paths import is_remote
+from zerojax.files.paths import is_remote
+from zerojax.runtime.hosts import Hosts
 from zerojax.tasks import BaseTask, TaskData
 
 _READING_SECONDS = 86400  # that a host may take to download or tokenise; a dead one is noticed sooner

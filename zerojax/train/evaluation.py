@@ -10,9 +10,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from zerojax.data.batches import one_pass
 from zerojax.engine.engine import Engine
+from zerojax.params.trees import PyTree
 from zerojax.tasks import TaskData
-from zerojax.train.stopping import StopRequest
-from zerojax.trees import PyTree
+from zerojax.train.last_step import StopRequest
 
 
 def evaluate_held_out(engine: Engine, data: TaskData, stop: StopRequest) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError
 from zerojax.export.origin import check_target
 from zerojax.export.run import fits_transformers
-from zerojax.paths import local_folder
+from zerojax.files.paths import local_folder
 from zerojax.train.run_directory import RunDirectory
 
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from zerojax.compat import cluster_readers
 from zerojax.errors import ConfigError
+from zerojax.runtime.compat import cluster_readers
 
 _log = logging.getLogger("zerojax")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from zerojax.config.schema import WandbConfig
 from zerojax.errors import ConfigError
-from zerojax.importing import import_named
 from zerojax.params.construction import signature_mismatch
+from zerojax.runtime.user_code import import_named
 from zerojax.train.side_output import warning_on_failure
 
 Logger = Callable[[int, dict[str, float]], object]

@@ -11,7 +11,7 @@ import jax
 from zerojax.checkpoint.probe import check_writable_and_shared
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config import Config
-from zerojax.config.comparing import changed_keys
+from zerojax.config.differences import changed_keys
 from zerojax.config.schema import RunConfig
 from zerojax.data.batches import batches
 from zerojax.engine.batches import resolve_batch
@@ -20,10 +20,10 @@ from zerojax.engine.initialize import initialize
 from zerojax.errors import ConfigError, DivergedError, PeerError, format_list
 from zerojax.export.run import export_checkpoint, write_assets
 from zerojax.export.sources import check_not_diverged, find_best
-from zerojax.hosts import Hosts
 from zerojax.kernels.selection import without_kernels
 from zerojax.offload.limits import lift_pinned_limit
 from zerojax.pipeline.units import check_length
+from zerojax.runtime.hosts import Hosts
 from zerojax.sharding.mesh import make_mesh
 from zerojax.tasks import BaseTask, TaskData, TaskSource, resolve_task
 from zerojax.train.best import best_so_far
@@ -33,15 +33,15 @@ from zerojax.train.data_changes import Earlier, RunData, check_evaluation, check
 from zerojax.train.epochs import with_steps
 from zerojax.train.evaluation import evaluate_held_out
 from zerojax.train.export_target import check_export
+from zerojax.train.last_step import StopRequest
 from zerojax.train.loggers import Logger, find_loggers, weights_and_biases
 from zerojax.train.peaks import peak_flops
-from zerojax.train.profiling import Profiler
+from zerojax.train.profiler import Profiler
 from zerojax.train.reporter import Reporter
 from zerojax.train.run_directory import RunDirectory
 from zerojax.train.saves import Saver
 from zerojax.train.settings import as_started
 from zerojax.train.side_output import warning_on_failure
-from zerojax.train.stopping import StopRequest
 
 _log = logging.getLogger("zerojax")
 _PATIENCE = 86400  # seconds that a host may take to download, tokenise or export; a dead one is noticed sooner

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from zerojax.checkpoint import Manifest
-from zerojax.config.comparing import changed_keys
+from zerojax.config.differences import changed_keys
 from zerojax.config.schema import ScheduleConfig
 from zerojax.errors import format_list
 from zerojax.optim.schedules import make_schedule

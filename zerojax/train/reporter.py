@@ -10,11 +10,11 @@ import jax
 import numpy as np
 
 from zerojax.errors import DivergedError, format_list
+from zerojax.params.trees import by_path
 from zerojax.train.loggers import Logger
 from zerojax.train.progress import Progress
 from zerojax.train.run_directory import RunDirectory
 from zerojax.train.run_files import RunFiles
-from zerojax.trees import by_path
 
 _log = logging.getLogger("zerojax")
 

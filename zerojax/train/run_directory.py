@@ -18,11 +18,11 @@ from zerojax.checkpoint.directory import abandon_after, as_checkpoint_error, res
 from zerojax.checkpoint.lineage import lineage_of
 from zerojax.checkpoint.manifest import Lineage
 from zerojax.checkpoint.reader import CheckpointReader
-from zerojax.config.comparing import Change, changed_keys
+from zerojax.config.differences import Change, changed_keys
+from zerojax.config.families import NOISE
 from zerojax.config.schema import CheckpointConfig, RunConfig
 from zerojax.errors import CheckpointError, ConfigError, format_list
-from zerojax.families import NOISE
-from zerojax.paths import is_remote, local_folder
+from zerojax.files.paths import is_remote, local_folder
 from zerojax.tasks import saved_kind
 from zerojax.train.data_changes import Earlier
 from zerojax.train.metrics_log import MetricsLog

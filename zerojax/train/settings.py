@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from zerojax.config import Config, ConfigSource, load_config
-from zerojax.config.comparing import changed_keys
-from zerojax.config.loading import is_setting
+from zerojax.config.differences import changed_keys
+from zerojax.config.merge import is_setting
 from zerojax.errors import ConfigError, format_list
 
 _DEFAULT_ROWS = 16

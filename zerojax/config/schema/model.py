@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
+from zerojax.config.families import EXPERT_TRAINING, FAMILIES, NOISE, OPTIONS, Family
 from zerojax.config.schema.fields import (
     BelowOne,
     Count,
@@ -16,7 +17,6 @@ from zerojax.config.schema.fields import (
     as_list,
     not_empty,
 )
-from zerojax.families import EXPERT_TRAINING, FAMILIES, NOISE, OPTIONS, Family
 
 
 def _is_changed(section: Section, key: str) -> bool:

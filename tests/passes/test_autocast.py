@@ -1,0 +1,90 @@
+"""Which products run in 16 bits, as the lowered step shows."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.common import SGD, make, normal
+from tests.passes.models import CASES
+from zerojax import Pipeline
+from zerojax.kernels import attention
+
+BFLOAT16 = "precision.compute=bfloat16"
+WEIGHTS, BATCH = normal(0, w=(6, 6)), normal(1, x=(4, 6))["x"]
+
+
+def operand_dtypes(engine, batch):
+    """For each product and convolution of the step, the dtypes of its operands."""
+    lines = re.findall(r"stablehlo.(?:dot_general|convolution).* : \((.*)\) ->", engine.lower(batch).as_text())
+    return [set(re.findall(r"(b?f\d+)>", line)) for line in lines]
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [("gpt", []), ("unet", ["zero.stage=1"]), ("wrapped", []), ("scanned", ["pipeline.stages=2"]), ("equinox", [])],
+)
+def test_every_product_is_narrow_forward_and_backward(name, config):
+    case = CASES[name]
+    dtypes = operand_dtypes(make(case.build, case.loss_fn, SGD, BFLOAT16, *config, devices=2), case.batch(0, 4))
+    assert len(dtypes) >= 6
+    assert set().union(*dtypes) == {"bf16"}
+
+
+def in_a_cond(w, x):
+    return jax.lax.cond(x.sum() > 0, lambda: x @ w, lambda: x @ w.T)
+
+
+@pytest.mark.parametrize(
+    ("product", "config", "expected"),
+    [
+        (lambda w, x: x @ w, [], "bf16"),
+        (lambda w, x: x @ w, ["precision.autocast=false"], "f32"),
+        (lambda w, x: x @ w, ["precision.compute=float16"], "f16"),
+        (lambda w, x: jnp.dot(x, w, precision="highest"), [], "f32"),
+        (lambda w, x: jnp.einsum("a,b->ab", x[0], x[1]) * w, [], "f32"),
+        (in_a_cond, [], "bf16"),
+        (lambda w, x: jax.lax.ragged_dot(x, jnp.stack([w, w.T]), jnp.array([1, 3])), [], "bf16"),
+        (lambda w, x: jax.lax.scan(lambda x, _: (x @ w, None), x, length=2)[0], [], "bf16"),
+    ],
+    ids=["promoted", "off", "float16", "highest", "outer", "cond", "ragged", "scan"],
+)
+def test_a_product_keeps_float32_only_where_it_is_asked_to(product, config, expected):
+    engine = make(WEIGHTS, lambda model, x, key: product(model["w"].astype(x.dtype), x).sum(), SGD, BFLOAT16, *config)
+    assert set().union(*operand_dtypes(engine, BATCH)) == {expected}
+
+
+def test_all_but_the_product_keeps_its_dtype_and_the_result_is_that_of_rounding_by_hand():
+    def after(y):
+        assert y.dtype == jnp.float32
+        return jax.nn.softmax(jax.nn.standardize(y))[:, 0].sum()
+
+    # Each operand rounds to a small integer, so the product of the rounded operands is exact.
+    x, w = np.round(BATCH), np.round(WEIGHTS["w"])
+    engine = make({"w": w}, lambda model, x, key: after(x @ model["w"]), SGD, BFLOAT16)
+    noise = 1 + 1e-3 * np.sin(np.arange(6, dtype=np.float32))
+    assert engine.step(x * noise)["loss"] == pytest.approx(float(after(x @ w)), rel=1e-6)
+    assert after((x * noise) @ w) != pytest.approx(float(after(x @ w)), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [([], "bfloat16"), (["pipeline.stages=2"], "bfloat16"), (["precision.autocast=false"], "float32")],
+)
+def test_attention_gets_the_dtype_that_its_fused_kernel_needs(monkeypatch, config, expected):
+    def block(layer, x, unit):
+        heads = (x @ layer["w"]).reshape(len(x), 3, 1, 2)
+        return attention.attention(heads, heads, heads).reshape(x.shape)
+
+    dtypes = set()
+    monkeypatch.setattr(
+        attention, "causal_attention", lambda q, k, v, _: dtypes.update([q.dtype, k.dtype, v.dtype]) or v
+    )
+    loss_fn = Pipeline(
+        layers="stack", before=lambda model, unit: unit.batch, block=block, after=lambda model, x, unit: x.mean()
+    )
+    make({"stack": normal(0, w=(2, 6, 6))}, loss_fn, SGD, BFLOAT16, *config, devices=2).lower(BATCH)
+    assert dtypes == {jnp.dtype(expected)}

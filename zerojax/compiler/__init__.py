@@ -1,0 +1,1 @@
+"""What zerojax tells XLA, and what it reads back from a compiled program."""

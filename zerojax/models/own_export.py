@@ -1,0 +1,134 @@
+"""Exports the built-in model that a user's own engine or loop holds."""
+
+import collections
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from flax import nnx
+
+from zerojax.config.schema import ModelConfig
+from zerojax.data import Tokenizer
+from zerojax.engine.engine import Engine
+from zerojax.errors import ConfigError, format_list
+from zerojax.files import hub
+from zerojax.files.paths import local_folder
+from zerojax.models import folder_writer
+from zerojax.models.assets import write_assets
+from zerojax.models.conventions import is_multimodal
+from zerojax.models.llama import Llama
+from zerojax.models.pretrained import other_tensors
+from zerojax.params.trees import by_path
+from zerojax.runtime.hosts import Hosts
+from zerojax.sharding.placement import Placement
+from zerojax.sharding.transfer import to_host
+
+_SECONDS = 24 * 3600  # that the other processes wait for process 0 to write
+_DEFAULT_LENGTH = 2048
+
+
+def save_pretrained(
+    engine_or_model: Engine | nnx.Module,
+    directory: str | os.PathLike[str],
+    *,
+    ema: bool = False,
+    dtype: str = "float32",
+    tokenizer: Tokenizer | str | os.PathLike[str] | None = None,
+    part: str | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Writes a built-in model as a folder that transformers loads, with LoRA's adapters merged.
+
+    Unless `part` is given, trained parameters outside the `Llama` go to `zerojax/other_parameters.safetensors`.
+    With several processes, all must call it, and process 0 writes.
+
+    Args:
+        engine_or_model: an engine or an NNX module that is, or holds, a `Llama`.
+        ema: writes an engine's moving average of the weights.
+        tokenizer: is saved beside the weights. By default it is that of the pretrained model, if there is one.
+        part: the path of the `Llama`. By default it is the only one, or else the only one that the engine trains.
+        overwrite: allows a folder that is not empty. The files of a model in it are replaced.
+    """
+    folder_writer.check_dtype(dtype)
+    out = local_folder(directory, "the export's folder")
+    model, read, trained = _open(engine_or_model, ema)
+    prefix, llama = _find_llama(model, trained, part)
+    config, hosts = llama.config, Hosts.of()
+    if unknown := folder_writer.unknown_to_transformers(config):
+        raise ConfigError(f"transformers has no place for {unknown}; save this model with engine.save")
+    paths = list(by_path(nnx.state(nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0))), nnx.Param)))
+    others = [] if part is not None else sorted(set(trained) - {prefix + path for path in paths})
+    other_parameters = {path: np.array(read(path), order="C") for path in others}
+
+    def prepare(assets: Path) -> None:
+        if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not overwrite)):
+            raise ConfigError(f"{out} is a file or is not empty; name a new folder, or pass overwrite=True")
+        (out / "zerojax.json").unlink(missing_ok=True)  # the run that exported here may not replace this model
+        named = tokenizer if tokenizer is None or isinstance(tokenizer, Tokenizer) else Tokenizer(tokenizer)
+        if config.pretrained:
+            write_assets(assets, config, None, tokenizer=named, other_tensors=_other_tensors(config))
+        else:
+            write_assets(assets, config, _DEFAULT_LENGTH, tokenizer=named)
+        if other_parameters:
+            (file := assets / folder_writer.OTHER_PARAMETERS).parent.mkdir()
+            safetensors.numpy.save_file(other_parameters, file)
+
+    def write(assets: Path) -> None:
+        named = folder_writer.tensors(config, paths, lambda path: read(prefix + path), dtype)
+        try:
+            if hosts.is_leader:
+                folder_writer.write_folder(named, assets, out, dtype)
+        finally:  # every process takes part in each read, even if process 0's disk has failed
+            collections.deque(named, maxlen=0)
+
+    with tempfile.TemporaryDirectory() as assets:
+        hosts.from_leader("check the export's folder", lambda: prepare(Path(assets)), _SECONDS)
+        hosts.all_succeed("export", lambda: write(Path(assets)), _SECONDS)
+
+
+def _other_tensors(config: ModelConfig) -> bytes | None:
+    """A text model can be saved even after its source's weights were deleted."""
+    assert config.pretrained
+    try:
+        return other_tensors(config)
+    except ConfigError:
+        if is_multimodal(hub.read_config(config.pretrained)):
+            raise
+        return None
+
+
+def _open(source: Any, ema: bool) -> tuple[Any, Callable[[str], np.ndarray], list[str]]:
+    """The model, a way to read its parameters by path, and the paths of those that are not frozen."""
+    if isinstance(source, Engine):
+        trained = [path for path, update in source.update_specs.items() if update.trainable]
+        return source.abstract_model, (source.ema_params if ema else source.params).__getitem__, trained
+    if ema:
+        raise ConfigError("ema=True needs an engine, which keeps the average; pass the engine and not its model")
+    arrays = by_path(nnx.state(source, nnx.Param)) if isinstance(source, nnx.Module) else {}
+
+    def read(path: str) -> np.ndarray:
+        array = arrays[path]
+        spans_hosts = isinstance(array, jax.Array) and not array.is_fully_addressable
+        return np.asarray(to_host(array, Placement(array.shape, array.sharding)) if spans_hosts else array, np.float32)
+
+    return source, read, list(arrays)
+
+
+def _find_llama(model: Any, trained: list[str], part: str | None) -> tuple[str, Llama]:
+    """The prefix of its parameters' paths, and the module."""
+    modules = nnx.iter_graph(model) if isinstance(model, nnx.Module) else ()
+    found = {"".join(f"{key}/" for key in keys): module for keys, module in modules if isinstance(module, Llama)}
+    if not found:
+        raise ConfigError("save_pretrained needs a zerojax.models.Llama; save any other model with engine.save")
+    if part is not None:
+        chosen = [prefix for prefix in found if prefix.strip("/") == part.strip("/")]
+    else:
+        chosen = [prefix for prefix in found if len(found) == 1 or any(path.startswith(prefix) for path in trained)]
+    if len(chosen) != 1:
+        raise ConfigError(f"say which Llama to save with part=, one of {format_list(repr(x[:-1]) for x in found)}")
+    return chosen[0], found[chosen[0]]
