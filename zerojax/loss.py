@@ -22,8 +22,8 @@ LossFn = Callable[[Any, Any, jax.Array], Any]
 class Loss:
     """A loss as a sum and a count. A step's loss is all its totals over all its counts.
 
-    Return one whenever rows count unequally, as with padding, so that the result does not depend on
-    how the batch is cut into microbatches.
+    Return one whenever rows count unequally, as with padding. An evaluation over several batches then weights each
+    by its count, and a batch in which nothing counts is skipped.
 
     >>> def loss_fn(model, batch, key):
     ...     errors = (model(batch["x"]) - batch["y"]) ** 2
@@ -60,16 +60,13 @@ def to_sums(result: Any, rows: int, chunks: int = 1) -> tuple[LossSums, PyTree]:
     if isinstance(result, LossSums):
         return result, None
     if isinstance(result, Loss):
-        total, count = (
-            checked_scalar(result.total, "Loss.total", ".sum()"),
-            checked_scalar(result.count, "Loss.count", ".sum()"),
-        )
+        total = checked_scalar(result.total, "Loss.total", ".sum()")
+        count = jax.lax.stop_gradient(checked_scalar(result.count, "Loss.count", ".sum()"))
         metrics, state = result.metrics, result.state
     else:
         mean, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-        count, state = jnp.float32(rows / chunks), None
+        count, state = jax.lax.stop_gradient(jnp.float32(rows / chunks)), None
         total = checked_scalar(mean, "the loss", ".mean()") * count
-    count = jax.lax.stop_gradient(count)
     # A mean over nothing is usually 0/0, which must not spoil the other microbatches.
     weighted = to_arrays(checked_metrics(metrics), rows, lambda mean: jnp.where(count == 0, 0.0, mean * count))
     return LossSums(total, count, weighted), state

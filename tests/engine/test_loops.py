@@ -6,7 +6,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from flax import nnx
 
@@ -173,70 +172,6 @@ def test_a_batch_that_does_not_fit_is_refused(change, message):
 def test_a_per_row_metric_needs_its_rows():
     with pytest.raises(ConfigError, match=r"should have the microbatch's 4 rows first, but has shape \(\)"):
         make(np.ones(1), lambda w, x, key: (w.sum(), {"x": PerRow(x.sum())})).step(np.ones(4))
-
-
-def contrastive(z):
-    return optax.softmax_cross_entropy_with_integer_labels(z @ z.T, jnp.arange(len(z))).mean()
-
-
-COMPARISONS = {  # each with the groups that it keeps within
-    "stride": (lambda z: jnp.mean((z[0::2] - z[1::2]) ** 2), 2),
-    "pairs": (lambda z: jnp.mean(jnp.diff(z.reshape(-1, 2, 3), axis=1) ** 2), 2),
-    "advantages": (lambda z: jnp.mean(jax.nn.softmax(z.sum(1).reshape(-1, 4)) ** 2), 4),
-    "halves": (lambda z: jnp.mean(jnp.subtract(*jnp.split(z, 2)) ** 2), None),
-    "contrastive": (contrastive, None),
-    "distances": (lambda z: jnp.mean((z[:, None] - z[None]) ** 2), None),
-    "centred": (lambda z: jnp.mean((z - z.mean(0)) ** 2), None),
-    "matched means": (lambda z: jnp.sum((z.mean(0) - 1) ** 2), None),
-    "largest": (lambda z: z.max(0).sum(), None),
-    "rolled": (lambda z: jnp.mean(z * jnp.roll(z, 1, 0)), None),
-}
-
-
-def warnings_of(compare, group, recwarn):
-    recwarn.clear()
-    engine = make(
-        np.ones((3, 3)), lambda w, x, key: compare(x @ w), SGD, "batch.microbatches=2", f"batch.group={group}"
-    )
-    for rows in (16, 32):
-        engine.lower(np.ones((rows, 3), np.float32))
-    return [str(warning.message) for warning in recwarn if "compares rows" in str(warning.message)]
-
-
-@pytest.mark.parametrize("name", COMPARISONS)
-def test_a_loss_that_compares_rows_is_warned_of_once_with_its_line(name, recwarn):
-    compare, group = COMPARISONS[name]
-    (message,) = warnings_of(compare, 1, recwarn)
-    line = compare.__code__.co_firstlineno + (compare is contrastive)
-    assert re.search(rf"test_loops.py, line {line}, .* set batch.group", message)
-    assert len(warnings_of(compare, group or 2, recwarn)) == (group is None)
-
-
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda z: jax.nn.log_softmax(z)[jnp.arange(len(z)), 1].mean(),
-        lambda z: jnp.cumsum(z.T.reshape(-1).reshape(3, -1), 0).mean(),
-        lambda z: jnp.subtract(*jnp.split(jnp.concatenate([z, z**2]), 2)).mean(),
-        lambda z: jax.lax.map(jnp.sum, z.reshape(2, -1)).sum(),
-    ],
-)
-def test_rows_that_are_only_rearranged_or_reduced_get_no_warning(loss, recwarn):
-    assert not warnings_of(loss, 1, recwarn)
-
-
-@pytest.mark.filterwarnings("error:the loss compares rows")
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda model, x, key: model.norm(model.first(x)).sum(),  # which the model keeps
-        lambda model, x, key: model.second(jax.nn.standardize(model.first(x), axis=0)).sum(),
-    ],
-)
-def test_a_layers_batch_statistics_get_no_warning(loss):
-    first, second = (nnx.Linear(3, 3, rngs=nnx.Rngs(seed)) for seed in range(2))
-    model = nnx.Dict(first=first, second=second, norm=nnx.BatchNorm(3, rngs=nnx.Rngs(0)))
-    assert make(model, loss, SGD, "batch.microbatches=2").lower(np.ones((16, 3), np.float32))
 
 
 def test_the_average_skips_with_the_step_and_survives_a_checkpoint_in_another_layout(tmp_path):

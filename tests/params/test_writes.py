@@ -61,7 +61,7 @@ def slow(*values):
         slow(2, 2, ["zero.stage=0", "mesh.tensor=2"], 1e-5),
     ],
 )
-@pytest.mark.filterwarnings("ignore:the loss compares rows", "ignore:scatter inputs")
+@pytest.mark.filterwarnings("ignore:scatter inputs")
 def test_a_write_lasts_in_every_layout(devices, microbatches, settings, tolerance):
     config = [SGD, f"optimizer.lr={RATE}", f"batch.microbatches={microbatches}", *settings]
     engine = make(Writer, writer_loss, *config, devices=devices)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.common import SGD, make, normal
 from tests.passes.models import CASES
-from zerojax import Pipeline
+from zerojax import PerRow, Pipeline, Shared
 from zerojax.kernels import attention
 
 BFLOAT16 = "precision.compute=bfloat16"
@@ -88,3 +88,55 @@ def test_attention_gets_the_dtype_that_its_fused_kernel_needs(monkeypatch, confi
     )
     make({"stack": normal(0, w=(2, 6, 6))}, loss_fn, SGD, BFLOAT16, *config, devices=2).lower(BATCH)
     assert dtypes == {jnp.dtype(expected)}
+
+
+def rounded(array):
+    return np.asarray(array.astype(jnp.bfloat16), np.float32)
+
+
+BASIS, KERNEL = 30 * normal(2, b=(6, 16))["b"], rounded(normal(3, w=(6, 64))["w"])
+
+
+def routed(w, x):
+    gates, chosen = jax.lax.top_k(jax.nn.softmax(x @ w), 2)
+    return gates * chosen
+
+
+def log_determinant(w, x):
+    z = x * w[:, 0]
+    return jnp.log(jnp.diag(jnp.linalg.cholesky(z.T[:, :3] @ z[:3] + 1e-2 * jnp.eye(6))))
+
+
+DELICATE = {
+    "fourier": lambda w, x: jnp.sin(x @ BASIS),
+    "position": lambda w, x: jax.nn.one_hot(3001 + (x[:, 0] > 0), 4096) @ jnp.arange(4096.0),
+    "expected position": lambda w, x: jax.nn.softmax(x[:, :1] * w[0]) @ jnp.arange(3001.0, 3065.0),
+    "in a cond": lambda w, x: jax.lax.cond(w.sum() > 0, lambda: jnp.sin(x @ BASIS), lambda: jnp.cos(x @ BASIS)),
+    "in a scan": lambda w, x: jax.lax.map(lambda scale: jnp.sin(scale * x @ BASIS), jnp.ones(2)).sum(0),
+    "asked for": lambda w, x: x.astype(jnp.bfloat16).astype(jnp.float32) @ w.astype(jnp.float32),
+    "router": routed,
+    "cholesky": lambda w, x: jnp.broadcast_to(log_determinant(w, x), x.shape),
+}
+
+
+@pytest.mark.parametrize("name", DELICATE)
+def test_what_needs_float32_keeps_its_value(name):
+    def loss_fn(model, x, key):
+        values = DELICATE[name](model["w"], x)
+        return values.mean() + model["w"].mean(), {"values": PerRow(values)}
+
+    x = normal(4, x=(64, 6))["x"]
+    values = make({"w": KERNEL}, loss_fn, SGD, BFLOAT16).evaluate(x)["values"]
+    np.testing.assert_allclose(values, jax.jit(DELICATE[name])(KERNEL, x), rtol=1e-4, atol=1e-3)
+
+
+def test_a_head_beside_an_accuracy_and_a_shared_teacher_stay_narrow():
+    def logits(model, x):
+        return jnp.tanh(x @ model["up"]) @ model["head"]
+
+    def loss_fn(model, batch, key):
+        own, wanted = logits(model, batch[0]), logits(batch[1], batch[0])
+        return jnp.mean((own - wanted) ** 2), {"agree": jnp.mean(own.argmax(1) == wanted.argmax(1))}
+
+    model = normal(0, up=(6, 8), head=(8, 5))
+    assert set().union(*operand_dtypes(make(model, loss_fn, SGD, BFLOAT16), (BATCH, Shared(model)))) == {"bf16"}

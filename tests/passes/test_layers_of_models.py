@@ -74,7 +74,7 @@ def check(name, *config, devices):
 
 
 @pytest.mark.sampled
-@pytest.mark.filterwarnings("error:the loss compares rows")
+@pytest.mark.filterwarnings("error:most of the model runs on the whole batch")
 @pytest.mark.parametrize(
     ("name", "config", "found"),
     [

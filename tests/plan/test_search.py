@@ -77,10 +77,10 @@ def counted(model, batch, key):
     [
         (loss_fn, None),
         (counted, None),
-        (masked_mean, "divides by a count of its microbatch"),
-        (contrastive, "compares rows"),
+        (masked_mean, None),
+        (contrastive, None),
         (noisy, "random numbers"),
-        (lambda model, batch, key: jnp.sum(model(batch) ** 2), "a sum over its rows"),
+        (lambda model, batch, key: jnp.sum(model(batch) ** 2), None),
     ],
     ids=["mean", "counted", "masked", "contrastive", "noisy", "sum"],
 )

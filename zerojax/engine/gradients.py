@@ -9,16 +9,19 @@ import jax.numpy as jnp
 
 from zerojax.backends.scan import run_by_scans
 from zerojax.backends.stages import run_by_stages
-from zerojax.engine.batches import count_microbatches, count_rows, split_microbatches
+from zerojax.engine.batches import count_microbatches, count_rows, in_batch_order, split_microbatches
 from zerojax.engine.losses import CompiledLoss
 from zerojax.engine.spec import StepSpec
 from zerojax.engine.state import State
+from zerojax.engine.whole_batch import over_whole_batch
 from zerojax.graph.autocast import run_autocast
 from zerojax.graph.graph import LossInputs, LossOutputs
 from zerojax.loss import LossSums
 from zerojax.metrics import among_zeros, combine, neutral, over_per_row
+from zerojax.microbatches.division import Division
 from zerojax.params.adapters import ModelArrays
 from zerojax.params.trees import Arrays, PyTree
+from zerojax.passes.line import LINE, WithLine
 from zerojax.pipeline.schedules import Schedule, make_schedule
 from zerojax.sharding.placement import Placement
 from zerojax.shared import over_rows, rows_of, with_rows
@@ -33,46 +36,92 @@ class Accumulated(NamedTuple):
     returned: Arrays | None = None  # weights that virtual stages have moved away and back, for `with_returned`
 
 
+class _Work(NamedTuple):
+    """One run of all the microbatches."""
+
+    loss: CompiledLoss
+    division: Division | None
+    microbatches: PyTree  # a `WithLine` if there is a division
+    keys: jax.Array
+    has_backward: bool
+
+
 def accumulate(loss: CompiledLoss, state: State, batch: PyTree, factor: Any, lockstep: bool) -> Accumulated:
-    """A loss for evaluation gets no gradients."""
-    run = functools.partial(_by_stages, lockstep=lockstep) if loss.spec.schedule else _by_scans
-    return run_autocast(lambda: run(loss, state, batch, factor), loss.spec.autocast_dtype)
+    """A loss for evaluation gets no gradients. `PerRow` metrics come in the batch's order."""
+    spec = loss.spec
+    run = functools.partial(_by_stages, lockstep=lockstep) if spec.schedule else _by_scans
+
+    def all_of_it() -> Accumulated:
+        microbatches, keys = _microbatches(spec, state, batch)
+        work = _Work(
+            loss,
+            loss.division(first_microbatch(spec, state, batch), len(keys)),
+            microbatches,
+            keys,
+            not loss.evaluating,
+        )
+        results = []
+
+        def over_microbatches(work: _Work) -> tuple[LossSums, Arrays]:
+            results.append(result := run(work, state, batch, factor))
+            in_order = functools.partial(over_per_row, lambda array: in_batch_order(array, spec.batch))
+            metrics = {name: x if name == LINE else in_order(x) for name, x in result.sums.metrics.items()}
+            return result.sums._replace(metrics=metrics), result.grads
+
+        def up_to_line(feeds: PyTree, cotangents: PyTree, has_backward: bool) -> tuple[LossSums, Arrays]:
+            given = WithLine(microbatches, feeds, cotangents)
+            return over_microbatches(work._replace(microbatches=given, has_backward=has_backward))
+
+        if work.division:
+            whole = LossInputs(_weights(spec, state), state.model, _cast(spec, batch), keys[0])
+            sums, grads = over_whole_batch(
+                work.division, spec, whole, up_to_line, factor if work.has_backward else None
+            )
+        else:
+            sums, grads = over_microbatches(work)
+        return results[-1]._replace(sums=sums, grads=grads)
+
+    return run_autocast(all_of_it, spec.autocast_dtype)
 
 
-def _by_scans(loss: CompiledLoss, state: State, batch: PyTree, factor: Any) -> Accumulated:
-    spec, weights, written = loss.spec, _weights(loss.spec, state), _written_weights(loss, state, batch)
+def _by_scans(work: _Work, state: State, batch: PyTree, factor: Any) -> Accumulated:
+    loss, spec = work.loss, work.loss.spec
+    weights, written = _weights(spec, state), _written_weights(loss, state, batch)
 
     def one(model: ModelArrays, microbatch: PyTree, key: jax.Array) -> Accumulated:
         now = weights | model.params
 
         def total(trained: Arrays) -> tuple[jax.Array, LossOutputs]:
-            outputs = _run(loss, state, LossInputs(now | trained, model.state, microbatch, key))
+            outputs = _run(loss, state, LossInputs(now | trained, model.state, microbatch, key), work.division)
             return factor * outputs.sums.total, outputs
 
-        if loss.evaluating:
-            return Accumulated(total({})[1].sums, {}, model)
-        grads, after = jax.grad(total, has_aux=True)({name: now[name] for name in spec.trained})
+        if work.has_backward:
+            grads, after = jax.grad(total, has_aux=True)({name: now[name] for name in spec.trained})
+        else:
+            grads, after = {}, total({})[1]
         params = {name: spec.params[name].cast(x, _FLOAT32) for name, x in (model.params | after.params).items()}
-        return Accumulated(after.sums, grads, ModelArrays(params, after.state))
+        return Accumulated(after.sums, grads, model if loss.evaluating else ModelArrays(params, after.state))
 
-    return _scan_microbatches(spec, one, ModelArrays(written, state.model), *_microbatches(spec, state, batch))
+    return _scan_microbatches(spec, one, ModelArrays(written, state.model), work.microbatches, work.keys)
 
 
-def _run(loss: CompiledLoss, state: State, inputs: LossInputs) -> LossOutputs:
+def _run(loss: CompiledLoss, state: State, inputs: LossInputs, division: Division | None = None) -> LossOutputs:
     """An earlier microbatch may have left behind the master weights of a parameter that the loss writes to."""
-    graph = loss.graph(inputs, in_chunks=False)
+    graph = loss.graph(inputs._replace(batch=inputs.batch.batch) if division else inputs, division, in_chunks=False)
     masters = {name: master for name, master in state.params.items() if name not in graph.outputs.params}
     return run_by_scans(graph, loss.spec, inputs, masters)
 
 
-def _by_stages(loss: CompiledLoss, state: State, batch: PyTree, factor: Any, *, lockstep: bool) -> Accumulated:
-    spec, first = loss.spec, first_microbatch(loss.spec, state, batch)
-    inputs = LossInputs(first.params, state.model, *_microbatches(spec, state, batch))
-    schedule = _evaluation_schedule(spec, len(inputs.key)) if loss.evaluating else spec.schedule
+def _by_stages(work: _Work, state: State, batch: PyTree, factor: Any, *, lockstep: bool) -> Accumulated:
+    loss, spec = work.loss, work.loss.spec
+    first = first_microbatch(spec, state, batch)
+    inputs = LossInputs(first.params, state.model, work.microbatches, work.keys)
+    schedule = spec.schedule if work.has_backward else _evaluation_schedule(spec, len(inputs.key))
     assert schedule
     lent = _needed_again(spec) if schedule.has_backward and schedule.virtual_stages > 1 else []
+    graph_here = functools.partial(loss.graph, first, work.division)
     sums, grads, model_state, returned = run_by_stages(
-        lambda: loss.graph(first), spec, schedule, inputs, factor=factor, lockstep=lockstep, needed_again=lent
+        graph_here, spec, schedule, inputs, factor=factor, lockstep=lockstep, needed_again=lent
     )
     return Accumulated(sums, grads, ModelArrays({}, model_state), returned)
 
@@ -145,14 +194,16 @@ def _written_weights(loss: CompiledLoss, state: State, batch: PyTree) -> Arrays:
 
 def _microbatches(spec: StepSpec, state: State, batch: PyTree) -> tuple[PyTree, jax.Array]:
     """The batch as [microbatches, rows, ...], and a random key for each microbatch."""
+    count = count_microbatches(count_rows(batch), spec.batch)
+    keys = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step), count)
+    return split_microbatches(_cast(spec, batch), count, spec.batch.group), keys
 
+
+def _cast(spec: StepSpec, batch: PyTree) -> PyTree:
     def cast(leaf: jax.Array) -> jax.Array:
         return leaf.astype(spec.compute_dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
-    count = count_microbatches(count_rows(batch), spec.batch)
-    keys = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step), count)
-    batch = over_rows(cast, batch) if spec.precision.cast_inputs else batch
-    return split_microbatches(batch, count, spec.batch.group), keys
+    return over_rows(cast, batch) if spec.precision.cast_inputs else batch
 
 
 def _scan_microbatches(

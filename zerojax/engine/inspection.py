@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import jax
 
-from zerojax.analysis.comparisons import find_comparison
 from zerojax.analysis.splits import Splits
 from zerojax.analysis.uses import find_matrix, find_tables, large_constants, scanned_inputs
 from zerojax.backends.cut import StageCut
@@ -44,13 +43,6 @@ class Inspection(NamedTuple):
 def read_findings(graph: Graph, spec: StepSpec) -> Findings:
     flow, parts, lines = Dataflow(graph), axis_size(spec.mesh, TENSOR), []
     _warn_with_matrix_rules(flow, spec)
-    if spec.batch.microbatches > 1 and (op := find_comparison(flow, spec.batch.group)):
-        warnings.warn(
-            f"the loss compares rows with each other at {op.line}, but sees only one of {spec.batch.microbatches} "
-            "microbatches at a time. If the rows that belong together are consecutive, set batch.group to their "
-            f"number, which is now {spec.batch.group}. If each row needs all the others, set batch.microbatches to 1",
-            stacklevel=1,
-        )
     if constants := large_constants(flow):
         size = sum(value.nbytes for value in constants) / 2**20
         lines.append(

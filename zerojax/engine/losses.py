@@ -1,11 +1,15 @@
 """A loss from its front end, through the passes."""
 
+import functools
+
 import jax
 
 from zerojax.engine.spec import StepSpec
 from zerojax.frontends.base import FrontEnd
 from zerojax.graph.graph import Graph, LossInputs
-from zerojax.passes import run_passes
+from zerojax.microbatches.division import Division, check_chunks, divide
+from zerojax.passes import prepare, run_passes
+from zerojax.shared import over_rows
 
 
 class CompiledLoss:
@@ -13,7 +17,9 @@ class CompiledLoss:
 
     def __init__(self, front_end: FrontEnd, spec: StepSpec) -> None:
         self.front_end, self.spec, self.evaluating = front_end, spec, front_end.evaluating
-        self._graphs: dict[Graph, Graph] = {}
+        self._prepare = functools.cache(lambda graph: prepare(graph, spec))
+        self._finish = functools.cache(lambda graph, division: run_passes(graph, spec, division))
+        self._divisions: dict[tuple[Graph, int], Division | None] = {}
 
     def as_written(self, inputs: LossInputs, *, in_chunks: bool = True) -> Graph:
         """The graph before any pass, whose parameters have the model's own paths."""
@@ -26,7 +32,25 @@ class CompiledLoss:
         chunks = spec.schedule.chunks if spec.schedule and in_chunks else 1
         return self.front_end.graph(inputs._replace(params=by_path), chunks, spec.autocast_dtype)
 
-    def graph(self, inputs: LossInputs, *, in_chunks: bool = True) -> Graph:
-        if (written := self.as_written(inputs, in_chunks=in_chunks)) not in self._graphs:
-            self._graphs[written] = run_passes(written, self.spec)
-        return self._graphs[written]
+    def graph(self, inputs: LossInputs, division: Division | None = None, *, in_chunks: bool = True) -> Graph:
+        return self._finish(self._prepare(self.as_written(inputs, in_chunks=in_chunks)), division)
+
+    def division(self, inputs: LossInputs, microbatches: int) -> Division | None:
+        """How so many microbatches give the whole batch's loss, unless their sums simply add up to it."""
+        part = self._prepare(self.as_written(inputs))
+        if (part, microbatches) not in self._divisions:
+            self._divisions[part, microbatches] = self._divide(inputs, part, microbatches)
+        return self._divisions[part, microbatches]
+
+    def _divide(self, inputs: LossInputs, part: Graph, microbatches: int) -> Division | None:
+        def all_rows(leaf: jax.Array) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((microbatches * leaf.shape[0], *leaf.shape[1:]), leaf.dtype)
+
+        def trace_whole() -> Graph:
+            return self._prepare(self.as_written(inputs._replace(batch=over_rows(all_rows, inputs.batch))))
+
+        schedule, group = self.spec.schedule, self.spec.batch.group
+        if schedule and schedule.chunks > 1:
+            check_chunks(part, group, microbatches, schedule.chunks)
+            return None
+        return divide(part, trace_whole, group, microbatches) if microbatches > 1 else None

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from zerojax.checkpoint.arrays import StateArray
 from zerojax.compiler.options import compiler_options, tracing_for
+from zerojax.engine.batches import count_microbatches, count_rows
 from zerojax.engine.gradients import first_microbatch
 from zerojax.engine.inspection import Findings, Inspection, before_inspection, inspect, read_findings
 from zerojax.engine.losses import CompiledLoss
@@ -109,7 +110,8 @@ class Program:
 
     def graph(self, batch: PyTree) -> Graph:
         """The loss for one microbatch of such a batch, after all the passes."""
-        return self._read(self.loss.graph, batch)
+        count = count_microbatches(count_rows(batch), self.spec.batch)
+        return self._read(lambda inputs: self.loss.graph(inputs, self.loss.division(inputs, count)), batch)
 
     def _read(self, read: Callable[[Any], Graph], batch: PyTree) -> Graph:
         inputs = jax.eval_shape(

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from zerojax.config.schema import BatchConfig
-from zerojax.engine.batches import in_batch_order
 from zerojax.engine.gradients import accumulate, batch_count, with_returned
 from zerojax.engine.losses import CompiledLoss
 from zerojax.engine.moving_average import next_average, with_averaged_weights
@@ -17,7 +15,7 @@ from zerojax.errors import ConfigError
 from zerojax.kernels.norm import power_sums
 from zerojax.kernels.norm_backends import Kernel
 from zerojax.loss import LossSums
-from zerojax.metrics import over_per_row, without_kinds
+from zerojax.metrics import without_kinds
 from zerojax.offload.update import update_in_pieces
 from zerojax.optim.clipping import clip
 from zerojax.optim.optimizer import update_all
@@ -57,7 +55,7 @@ def make_train_step(
             factor = float16_sum_factor(batch_count(loss, state, batch))
         sums, grads, model, returned = accumulate(loss, state, batch, factor, lockstep)
         state = with_returned(state, returned)
-        means, divisor = _metrics(sums, spec.batch, _STEP_METRICS), factor * sums.count
+        means, divisor = _metrics(sums, _STEP_METRICS), factor * sums.count
 
         # Take the norm. The kernel reads the sums as they lie; their divisor is fused into the update.
         grads = {
@@ -115,7 +113,7 @@ def make_evaluation_step(loss: CompiledLoss, ema: bool, lockstep: bool) -> Calla
 
     def evaluation_step(state: State, batch: PyTree) -> dict[str, Any]:
         sums = accumulate(loss, with_averaged_weights(spec, state) if ema else state, batch, 1.0, lockstep).sums
-        return _metrics(sums, spec.batch, _EVALUATION_METRICS) | {"count": sums.count}
+        return _metrics(sums, _EVALUATION_METRICS) | {"count": sums.count}
 
     return evaluation_step
 
@@ -135,7 +133,7 @@ def _kept(param: ParamSpec, written: jax.Array, master: jax.Array, applied: jax.
     return held.pack(kept) if held.host else kept
 
 
-def _metrics(sums: LossSums, config: BatchConfig, reserved: tuple[str, ...]) -> dict[str, Any]:
+def _metrics(sums: LossSums, reserved: tuple[str, ...]) -> dict[str, Any]:
     if taken := [name for name in sums.metrics if name in reserved]:
         raise ConfigError(f"the loss has a metric named '{taken[0]}', which the engine reports itself; rename it")
-    return over_per_row(lambda array: in_batch_order(array, config), sums.means())
+    return sums.means()

@@ -15,6 +15,8 @@ from jax.extend import core
 from zerojax.graph.builder import CALLS
 from zerojax.graph.products import PRODUCTS, asks_for_precision
 
+HIGHEST = (jax.lax.Precision.HIGHEST,) * 2
+
 T = TypeVar("T")
 
 
@@ -37,24 +39,36 @@ def run_autocast(function: Callable[[], T], dtype: np.dtype | None) -> T:
     if dtype is None:
         return function()
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)()
-    return jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(_narrowed(jaxpr, dtype))())
+    narrowed = _edited(jaxpr, lambda eqn: _narrow(eqn, dtype))
+    return jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(narrowed)())
 
 
-def _narrowed(jaxpr: Any, dtype: np.dtype) -> Any:
-    """A jaxpr with nothing to change stays the one that JAX's caches know."""
+def with_highest_precision(call: Any, products: Sequence[Any]) -> Mapping[str, Any]:
+    """The parameters of the equation of a call, inside which these equations ask for the highest precision."""
+    places = {id(eqn.source_info) for eqn in products}
+
+    def edit(eqn: Any) -> list[Any]:
+        is_chosen = eqn.primitive.name in PRODUCTS and id(eqn.source_info) in places
+        return [eqn.replace(params=eqn.params | {"precision": HIGHEST})] if is_chosen else []
+
+    return _inside(call, edit).params
+
+
+def _edited(jaxpr: Any, edit: Callable[[Any], list[Any]]) -> Any:
+    """`edit` gives what takes an equation's place, if anything. An unchanged jaxpr stays the one that caches know."""
     inner = getattr(jaxpr, "jaxpr", jaxpr)
-    eqns = [new for eqn in inner.eqns for new in _narrow(eqn, dtype) or [_inside(eqn, dtype)]]
+    eqns = [new for eqn in inner.eqns for new in edit(eqn) or [_inside(eqn, edit)]]
     if len(eqns) == len(inner.eqns) and all(new is old for new, old in zip(eqns, inner.eqns, strict=True)):
         return jaxpr
     return inner.replace(eqns=eqns) if inner is jaxpr else jaxpr.replace(jaxpr=inner.replace(eqns=eqns))
 
 
-def _inside(eqn: Any, dtype: np.dtype) -> Any:
+def _inside(eqn: Any, edit: Callable[[Any], list[Any]]) -> Any:
     """A kernel's own products are left as its author wrote them."""
     changed = {}
     for name, value in eqn.params.items() if eqn.primitive.name in CALLS else ():
         jaxprs = value if name == "branches" else (value,) if name.endswith("jaxpr") else ()
-        new = tuple(_narrowed(jaxpr, dtype) for jaxpr in jaxprs)
+        new = tuple(_edited(jaxpr, edit) for jaxpr in jaxprs)
         if any(after is not before for after, before in zip(new, jaxprs, strict=True)):
             changed[name] = new if name == "branches" else new[0]
     return eqn.replace(params=eqn.params | changed) if changed else eqn

@@ -25,7 +25,7 @@ CALLS = {
     "while": "body_jaxpr",
     "cond": "branches",
 }
-_REWRITABLE = ("layer", "remat2", "scan")
+REWRITABLE = ("layer", "remat2", "scan")
 _bodies: weakref.WeakKeyDictionary[Op, list[Graph]] = weakref.WeakKeyDictionary()
 
 
@@ -94,10 +94,10 @@ class Builder:
 
     def copy(self, op: Op, **changes: Any) -> list[Value]:
         """Adds an operation of the old graph, with these fields changed and the rule applied to its inside."""
-        if self._inside_calls and op.name in _REWRITABLE and (body := self._body(op)) is not bodies(op)[0]:
+        if self._inside_calls and op.name in REWRITABLE and (body := self._body(op)) is not bodies(op)[0]:
             self._has_replaced = True
             changes |= {"body": body} | ({} if isinstance(op, Layer) else {"function": _around(op, body)})
-        return self.add(dataclasses.replace(op, inputs=self.new(op.inputs), **changes), op.outputs)
+        return self.add(dataclasses.replace(op, **{"inputs": self.new(op.inputs)} | changes), op.outputs)
 
     def inline(self, graph: Graph, inputs: PyTree) -> PyTree:
         """Copies the operations of `graph` through the rule, and returns its outputs for these new `inputs`."""
@@ -197,7 +197,7 @@ def carried_inputs(loop: Op) -> range:
 def _read_body(call: Op, jaxpr: Any) -> Graph:
     """A body that no pass may change is read without the work that only its derivative would need."""
     caller = call.caller or _as_caller(call.equation, jaxpr)
-    jaxpr = jaxpr if call.name in _REWRITABLE else live_part(jaxpr)
+    jaxpr = jaxpr if call.name in REWRITABLE else live_part(jaxpr)
     variables, inputs = getattr(jaxpr, "jaxpr", jaxpr).invars, []
     for position, variable in enumerate(variables, len(call.inputs) - len(variables)):
         if position in carried_inputs(call):

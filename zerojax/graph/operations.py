@@ -9,6 +9,7 @@ from zerojax.runtime.compat import is_tracing
 
 PREFIX = "zerojax_"
 ATTENTION, EXPERTS = f"{PREFIX}attention", f"{PREFIX}experts"
+ROW_SUM = f"{PREFIX}row_sum"
 
 T = TypeVar("T")
 
@@ -21,3 +22,8 @@ def as_operation(name: str, function: Callable[..., T]) -> Callable[..., T]:
 
     named.__name__ = name
     return jax.jit(named) if is_tracing() else function
+
+
+def as_sum_over_rows(total: jax.Array, *by_rows: jax.Array) -> jax.Array:
+    """`total`, declared to be a sum of terms that each read one row of these arrays, however it was computed."""
+    return as_operation(ROW_SUM, lambda total, *_: total)(total, *map(jax.lax.stop_gradient, by_rows))

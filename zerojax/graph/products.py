@@ -9,6 +9,7 @@ from zerojax.graph.graph import Op, Value
 
 DOTS = ("dot_general", "float8_dot")
 PRODUCTS = (*DOTS, "conv_general_dilated", "ragged_dot_general")
+RANKINGS = ("top_k", "approx_top_k", "argmax", "argmin", "sort")
 
 
 class Product(NamedTuple):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from zerojax.errors import ConfigError
+from zerojax.graph.operations import as_sum_over_rows
 from zerojax.kernels.cross_entropy_tiled import tiled_total
 from zerojax.sharding.axes import TENSOR, Dim
 from zerojax.sharding.hints import can_run_per_shard, constrain, map_shards, shard_count, zero_group_size
@@ -41,6 +42,10 @@ def cross_entropy(hidden: jax.Array, head: jax.Array, targets: jax.Array, weight
             f"[rows, length]; got {', '.join(str(list(x.shape)) for x in (hidden, head, targets, weights))}"
         )
     head, weights = head.astype(hidden.dtype), weights.astype(jnp.float32)
+    return as_sum_over_rows(_on_the_mesh(head, hidden, targets, weights), hidden, targets, weights)
+
+
+def _on_the_mesh(head: jax.Array, hidden: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
     if not can_run_per_shard(hidden):
         return _total(None, head, hidden, targets, weights)
     if shard_count(Dim.TOKENS) > 1:

@@ -1,21 +1,33 @@
 """The passes that turn the loss as it is written into the loss as a step runs it.
 
-Each is a function from a graph and the `StepSpec` to a graph, and returns its argument if the config does not ask for
-it. It may add lines for the summary to the graph.
+Each is a function from a graph to a graph, and returns its argument if the config does not ask for it. It may add
+lines for the summary to the graph.
 """
+
+import functools
 
 from zerojax.engine.spec import StepSpec
 from zerojax.graph.graph import Graph
+from zerojax.microbatches.division import Division
 from zerojax.passes.activations import shard_activations
 from zerojax.passes.autocast import autocast
 from zerojax.passes.float8 import use_float8
+from zerojax.passes.float32 import keep_float32
 from zerojax.passes.layers import find_layers
+from zerojax.passes.line import end_at_line
 from zerojax.passes.remat import choose_remat
 from zerojax.passes.stacks import read_from_stacks
 from zerojax.passes.tensor import split_products
 
 
-def run_passes(graph: Graph, spec: StepSpec) -> Graph:
+def prepare(graph: Graph, spec: StepSpec) -> Graph:
+    """The passes that all of a loss needs, even the part that runs once for the whole batch."""
+    return keep_float32(graph, spec)
+
+
+def run_passes(graph: Graph, spec: StepSpec, division: Division | None) -> Graph:
+    """Those for the prepared graph of a microbatch."""
+    graph = end_at_line(graph, division)
     for rewrite in (
         read_from_stacks,  # from here on, parameters have the names under which they are stored
         find_layers,  # from here on, a pass sees each kind of layer once
@@ -26,4 +38,4 @@ def run_passes(graph: Graph, spec: StepSpec) -> Graph:
         split_products,  # after autocast, so that the devices exchange narrow arrays
     ):
         graph = rewrite(graph, spec)
-    return graph
+    return functools.reduce(Graph.with_note, division.notes if division else (), graph)

@@ -13,7 +13,7 @@ from zerojax.errors import format_list
 from zerojax.graph.builder import Builder, bodies, replace
 from zerojax.graph.dataflow import Dataflow
 from zerojax.graph.graph import Graph, Layer, Op, Value
-from zerojax.graph.products import PRODUCTS, Product, asks_for_precision, product_of
+from zerojax.graph.products import PRODUCTS, RANKINGS, Product, asks_for_precision, product_of
 from zerojax.kernels.float8 import Float8Trial, float8_dot
 from zerojax.kernels.selection import kernel_platform, permits
 from zerojax.params.layer_paths import by_pattern
@@ -22,7 +22,6 @@ from zerojax.sharding.axes import Dim
 from zerojax.sharding.mesh import platform_of
 
 _NARROWEST = 64  # inputs and outputs of a weight
-_CHOICES = ("top_k", "approx_top_k", "argmax", "argmin", "sort")
 _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
@@ -88,5 +87,5 @@ def _is_large(product: Product) -> bool:
 
 def _scores(flow: Dataflow) -> set[Value]:
     """The values that decide a choice, such as that of a token's experts, with no further product on the way."""
-    ranked = (value for op in flow.ops if op.name in _CHOICES for value in op.inputs)
+    ranked = (value for op in flow.ops if op.name in RANKINGS for value in op.inputs)
     return flow.upstream(ranked, lambda op: op.name not in PRODUCTS and not bodies(op))

@@ -3,18 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 
-from zerojax.analysis.comparisons import find_comparison
 from zerojax.analysis.splits import Splits
 from zerojax.backends.cut import StageCut
 from zerojax.backends.remat import POLICIES
 from zerojax.engine.program import Program
 from zerojax.errors import ConfigError, divisors
 from zerojax.graph.dataflow import Dataflow
-from zerojax.graph.graph import Op, Value
 from zerojax.plan.gpu_compiler import gpus_in_a_host
 from zerojax.plan.layouts import Layout
 from zerojax.plan.targets import Target
@@ -26,42 +23,16 @@ _MOST_TENSOR_SHARDS = 16
 
 def why_microbatches_matter(program: Program, trace: Trace, workload: Workload) -> str | None:
     """How another number of microbatches would change the result, if it would."""
-    flow, (sums, written, state) = Dataflow(trace.as_written), trace.as_written.outputs
-    if op := find_comparison(flow, program.spec.batch.group):
-        return f"the loss compares rows with each other at {op.line}"
+    _, written, state = trace.as_written.outputs
     if written:
         return "the loss writes to parameters in each microbatch"
     if any(value.uses_batch for value in jax.tree.leaves(state)):
         return "the model keeps statistics of each microbatch"
-    live = flow.upstream([sums.total])
-    quotients = [op for op in trace.as_written.ops if op.name == "div" and op.outputs[0] in live]
-    for op in quotients:
-        if op.inputs[1].uses_batch and op.inputs[1].size == 1:
-            return f"the loss divides by a count of its microbatch at {op.line}, and not by that of a zerojax.Loss"
-    if _is_a_sum(sums, quotients, trace.rows):
-        return "the loss seems to be a sum over its rows, and not a mean"
     if workload.is_random:
         return "the loss draws random numbers, as for dropout, from a key for each microbatch"
     if workload.accumulator_itemsize < 4:
         return f"their gradients are added up in {program.spec.precision.accumulate}"
     return None
-
-
-def _is_a_sum(sums: Any, quotients: list[Op], rows: int) -> bool:
-    """Whether the engine takes the loss for a mean, though nothing in it divides by the number of `rows`."""
-    total, count, _ = sums
-    factors = [_constant(x) for x in total.producer.inputs] if total.producer and total.producer.name == "mul" else []
-    # `to_sums` multiplies a mean by its count, and a `Loss` without a count has one of 1.
-    if (counted := _constant(count)) is None or counted not in (1, *factors):
-        return False
-    by_batch = (op.inputs for op in quotients if op.inputs[0].uses_batch)
-    return not any((_constant(divisor) or 0.5) % rows == 0 and x.shape[:1] != (rows,) for x, divisor in by_batch)
-
-
-def _constant(value: Value) -> float | None:
-    while value.producer and value.producer.name in ("stop_gradient", "convert_element_type", "broadcast_in_dim"):
-        value = value.producer.inputs[0]
-    return float(value.constant) if value.constant is not None and not value.shape else None
 
 
 def layouts(
