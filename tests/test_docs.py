@@ -5,34 +5,45 @@ import pytest
 
 from tests.common import ROOT, finish, start_python
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    *(ROOT / name for name in ("README.md", "CHANGELOG.md", "benchmarks/README.md")),
+    *sorted(ROOT.glob("docs/*.md")),
+]
 TUTORIAL = "getting-started.md"
 CONVOLUTIONAL = ["image_classifier.py", "linen_resnet.py"]
 
 
 def samples(page):
-    """Each sample runs alone, except in the tutorial, whose steps build on each other."""
-    blocks = re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8"))
-    return ["\n".join(blocks)] if page.name == TUTORIAL else blocks
+    """The code of each, and the `output` blocks after it. The tutorial's steps build on each other, so it is one."""
+    found = []
+    for kind, text in re.findall(r"(?s)```(python|output)\n(.*?)```", page.read_text("utf-8")):
+        if kind == "output":
+            found[-1][1].append(text)
+        else:
+            found.append((text, []))
+    return [("\n".join(code for code, _ in found), [])] if page.name == TUTORIAL else found
 
 
-SAMPLES = [(page.name, code) for page in PAGES for code in samples(page)]
+SAMPLES = [pytest.param(*sample, id=page.name) for page in PAGES for sample in samples(page)]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("page", "code"), SAMPLES, ids=[page for page, _ in SAMPLES])
-def test_a_code_sample_runs(tmp_path, monkeypatch, page, code):
+@pytest.mark.parametrize(("code", "outputs"), SAMPLES)
+def test_a_code_sample_runs_and_prints_what_the_page_shows(tmp_path, monkeypatch, capsys, code, outputs):
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(code, names)
     assert names.keys() & {"engine", "optimizer", "result"}
+    printed = capsys.readouterr().out
+    for output in outputs:
+        assert output in printed
 
 
 def test_the_config_page_is_what_the_schema_gives():
     assert runpy.run_path(ROOT / "docs/generate_config.py")["page"]() == (ROOT / "docs/config.md").read_text("utf-8")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         text = (page.parent / target if target else page).read_text("utf-8")
