@@ -1,6 +1,6 @@
 """Memory of Llama 3.1 8B on one long row, as compiled for eight H100s. It needs the gpu-compiler extra and libcuda.
 
-    python benchmarks/long_rows.py             # the table in docs/long-rows.md
+    python benchmarks/long_rows.py             # the table in docs/performance.md
     python benchmarks/long_rows.py --search    # the longest row that fits, with everything offloaded
 
 The row holds packed documents. DeepSpeed's ALST has published 3.7 million tokens for this model on eight H100s.

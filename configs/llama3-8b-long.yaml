@@ -1,4 +1,4 @@
-# The shape of Llama 3.1 8B on one row of 2^20 tokens, which eight H100s share. docs/long-rows.md has longer rows.
+# The shape of Llama 3.1 8B on one row of 2^20 tokens, which eight H100s share. docs/performance.md has longer rows.
 # JAX reserves 75% of a card unless it is told to take more, so set this to plan and to train:
 #   export XLA_CLIENT_MEM_FRACTION=0.92
 #   python -m zerojax.plan configs/llama3-8b-long.yaml --target h100-8 data.path=books.jsonl

@@ -46,7 +46,7 @@ def use_float8(graph: Graph, spec: StepSpec) -> Graph:
         return graph.with_note(describe_float8(spec, f"the products with {names}; {share:.1%} of the parameters"))
     reason = (
         f"no layer multiplies by a matrix of at least {_NARROWEST} x {_NARROWEST}, other than routers, routed "
-        "experts and the rest that docs/float8.md leaves out"
+        "experts and the rest that docs/layers.md leaves out"
         if graph.layers
         else "it applies only to layers, and none were found; set layers.path to a pattern that matches them"
     )

@@ -22,7 +22,7 @@ from zerojax.tasks.task import BaseTask, TaskData
 
 @dataclasses.dataclass(eq=False)
 class Task(BaseTask):
-    """What `python -m zerojax.train --task` and `zerojax.train.train(task=)` train. docs/tasks.md has examples.
+    """What `python -m zerojax.train --task` and `zerojax.train.train(task=)` train. docs/trainer.md has examples.
 
     Attributes:
         model: as for `zerojax.initialize`, and best a function of no arguments that builds the model.

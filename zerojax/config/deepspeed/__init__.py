@@ -1,4 +1,4 @@
-"""Translates DeepSpeed's config format into zerojax's own, or native, keys. docs/deepspeed.md lists the keys."""
+"""Translates DeepSpeed's config format into zerojax's own, or native, keys. docs/config.md lists the keys."""
 
 from zerojax.config.deepspeed.document import UNSET, Layer
 from zerojax.config.deepspeed.translation import translate

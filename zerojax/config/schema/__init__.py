@@ -81,7 +81,7 @@ class Config(Section):
     run: RunConfig = RunConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     task: Annotated[dict[str, Any], BeforeValidator(_task_settings)] = {}  # noqa: RUF012
-    """This section holds the [settings of your own task](tasks.md#settings), which are the arguments of its function.
+    """This section holds the [settings of your own task](trainer.md#settings), which are the arguments of its function.
     The task itself is named by `--task`."""
 
     def __hash__(self) -> int:

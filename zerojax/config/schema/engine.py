@@ -30,8 +30,9 @@ class MeshConfig(Section):
     tensor: Count = 1
     """This many devices share each layer's heads, MLP and vocabulary ([tensor parallelism](tensor-parallelism.md))."""
     context: Count = 1
-    """This many devices share the length of each row ([context parallelism](long-rows.md)). They also shard the
-    training state among them, as part of a ZeRO group."""
+    """This many devices share the length of each row ([context
+    parallelism](tensor-parallelism.md#context-parallelism)). They also shard the training state among them, as part of
+    a ZeRO group."""
     expert: Count = 1
     """This many devices share out each layer's [experts](experts.md). They are a part of the data axis, which this must
     divide, so each still has rows of its own."""
@@ -78,7 +79,7 @@ class BatchConfig(Section):
     """Each batch is split into this many microbatches, whose gradients are accumulated before one update. More
     microbatches need less memory for activations."""
     group: Count = 1
-    """This many consecutive rows [always share a microbatch](loops.md#rows-that-belong-together), such as the chosen
+    """This many consecutive rows [always share a microbatch](zero.md#rows-that-belong-together), such as the chosen
     and the rejected answer to one prompt."""
     rows_per_device: Count | None = None
     """Each device processes this many rows in one microbatch. If `batch.size` is unset, it is computed from this;
@@ -121,8 +122,8 @@ class PrecisionConfig(Section):
     """If true and the compute dtype has 16 bits, the loss's matrix products and convolutions [run in that
     dtype](layers.md#16-bit-products), even where the model has promoted their operands to float32."""
     float8: bool = False
-    """If true, the layers' large weight products [run in float8](float8.md), in the forward and the backward pass.
-    Embeddings, heads and routers do not."""
+    """If true, the layers' large weight products [run in float8](layers.md#float8), in the forward and the backward
+    pass. Embeddings, heads and routers do not."""
     cast_inputs: bool = False
     """If true, the floating-point arrays of each batch are cast to the compute dtype before the loss function sees
     them."""
@@ -176,11 +177,11 @@ class CompilerConfig(Section):
     """With `auto`, the step uses each [kernel](kernels.md) that suits the devices and passes its trial on them. `xla`
     turns off every hand-written kernel. `interpret` runs the TPU's kernels on CPUs, in Pallas's interpreter."""
     deterministic: bool = False
-    """If true, a run on GPUs gives [bitwise identical results](gpus.md#deterministic-runs) each time, at a cost in
+    """If true, a run on GPUs gives [bitwise identical results](kernels.md#deterministic-runs) each time, at a cost in
     speed and memory. Runs on CPUs and TPUs always do."""
     options: dict[str, bool | int | float | str | None] = _Options()
     """These XLA options, given by name, are used to compile the step. They override [the options that zerojax
-    sets](gpus.md#compiler-options), and a value of null removes one of those."""
+    sets](kernels.md#compiler-options), and a value of null removes one of those."""
 
     @field_validator("options")
     @classmethod

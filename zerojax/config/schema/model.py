@@ -187,12 +187,12 @@ class ModelConfig(Section):
     recomputes only cheap elementwise operations, `dots` stores only the outputs of the projections, and `full` stores
     only the layer's input. Pipeline stages and sequence chunks always use `full`."""
     pretrained: NameOrFolder | None = None
-    """Training starts from this [Hugging Face model](fine-tuning.md#models), given as a name on the hub or a local
-    folder. It determines every `model` key except the dropout rates, `remat`, `lora`, a larger `vocab_size`, `yarn`
-    scaling, and the experts' losses, jitter, routing bias and kernel. If it is null, the weights start from random
-    values."""
+    """Training starts from this [Hugging Face model](models.md#pretrained-models), given as a name on the hub or a
+    local folder. It determines every `model` key except the dropout rates, `remat`, `lora`, a larger `vocab_size`,
+    `yarn` scaling, and the experts' losses, jitter, routing bias and kernel. If it is null, the weights start from
+    random values."""
     lora: LoraConfig | None = None
-    """Setting any key of this section trains [low-rank adapters (LoRA)](fine-tuning.md#training-part-of-a-model) and
+    """Setting any key of this section trains [low-rank adapters (LoRA)](models.md#training-part-of-a-model) and
     freezes the rest of the model. A single number is taken as the rank."""
 
     @property

@@ -144,8 +144,8 @@ class EmaConfig(Section):
     """An exponential moving average of the weights."""
 
     decay: Fraction | None = None
-    """After each applied update, the [average](loops.md#a-moving-average-of-the-weights) becomes `decay` times itself
-    plus 1 - `decay` times the weights. If this is null, no average is kept."""
+    """After each applied update, the [average](optimizer.md#a-moving-average-of-the-weights) becomes `decay` times
+    itself plus 1 - `decay` times the weights. If this is null, no average is kept."""
 
 
 class ScheduleConfig(Section):
@@ -163,8 +163,8 @@ class ScheduleConfig(Section):
     start_scale: NonNegative = 0.0
     """The warm-up starts at this fraction of the peak learning rate."""
     delay_steps: CountOrZero = 0
-    """The whole schedule starts this many updates late. [DeepSpeed configs](deepspeed.md) set it to 1, because
-    DeepSpeed's schedulers run one step behind."""
+    """The whole schedule starts this many updates late. [DeepSpeed configs](config.md#from-deepspeed) set it to 1,
+    because DeepSpeed's schedulers run one step behind."""
     delay_scale: NonNegative | None = None
     """The updates during `schedule.delay_steps` use this fraction of the peak learning rate. If it is null, they use
     the schedule's first value."""

@@ -35,8 +35,8 @@ class RunConfig(Section):
     """If true, a run may resume on [other data](trainer.md#when-the-data-has-changed) than its checkpoint's, and starts
     a new pass over it. If false, the trainer refuses to start."""
     export: Text | None = None
-    """At the end of the run, the trainer [exports](fine-tuning.md#export) the model to this folder in Hugging Face's
-    format, or [as plain tensors](tasks.md#export) for your own task. If it is null, nothing is exported."""
+    """At the end of the run, the trainer [exports](models.md#export) the model to this folder in Hugging Face's
+    format, or [as plain tensors](trainer.md#export) for your own task. If it is null, nothing is exported."""
     export_best: bool = False
     """If true, `run.export` gets the [checkpoint with the lowest held-out loss](trainer.md#the-best-checkpoint) instead
     of the last."""
