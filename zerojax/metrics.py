@@ -21,11 +21,11 @@ class Metric:
 
 
 class Sum(Metric):
-    """A metric that is added up over the microbatches, element by element, such as a count of correct answers."""
+    """A metric that an evaluation adds up over its batches, element by element, such as a count of correct answers."""
 
 
 class Max(Metric):
-    """A metric whose largest value over the microbatches is reported, element by element."""
+    """A metric whose largest value over an evaluation's batches is reported, element by element."""
 
 
 class PerRow(Metric):

@@ -203,9 +203,10 @@ def test_what_scanned_layers_pool_is_a_statistic_of_each_microbatch(is_scaled_by
     assert float(engine.evaluate(BATCH)["loss"]) == pytest.approx(np.mean(parts), rel=1e-5)
 
 
-def test_sequence_chunks_refuse_a_ratio():
-    pipeline = stacked_pipeline(lambda model, x, unit: ratio(x[..., 0], unit.batch["mask"]), keeps=lambda layer, x: ())
-    with pytest.raises(ConfigError, match=r"sequence_chunks 3 would change the result.*return zerojax.Loss"):
+@pytest.mark.parametrize("after", [lambda x, mask: ratio(x[..., 0], mask), lambda x, mask: x.sum()])
+def test_sequence_chunks_refuse_a_ratio_and_a_bare_sum(after):
+    pipeline = stacked_pipeline(lambda model, x, unit: after(x, unit.batch["mask"]), keeps=lambda layer, x: ())
+    with pytest.raises(ConfigError, match=r"sequence_chunks would change the result.*return zerojax.Loss"):
         make(STACKED, pipeline, SGD, "pipeline.sequence_chunks=3").summary(BATCH)
 
 

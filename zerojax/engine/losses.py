@@ -44,13 +44,13 @@ class CompiledLoss:
 
     def _divide(self, inputs: LossInputs, part: Graph, microbatches: int) -> Division | None:
         def all_rows(leaf: jax.Array) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((microbatches * leaf.shape[0], *leaf.shape[1:]), leaf.dtype)
+            return jax.ShapeDtypeStruct((max(microbatches, 2) * leaf.shape[0], *leaf.shape[1:]), leaf.dtype)
 
         def trace_whole() -> Graph:
             return self._prepare(self.as_written(inputs._replace(batch=over_rows(all_rows, inputs.batch))))
 
         schedule, group = self.spec.schedule, self.spec.batch.group
         if schedule and schedule.chunks > 1:
-            check_chunks(part, group, microbatches, schedule.chunks)
+            check_chunks(part, trace_whole, group, microbatches)
             return None
         return divide(part, trace_whole, group, microbatches) if microbatches > 1 else None

@@ -63,14 +63,10 @@ class Counterparts:
 
 
 class Guesses(Counterparts):
-    """Stands in for a second trace. It doubts whatever that could contradict, so it vouches only for plain losses.
+    """Stands in for a second trace. It doubts whatever that could contradict, so it vouches only for plain losses."""
 
-    Args:
-        is_strict: whether it also doubts numbers that the loss spells out after the model.
-    """
-
-    def __init__(self, graph: Graph, rows: int, microbatches: int, in_model: set[Value], *, is_strict: bool) -> None:
-        self._rows, self._microbatches, self._in_model, self._is_strict = rows, microbatches, in_model, is_strict
+    def __init__(self, graph: Graph, rows: int, microbatches: int, in_model: set[Value]) -> None:
+        self._rows, self._microbatches, self._in_model = rows, microbatches, in_model
         self._count = graph.outputs.sums.count
         while (op := self._count.producer) and op.name in ("stop_gradient", "convert_element_type"):
             self._count = op.inputs[0]
@@ -82,7 +78,7 @@ class Guesses(Counterparts):
         return None if value.shape else ()
 
     def is_resized(self, value: Value) -> bool:
-        return self._is_strict and self._rows in value.shape and not value.uses_weights
+        return self._rows in value.shape and not value.uses_weights
 
     def ratio(self, constant: Value, reader: Op | None, has_rows: Callable[[Value], bool]) -> float | None:
         if constant.shape or not is_known(constant):
@@ -93,7 +89,7 @@ class Guesses(Counterparts):
         if reader and (total := _sum_of_a_mean(reader, number)):
             return float(self._microbatches) if has_rows(total.inputs[0]) and not has_rows(total.outputs[0]) else 1.0
         is_plain = not constant.is_float or abs(number) in (0, 1) or not math.isfinite(abs(number))
-        return 1.0 if is_plain or not self._is_strict or (reader and reader.outputs[0] in self._in_model) else None
+        return 1.0 if is_plain or (reader and reader.outputs[0] in self._in_model) else None
 
 
 def is_known(value: Value) -> bool:

@@ -92,17 +92,28 @@ def divide(part: Graph, trace_whole: Callable[[], Graph], group: int, microbatch
         given |= found.wanted | drawn
 
 
-def check_chunks(part: Graph, group: int, microbatches: int, chunks: int) -> None:
-    """Raises if the loss of a unit of sequence chunks is evidently no share of the batch's."""
-    if rows_in(part.inputs.batch) > group:
-        found = _guessed(part, group, max(microbatches, 2), is_strict=False)
-        role = found(part.outputs.sums.total).role
-        if role is Role.POOLED or (role is Role.MIXED and microbatches > 1):
-            raise ConfigError(
-                f"pipeline.sequence_chunks {chunks} would change the result, since what the Pipeline's after returns "
-                "is neither a mean nor a sum over positions; return zerojax.Loss(total=, count=) with two such sums, "
-                "or set pipeline.sequence_chunks to 1"
-            )
+def check_chunks(part: Graph, trace_whole: Callable[[], Graph], group: int, microbatches: int) -> None:
+    """Raises unless the totals and counts of units of sequence chunks add up. A tail cannot join chunks.
+
+    Args:
+        trace_whole: gives the graph for at least twice the rows, which also shows what a ratio or a sum would do.
+    """
+    parts = max(microbatches, 2)
+
+    def adds_up(graph: Graph, found: Dependences) -> bool:
+        total, count = (found(value) for value in graph.outputs.sums[:2])
+        one, other = total.share(parts), count.share(parts)
+        return (total.role is Role.MIXED and microbatches == 1) or bool(one and other and math.isclose(one, other))
+
+    if rows_in(part.inputs.batch) > group and _adds_up(part, _guessed(part, group, parts), parts):
+        return
+    whole = trace_whole()
+    if not adds_up(whole, Dependences(Dataflow(whole), Counterparts(whole, part), group, parts, set())):
+        raise ConfigError(
+            "pipeline.sequence_chunks would change the result, since what the Pipeline's after returns is not a mean "
+            "over rows and positions; return zerojax.Loss(total=, count=) with two sums over them, or set "
+            "pipeline.sequence_chunks to 1"
+        )
 
 
 def with_totals_opened(graph: Graph) -> Graph:
@@ -117,9 +128,9 @@ def with_totals_opened(graph: Graph) -> Graph:
     return replace(graph, rule, inside_calls=False) if any(map(is_around_totals, graph.ops)) else graph
 
 
-def _guessed(part: Graph, group: int, microbatches: int, *, is_strict: bool = True) -> Dependences:
+def _guessed(part: Graph, group: int, microbatches: int) -> Dependences:
     flow = Dataflow(part)
-    guesses = Guesses(part, rows_in(part.inputs.batch), microbatches, values_in_model(flow), is_strict=is_strict)
+    guesses = Guesses(part, rows_in(part.inputs.batch), microbatches, values_in_model(flow))
     return Dependences(flow, guesses, group, microbatches, set())
 
 
