@@ -9,7 +9,7 @@ import pytest
 from tests.data.opening import dataset, everything, json_lines, tokens_of
 from tests.data.tokenizers_for_tests import make_tokenizer
 from zerojax import ConfigError, DataError, load_config
-from zerojax.data import packing, token_files
+from zerojax.data import token_files
 from zerojax.data.batches import batches
 from zerojax.tasks import resolve_task
 
@@ -59,7 +59,7 @@ def test_a_later_start_reads_only_the_changed_shard_and_packs_nothing(tmp_path, 
     np.save(tmp_path / "b.npy", np.full(9, 2))
     read, summarize = [], token_files.summarize
     monkeypatch.setattr(token_files, "summarize", lambda blocks: read.append(1) or summarize(blocks))
-    monkeypatch.setattr(packing, "_pack", None)
+    monkeypatch.setattr("zerojax.data.rows._pack", None)
     np.testing.assert_equal(everything(dataset(tmp_path).training), before)
     assert len(read) == 1
 

@@ -6,7 +6,7 @@ import pytest
 from tests.data.opening import everything, json_lines
 from zerojax import load_config
 from zerojax.data import Tokenizer, open_dataset
-from zerojax.data.split import Split
+from zerojax.data.held_out import Split
 
 
 def opened(path, *settings, split=None):

@@ -52,9 +52,9 @@ def test_templates_in_files_hide_the_listed_ones_and_any_list_of_tools_selects_t
     (tmp_path / "additional_chat_templates").mkdir()
     (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("tools")
     tokenizer = Tokenizer(tmp_path)
-    chat = ChatTemplate(tokenizer.chat_template, tokenizer, tokenizer.named_template("tool_use"))
+    chat = ChatTemplate(tokenizer.chat_template, tokenizer, tokenizer.templates.get("tool_use"))
     assert [chat.render([], tools=tools) for tools in (None, [], [{}])] == ["plain", "tools", "tools"]
-    assert tokenizer.named_template("rag") is None
+    assert tokenizer.templates.get("rag") is None
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems may not enforce a limit on memory")

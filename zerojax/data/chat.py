@@ -111,11 +111,8 @@ class ChatTemplate:
             if reply.core:
                 stop = tokens.through_closing_token(reply.stop(), reply.turn_stop)
                 is_closed, has_calls = stop > reply.core[1], bool(messages[index].get("tool_calls"))
-                yield (
-                    reply.start(),
-                    stop,
-                    self._may_stop_at(is_closed and index == indices[-1], is_closed and has_calls),
-                )
+                may_stop_at = self._may_stop_at(index == indices[-1], has_calls) if is_closed else frozenset()
+                yield reply.start(), stop, may_stop_at
 
     def _tagged_ranges(
         self, conversation: Conversation, text: str, tokens: "_Tokens", tagged: list[Range]

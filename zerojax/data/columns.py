@@ -31,7 +31,7 @@ class Fields:
     def match_columns(self, names: Sequence[str], table: object) -> dict[str, int]:
         """Returns the column of each field. Without a `data.text_field`, the other columns keep their own names."""
         if not self.has_form(names):
-            others = ", nor those of a chat or of a prompt and its completion" * (self.text == "text")
+            others = ", nor those of a chat or of a prompt and its completion" if self.text == "text" else ""
             raise ConfigError(
                 f"{table} has no column '{self.text}'{others}; its columns are "
                 f"{format_list((repr(name[:40]) for name in names), 30) or 'none'}; set data.text_field to the one "

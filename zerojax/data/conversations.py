@@ -82,10 +82,8 @@ def from_instruction(record: Mapping[str, Any]) -> tuple[list[str], Conversation
     if conversation := from_prompt({**record, "prompt": record[asked[0]], "completion": record[reply]}):
         return [asked[0], reply], conversation
     for field in instructions[1:]:
-        text, others = (
-            text_of(record, field),
-            [text_of(record, other) for other in asked if not is_blank(record[other])],
-        )
+        text = text_of(record, field)
+        others = [text_of(record, other) for other in asked if not is_blank(record[other])]
         if not any(contains(text, other) or contains(other, text) for other in others):
             asked.append(field)
     pairs = _list(record, "history", '[["question", "answer"], ...]')
@@ -108,10 +106,8 @@ def contains(text: str, part: str) -> bool:
     """Whether `part` is in `text`, other than as a piece of a longer word or number."""
     part, start = part.strip(), -1
     while (start := text.find(part, start + 1)) >= 0:
-        edges = (
-            text[max(start - 1, 0) : start] + part[:1],
-            part[-1:] + text[start + len(part) : start + len(part) + 1],
-        )
+        stop = start + len(part)
+        edges = text[max(start - 1, 0) : start] + part[:1], part[-1:] + text[stop : stop + 1]
         if not any(re.fullmatch("[A-Za-z]{2}|[0-9]{2}", edge) for edge in edges):
             return True
     return False
@@ -156,8 +152,8 @@ def _conversation(
     if not all(map(_is_message, entries)):
         raise ConfigError(f"'{field}' should be a list such as {_EXAMPLE}")
     # A conversation with the usual name for the assistant has the template's own names for its other roles too.
-    has_own_roles = any(entry.get("role") == "assistant" for entry in entries)
-    messages = [_message(entry, has_own_roles) for entry in entries]
+    keeps_roles = any(entry.get("role") == "assistant" for entry in entries)
+    messages = [_message(entry, keeps_roles) for entry in entries]
     prompts = dict.fromkeys(text_of(record, key) for key in ("system", "system_prompt") if record.get(key))
     if prompts and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": "\n\n".join(prompts)})
@@ -171,15 +167,15 @@ def _conversation(
     return Conversation(messages, tools, options, len(messages) - (completion_size or len(messages)))
 
 
-def _message(entry: Message, has_own_roles: bool) -> Message:
+def _message(entry: Message, keeps_roles: bool) -> Message:
     message = dict(entry)
     if not isinstance(entry.get("role"), str):
-        message["role"], has_own_roles = message.pop("from"), False
+        message["role"], keeps_roles = message.pop("from"), False
     if message.get("content") is None and "value" in message:
         message["content"] = message.pop("value")
-    if not has_own_roles:
+    if not keeps_roles:
         message["role"] = _ROLES.get(message["role"].lower(), message["role"].lower())
-    if message["role"] in ("function_call", "tool_call") and not has_own_roles:
+    if message["role"] in ("function_call", "tool_call") and not keeps_roles:
         message |= {"role": "assistant", "content": "", "tool_calls": _objects(message, "content")}
     elif message.get("function_call") and not message.get("tool_calls"):
         message["tool_calls"] = _objects(message, "function_call")

@@ -15,9 +15,8 @@ from rich import console, progress
 from zerojax.config.schema import DataConfig
 from zerojax.data import files
 from zerojax.data.cache import cached, stamp
-from zerojax.data.documents import DocumentReader
+from zerojax.data.documents import DocumentReader, Notes
 from zerojax.data.examples import Examples, check_examples_fit
-from zerojax.data.notes import Notes
 from zerojax.data.remote import DataFile, RemoteFile, size_of
 from zerojax.data.sequences import CachedText, Part, Summary, Tokenized, blocks, summarize, write_spans
 from zerojax.data.token_files import TokenFile

@@ -11,12 +11,11 @@ from zerojax.data import remote
 from zerojax.data.corpus import Corpus, python_documentation, read_corpus
 from zerojax.data.documents import DocumentReader
 from zerojax.data.globs import file_key, find_files
-from zerojax.data.held_out import apply_split, choose_split
+from zerojax.data.held_out import Split, apply_split, choose_split
 from zerojax.data.identity import DataIdentity
 from zerojax.data.mixture import Mixture
 from zerojax.data.remote import DataFile
 from zerojax.data.rows import Rows, Subset
-from zerojax.data.split import Split
 from zerojax.data.tokenizer import Tokenizer
 from zerojax.errors import ConfigError
 

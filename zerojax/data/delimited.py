@@ -53,12 +53,12 @@ def _rows(lines: Iterable[str], header: Header, has_quoting: bool) -> Iterator[_
     """Yields the rows below the header, including those that cannot be parsed."""
     source: list[str] = []
     # `skipinitialspace` would also take a cell's own spaces, so the first of those is hidden from it as NUL.
-    own_space = re.compile(rf'(?:^|(?<={re.escape(header.separator)} )) (?! *")')
+    space_in_cell = re.compile(rf'(?:^|(?<={re.escape(header.separator)} )) (?! *")')
 
     def body() -> Iterator[str]:
         for line in itertools.islice(lines, header.line, None):
             source.append(line)
-            yield own_space.sub("\0", line) if header.padding == 1 else line
+            yield space_in_cell.sub("\0", line) if header.padding == 1 else line
 
     quoting: Any = csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
     reader = csv.reader(
@@ -91,9 +91,8 @@ def _has_quoting(path: DataFile, header: Header) -> bool:
         elif row.error or not _WELL_QUOTED.fullmatch("\t" + "".join(row.source)):
             has_bare_quotes = True
         elif not _may_be_several_rows(row, header):
-            for column, (written, text) in enumerate(
-                zip(_CELL.findall("\t" + "".join(row.source)), row.cells, strict=False)
-            ):
+            as_written = _CELL.findall("\t" + "".join(row.source))
+            for column, (written, text) in enumerate(zip(as_written, row.cells, strict=False)):
                 if not written.lstrip().startswith('"'):
                     unquoted.update([column] if text else [])
                 elif not needs_quotes.isdisjoint(text):

@@ -17,8 +17,7 @@ from zerojax.data.chat import ChatTemplate
 from zerojax.data.columns import Fields
 from zerojax.data.conversations import Conversation
 from zerojax.data.delimited import read_delimited
-from zerojax.data.forms import Completion, read_record
-from zerojax.data.notes import Notes
+from zerojax.data.forms import read_record
 from zerojax.data.records import first_keys, read_records
 from zerojax.data.remote import DataFile
 from zerojax.data.tables import read_table
@@ -54,11 +53,30 @@ class Span(NamedTuple):
     example: str = ""
 
 
+class Notes:
+    """Counts what is left out or doubtful as the data is read, so that each kind of fault takes one warning."""
+
+    def __init__(self) -> None:
+        self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._first_places: dict[tuple[str, str], str] = {}
+
+    def add(self, unit: str, place: str, fault: str) -> None:
+        """Counts one `unit`, such as a record, that has this fault."""
+        self._counts[unit, fault] += 1
+        self._first_places.setdefault((unit, fault), place)
+
+    def messages(self) -> list[str]:
+        return [
+            f"in {count:,} {unit}{'s' if count > 1 else ''} (first: {self._first_places[unit, fault]}), {fault}"
+            for (unit, fault), count in self._counts.items()
+        ]
+
+
 class DocumentReader:
     def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
         self.tokenizer, self._fields = tokenizer, Fields(config.text_field, config.ignore_fields)
         self.template = tokenizer.chat_template
-        self.tool_template = None if config.chat_template else tokenizer.named_template("tool_use")
+        self.tool_template = None if config.chat_template else tokenizer.templates.get("tool_use")
         self._first_text = tokenizer.decode(tokenizer.first)
         if config.chat_template:
             self.template = "".join(files.read_blocks(Path(config.chat_template).expanduser(), lambda _: None))
@@ -103,21 +121,16 @@ class DocumentReader:
     def _read_record(self, record: dict[str, Any], place: str, note: Callable[[str], None]) -> Iterable[Span]:
         content = read_record(record, self._fields, bool(self.template), note)
         if isinstance(content, str):
-            return self._read_plain(content)
+            if len(content) < _SPAN_CHARACTERS:  # most records, for which splitting would only cost time
+                return self._with_special_tokens([Span(content)] if content.strip() else [])
+            return self._with_special_tokens(_split_text([content]))
         if isinstance(content, Conversation):
             return self._read_chat(content, place, note)
-        spans = self._read_completion(content)
-        return (span._replace(example=place) for span in spans) if content.prompt else spans
-
-    def _read_plain(self, text: str) -> Iterator[Span]:
-        if len(text) < _SPAN_CHARACTERS:  # most records, for which splitting would only cost time
-            return self._with_special_tokens([Span(text)] if text.strip() else [])
-        return self._with_special_tokens(_split_text([text]))
-
-    def _read_completion(self, content: Completion) -> Iterator[Span]:
         prompt, completion = content
-        spans = [Span(prompt, loss_mask=False), Span(completion, context="\n")] if prompt else [Span(completion)]
-        return self._with_special_tokens(spans, start_in_loss=False)
+        if not prompt:
+            return self._with_special_tokens([Span(completion)], start_in_loss=False)
+        spans = [Span(prompt, loss_mask=False), Span(completion, context="\n")]
+        return (span._replace(example=place) for span in self._with_special_tokens(spans, start_in_loss=False))
 
     def _read_chat(self, conversation: Conversation, place: str, note: Callable[[str], None]) -> Iterator[Span]:
         roles = {message["role"] for message in conversation.messages}
@@ -186,16 +199,13 @@ def _batched(spans: Iterable[Span]) -> Iterator[list[Span]]:
 def _split_text(blocks: Iterable[str]) -> Iterator[Span]:
     """Splits a text into spans at places where that does not change its tokens. A blank text gives no spans."""
     pending, context = "", ""
-    for block in (
-        text[start : start + _SPAN_CHARACTERS] for text in blocks for start in range(0, len(text), _SPAN_CHARACTERS)
-    ):
-        pending += block
-        if len(pending) >= 2 * _SPAN_CHARACTERS:
-            cut = next(
-                (match.end() for boundary in _BOUNDARIES if (match := boundary.match(pending, _SPAN_CHARACTERS))),
-                len(pending),
-            )
-            yield Span(pending[:cut], context=context)
-            pending, context = pending[cut:], pending[cut - 1]
+    for text in blocks:
+        for start in range(0, len(text), _SPAN_CHARACTERS):
+            pending += text[start : start + _SPAN_CHARACTERS]
+            if len(pending) >= 2 * _SPAN_CHARACTERS:
+                matches = (boundary.match(pending, _SPAN_CHARACTERS) for boundary in _BOUNDARIES)
+                cut = next((match.end() for match in matches if match), len(pending))
+                yield Span(pending[:cut], context=context)
+                pending, context = pending[cut:], pending[cut - 1]
     if context or pending.strip():
         yield Span(pending, context=context)

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from zerojax.data.documents import Span
-from zerojax.data.notes import Notes
+from zerojax.data.documents import Notes, Span
 from zerojax.errors import ConfigError
 
 

@@ -81,7 +81,7 @@ def _first_form(record: dict[str, Any], has_template: bool) -> tuple[list[str], 
 
 def _plain(record: dict[str, Any], field: str) -> str:
     if field not in record:
-        fields = format_list(f"{key!r}{' (null)' * (value is None)}" for key, value in record.items())
+        fields = format_list(f"{key!r}{' (null)' if value is None else ''}" for key, value in record.items())
         raise ConfigError(
             f"a record needs '{field}', 'prompt' and 'completion', 'instruction' and 'output', 'messages' "
             f"or 'conversations', and this has {fields or 'nothing'}; set data.text_field to the one with the text"

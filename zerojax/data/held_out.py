@@ -2,16 +2,30 @@
 
 import base64
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from zerojax.config.schema import EvalConfig
 from zerojax.data.passages import divide, passages
 from zerojax.data.rows import Rows, Subset, hold_out
-from zerojax.data.split import Split
 from zerojax.errors import ConfigError
 
 _LONGEST_WHOLE = 32  # rows
+
+
+class Split(NamedTuple):
+    """What a run holds out, which is nothing for `Split()`. Its checkpoints carry it, so that it never changes."""
+
+    fraction: float = 0.0  # `eval.fraction`
+    max_rows: int = 0  # `eval.max_rows`
+    length: int = 0  # the tokens in each passage of a long document
+    passages: str | None = None  # their hashes in base64, or None if rows are held out by their positions
+    longest: int = 0  # the tokens in the longest plain document that is one passage
+
+    @property
+    def is_by_position(self) -> bool:
+        return self.fraction > 0 and self.passages is None
 
 
 def choose_split(sources: Sequence[Rows], evaluation: EvalConfig) -> Split:
@@ -45,7 +59,7 @@ def apply_split(sources: Sequence[Rows], split: Split) -> list[tuple[Subset, Sub
     hashes = np.frombuffer(base64.b64decode(split.passages), "<u8")
 
     def apply(rows: Rows, most: int) -> tuple[Subset, Subset]:
-        table = passages(rows.corpus, split)
+        table = passages(rows.corpus, split.length, split.longest)
         low = table[table["hash"] <= hashes.max()]
         if not len(chosen := low[np.isin(low["hash"], hashes)]):
             return hold_out(rows, 0)
@@ -58,7 +72,7 @@ def apply_split(sources: Sequence[Rows], split: Split) -> list[tuple[Subset, Sub
 
 def _lowest_hashes(rows: Rows, split: Split, most: int) -> np.ndarray:
     """Those in the lowest `fraction` of the range, as far as their passages fit in `most` rows, and at least one."""
-    table, tokens = passages(rows.corpus, split), rows.corpus.tokens
+    table, tokens = passages(rows.corpus, split.length, split.longest), rows.corpus.tokens
     low = table[table["hash"] <= max(int(split.fraction * 2**64), int(table["hash"].min(initial=2**64 - 1)))]
     hashes, copies = np.unique(low["hash"], return_inverse=True)
     sizes = np.cumsum(np.bincount(copies, low["stop"] - low["start"] - low["continues"]))

@@ -65,8 +65,8 @@ class DataIdentity:
         (first, expected), *others = hosts.exchange("compare data", self.fingerprint, seconds).items()
         if (other := next((process for process, theirs in others if theirs != expected), None)) is not None:
             # The list of files can be long, so only these two processes send theirs.
-            own = self._files if jax.process_index() in (first, other) else None
-            files = hosts.exchange("compare data files", own, seconds)
+            listed = self._files if jax.process_index() in (first, other) else None
+            files = hosts.exchange("compare data files", listed, seconds)
             differences = _differences(files[first], files[other], *(f"is only on process {p}" for p in (first, other)))
             raise ConfigError(
                 f"processes {first} and {other} have different configs or data, as the text's fingerprint shows: in "

@@ -75,7 +75,7 @@ def mark_message(message: Message, new_mark: NewMark) -> Message:
         added = {MARK: new_mark("tool calls")}
         if isinstance(arguments, dict):
             return function | {"arguments": arguments | added}
-        item = ", " * bool(values) + json.dumps(added, ensure_ascii=False)[1:-1]
+        item = (", " if values else "") + json.dumps(added, ensure_ascii=False)[1:-1]
         head, brace, tail = str(arguments).rpartition("}")
         return function | {"arguments": head + item + brace + tail}
 

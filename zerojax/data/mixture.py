@@ -41,9 +41,7 @@ class Mixture:
         return self.sources[source].row(index - self.first_rows[source])
 
     def read(self, indices: np.ndarray) -> Batch:
-        """Reads a batch. Indices past the end give rows of padding, which the loss ignores."""
-        rows = [self.row(index) if index < self.size else None for index in indices]
-        return make_batch(rows, self.sources[0].rows.length, self.corpus.has_boundaries)
+        return make_batch(self, indices, self.sources[0].rows.length, self.corpus.has_boundaries)
 
 
 def _joined(corpora: Sequence[Corpus], shares: Sequence[Fraction]) -> Corpus:

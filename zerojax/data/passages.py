@@ -12,8 +12,7 @@ import xxhash
 
 from zerojax.data.cache import cached
 from zerojax.data.corpus import Corpus
-from zerojax.data.sequences import BLOCK, STARTS_DOCUMENT, Part
-from zerojax.data.split import Split
+from zerojax.data.sequences import BLOCK, STARTS_DOCUMENT, Part, blocks
 
 # A passage that ends inside a document has the next one's first token as its last target, so those two overlap.
 PASSAGE = np.dtype(
@@ -21,17 +20,17 @@ PASSAGE = np.dtype(
 )
 
 
-def passages(corpus: Corpus, split: Split) -> np.ndarray:
+def passages(corpus: Corpus, length: int, longest: int) -> np.ndarray:
     """A `PASSAGE` for each that has a token in the loss, in order. Finding them reads the corpus, so it is cached."""
     if corpus.cache is None:
-        return np.concatenate([np.empty(0, PASSAGE), *_tables(corpus, split)])
+        return np.concatenate([np.empty(0, PASSAGE), *_tables(corpus, length, longest)])
 
     def build(draft: Path) -> None:
         with (draft / "passages").open("wb") as file:
-            file.writelines(table.tobytes() for table in _tables(corpus, split))
+            file.writelines(table.tobytes() for table in _tables(corpus, length, longest))
 
     entry, version = corpus.cache.parent, [corpus.cache.name, corpus.checksums]
-    folder, facts = cached(str(entry.parent), ["passages", entry.name, split.length, split.longest], version, build)
+    folder, facts = cached(str(entry.parent), ["passages", entry.name, length, longest], version, build)
     return np.memmap(folder / "passages", PASSAGE, "r") if facts["sizes"]["passages"] else np.empty(0, PASSAGE)
 
 
@@ -39,17 +38,14 @@ def divide(corpus: Corpus, chosen: np.ndarray) -> tuple[Corpus, Corpus]:
     """The corpus without the `chosen` passages, and one of only those. Each target is in exactly one of the two."""
     rest, taken = [], []
     for number, part in enumerate(corpus.parts):
-        own = chosen[chosen["part"] == number]
-        starts, stops = (
-            np.append(0, own["stop"] - own["continues"]),
-            np.append(own["start"] + own["follows"], len(part)),
-        )
+        in_part = chosen[chosen["part"] == number]
+        starts = np.append(0, in_part["stop"] - in_part["continues"])
+        stops = np.append(in_part["start"] + in_part["follows"], len(part))
         rest.append(np.stack([starts, stops], axis=1)[stops - starts > 1])
-        taken.append(np.stack([own["start"], own["stop"]], axis=1))
+        taken.append(np.stack([in_part["start"], in_part["stop"]], axis=1))
     digest = xxhash.xxh3_64_hexdigest(np.sort(chosen["hash"]).tobytes())
-    return _excerpt(corpus, "rest", digest, rest), _excerpt(corpus, "chosen", digest, taken)._replace(
-        checksums=[digest]
-    )
+    held_out = _excerpt(corpus, "chosen", digest, taken)._replace(checksums=[digest])
+    return _excerpt(corpus, "rest", digest, rest), held_out
 
 
 class Excerpts:
@@ -76,18 +72,18 @@ class Excerpts:
 
 def _excerpt(corpus: Corpus, name: str, digest: str, bounds: list[np.ndarray]) -> Corpus:
     parts: list[Part] = []
-    for number, (part, own) in enumerate(zip(corpus.parts, bounds, strict=True)):
+    for number, (part, stretches) in enumerate(zip(corpus.parts, bounds, strict=True)):
         # A batch without segments cannot keep stretches apart, so there each is a part, which starts a row.
         is_joined = corpus.has_boundaries or (corpus.has_prompts and number == 0)
-        parts += [Excerpts(part, some) for some in ([own] if is_joined else own[:, None]) if len(some)]
+        parts += [Excerpts(part, some) for some in ([stretches] if is_joined else stretches[:, None]) if len(some)]
     # Packed rows are cached under the names in this path.
     cache = corpus.cache and Path(f"{corpus.cache.parent}-{name}", f"{corpus.cache.name}-{digest}")
     return corpus._replace(parts=parts, cache=cache, has_prompts=corpus.has_prompts and len(bounds[0]) > 0)
 
 
-def _tables(corpus: Corpus, split: Split) -> Iterator[np.ndarray]:
+def _tables(corpus: Corpus, length: int, longest: int) -> Iterator[np.ndarray]:
     for number, part in enumerate(corpus.parts):
-        bounds = _bounds(part, split.length, split.longest, has_prompts=corpus.has_prompts and number == 0)
+        bounds = _bounds(part, length, longest, has_prompts=corpus.has_prompts and number == 0)
         for _, nearby in itertools.groupby(bounds, lambda passage: passage[0] // BLOCK):
             group = list(nearby)
             first = group[0][0]
@@ -113,9 +109,7 @@ def _bounds(part: Part, length: int, longest: int, *, has_prompts: bool) -> Iter
 
 
 def _has_prompt(part: Part, start: int, stop: int) -> bool:
-    return any(
-        part.read(first, min(first + BLOCK, stop))[1].max() > STARTS_DOCUMENT for first in range(start, stop, BLOCK)
-    )
+    return any(flags.max() > STARTS_DOCUMENT for _, flags in blocks(part, start, stop))
 
 
 def _later_starts(part: Part) -> Iterator[int]:

@@ -70,7 +70,7 @@ class Reply:
             if text and core and plain:
                 start, stop = _difference(text, plain)
                 is_last = len(conversation.messages) == self._index + 1
-                return text[start : core[0]], text[core[1] : stop], text[core[1] :] * is_last
+                return text[start : core[0]], text[core[1] : stop], text[core[1] :] if is_last else ""
         return "", "", ""
 
 

@@ -1,13 +1,15 @@
 """Cuts a corpus into rows of next-token examples, and holds some of them out."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import array
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from zerojax.data.cache import cached
 from zerojax.data.corpus import Corpus
-from zerojax.data.packing import packed_rows
-from zerojax.data.sequences import STARTS_DOCUMENT
+from zerojax.data.sequences import STARTS_DOCUMENT, Part
 from zerojax.errors import ConfigError
 
 Batch = dict[str, np.ndarray]
@@ -22,7 +24,7 @@ class Rows:
 
     def __init__(self, corpus: Corpus, length: int) -> None:
         self.corpus, self.length = corpus, length
-        self._packed = packed_rows(corpus, length) if corpus.has_prompts else None
+        self._packed = _packed_rows(corpus, length) if corpus.has_prompts else None
         counts = [-(-(len(part) - 1) // length) for part in corpus.parts]
         if self._packed is not None:
             counts[0] = len(self._packed)
@@ -43,13 +45,16 @@ class Rows:
         return self.corpus.parts[part].read(start, start + self.length + 1)
 
 
-def make_batch(rows: Sequence[tuple[np.ndarray, np.ndarray] | None], length: int, has_segments: bool) -> Batch:
-    """Returns `tokens`, `targets`, `mask` and perhaps `segments` from rows' tokens and flags. None is all padding."""
-    tokens = np.zeros((len(rows), length + 1), np.int32)
+def make_batch(source: Any, indices: np.ndarray, length: int, has_segments: bool) -> Batch:
+    """Returns `tokens`, `targets`, `mask` and perhaps `segments` for these rows of a `Subset` or a mixture.
+
+    Indices past the end give rows of padding, which the loss ignores.
+    """
+    tokens = np.zeros((len(indices), length + 1), np.int32)
     flags = np.full(tokens.shape, STARTS_DOCUMENT, np.uint8)
-    for number, row in enumerate(rows):
-        if row is not None:
-            tokens[number, : len(row[0])], flags[number, : len(row[0])] = row
+    for number in np.flatnonzero(np.less(indices, source.size)):
+        ids, marks = source.row(indices[number])
+        tokens[number, : len(ids)], flags[number, : len(ids)] = ids, marks
     # A document's first token is not a target, since it would be predicted from another document.
     batch = {"tokens": tokens[:, :-1], "targets": tokens[:, 1:], "mask": flags[:, 1:] == 0}
     if has_segments:
@@ -73,9 +78,7 @@ class Subset(NamedTuple):
         return self.rows.row(self.pick(index))
 
     def read(self, indices: np.ndarray) -> Batch:
-        """Reads a batch. Indices past the end give rows of padding, which the loss ignores."""
-        rows = [self.row(index) if index < self.size else None for index in indices]
-        return make_batch(rows, self.rows.length, self.rows.corpus.has_boundaries)
+        return make_batch(self, indices, self.rows.length, self.rows.corpus.has_boundaries)
 
 
 def hold_out(rows: Rows, count: int) -> tuple[Subset, Subset]:
@@ -83,3 +86,33 @@ def hold_out(rows: Rows, count: int) -> tuple[Subset, Subset]:
     stride = len(rows) // max(count, 1)
     kept = Subset(rows, len(rows) - count, lambda index: index + min(index // max(stride - 1, 1), count))
     return kept, Subset(rows, count, lambda index: (index + 1) * stride - 1)
+
+
+def _packed_rows(corpus: Corpus, length: int) -> np.ndarray:
+    """Returns the start and stop of each row of the corpus's text, as an array [rows, 2]. Packing is cached."""
+
+    def build(draft: Path) -> None:
+        (draft / "bounds").write_bytes(_pack(corpus.parts[0], length))
+
+    assert corpus.cache
+    entry = corpus.cache.parent
+    folder, _ = cached(str(entry.parent), ["rows", entry.name, length], corpus.cache.name, build)
+    return np.fromfile(folder / "bounds", np.int64).reshape(-1, 2)
+
+
+def _pack(part: Part, length: int) -> array.array:
+    """Returns the start and stop of each row.
+
+    Only plain text that is longer than a row is split. Rows with no token in the loss are dropped.
+    """
+    bounds, start = array.array("q"), 0
+    while start < len(part) - 1:
+        flags = part.read(start, start + length + 2)[1]
+        later_starts = (np.flatnonzero(flags[1:] & STARTS_DOCUMENT) + 1).tolist()
+        ends_document = len(flags) <= length + 1 or later_starts
+        size = len(flags) if len(flags) <= length + 1 else later_starts[-1] if later_starts else length + 1
+        if not flags[1:size].all():
+            bounds.extend((start, start + size))
+        # A split document's next row starts with this row's last target.
+        start += size if ends_document else length
+    return bounds

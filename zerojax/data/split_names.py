@@ -19,11 +19,6 @@ _PROSE_SUFFIXES = (".txt", ".text", ".md")
 _CODE = re.compile(r"\.(pyi?|ipynb|sh|ya?ml|toml|cfg|[jt]sx?|[ch](pp)?|cc|cu|cs|go|rs|java|rb|php|lua|jl|r)")
 
 
-class Splits(NamedTuple):
-    of: dict[DataFile, str]  # the split of each file that has one
-    unclear: list[DataFile]  # whose names may be those of a validation or test split, or of a topic
-
-
 class _Name(NamedTuple):
     """The name of a file or folder that has a split's word."""
 
@@ -32,11 +27,12 @@ class _Name(NamedTuple):
     others: tuple[str, ...]  # its other words
 
 
-def find_splits(paths: Mapping[DataFile, PurePosixPath]) -> Splits:
-    """`paths` has each file's path below the folder.
+def find_splits(paths: Mapping[DataFile, PurePosixPath]) -> tuple[dict[DataFile, str], list[DataFile]]:
+    """Returns the split of each file that has one, and the files whose names may be a held-out split's or a topic's.
 
-    A name gives a split if it says nothing else, as `test-00000-of-00002.parquet` does, or if it differs from another
-    only by its split, as `wiki.test.txt` does from `wiki.train.txt`.
+    `paths` has each file's path below the folder. A name gives a split if it says nothing else, as
+    `test-00000-of-00002.parquet` does, or if it differs from another only by its split, as `wiki.test.txt` does from
+    `wiki.train.txt`.
     """
     paths = {file: path for file, path in paths.items() if not _CODE.fullmatch(files.suffix(file))}
     names = {file: _names(path) for file, path in paths.items()}
@@ -59,7 +55,7 @@ def find_splits(paths: Mapping[DataFile, PurePosixPath]) -> Splits:
             splits[file] = name.split
         elif has_training or files.is_structured(file) or (name.others and (name.before, name.others) in unsplit):
             unclear.append(file)
-    return Splits(splits, unclear)
+    return splits, unclear
 
 
 def names_a_split(text: str) -> bool:

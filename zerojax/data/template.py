@@ -36,16 +36,13 @@ class Template:
                 "set data.chat_template to another"
             )
         self._source, self._has_tags = source, bool(GENERATION_TAG.search(source))
-        self._run(None)
-
-    def render(self, values: Mapping[str, Any]) -> str:
-        return self._run(values)
+        self.render(None)
 
     def generated_ranges(self, text: str, values: Mapping[str, Any]) -> list[tuple[int, int]]:
         """Returns the start and stop of what each `{% generation %}` block wrote of `text`, which `values` gave."""
         if not self._has_tags:
             return []
-        tagged = self._run(values, shows_tags=True)
+        tagged = self.render(values, shows_tags=True)
         if tagged.replace(OPEN, "").replace(CLOSE, "") != text:  # the template edits the output of its blocks
             return []
         opened, ranges = [], []
@@ -56,7 +53,8 @@ class Template:
                 ranges.append((opened.pop(), tag.start() - earlier))
         return ranges
 
-    def _run(self, values: Mapping[str, Any] | None, shows_tags: bool = False) -> str:
+    def render(self, values: Mapping[str, Any] | None, shows_tags: bool = False) -> str:
+        """Without `values`, it only compiles the template."""
         pickler = pickle.Pickler(request := io.BytesIO())
         pickler.fast = True  # the limits follow the request's size, so a text that is repeated has to count each time
         pickler.dump((self._source, shows_tags, values))

@@ -55,7 +55,7 @@ class TokenFile:
         return cls(path, dtype, offset, shape, bos, tokenizer.eos, status)
 
     def __len__(self) -> int:
-        return self.shape[0] * (self.shape[1] if len(self.shape) > 1 else 1)
+        return math.prod(self.shape)
 
     @property
     def has_boundaries(self) -> bool:

@@ -75,10 +75,7 @@ class Tokenizer:
 
     @property
     def chat_template(self) -> str | None:
-        return self.named_template("default")
-
-    def named_template(self, name: str) -> str | None:
-        return self.templates.get(name)
+        return self.templates.get("default")
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -73,7 +73,7 @@ def build(
     for token in roles.values():
         listed[token.content].special = True
 
-    inner = stored if name == PLAIN else _with_own_splitting(name, stored, settings)
+    inner = stored if name == PLAIN else _with_splitting_of(name, stored, settings)
     inner.add_tokens(list(listed.values()))
     if name == QWEN2:  # it resets their flags
         inner.add_tokens([AddedToken(token.content, special=True) for token in special])
@@ -91,7 +91,7 @@ def _token(value: str | Mapping[str, Any], **overrides: bool) -> AddedToken:
     return AddedToken(value["content"], **{flag: value[flag] for flag in FLAGS if flag in value} | overrides)
 
 
-def _with_own_splitting(name: str, stored: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
+def _with_splitting_of(name: str, stored: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
     inner = tokenizers.Tokenizer(stored.model)
     inner.model.dropout, inner.model.ignore_merges = None, False
     inner.model.byte_fallback = inner.model.fuse_unk = name not in BYTE_LEVEL
@@ -110,11 +110,9 @@ def _with_own_splitting(name: str, stored: tokenizers.Tokenizer, settings: Mappi
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     if name == GEMMA:
         inner.normalizer = normalizers.Replace(" ", "▁")
-    elif adds_space:
-        scheme = "always" if settings.get("legacy") else "first"
-        inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-        steps.append(decoders.Strip(" ", left=1))
     else:
-        inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
+        scheme = "never" if not adds_space else "always" if settings.get("legacy") else "first"
+        inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        steps += [decoders.Strip(" ", left=1)] if adds_space else []
     inner.decoder = decoders.Sequence(steps)
     return inner

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from zerojax.config import Config
-from zerojax.data.split import Split
+from zerojax.data.held_out import Split
 from zerojax.engine.engine import Engine
 from zerojax.errors import ConfigError
 from zerojax.loss import LossFn

@@ -16,9 +16,9 @@ from zerojax.config.schema import DataConfig, EvalConfig, ModelConfig, SampleCon
 from zerojax.data import Dataset, Tokenizer, open_dataset
 from zerojax.data.conversations import Conversation
 from zerojax.data.documents import DocumentReader
+from zerojax.data.held_out import Split
 from zerojax.data.identity import DataIdentity
 from zerojax.data.preview import show_rows
-from zerojax.data.split import Split
 from zerojax.data.tokenizer import BYTES
 from zerojax.engine.engine import Engine
 from zerojax.errors import ConfigError

@@ -9,7 +9,7 @@ import optax
 
 from zerojax.checkpoint import Manifest
 from zerojax.config import Config
-from zerojax.data.split import Split
+from zerojax.data.held_out import Split
 from zerojax.engine.engine import Engine
 from zerojax.loss import LossFn
 from zerojax.params.spec import UpdateSpec

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from zerojax.config import Config
 from zerojax.config.differences import Change, changed_keys
 from zerojax.config.schema.fields import as_list
-from zerojax.data.split import Split
+from zerojax.data.held_out import Split
 from zerojax.errors import ConfigError, format_list
 from zerojax.files.paths import is_remote
 from zerojax.runtime.hosts import Hosts
