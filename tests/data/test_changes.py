@@ -35,11 +35,11 @@ def test_the_file_that_differs_from_a_checkpoints_or_another_hosts_is_named(tmp_
     assert dataset(tmp_path / "there").identity.change_since(record).endswith(f": b.{suffix} is gone")
 
     class TwoHosts:
-        def exchange(self, topic, value, seconds):
+        def exchange(self, topic, value):
             return {0: value, 1: other.record()["data_files" if "files" in topic else "data"]}
 
     with pytest.raises(ConfigError, match=f"processes 0 and 1 .* b.{suffix} differs"):
-        first.check_hosts_agree(TwoHosts(), 1)
+        first.check_hosts_agree(TwoHosts())
 
 
 def test_documents_start_at_the_start_token_and_older_checkpoints_still_match(tmp_path):

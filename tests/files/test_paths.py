@@ -8,7 +8,7 @@ from flax import nnx
 import zerojax
 from zerojax import CheckpointError, ConfigError
 from zerojax.checkpoint.directory import resolve
-from zerojax.config.schema import CheckpointConfig, RunConfig
+from zerojax.config import load_config
 from zerojax.export import export
 from zerojax.models import save_pretrained
 from zerojax.train.run_directory import RunDirectory
@@ -63,7 +63,7 @@ def test_a_local_path_is_never_taken_for_a_bucket(tmp_path, path, url):
 
 
 def test_a_run_knows_which_of_its_checkpoint_urls_are_local(tmp_path):
-    def own_paths(url):
-        return RunDirectory(RunConfig(), CheckpointConfig(dir=url), {}).own_paths()
+    def written_paths(url):
+        return RunDirectory(load_config({"checkpoint.dir": url})).written_paths()
 
-    assert own_paths(f"file://{tmp_path}/saved") == [tmp_path / "saved", *own_paths("gs://bucket/saved")]
+    assert written_paths(f"file://{tmp_path}/saved") == [tmp_path / "saved", *written_paths("gs://bucket/saved")]

@@ -30,6 +30,6 @@ def test_a_patch_replaces_a_name_that_jax_has_and_ends_with_its_block_even_after
 
 
 def test_a_variable_that_was_unset_is_unset_again():
-    with compat._replacing(os.environ, ZEROJAX_UNSET="1"):
+    with compat.replacing(os.environ, ZEROJAX_UNSET="1"):
         assert os.environ["ZEROJAX_UNSET"] == "1"
     assert "ZEROJAX_UNSET" not in os.environ

@@ -10,7 +10,7 @@ from tests.data.opening import json_lines
 from tests.train.runs import logged
 from zerojax import ConfigError, Task, best_step, checkpoint_steps, load_config, read_manifest
 from zerojax.export import export
-from zerojax.export.origin import check_target
+from zerojax.export.target import check_target
 from zerojax.runtime.hosts import Hosts
 from zerojax.tasks import resolve_task
 from zerojax.tasks.sources import RecordIdentity, Records
@@ -146,7 +146,7 @@ class Text:
 
     def open(self, *settings):
         config, task = self.resolve(*settings)
-        opened = open_data(config, task, self.earlier, Hosts((0,)), 1)
+        opened = open_data(config, task, self.earlier, Hosts((0,)))
         check_evaluation(config, task, opened.data)
         return config, task, opened
 
@@ -179,12 +179,12 @@ def test_a_run_that_records_no_split_keeps_its_evenly_spaced_rows(tmp_path):
 def test_a_finished_run_needs_no_data_and_takes_no_other(tmp_path):
     text = Text(tmp_path)
     text.file.unlink()
-    check_finished(*text.resolve(), text.earlier, None, Hosts((0,)), 1)
+    check_finished(*text.resolve(), text.earlier, None, Hosts((0,)))
     with pytest.raises(ConfigError, match=r"b\.jsonl"):
-        check_finished(*text.resolve("data.path=b.jsonl"), text.earlier, None, Hosts((0,)), 1)
+        check_finished(*text.resolve("data.path=b.jsonl"), text.earlier, None, Hosts((0,)))
     text.write(201)
     with pytest.raises(ConfigError, match=r"a\.jsonl differs"):
-        check_finished(*text.resolve(), text.earlier, None, Hosts((0,)), 1)
+        check_finished(*text.resolve(), text.earlier, None, Hosts((0,)))
 
 
 @pytest.mark.slow

@@ -110,7 +110,7 @@ def test_a_run_that_diverges_logs_each_skip_and_its_log_is_kept_from_other_runs(
 
 def test_a_folder_in_use_or_of_unknown_origin_is_refused(train, tmp_path):
     other = load_config("run.dir=run", "checkpoint.dir=shared")
-    with RunDirectory(other.run, other.checkpoint, {}).claimed():
+    with RunDirectory(other).claimed():
         for arguments in ([], ["run.dir=other", "checkpoint.dir=shared"]):
             status, output = train(*arguments)
             assert (status, f"in use by another trainer (process {os.getpid()}" in output) == (1, True)

@@ -27,7 +27,7 @@ traces = []
 # The compilation cache stays on only in a folder that both processes see.
 for folder, stays_on in (("compiled", True), (f"compiled-{rank}", False)):
     jax.config.update("jax_compilation_cache_dir", folder)
-    drop_unless_shared(Hosts.of(), 60)
+    drop_unless_shared(Hosts.of(seconds=60))
     assert jax.config.jax_enable_compilation_cache == stays_on
 assert rank or not list(Path("compiled").iterdir())
 

@@ -43,7 +43,7 @@ class TrainingChecks:
 
     def __init__(self, folder: str | None, seconds: float) -> None:
         """Checks the user's `folder` for the checkpoint, if there is one, before anything compiles."""
-        self._hosts, self._folder, self._seconds = Hosts.of(), folder, seconds
+        self._hosts, self._folder = Hosts.of(seconds=seconds), folder
         if folder is not None:
             try:
                 check_writable_and_shared(folder, self._hosts, seconds)
@@ -81,7 +81,7 @@ class TrainingChecks:
         engine = self._tuned.engine
         with self._scratch_folder() as folder:
             try:
-                check_writable_and_shared(folder, self._hosts, self._seconds)
+                check_writable_and_shared(folder, self._hosts, self._hosts.seconds)
             except CheckpointError:
                 return Result("unavailable", "needs --dir with a folder that all hosts can write to")
             saved, start = dict(engine.params), time.perf_counter()
@@ -97,12 +97,12 @@ class TrainingChecks:
 
     @contextlib.contextmanager
     def _scratch_folder(self) -> Iterator[epath.Path]:
-        root = self._hosts.from_leader("choose a folder", lambda: self._folder or tempfile.gettempdir(), self._seconds)
-        name = self._hosts.from_leader("name a folder", lambda: f"zerojax-check-{uuid.uuid4().hex}", self._seconds)
+        root = self._hosts.from_leader("choose a folder", lambda: self._folder or tempfile.gettempdir())
+        name = self._hosts.from_leader("name a folder", lambda: f"zerojax-check-{uuid.uuid4().hex}")
         folder = directory.resolve(root) / name
         try:
             yield folder
-            self._hosts.exchange("finish with the folder", None, self._seconds)
+            self._hosts.exchange("finish with the folder", None)
         finally:
             with contextlib.suppress(OSError):  # another host may be removing it too
                 folder.rmtree(missing_ok=True)

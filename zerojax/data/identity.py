@@ -60,13 +60,13 @@ class DataIdentity:
             return None
         return f"{changed}, or the earlier version of zerojax that wrote it made other tokens of the same files"
 
-    def check_hosts_agree(self, hosts: Hosts, seconds: float) -> None:
+    def check_hosts_agree(self, hosts: Hosts) -> None:
         """Raises on every process if any two have different data."""
-        (first, expected), *others = hosts.exchange("compare data", self.fingerprint, seconds).items()
+        (first, expected), *others = hosts.exchange("compare data", self.fingerprint).items()
         if (other := next((process for process, theirs in others if theirs != expected), None)) is not None:
             # The list of files can be long, so only these two processes send theirs.
             listed = self._files if jax.process_index() in (first, other) else None
-            files = hosts.exchange("compare data files", listed, seconds)
+            files = hosts.exchange("compare data files", listed)
             differences = _differences(files[first], files[other], *(f"is only on process {p}" for p in (first, other)))
             raise ConfigError(
                 f"processes {first} and {other} have different configs or data, as the text's fingerprint shows: in "

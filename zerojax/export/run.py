@@ -11,18 +11,17 @@ from pathlib import Path
 import numpy as np
 
 from zerojax.checkpoint import directory
-from zerojax.checkpoint.arrays import AVERAGE
+from zerojax.checkpoint.arrays import AVERAGE, MODEL_STATE
 from zerojax.checkpoint.manifest import STATE, WEIGHTS
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError, ZerojaxError
-from zerojax.export.origin import check_target, write_origin
 from zerojax.export.sources import ASSETS, assets_of, check_not_diverged, open_checkpoint, read_whole
-from zerojax.export.tensors import write_tensors
+from zerojax.export.target import check_target, write_origin
 from zerojax.files import hub
 from zerojax.files.paths import local_folder
 from zerojax.models.assets import OTHER_TENSORS
-from zerojax.models.folder_writer import check_dtype, unknown_to_transformers, write_model
+from zerojax.models.folder_writer import check_dtype, tensors, unknown_to_transformers, write_folder, write_plain
 from zerojax.tasks import BaseTask, Task, saved_kind
 
 _log = logging.getLogger("zerojax")
@@ -56,14 +55,8 @@ def export(
 
 
 def export_checkpoint(
-    reader: CheckpointReader,
-    run: Path,
-    out_dir: str | os.PathLike[str],
-    dtype: str = "float32",
-    overwrite: bool = False,
-    ema: bool = False,
+    reader: CheckpointReader, run: Path, out: Path, dtype: str = "float32", overwrite: bool = False, ema: bool = False
 ) -> int:
-    out = Path(out_dir).expanduser()
     check_target(run, reader.lineage, out, overwrite)
     records = reader.manifest.arrays[WEIGHTS]
     averaged = {path for path in records if ema and AVERAGE + path in reader.manifest.arrays[STATE]}
@@ -79,9 +72,10 @@ def export_checkpoint(
         out.mkdir(parents=True, exist_ok=True)
         write_origin(run, reader.lineage, out)
         if model and assets:
-            write_model(model, records, read, assets, out, dtype)
+            write_folder(tensors(model, records, read, dtype), assets, out, dtype)
         else:
-            write_tensors(reader.manifest, read, out, dtype)
+            names = [name for name in reader.manifest.arrays[STATE] if name.startswith(MODEL_STATE)]
+            write_plain(records, read, {name.removeprefix(MODEL_STATE): read(name) for name in names}, out, dtype)
     return reader.manifest.step
 
 

@@ -28,11 +28,11 @@ _log = logging.getLogger("zerojax")
 def open_checkpoint(source: directory.PathLike, step: int | None, *, best: bool = False) -> CheckpointReader:
     """`source` is a run's folder, a folder of checkpoints, or one step's folder."""
     root = directory.resolve(source)
-    if (root / directory.MANIFEST).exists() and (own := root.name.partition(".")[0]).isdecimal():
+    if (root / directory.MANIFEST).exists() and (named := root.name.partition(".")[0]).isdecimal():
         reader = CheckpointReader(root, directory.open_folder(root), Hosts((jax.process_index(),)))
         if best or step not in (None, reader.manifest.step):
             wanted = "the best" if best else f"step {step}"
-            raise ConfigError(f"{source} is the checkpoint of step {own}; give {root.parent} to export {wanted}")
+            raise ConfigError(f"{source} is the checkpoint of step {named}; give {root.parent} to export {wanted}")
         return reader
     elsewhere = None
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):

@@ -2,9 +2,9 @@
 
 from zerojax.kernels.cross_entropy import cross_entropy
 from zerojax.kernels.tiles import in_tiles
+from zerojax.models.engine_export import save_pretrained
 from zerojax.models.experts import MixtureOfExperts
 from zerojax.models.llama import Llama, language_model_loss
-from zerojax.models.own_export import save_pretrained
 from zerojax.models.pretrained import load_pretrained, resolve
 from zerojax.models.routing import Routing
 from zerojax.models.sampler import generate

@@ -1,10 +1,10 @@
-"""Writes a built-in model's weights as a folder that transformers loads."""
+"""Writes weights as safetensors: a built-in model's as a folder that transformers loads, and any other's by path."""
 
 import itertools
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -37,10 +37,21 @@ def unknown_to_transformers(config: ModelConfig) -> str:
     return " and ".join(f"model.{key}" for key in ("shared_experts", "routing_bias") if getattr(config, key))
 
 
-def write_model(
-    config: ModelConfig, paths: Iterable[str], read: Callable[[str], np.ndarray], assets: Path, out: Path, dtype: str
+def write_plain(
+    paths: Iterable[str], read: Callable[[str], np.ndarray], state: Mapping[str, np.ndarray], out: Path, dtype: str
 ) -> None:
-    write_folder(tensors(config, paths, read, dtype), assets, out, dtype)
+    """Writes the parameters in `dtype` to `model.safetensors`, and the model's other state to `state.safetensors`."""
+    files = {
+        "state.safetensors": {name: np.array(array, order="C") for name, array in state.items()},
+        ONE_FILE: {path: _narrowed(read(path), dtype, path) for path in paths},
+    }
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=out) as draft:
+        (ordinary := Path(draft, "mode")).touch()  # safetensors makes files that only their owner can read
+        for name, arrays in files.items():
+            safetensors.numpy.save_file(arrays, Path(draft, name))
+            shutil.copymode(ordinary, Path(draft, name))
+        for name in files:
+            Path(draft, name).replace(out / name)
 
 
 def write_folder(named: Iterator[tuple[str, np.ndarray]], assets: Path, out: Path, dtype: str) -> None:
@@ -80,10 +91,14 @@ def tensors(
             continue
         shares = [lora.merged(read, share, config.lora) for share in location.paths]
         weight = np.concatenate(shares, -1) if len(shares) > 1 else shares[0]
-        if dtype == "float16" and np.abs(weight).max() > np.finfo(np.float16).max:
-            raise ConfigError(f"{path} has values beyond float16's range; export as bfloat16 or float32")
         for name, part in zip(location.names, weight.reshape(-1, *weight.shape[len(location.stack) :]), strict=True):
-            yield name, np.array(part.T if location.is_transposed else part, jnp.dtype(dtype), order="C")
+            yield name, _narrowed(part.T if location.is_transposed else part, dtype, path)
+
+
+def _narrowed(weight: np.ndarray, dtype: str, path: str) -> np.ndarray:
+    if dtype == "float16" and np.abs(weight).max(initial=0) > np.finfo(np.float16).max:
+        raise ConfigError(f"{path} has values beyond float16's range; export as bfloat16 or float32")
+    return np.array(weight, jnp.dtype(dtype), order="C")
 
 
 def _write_tensors(named: Iterator[tuple[str, np.ndarray]], folder: Path) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import jax.extend.backend
-from jax._src import clusters, core, debugging, distributed, profiler, xla_bridge
+from jax._src import clusters, config, core, debugging, distributed, profiler, xla_bridge
 from jax._src import compilation_cache as cache_entries
 from jax._src import mesh as mesh_context
 from jax._src.cudnn import fused_attention_stablehlo
@@ -20,7 +20,7 @@ from jax.sharding import Mesh, NamedSharding
 
 
 @contextlib.contextmanager
-def _replacing(namespace: MutableMapping[str, Any], **values: Any) -> Iterator[None]:
+def replacing(namespace: MutableMapping[str, Any], **values: Any) -> Iterator[None]:
     """Sets entries of the environment, or of an object's `vars`, until the block ends."""
     earlier = {name: namespace[name] for name in values if name in namespace}
     namespace.update(values)
@@ -53,7 +53,7 @@ def is_tracing() -> bool:
 
 def trace_context() -> Any:
     """All that a trace depends on besides its arguments, such as the mesh and JAX's settings."""
-    return importlib.import_module("jax._src.config").trace_context()
+    return config.trace_context()
 
 
 def backend_has_started() -> bool:
@@ -63,7 +63,7 @@ def backend_has_started() -> bool:
 def effort_level(name: str) -> Any:
     """The value of the compiler option `optimization_level` for a name such as "O1"."""
     if jax.__version_info__ < (0, 11):
-        return importlib.import_module("jax._src.config").EffortLevel(name).value
+        return config.EffortLevel(name).value
     return jax.CompilerEffortLevel(name)
 
 
@@ -72,10 +72,10 @@ def load_cuda_plugin() -> None:
 
     The backends start first, so that JAX never tries to run on a plugin that was registered without its checks.
     """
-    with _replacing(vars(xla_bridge.logger), disabled=True):
+    with replacing(vars(xla_bridge.logger), disabled=True):
         jax.devices()
     if "cuda" not in xla_bridge._topology_factories:
-        with _replacing(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"):
+        with replacing(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"):
             importlib.import_module("jax_plugins.xla_cuda13").initialize()
         for callback in xla_bridge._plugin_callbacks:  # such as the partitioning of JAX's own cuDNN attention
             callback(c_api=xla_bridge._backend_factories["cuda"].c_api)
@@ -89,8 +89,8 @@ def as_if_local(device: Any) -> Iterator[None]:
         return
     capability = float(device.compute_capability)
     with (
-        _replacing(vars(jax.extend.backend), get_default_device=lambda: device),
-        _replacing(
+        replacing(vars(jax.extend.backend), get_default_device=lambda: device),
+        replacing(
             vars(fused_attention_stablehlo),
             check_compute_capability=lambda least: capability >= float(least),
             is_cuda_compute_capability_equal=lambda other: capability == float(other),
@@ -108,11 +108,9 @@ def live_part(jaxpr: Any) -> Any:
 def in_pinned_memory(sharding: NamedSharding) -> NamedSharding:
     """GPUs that only the compiler knows have no memories, and drop the kind. An abstract mesh keeps it."""
     pinned = sharding.with_memory_kind("pinned_host")
-    return (
-        pinned
-        if pinned.memory_kind
-        else NamedSharding(sharding.mesh.abstract_mesh, sharding.spec, memory_kind="pinned_host")
-    )
+    if pinned.memory_kind:
+        return pinned
+    return NamedSharding(sharding.mesh.abstract_mesh, sharding.spec, memory_kind="pinned_host")
 
 
 def printing_in_stages() -> contextlib.AbstractContextManager[None]:
@@ -127,7 +125,7 @@ def printing_in_stages() -> contextlib.AbstractContextManager[None]:
 
         return jax.shard_map(call, in_specs=(), out_specs=[])()
 
-    return _replacing(vars(debugging), _debug_callback_partial_auto=on_the_first_device)
+    return replacing(vars(debugging), _debug_callback_partial_auto=on_the_first_device)
 
 
 def avoid_cached_programs_over_gloo(mesh: Mesh) -> None:
@@ -139,7 +137,7 @@ def avoid_cached_programs_over_gloo(mesh: Mesh) -> None:
 
 def without_callers() -> contextlib.AbstractContextManager[Any]:
     """A program records the lines that called it, and processes whose programs differ even in those wait for ever."""
-    return importlib.import_module("jax._src.config").traceback_in_locations_limit(0)
+    return config.traceback_in_locations_limit(0)
 
 
 def turn_off_compilation_cache() -> None:
@@ -159,7 +157,7 @@ def removing_unreadable_cache_entries() -> contextlib.AbstractContextManager[Non
                 Path(jax.config.jax_compilation_cache_dir, f"{key}-cache").unlink()
             raise
 
-    return _replacing(vars(cache_entries), get_executable_and_time=read_or_remove)
+    return replacing(vars(cache_entries), get_executable_and_time=read_or_remove)
 
 
 def stop_profile() -> None:

@@ -38,11 +38,11 @@ def resolve_task(
         config, language = resolve_language_task(config, for_shapes_only=for_shapes_only, for_training=for_training)
         return language.resolved(config), language
     made = import_named(source, "--task") if isinstance(source, str) else source
-    reads_config = False
+    reads_config = callable(made) and CONFIG in inspect.signature(made).parameters
     if callable(made):
-        settings, reads_config = check_settings(made, config.task), CONFIG in inspect.signature(made).parameters
-        config = config.model_copy(update={"task": settings.record})
-        task = made(**settings.arguments, **({CONFIG: config} if reads_config else {}))
+        arguments, record = check_settings(made, config.task)
+        config = config.model_copy(update={"task": record})
+        task = made(**arguments, **({CONFIG: config} if reads_config else {}))
     elif config.task:
         raise ConfigError(f"task.{min(config.task)} is set, and only a function that returns a Task can take settings")
     else:

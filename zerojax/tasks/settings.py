@@ -5,7 +5,7 @@ import inspect
 import json
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import pydantic
 
@@ -14,12 +14,8 @@ from zerojax.errors import ConfigError, close_match
 CONFIG = "config"  # the argument that gets the whole config
 
 
-class Settings(NamedTuple):
-    arguments: dict[str, Any]  # those that the config gives, converted to their types
-    record: dict[str, Any]  # those and the defaults as JSON, so that a change of a default is seen on resuming
-
-
-def check_settings(function: Callable[..., Any], given: Mapping[str, Any]) -> Settings:
+def check_settings(function: Callable[..., Any], given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the `given` arguments in their types, and with the defaults as JSON, so that resuming sees a change."""
     everything = inspect.signature(function).parameters.values()
     takes_any = any(each.kind is each.VAR_KEYWORD for each in everything)
     named = {
@@ -30,7 +26,7 @@ def check_settings(function: Callable[..., Any], given: Mapping[str, Any]) -> Se
     hints: dict[str, Any] = {}
     with contextlib.suppress(NameError, TypeError):  # a name that is imported only for type checkers, or a partial
         hints = typing.get_type_hints(function, include_extras=True)
-    settings = Settings({}, {})
+    arguments, record = {}, {}
     for name in dict.fromkeys([*given, *named]):
         if name not in named and (name == CONFIG or not takes_any):
             near = close_match(name, named)
@@ -38,15 +34,15 @@ def check_settings(function: Callable[..., Any], given: Mapping[str, Any]) -> Se
             raise ConfigError(f"unknown key 'task.{name}', which the task's function does not take; {hint}")
         default = named[name].default if name in named else None
         if name in given:
-            value = settings.arguments[name] = _converted(name, given[name], hints.get(name) or _type_of(default))
+            value = arguments[name] = _converted(name, given[name], hints.get(name) or _type_of(default))
         elif (value := default) is inspect.Parameter.empty:
             raise ConfigError(f"the task needs the setting task.{name}; add task.{name}=VALUE")
         try:
-            settings.record[name] = _ANY.dump_python(value, mode="json")
+            record[name] = _ANY.dump_python(value, mode="json")
         except ValueError:  # such as a function; only the config's own value could be one, through `train`
             if name in given:
                 raise ConfigError(f"task.{name} should be something that JSON can hold; got {value!r}") from None
-    return settings
+    return arguments, record
 
 
 _ANY: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(Any)

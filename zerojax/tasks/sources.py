@@ -92,11 +92,8 @@ class Records:
         places = grain.MapDataset.range(_ENDLESS)
         if self.is_endless:
             return places
-        groups, size, group = (
-            grain.MapDataset.range(self.size // self.group).shuffle(seed).repeat(),
-            self.size,
-            self.group,
-        )
+        size, group = self.size, self.group
+        groups = grain.MapDataset.range(size // group).shuffle(seed).repeat()
         return places.map(lambda place: place // size * size + groups[place // group] * group + place % group)
 
     def read(self, indices: np.ndarray) -> PyTree:
@@ -182,10 +179,7 @@ class RecordIdentity:
 
     def __init__(self, records: Records) -> None:
         self._name = records.name
-        rows = np.unique(
-            np.linspace(0, min(records.size, 2**10 if records.is_endless else _ENDLESS) - 1, _FINGERPRINTED, dtype=int)
-        )
-        first, second = (self._digest(records, rows) if records.size else "" for _ in range(2))
+        first, second = (self._digest(records) if records.size else "" for _ in range(2))
         if first != second:
             _log.warning(
                 "the task's %s gives another record each time that an index is read, so a resumed run will differ "
@@ -210,7 +204,8 @@ class RecordIdentity:
         return found
 
     @staticmethod
-    def _digest(records: Records, rows: np.ndarray) -> str:
+    def _digest(records: Records) -> str:
+        rows = np.unique(np.linspace(0, (2**10 if records.is_endless else records.size) - 1, _FINGERPRINTED, dtype=int))
         leaves = (leaf for row in rows for leaf in jax.tree.leaves(records.read(np.array([row]))))
         return hashlib.sha256(b"".join(leaf.tobytes() for leaf in leaves)).hexdigest()[:16]
 
@@ -245,8 +240,8 @@ class RecordIdentity:
             return None
         return f"the data is not what the checkpoint was trained on: {_difference(str(saved), self.fingerprint)}"
 
-    def check_hosts_agree(self, hosts: Hosts, seconds: float) -> None:
-        (first, expected), *others = hosts.exchange("compare data", self.fingerprint, seconds).items()
+    def check_hosts_agree(self, hosts: Hosts) -> None:
+        (first, expected), *others = hosts.exchange("compare data", self.fingerprint).items()
         for process, theirs in others:
             if theirs != expected:
                 raise ConfigError(

@@ -32,7 +32,7 @@ class Identity(Protocol):
     def change_since(self, record: Mapping[str, Any]) -> str | None:
         """Says how the data differs from that of a checkpoint's `record`, if it does."""
 
-    def check_hosts_agree(self, hosts: Hosts, seconds: float) -> None: ...
+    def check_hosts_agree(self, hosts: Hosts) -> None: ...
 
 
 class TaskData(NamedTuple):

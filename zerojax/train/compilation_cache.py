@@ -25,7 +25,7 @@ def keep_compiled_programs() -> None:
             jax.config.update("jax_compilation_cache_dir", str(folder))
 
 
-def drop_unless_shared(hosts: Hosts, seconds: float) -> None:
+def drop_unless_shared(hosts: Hosts) -> None:
     """Turns the cache off on all processes unless they all see the same folder.
 
     Only process 0 writes to it. If that process alone found a program there, the others would compile without it,
@@ -34,14 +34,14 @@ def drop_unless_shared(hosts: Hosts, seconds: float) -> None:
     if len(hosts.processes) == 1:
         return
     folder = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
-    name = hosts.from_leader("check the compilation cache", lambda: f".probe-{uuid.uuid4().hex}", seconds)
+    name = hosts.from_leader("check the compilation cache", lambda: f".probe-{uuid.uuid4().hex}")
     probe = Path(folder, name) if folder and not is_remote(folder) else None
     if probe and hosts.is_leader:
         with contextlib.suppress(OSError):
             probe.parent.mkdir(parents=True, exist_ok=True)
             probe.touch()
-    hosts.exchange("check the compilation cache", None, seconds)
-    sees_it = hosts.exchange("check the compilation cache", probe.exists() if probe else bool(folder), seconds)
+    hosts.exchange("check the compilation cache", None)
+    sees_it = hosts.exchange("check the compilation cache", probe.exists() if probe else bool(folder))
     if probe and hosts.is_leader:
         with contextlib.suppress(OSError):
             probe.unlink()

@@ -1,6 +1,8 @@
 """Opens the data as the run's checkpoint knew it, and refuses to go on with other rows unless that is asked for."""
 
+import fractions
 import glob
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,10 +12,9 @@ from zerojax.config.schema.fields import as_list
 from zerojax.data.held_out import Split
 from zerojax.errors import ConfigError, format_list
 from zerojax.files.paths import is_remote
-from zerojax.runtime.hosts import Hosts
+from zerojax.runtime.hosts import PATIENCE, Hosts
 from zerojax.tasks import BaseTask, TaskData
 
-_READING_SECONDS = 86400  # that a host may take to download or tokenise; a dead one is noticed sooner
 _SHAPING_ROWS = ("data.sequence_length", "batch.group")
 
 
@@ -36,19 +37,19 @@ class RunData(NamedTuple):
         return self.data.identity.record() | {"data_start": self.start, "split": self.data.split._asdict()}
 
 
-def open_data(config: Config, task: BaseTask, earlier: Earlier | None, hosts: Hosts, seconds: float) -> RunData:
+def open_data(config: Config, task: BaseTask, earlier: Earlier | None, hosts: Hosts) -> RunData:
     """Every process calls it with the same `earlier`, and all raise if one does."""
 
     def read(split: Split | None) -> TaskData:
-        data = hosts.all_succeed("read the data", lambda: task.open_data(config, split), _READING_SECONDS)
+        data = hosts.all_succeed("read the data", lambda: task.open_data(config, split), PATIENCE)
         for identity in (data.identity, data.held_out_identity):
-            identity.check_hosts_agree(hosts, seconds)
+            identity.check_hosts_agree(hosts)
         return data
 
     if earlier is None:
         return RunData(read(None), 0, None)
     data = read(split := _saved_split(earlier, config, task))
-    if not (change := hosts.from_leader("compare the data", lambda: _change(data, earlier, config), seconds)):
+    if not (change := hosts.from_leader("compare the data", lambda: _change(data, earlier, config))):
         return RunData(data, earlier.extra.get("data_start", 0), None)
     if not config.run.allow_new_data:
         raise ConfigError(
@@ -65,15 +66,24 @@ def open_data(config: Config, task: BaseTask, earlier: Earlier | None, hosts: Ho
     return RunData(data, earlier.rows_seen, change)
 
 
-def check_finished(
-    config: Config, task: BaseTask, earlier: Earlier, opened: RunData | None, hosts: Hosts, seconds: float
-) -> None:
+def with_steps(config: Config, opened: RunData, earlier: Earlier | None) -> Config:
+    """`config` with the `run.steps` that its `run.epochs` over this data take."""
+    assert config.run.epochs and config.batch.size
+    if not opened.data.has_epochs:
+        raise ConfigError("run.epochs is set, and the task's data is endless; set run.steps, or leave out repeat()")
+    step, rows_seen = (earlier.step, earlier.rows_seen - opened.start) if earlier else (0, 0)
+    epochs = fractions.Fraction(str(config.run.epochs))  # as floats, 1.1 x 100 is more than 110
+    steps = max(1, step + math.ceil((epochs * opened.data.training.size - rows_seen) / config.batch.size))
+    return config.model_copy(update={"run": config.run.model_copy(update={"steps": steps})})
+
+
+def check_finished(config: Config, task: BaseTask, earlier: Earlier, opened: RunData | None, hosts: Hosts) -> None:
     """Raises if a run that has no steps left is given other data. Its own data may be gone."""
     if opened is None:
         has_same_paths = not any(change.is_in("data.path", "data.weights") for change in _changed_keys(earlier, config))
-        if has_same_paths and any(hosts.exchange("look for the data", _is_gone(config), seconds).values()):
+        if has_same_paths and any(hosts.exchange("look for the data", _is_gone(config)).values()):
             return
-        opened = open_data(config, task, earlier, hosts, seconds)
+        opened = open_data(config, task, earlier, hosts)
     if opened.change:
         raise ConfigError(
             f"the run in {config.run.dir} is at step {earlier.step}, so it has no steps left for its new data; raise "

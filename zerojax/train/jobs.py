@@ -64,7 +64,7 @@ def find_job() -> Job | None:
         job = Job(size or 1, rank or 0, find, local_id, local_size)
     else:
         # Any pod has Kubernetes' variables, but only those of an indexed Job have a place among others.
-        names = ["slurm", "gcetpu", "gketpu", *["k8s"] * ("JOB_COMPLETION_INDEX" in os.environ)]
+        names = ["slurm", "gcetpu", "gketpu", *(["k8s"] if "JOB_COMPLETION_INDEX" in os.environ else [])]
         job = next(filter(None, (_read(name, readers[name]) for name in names if name in readers)), None)
     if job and sys.platform == "linux" and len(cores := os.sched_getaffinity(0)) <= 2 < (os.cpu_count() or 0) // 2:
         _log.warning(

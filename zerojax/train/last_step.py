@@ -21,8 +21,8 @@ class StopRequest:
         has_failed: whether all processes have learnt of an error, and so can still save together.
     """
 
-    def __init__(self, hosts: Hosts, seconds: float, *, may_exit: bool) -> None:
-        self._hosts, self._seconds, self._may_exit = hosts, seconds, may_exit
+    def __init__(self, hosts: Hosts, *, may_exit: bool) -> None:
+        self._hosts, self._may_exit = hosts, may_exit
         self._received: str | None = None
         self._error: Exception | None = None
         self._previous: dict[int, Any] = {}
@@ -55,11 +55,11 @@ class StopRequest:
 
         If any of them has deferred an error, this raises on all.
         """
-        error, own = self._error, None
+        error, report = self._error, None
         if error or self._received:
             kind = type(error).__name__ if type(error).__module__ == errors.__name__ else "PeerError"
-            own = {"signal": self._received, "error": error and [kind, str(error)]}
-        news = self._hosts.exchange("take the next step", own, self._seconds)
+            report = {"signal": self._received, "error": error and [kind, str(error)]}
+        news = self._hosts.exchange("take the next step", report)
         for process, theirs in news.items():
             if theirs["error"]:
                 self.has_failed, (kind, message) = True, theirs["error"]

@@ -29,9 +29,9 @@ class MetricsLog:
         last, end = self._scan(step)
         self._torn_at = end if self.path.is_file() and self.path.stat().st_size > end else None
         for line in unwritten.splitlines(keepends=True):
-            if (own := json.loads(line)["step"]) > last:
+            if (line_step := json.loads(line)["step"]) > last:
                 self._unwritten.append(line)
-                last = own
+                last = line_step
         with contextlib.suppress(OSError):  # the next write tries again, and is the one to complain
             self._cut_torn_end()
         return last

@@ -17,7 +17,7 @@ class Progress:
 
     def __init__(self, first_step: int, last_step: int, per_step: int, unit: str) -> None:
         """A step trains on `per_step` of the `unit`, which is `tokens` or `rows`."""
-        self._first_step, self._last_step, self._per_step, self._unit = first_step, last_step, per_step, unit
+        self._first_step, self._last_step, self.per_step, self.unit = first_step, last_step, per_step, unit
         self._seconds_per_step: float | None = None
         self._next_line = 0.0
         self._bar: bars.Progress | None = None
@@ -40,10 +40,10 @@ class Progress:
         step = record["step"]
         status = f"loss {record['loss']:.4f}"
         if step > self._first_step:  # whose time is mostly compilation
-            seconds = self._per_step / record[f"{self._unit}_per_second"]
+            seconds = self.per_step / record[f"{self.unit}_per_second"]
             self._seconds_per_step = _SMOOTHING * (self._seconds_per_step or seconds) + (1 - _SMOOTHING) * seconds
             left = datetime.timedelta(seconds=round((self._last_step - step) * self._seconds_per_step))
-            status += f"  {self._per_step / self._seconds_per_step:,.0f} {self._unit}/s"
+            status += f"  {self.per_step / self._seconds_per_step:,.0f} {self.unit}/s"
             status += f"  {record['mfu']:.0%} MFU" if "mfu" in record else ""
             status += f"  {left} left"
         if self._bar:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -11,42 +11,25 @@ import numpy as np
 
 from zerojax.errors import DivergedError, format_list
 from zerojax.params.trees import by_path
-from zerojax.train.loggers import Logger
 from zerojax.train.progress import Progress
-from zerojax.train.run_directory import RunDirectory
 from zerojax.train.run_files import RunFiles
 
 _log = logging.getLogger("zerojax")
 
 
 class Reporter:
-    """Without a `folder`, as on every process but the leader, it reports nothing."""
+    """Without `files`, as on every process but the leader, it reports nothing."""
 
-    def __init__(
-        self,
-        folder: RunDirectory | None,
-        steps: range,
-        *,
-        rows: int,
-        tokens_per_row: int | None,
-        seconds_at_peak: float | None,
-        tensorboard: bool,
-        loggers: Sequence[Logger],
-    ) -> None:
+    def __init__(self, files: RunFiles | None, progress: Progress, seconds_at_peak: float | None) -> None:
         """`seconds_at_peak` is how long a step would take at the devices' peak FLOP/s, if that is known."""
-        self._folder, self._first_step, self._tensorboard, self._loggers = folder, steps.start, tensorboard, loggers
-        self._per_step, self._unit = rows * (tokens_per_row or 1), "tokens" if tokens_per_row else "rows"
-        self._seconds_at_peak = seconds_at_peak
-        self._progress = Progress(steps.start, steps.stop - 1, self._per_step, self._unit)
+        self._files, self._progress, self._seconds_at_peak = files, progress, seconds_at_peak
         self._left_out: set[str] = set()
-        self._files: RunFiles | None = None
         self._open = contextlib.ExitStack()
         self._running: dict[str, Any] | None = None
         self._clock = time.perf_counter()
 
     def __enter__(self) -> Self:
-        if self._folder:
-            self._files = RunFiles(self._folder, self._first_step, self._loggers, tensorboard=self._tensorboard)
+        if self._files:
             self._open.callback(self._files.close)
             self._open.enter_context(self._progress)
         self._clock = time.perf_counter()
@@ -97,7 +80,7 @@ class Reporter:
         if metrics and self._files:
             record = {"step": 0} | self._scalars(metrics)
             started, self._clock = self._clock, time.perf_counter()
-            record[f"{self._unit}_per_second"] = self._per_step / (self._clock - started)
+            record[f"{self._progress.unit}_per_second"] = self._progress.per_step / (self._clock - started)
             if self._seconds_at_peak:
                 record["mfu"] = self._seconds_at_peak / (self._clock - started)
             self._files.add_step(record)

@@ -18,9 +18,9 @@ from zerojax.checkpoint.directory import abandon_after, as_checkpoint_error, res
 from zerojax.checkpoint.lineage import lineage_of
 from zerojax.checkpoint.manifest import Lineage
 from zerojax.checkpoint.reader import CheckpointReader
+from zerojax.config import Config
 from zerojax.config.differences import Change, changed_keys
 from zerojax.config.families import NOISE
-from zerojax.config.schema import CheckpointConfig, RunConfig
 from zerojax.errors import CheckpointError, ConfigError, format_list
 from zerojax.files.paths import is_remote, local_folder
 from zerojax.tasks import saved_kind
@@ -37,7 +37,7 @@ _FREE_TO_CHANGE = (
 # Keys that make it another model, whose checkpoint cannot be resumed.
 _MODEL_IDENTITY = ("seed", "model", "data.tokenizer")
 _TRAINING_OF_A_MODEL = tuple(f"model.{key}" for key in (*NOISE, "balance_loss", "z_loss", "expert_kernel"))
-_OWN_FILES = ("config.json", "layout.json", "metrics.jsonl", "eval.jsonl", "loss.png", "sample.txt")
+_RUN_FILES = ("config.json", "layout.json", "metrics.jsonl", "eval.jsonl", "loss.png", "sample.txt")
 _DATA = ".data.json"  # the record of the data, for a run without checkpoints
 _UNWRITTEN = "unwritten/"  # the prefix of the log lines among a checkpoint's attachments
 _log = logging.getLogger("zerojax")
@@ -46,12 +46,11 @@ _log = logging.getLogger("zerojax")
 class RunDirectory:
     """Only the leading process touches it, so other hosts need to share nothing but the checkpoints."""
 
-    def __init__(self, run: RunConfig, checkpoint: CheckpointConfig, settings: dict[str, Any]) -> None:
-        """`settings` is the run's config as JSON, which is recorded here and compared with an earlier run's."""
-        self._last_step, self._checkpoint_dir, self._settings = run.steps, checkpoint.dir, settings
-        self._resume_from = run.resume_from
-        self.path = local_folder(run.dir, "run.dir", "name one, and put a gs:// bucket in checkpoint.dir")
-        self.checkpoints = checkpoint.dir or str(self.path / "checkpoints")
+    def __init__(self, config: Config) -> None:
+        self._run, self._checkpoint_dir = config.run, config.checkpoint.dir
+        self._settings = config.model_dump(mode="json")  # which is recorded here, and compared with an earlier run's
+        self.path = local_folder(config.run.dir, "run.dir", "name one, and put a gs:// bucket in checkpoint.dir")
+        self.checkpoints = config.checkpoint.dir or str(self.path / "checkpoints")
         root = resolve(self.checkpoints)
         self._local_checkpoints = None if is_remote(root) else Path(root)
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
@@ -100,20 +99,20 @@ class RunDirectory:
         manifest = self._manifest_to_resume()
         logged, earlier = max(self.metrics.last_step(), 0), self._logged_config()
         if manifest:
-            if (asked := self._resume_from) and asked != manifest.step:
+            if (asked := self._run.resume_from) and asked != manifest.step:
                 _log.warning("this run has already gone back to step %d, so run.resume_from has no effect", asked)
             if changes := self._changes_since(manifest.config):
                 self._check_export_is_of_these_settings(manifest.step, changes)
                 _log.warning(
                     "settings that differ from those of the checkpoint: %s", format_list(map(str, changes), 12)
                 )
-            if manifest.step < self._last_step:
+            if manifest.step < self._run.steps:
                 warn_of_rate_jump(manifest, self._settings)
                 _check_position(manifest)
         elif earlier:  # its steps must be run again, which replaces their lines: only the same run may
             self._refuse(self._changes_since(earlier))
             self._refuse(changed_keys(earlier["checkpoint"], {"dir": self._absolute_checkpoint_dir()}, "checkpoint."))
-        if earlier and not (earlier["checkpoint"]["every"] or self._resume_from) and logged >= self._last_step:
+        if earlier and not (earlier["checkpoint"]["every"] or self._run.resume_from) and logged >= self._run.steps:
             return logged
         if logged and not manifest:
             _log.warning("%s has no checkpoint, so its %d logged steps start over", self.checkpoints, logged)
@@ -124,14 +123,14 @@ class RunDirectory:
         keys = ["optimizer", "schedule", "ema", "model", "task"]
         keys += [] if self._settings["batch"]["rows_per_device"] else ["batch.size"]
         unused = format_list((str(change) for change in changes if change.is_in(*keys)), 12)
-        if unused and step >= self._last_step and self._settings["run"]["export"]:
+        if unused and step >= self._run.steps and self._run.export:
             raise ConfigError(
                 f"the run in {self.path} finished at step {step} with other settings ({unused}); choose another "
                 "run.dir to train with the new ones, or export the old model with python -m zerojax.export"
             )
 
     def _manifest_to_resume(self) -> Manifest | None:
-        steps, asked = checkpoint_steps(self.checkpoints), self._resume_from
+        steps, asked = checkpoint_steps(self.checkpoints), self._run.resume_from
         if not asked:
             return read_manifest(self.checkpoints) if steps else None
         # A job that is restarted with the same command must not lose what it has done since it went back.
@@ -153,7 +152,7 @@ class RunDirectory:
             is_a_run = config["run"]["dir"] and config["checkpoint"]["keep"] and config["mesh"]["replicas"]
         except (OSError, ValueError, KeyError, TypeError):
             is_a_run = False
-        if not is_a_run and (taken := [name for name in _OWN_FILES if (self.path / name).exists()]):
+        if not is_a_run and (taken := [name for name in _RUN_FILES if (self.path / name).exists()]):
             raise ConfigError(
                 f"run.dir {self.path} holds {format_list(taken)} of unknown origin; choose another folder"
             )
@@ -161,7 +160,7 @@ class RunDirectory:
 
     def start(self, step: int, layout: Mapping[str, Any], data: Mapping[str, Any]) -> int:
         """Records the config, `layout` and `data`, and rewinds to `step`. Returns the last step that was evaluated."""
-        if self._resume_from:
+        if self._run.resume_from:
             self._set_aside(step)
         checkpoint = self._settings["checkpoint"] | {"dir": self._absolute_checkpoint_dir()}
         self._write_json("config.json", self._settings | {"checkpoint": checkpoint})
@@ -188,9 +187,9 @@ class RunDirectory:
                     log.rewind(max(step, log.last_step()), lines)
                     log.write()
 
-    def own_paths(self) -> list[Path]:
+    def written_paths(self) -> list[Path]:
         checkpoints = [self._local_checkpoints] if self._local_checkpoints else []
-        return [*checkpoints, *(self.path / name for name in (*_OWN_FILES, "tensorboard", "profile", "wandb"))]
+        return [*checkpoints, *(self.path / name for name in (*_RUN_FILES, "tensorboard", "profile", "wandb"))]
 
     def _attached_logs(self, step: int) -> dict[str, bytes]:
         return CheckpointReader.open_alone(self.checkpoints, step).attachments(_UNWRITTEN)

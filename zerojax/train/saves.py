@@ -9,7 +9,7 @@ from zerojax.checkpoint import retention
 from zerojax.engine.engine import Engine
 from zerojax.errors import CheckpointError, DivergedError, format_list
 from zerojax.export.sources import as_attachments
-from zerojax.train.best import improves
+from zerojax.runtime.hosts import Hosts
 from zerojax.train.reporter import Reporter
 from zerojax.train.run_directory import RunDirectory
 
@@ -20,27 +20,32 @@ class Saver:
     """Every process makes the same calls."""
 
     def __init__(
-        self,
-        engine: Engine,
-        folder: RunDirectory,
-        reporter: Reporter,
-        step: int,
-        extra: dict[str, Any],
-        best: dict[str, Any] | None,
-        *,
-        is_leader: bool,
+        self, engine: Engine, folder: RunDirectory, reporter: Reporter, hosts: Hosts, step: int, extra: dict[str, Any]
     ) -> None:
         self._engine, self._folder, self._reporter, self._extra = engine, folder, reporter, extra
-        self._settings, self._is_leader = engine.config.checkpoint, is_leader
-        self._assets = as_attachments(folder.path) if is_leader and self._settings.every else {}
+        self._settings, self._hosts = engine.config.checkpoint, hosts
+        self._assets = as_attachments(folder.path) if hosts.is_leader and self._settings.every else {}
         self._first_step = self._saved = step
         self._evaluations: dict[int, dict[str, Any]] = {}  # only the last
-        self.best = best
+        self.best: dict[str, Any] | None = None  # the `step` with the lowest held-out `loss`
+
+    def recall_best(self, fingerprint: str) -> None:
+        """Goes on from the best checkpoint that an earlier start evaluated on the data with this fingerprint."""
+
+        def find() -> dict[str, Any] | None:
+            saved = retention.readable_manifests(self._folder.checkpoints)
+            best = retention.best_by_data(saved)
+            # A checkpoint of format version 1 has only the first part of a fingerprint.
+            step = max((best[data] for data in best if f"{fingerprint}:".startswith(f"{data}:")), default=None)
+            return None if step is None else {"step": step, "loss": saved[step].held_out["loss"]}
+
+        self.best = self._hosts.from_leader("find the best step", find)
 
     def add_evaluation(self, step: int, loss: float, fingerprint: str) -> None:
         """Takes a held-out loss, which is the same on every process, before its step is saved."""
         self._evaluations = {step: {"held_out": {"loss": loss if math.isfinite(loss) else None, "data": fingerprint}}}
-        if self._settings.every and self._settings.keep_best and step and improves(loss, self.best):
+        improves = math.isfinite(loss) and (self.best is None or loss < self.best["loss"])
+        if self._settings.every and self._settings.keep_best and step and improves:
             self.best = {"step": step, "loss": loss}
             if step == self._saved:  # by an earlier start, which ended before this evaluation
                 self._save(step, interim=step % self._settings.every > 0)
@@ -73,7 +78,7 @@ class Saver:
             outcome = f"saved step {step} before stopping; once the error below is mended, the same command resumes"
         except Exception as second:  # the first error is the one to end with
             outcome = f"could not save step {step} before stopping ({second})"
-        if self._is_leader:
+        if self._hosts.is_leader:
             _log.warning("%s", outcome)
 
     def way_back(self) -> str:

@@ -28,7 +28,6 @@ from zerojax.runtime.hosts import Hosts
 from zerojax.sharding.placement import Placement
 from zerojax.sharding.transfer import to_host
 
-_SECONDS = 24 * 3600  # that the other processes wait for process 0 to write
 _DEFAULT_LENGTH = 2048
 
 
@@ -87,8 +86,8 @@ def save_pretrained(
             collections.deque(named, maxlen=0)
 
     with tempfile.TemporaryDirectory() as assets:
-        hosts.from_leader("check the export's folder", lambda: prepare(Path(assets)), _SECONDS)
-        hosts.all_succeed("export", lambda: write(Path(assets)), _SECONDS)
+        hosts.from_leader("check the export's folder", lambda: prepare(Path(assets)))
+        hosts.all_succeed("export", lambda: write(Path(assets)))
 
 
 def _other_tensors(config: ModelConfig) -> bytes | None:
