@@ -15,7 +15,7 @@ from tests.models.test_families import GPT2
 from tests.models.test_llama import build
 from tests.pipeline.test_llama import batch_of, gradient, layout
 from zerojax import load_config
-from zerojax.kernels import attention_dropout
+from zerojax.kernels import attention_xla
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.models import language_model_loss, resolve
 from zerojax.models.llama import _logits
@@ -39,12 +39,12 @@ def test_a_pretrained_model_gives_the_rates_that_are_not_set_unless_its_run_bega
 
 def test_each_attention_weight_is_dropped_or_scaled_up(monkeypatch):
     """With the identity for the values, the outputs are the weights."""
-    monkeypatch.setattr(attention_dropout, "_BLOCK_LENGTH", 5)
+    monkeypatch.setattr(attention_xla, "_BLOCK_LENGTH", 5)
     queries, keys = (np.random.default_rng(n).normal(size=(8, 16, n, 16)).astype(np.float32) for n in (4, 2))
     values = np.broadcast_to(np.eye(16, dtype=np.float32)[:, None], keys.shape)
     ids = jnp.tile(jnp.arange(16) // 9, (8, 1))
     mask = AttentionMask(3, (ids[:, 3:], ids), window=6)
-    got = np.array(attention_dropout.attend_with_dropout(queries[:, 3:], keys, values, mask, 0.25, jax.random.key(0)))
+    got = np.array(attention_xla.attend_with_dropout(queries[:, 3:], keys, values, mask, 0.25, jax.random.key(0)))
 
     query, key = np.arange(16)[:, None, None], np.arange(16)
     visible = (key <= query) & (key > query - 6) & (key // 9 == query // 9)

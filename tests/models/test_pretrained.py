@@ -83,9 +83,8 @@ def test_lora_trains_adapters_alone_over_bfloat16_weights_and_is_merged_on_expor
 
     monkeypatch.setattr(folder_writer, "_FILE_BYTES", 4096)
     (tmp_path / "in/model.safetensors").unlink()
-    folder_writer.write_model(
-        config.model, engine.params, engine.params.get, tmp_path / "in", tmp_path / "out", "float32"
-    )
+    tensors = folder_writer.tensors(config.model, engine.params, engine.params.get, "float32")
+    folder_writer.write_folder(tensors, tmp_path / "in", tmp_path / "out", "float32")
     assert len(list(tmp_path.glob("out/model-*-of-*.safetensors"))) > 3
     np.testing.assert_allclose(logits(load_pretrained(tmp_path / "out")), logits(engine.model), atol=1e-4)
 
@@ -104,7 +103,8 @@ def test_each_architecture_comes_back_from_its_export_and_generates_what_its_log
     model = build({"model": model})
     weights = by_path(nnx.state(model))
     (tmp_path / "config.json").write_text(json.dumps(to_hugging_face(model.config, 64)))
-    folder_writer.write_model(model.config, weights, weights.get, tmp_path, tmp_path.with_suffix(".out"), "float32")
+    tensors = folder_writer.tensors(model.config, weights, weights.get, "float32")
+    folder_writer.write_folder(tensors, tmp_path, tmp_path.with_suffix(".out"), "float32")
     loaded = load_pretrained(tmp_path.with_suffix(".out"), devices=jax.devices()[:1])
     assert loaded.config.model_copy(update={"pretrained": None}).model_dump() == model.config.spelled_out().model_dump()
     assert_close(by_path(nnx.state(loaded)), weights, 0)

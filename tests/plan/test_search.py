@@ -11,7 +11,7 @@ from tests.common import ROOT, SGD, Net, assert_close, net_batch, net_loss
 from tests.plan.models import builder, loss_fn
 from zerojax import ConfigError
 from zerojax.plan import plan, ranking, search
-from zerojax.plan.__main__ import main, search_training
+from zerojax.plan.__main__ import main, plan_training
 from zerojax.train.settings import trainer_config
 
 TASK = f"--task={ROOT}/tests/plan/models.py:task"
@@ -133,7 +133,7 @@ def test_a_batch_that_no_layout_divides_is_refused(no_gpu_compiler):
 @pytest.mark.slow
 def test_the_search_shares_out_experts_and_keeps_the_global_batch(no_gpu_compiler, only_the_best):
     config = trainer_config(["qwen3-30b-a3b", "mesh.expert=1", "batch.size=null", "batch.rows_per_device=1"])
-    (best,) = search_training(config, "h100-16").candidates
+    (best,) = plan_training(config, "h100-16", planner=search).candidates
     assert best.plan.mesh["expert"] > 1
     assert {"batch.size=16", "batch.rows_per_device=null"} <= {*best.settings}
 
@@ -141,6 +141,6 @@ def test_the_search_shares_out_experts_and_keeps_the_global_batch(no_gpu_compile
 @pytest.mark.gpu_compiler
 def test_the_best_layout_is_compiled_and_its_memory_is_near_the_estimate(only_the_best):
     sources = ["llama3-8b", "model.layers=4", "batch.size=8", "optimizer.name=adamw", "data.sequence_length=4096"]
-    (best,) = search_training(trainer_config(sources), "a100-40gb-2").candidates
+    (best,) = plan_training(trainer_config(sources), "a100-40gb-2", planner=search).candidates
     assert (best.plan.compiled, best.plan.fits) == (True, True)
     assert best.plan.estimated_bytes_per_device == pytest.approx(best.plan.bytes_per_device, rel=0.25)

@@ -1,10 +1,10 @@
 import argparse
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import sys
-import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -48,7 +48,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _check(arguments: argparse.Namespace, output: TextIO) -> None:
-    start, hosts, machine = time.perf_counter(), Hosts.of(), describe_machine()
+    start, hosts, machine = time.perf_counter(), Hosts.of(seconds=2 * arguments.timeout), describe_machine()
     checks = kernel_checks() | collective_checks() | TrainingChecks(arguments.dir, arguments.timeout).checks()
     results: dict[str, Result] = {}
 
@@ -66,26 +66,21 @@ def _check(arguments: argparse.Namespace, output: TextIO) -> None:
     for name, check in checks.items():
         if hosts.is_leader and sys.stderr.isatty():
             print(f"checking {name}", file=sys.stderr)
-        timer = threading.Timer(arguments.timeout, give_up, [name])
-        timer.daemon = True
-        timer.start()
-        try:
-            results[name] = _on_all_hosts(hosts, name, check, 2 * arguments.timeout)
-        finally:
-            timer.cancel()
+        with cluster.time_limit(arguments.timeout, functools.partial(give_up, name)):
+            results[name] = _on_all_hosts(hosts, name, check)
     report()
     if wrong := [name for name, result in results.items() if result.status == "wrong"]:
         raise ZerojaxError(f"wrong on these devices: {format_list(wrong)}; please report it with all of this output")
 
 
-def _on_all_hosts(hosts: Hosts, name: str, check: Callable[[], Result], seconds: float) -> Result:
+def _on_all_hosts(hosts: Hosts, name: str, check: Callable[[], Result]) -> Result:
     """The first wrong result of any process, or else the first process's."""
     try:
         with warnings.catch_warnings(action="ignore"):  # the table has what a kernel's warning would say
-            own = check()
+            result = check()
     except Exception as error:
-        own = Result("wrong", f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
-    results = {process: Result(**x) for process, x in hosts.exchange(f"check {name}", vars(own), seconds).items()}
+        result = Result("wrong", f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
+    results = {process: Result(**x) for process, x in hosts.exchange(f"check {name}", vars(result)).items()}
     for process, result in results.items():
         if result.status == "wrong" and len(results) > 1:
             return dataclasses.replace(result, detail=f"process {process}: {result.detail}")

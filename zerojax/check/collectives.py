@@ -31,11 +31,11 @@ def _shift(x: jax.Array) -> jax.Array:
 _COLLECTIVES = {
     "all-reduce": _Collective(lambda x: jax.lax.psum(x, _AXIS), lambda x, _: x.sum(0), is_a_sum=True),
     "reduce-scatter": _Collective(
-        lambda x: jax.lax.psum_scatter(x, _AXIS, tiled=True), lambda x, own: x.sum(0)[[own]], is_a_sum=True
+        lambda x: jax.lax.psum_scatter(x, _AXIS, tiled=True), lambda x, device: x.sum(0)[[device]], is_a_sum=True
     ),
     "all-gather": _Collective(lambda x: jax.lax.all_gather(x[0], _AXIS), lambda x, _: x[:, 0]),
-    "all-to-all": _Collective(lambda x: jax.lax.all_to_all(x, _AXIS, 0, 0, tiled=True), lambda x, own: x[:, own]),
-    "collective-permute": _Collective(_shift, lambda x, own: x[own - 1]),
+    "all-to-all": _Collective(lambda x: jax.lax.all_to_all(x, _AXIS, 0, 0, tiled=True), lambda x, device: x[:, device]),
+    "collective-permute": _Collective(_shift, lambda x, device: x[device - 1]),
 }
 
 
@@ -56,12 +56,12 @@ def _check(collective: _Collective) -> Result:
         mesh, by_device = Mesh(np.array(devices), (_AXIS,)), PartitionSpec(_AXIS)
         return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=by_device, out_specs=by_device, check_vma=False))
 
-    pieces = on_each(lambda own: own[0, :, None] + jnp.arange(size) % 61)(numbers)
+    pieces = on_each(lambda row: row[0, :, None] + jnp.arange(size) % 61)(numbers)
     run = on_each(collective.run)
     result = run(pieces)
     speed = {"GB/s": count * size * 4 / least_seconds(run, [pieces]) / 1e9}
     for shard in result.addressable_shards:
-        own = collective.expected(numbers, devices.index(shard.device))
-        if wrong := np.sum(np.asarray(shard.data) != own[:, None] + pattern * (count if collective.is_a_sum else 1)):
+        expected = collective.expected(numbers, devices.index(shard.device))[:, None]
+        if wrong := np.sum(np.asarray(shard.data) != expected + pattern * (count if collective.is_a_sum else 1)):
             return Result("wrong", f"{wrong:,} of {shard.data.size:,} elements differ on {shard.device}", speed=speed)
     return Result("right", f"{count * size * 4 / 2**20:.3g} MiB on each device", 0.0, speed)

@@ -23,10 +23,9 @@ from zerojax.kernels.float8 import Float8Trial
 from zerojax.kernels.gpus import compute_capability, half_dtype
 from zerojax.kernels.grouped import grouped_trial
 from zerojax.kernels.norm_backends import lack_of_triton, norm_trial
-from zerojax.kernels.selection import KernelSelection
+from zerojax.kernels.selection import KernelSelection, kernel_platform
 from zerojax.kernels.symmetric import symmetric_trial
 from zerojax.kernels.trials import Sample, Trial, normal, run_trial
-from zerojax.sharding.mesh import platform_of
 
 _LENGTH, _HEAD_WIDTH = 2048, 128
 _PACKED: Any = AttentionMask(segments=(None, None))  # type: ignore[arg-type]
@@ -39,7 +38,7 @@ _MASKS = {  # with the length of the queries
 
 def kernel_checks() -> Checks:
     """CPUs interpret the TPU's kernels, in float32, where the least error shows."""
-    platform, capability = _platform(), compute_capability()
+    platform, capability = kernel_platform(), compute_capability()
     dtype = jnp.dtype("float32" if platform == "cpu" else half_dtype(capability))
     lack_of_tpus = "needs TPUs, or CPUs to interpret it" if platform == "gpu" else None
     lack_of_hopper = None if capability == 9.0 else "needs Hopper GPUs, such as H100s"
@@ -56,22 +55,12 @@ def kernel_checks() -> Checks:
     add("plain attention", None, _PlainAttentionTrial, dtype=dtype)
 
     shard = (4096, 14336), jnp.dtype("float32"), 2.0
+    lack_of_mosaic = None if capability >= 9.0 else "needs NVIDIA's GPUs from Hopper on"
     lack_of_ampere = None if capability >= 8.0 else "needs NVIDIA's GPUs from Ampere on"
+    lack_for_triton = lack_of_ampere or (lack_of_triton() and "needs the triton extra")
     add("Pallas norm", lack_of_tpus, norm_trial, "norm_tpu", *shard, interpret=platform == "cpu")
-    add(
-        "Mosaic norm",
-        None if capability >= 9.0 else "needs NVIDIA's GPUs from Hopper on",
-        norm_trial,
-        "norm_gpu",
-        *shard,
-    )
-    add(
-        "Triton norm",
-        lack_of_ampere or (lack_of_triton() and "needs the triton extra"),
-        norm_trial,
-        "norm_triton",
-        *shard,
-    )
+    add("Mosaic norm", lack_of_mosaic, norm_trial, "norm_gpu", *shard)
+    add("Triton norm", lack_for_triton, norm_trial, "norm_triton", *shard)
     add("Mosaic symmetric product", lack_of_hopper, symmetric_trial, (4096, 4096), jnp.dtype("float16"))
     for kernel, lack in (("mosaic", lack_of_hopper), ("ragged_dot", lack_of_tpus), ("loop", None)):
         trial = grouped_trial(kernel, (128, 2048, 768), dtype)
@@ -81,15 +70,11 @@ def kernel_checks() -> Checks:
     return checks
 
 
-def _platform() -> str:
-    return platform_of(jax.sharding.get_abstract_mesh())
-
-
 def _result(trial: Trial) -> Result:
-    platform, devices = _platform(), jax.local_devices()
+    platform, devices = kernel_platform(), jax.local_devices()
     options = compiler_options(CompilerConfig(), platform)
     fault, error, seconds = run_trial(trial, devices[:1] if platform == "cpu" else devices, options, is_timed=True)
-    detail = f"{trial.dtype}{', interpreted' * (platform == 'cpu' and trial.is_hand_written)}"
+    detail = f"{trial.dtype}, interpreted" if platform == "cpu" and trial.is_hand_written else str(trial.dtype)
     speed = {"ms": 1000 * seconds[0], "ms_plain": 1000 * seconds[1]} if seconds else {}
     return Result("wrong" if fault else "right", fault or detail, error if error != math.inf else None, speed)
 
@@ -98,7 +83,7 @@ def _attention_trial(mask: AttentionMask, length: int, dtype: np.dtype) -> Trial
     """In float32, heads of half the width get the largest blocks."""
     width = _HEAD_WIDTH * 2 // dtype.itemsize
     queries, keys = (jax.ShapeDtypeStruct((8, *dims, width), dtype) for dims in ((length, 32), (_LENGTH, 8)))
-    with KernelSelection("interpret" if _platform() == "cpu" else "auto").in_force():
+    with KernelSelection("interpret" if kernel_platform() == "cpu" else "auto").in_force():
         return attention_kernels.choose(queries, keys, mask)[2]  # type: ignore[arg-type]
 
 

@@ -41,7 +41,7 @@ def instructions(hlo: str) -> Iterator[Instruction]:
             is_hidden = is_overlapped or ('"is_sync":true' not in line and any(map(multiplies, lines[index + 1 : end])))
             yield Instruction(line, name, runs, loops, result, is_hidden)
             if loop := re.search(r"condition=%([\w.-]+), body=%([\w.-]+)", line):
-                condition = "".join(bodies[own] for own in (loop[1], *_callees(bodies[loop[1]])))  # it may be fused
+                condition = "".join(bodies[part] for part in (loop[1], *_callees(bodies[loop[1]])))  # it may be fused
                 yield from walk(loop[2], runs * _trips(line, condition), (*loops, line), is_hidden)
             else:
                 for callee in _callees(line):
@@ -60,7 +60,6 @@ def _callees(instruction: str) -> list[str]:
 def _trips(loop: str, condition: str) -> float:
     if (expected := expected_trips(loop)) is not None:
         return expected
-    known = re.search(r'"known_trip_count":\{"n":"(\d+)"', loop) or re.search(
-        r"s32\[\]\S* constant\((\d+)\)", condition
-    )
+    known = re.search(r'"known_trip_count":\{"n":"(\d+)"', loop)
+    known = known or re.search(r"s32\[\]\S* constant\((\d+)\)", condition)
     return int(known[1]) if known else 1

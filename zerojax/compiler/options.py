@@ -32,15 +32,15 @@ _options_are_deterministic = jax.make_user_context(False)
 
 def compiler_options(config: CompilerConfig, platform: str, *, unrolls: bool = True) -> dict[str, Any]:
     """For `jax.jit`: the engine's own options, less those that the user has set for all of JAX, under the config's."""
-    own: dict[str, Any] = {}
+    chosen: dict[str, Any] = {}
     if platform == "gpu":
         taken = {*_xla_flags(), *(name for name in _LEVELS if jax.config.values[f"jax_{name}"] != "UNKNOWN")}
         wanted = _FOR_GPUS if unrolls else _FOR_GPUS | _NO_UNROLLING
-        own = {name: value for name, value in wanted.items() if name not in taken}
-        own |= _DETERMINISTIC if config.deterministic else {}
+        chosen = {name: value for name, value in wanted.items() if name not in taken}
+        chosen |= _DETERMINISTIC if config.deterministic else {}
     return {
         name: _level(name, value) if name in _LEVELS else value
-        for name, value in (own | config.options).items()
+        for name, value in (chosen | config.options).items()
         if value is not None
     }
 

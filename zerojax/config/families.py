@@ -82,10 +82,6 @@ class Family:
     buffers: str = r"rotary_emb\.inv_freq|^(model\.)?position_ids$"
     """A pattern for the tensors in checkpoints that transformers does not read, but computes."""
 
-    @property
-    def missing_options(self) -> set[str]:
-        return set(OPTIONS) - set(self.options)
-
 
 _GPT2 = Family(
     options=("max_positions", "activation", "scale_scores", "scale_scores_by_layer", "embedding_dropout"),

@@ -8,8 +8,7 @@ from typing import Any, TypeAlias
 
 import pydantic
 
-from zerojax.config.deepspeed import UNSET, translate
-from zerojax.config.deepspeed.removed import refuse_removed_keys
+from zerojax.config.deepspeed import UNSET, refuse_removed_keys, translate
 from zerojax.config.messages import explain
 from zerojax.config.schema import Config
 from zerojax.config.schema.fields import all_keys

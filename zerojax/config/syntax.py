@@ -6,7 +6,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -107,12 +107,9 @@ class _Loader(Composer, yaml.CSafeLoader):
 
 # Digits with a leading zero stay text, so that a folder `007` keeps its name. A numeric key still reads it as 7.
 _INTEGER = r"(0|[1-9][0-9_]*)"
+_FLOAT = rf"({_INTEGER}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?"
 _Loader.add_implicit_resolver(_TAG + "int", re.compile(rf"^[-+]?{_INTEGER}$"), list("-+0123456789"))
-_Loader.add_implicit_resolver(
-    _TAG + "float",
-    re.compile(rf"^[-+]?({_INTEGER}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?$"),
-    list("-+.0123456789"),
-)
+_Loader.add_implicit_resolver(_TAG + "float", re.compile(rf"^[-+]?{_FLOAT}$"), list("-+.0123456789"))
 _Loader.add_constructor(_TAG + "int", _Loader.construct_spelled_int)
 _Loader.add_constructor(_TAG + "float", _Loader.construct_spelled_float)
 
@@ -132,7 +129,7 @@ def parse_file(path: Path, problems: list[str]) -> Any:
         raise ConfigError(f"cannot read config file {path}: {error.strerror}") from None
     text = "".join(decode(io.BytesIO(raw), f"config file {path}"))
     with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(text, object_pairs_hook=_section_maker(text, str(path), problems), parse_float=_spelled_float)
+        return json.loads(text, **_json_hooks(text, str(path), problems))
     is_yaml = path.suffix.lower() in (".yaml", ".yml")
     if path.suffix.lower() in (".json", ".hjson") or (text.lstrip().startswith(("{", "/")) and not is_yaml):
         return _parse_hjson(text, str(path), problems)
@@ -161,12 +158,8 @@ def _too_large_error(origin: str) -> ConfigError:
     )
 
 
-def _spelled_float(text: str) -> float:
-    return _Float.of(text, text)
-
-
-def _section_maker(text: str, origin: str, problems: list[str]) -> Callable[[list[tuple[str, Any]]], dict[str, Any]]:
-    """The hook with which a JSON parser notes duplicate keys."""
+def _json_hooks(text: str, origin: str, problems: list[str]) -> dict[str, Any]:
+    """The keywords with which a JSON parser notes duplicate keys, and keeps the spelling of floats."""
 
     def section(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for name, count in collections.Counter(name for name, _ in pairs).items():
@@ -176,13 +169,13 @@ def _section_maker(text: str, origin: str, problems: list[str]) -> Callable[[lis
                 problems.append(f"{origin}: duplicate key '{name}', which is on lines {lines}; keep one")
         return dict(pairs)
 
-    return section
+    return {"object_pairs_hook": section, "parse_float": lambda spelling: _Float.of(spelling, spelling)}
 
 
 def _parse_hjson(text: str, origin: str, problems: list[str]) -> Any:
     """Parses Hjson, as DeepSpeed does: JSON that may have comments, trailing commas and unquoted keys."""
     try:
-        return hjson.loads(text, object_pairs_hook=_section_maker(text, origin, problems), parse_float=_spelled_float)
+        return hjson.loads(text, **_json_hooks(text, origin, problems))
     except hjson.HjsonDecodeError as error:
         raise ConfigError(
             f"{origin}, line {error.lineno}: not valid JSON: {error.msg}{_paste_hints(text.expandtabs())}"

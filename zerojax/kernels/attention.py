@@ -11,8 +11,7 @@ from zerojax.errors import ConfigError
 from zerojax.kernels import attention_kernels, attention_xla
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.kernels.attention_sharded import attend_per_shard
-from zerojax.kernels.selection import kernel_platform
-from zerojax.kernels.stand_ins import stand_ins
+from zerojax.kernels.selection import kernel_platform, stand_in
 from zerojax.sharding.axes import Dim
 from zerojax.sharding.hints import shard_count
 
@@ -87,8 +86,8 @@ def causal_attention(
         values: of the same shape as `keys`.
         mask: gives the chunk's position, the packed documents and the sliding window.
     """
-    if stand_ins.value and stand_ins.value.attention:
-        return stand_ins.value.attention(queries, keys, values, mask)
+    if stand_in.value:
+        return stand_in.value(queries, keys, values, mask)
     if shard_count(Dim.TOKENS) > 1 or attention_kernels.has_kernel(queries, keys, mask):
         multiple = 128 if kernel_platform() == "tpu" else 2
         return attend_per_shard(attention_kernels.attend, queries, keys, values, mask, piece_multiple=multiple)

@@ -128,8 +128,8 @@ def _by_heads(
         def of_key_heads(arrays: Group) -> Group:
             return tuple(jax.lax.dynamic_slice_in_dim(x, first_key, max(1, count // group), 2) for x in arrays)
 
-        own = tuple(jax.lax.dynamic_slice_in_dim(x, first, count, 2) for x in (total[0][0], *by_query[1:]))
-        new = _run(direction, own, of_key_heads(by_key), mask, settings)
+        of_heads = tuple(jax.lax.dynamic_slice_in_dim(x, first, count, 2) for x in (total[0][0], *by_query[1:]))
+        new = _run(direction, of_heads, of_key_heads(by_key), mask, settings)
         return _put(total[0], new[0], first, 2), _put(total[1], _add(of_key_heads(total[1]), new[1]), first_key, 2)
 
     # Each head's first result overwrites its queries, which saves an array of their size.
@@ -175,8 +175,8 @@ def _own_keys_and_past(
     Only the chunk's first document can attend to earlier chunks, and only as far back as the window.
     """
     (rows, length), key_length, start = by_query[0].shape[:2], by_key[0].shape[1], mask.start
-    own = tuple(jax.lax.dynamic_slice_in_dim(x, start, length, 1) for x in by_key)
-    own_by_query, own_by_key = _own_keys(direction, by_query, own, mask, by_offsets)
+    chunk_keys = tuple(jax.lax.dynamic_slice_in_dim(x, start, length, 1) for x in by_key)
+    chunk_by_query, chunk_by_key = _own_keys(direction, by_query, chunk_keys, mask, by_offsets)
 
     first_key, query_count, max_keys = jnp.zeros(rows, jnp.int32), jnp.full(rows, length), key_length - length
     max_queries = length
@@ -184,10 +184,8 @@ def _own_keys_and_past(
         query_count = jnp.sum(mask.segments[0] == mask.segments[0][:, :1], axis=1)
         first_key = jnp.argmax(mask.segments[1] == mask.segments[0][:, :1], axis=1)
     if mask.window:
-        first_key, query_count = (
-            jnp.maximum(first_key, start - mask.window + 1),
-            jnp.minimum(query_count, mask.window - 1),
-        )
+        first_key = jnp.maximum(first_key, start - mask.window + 1)
+        query_count = jnp.minimum(query_count, mask.window - 1)
         reach = max(2, mask.window // 2 * 2)  # with a mask, cuDNN needs even lengths
         max_keys, max_queries = min(max_keys, reach), min(max_queries, reach)
     positions = first_key[:, None] + jnp.arange(max_keys)
@@ -197,15 +195,15 @@ def _own_keys_and_past(
         pattern = pattern._replace(visible=distance < mask.window)
     is_shifted = mask.segments is not None or mask.window
     index: Any = (jnp.arange(rows)[:, None], positions % key_length) if is_shifted else (slice(None), slice(max_keys))
-    leading, own_leading = (tuple(x[:, :max_queries] for x in group) for group in (by_query, own_by_query))
+    leading, chunk_leading = (tuple(x[:, :max_queries] for x in group) for group in (by_query, chunk_by_query))
     past_by_query, past_by_key = direction.call(leading, tuple(x[index] for x in by_key), pattern)
 
-    def scatter_to_all_keys(own: jax.Array, past: jax.Array) -> jax.Array:
-        zeros = jnp.zeros_like(own, shape=by_key[0].shape)
-        return jax.lax.dynamic_update_slice_in_dim(zeros.at[index].set(past, unique_indices=True), own, start, 1)
+    def scatter_to_all_keys(chunk: jax.Array, past: jax.Array) -> jax.Array:
+        zeros = jnp.zeros_like(chunk, shape=by_key[0].shape)
+        return jax.lax.dynamic_update_slice_in_dim(zeros.at[index].set(past, unique_indices=True), chunk, start, 1)
 
-    merged = _put(own_by_query, direction.combine(own_leading, past_by_query), 0, 1)
-    return merged, tuple(map(scatter_to_all_keys, own_by_key, past_by_key))
+    merged = _put(chunk_by_query, direction.combine(chunk_leading, past_by_query), 0, 1)
+    return merged, tuple(map(scatter_to_all_keys, chunk_by_key, past_by_key))
 
 
 def _in_bands(direction: _Pass, by_query: Group, by_key: Group, mask: AttentionMask) -> _Results:
@@ -216,9 +214,9 @@ def _in_bands(direction: _Pass, by_query: Group, by_key: Group, mask: AttentionM
 
     def add_band(band: jax.Array, total: _Results) -> _Results:
         band_queries = tuple(jax.lax.dynamic_slice_in_dim(x, band * size, size, 1) for x in by_query)
-        own = mask.for_queries(mask.start + band * size, size)
-        lengths = jnp.full(rows, size), jnp.full(rows, own.start + size if mask.is_causal else key_length)
-        new = direction.call(band_queries, by_key, Pattern(lengths=lengths, visible=own.mask(size, key_length)))
+        in_band = mask.for_queries(mask.start + band * size, size)
+        lengths = jnp.full(rows, size), jnp.full(rows, in_band.start + size if mask.is_causal else key_length)
+        new = direction.call(band_queries, by_key, Pattern(lengths=lengths, visible=in_band.mask(size, key_length)))
         return _put(total[0], new[0], band * size, 1), _add(total[1], new[1])
 
     by_key_float32 = tuple(x.astype(jnp.float32) for x in by_key)  # a key's gradient is a sum over the bands
@@ -234,7 +232,7 @@ def _in_bands(direction: _Pass, by_query: Group, by_key: Group, mask: AttentionM
 def _merge(one: Group, other: Group) -> Group:
     """Merges the `(outputs, log_sums)` of attention over two sets of keys into those over their union."""
     log_sums = jnp.logaddexp(one[1], other[1])
-    first, second = (outputs * jnp.exp(own - log_sums)[..., None] for outputs, own in (one, other))
+    first, second = (outputs * jnp.exp(part - log_sums)[..., None] for outputs, part in (one, other))
     return (first + second).astype(one[0].dtype), log_sums
 
 

@@ -56,9 +56,9 @@ def attend_per_shard(
         key_dims = row_dim, None, *query_dims[1:]
 
     def on_a_shard(q: jax.Array, k: jax.Array, v: jax.Array, start: Any, is_windowed: Any, *segments: Any) -> jax.Array:
-        own = mask._replace(start=start, segments=segments or None)
-        own = own if isinstance(mask.is_windowed, bool) else own._replace(is_windowed=is_windowed)
-        return _over_context(kernel, q, k, v, own, piece_multiple) if shards > 1 else _by_window(kernel, q, k, v, own)
+        is_windowed = mask.is_windowed if isinstance(mask.is_windowed, bool) else is_windowed
+        here = mask._replace(start=start, segments=segments or None, is_windowed=is_windowed)
+        return _over_context(kernel, q, k, v, here, piece_multiple) if shards > 1 else _by_window(kernel, q, k, v, here)
 
     segments = mask.segments or ()
     in_dims = [query_dims, key_dims, key_dims, (), (), *[(row_dim,)] * len(segments)]

@@ -89,9 +89,9 @@ def scored_blocks(mask: AttentionMask, length: int, key_length: int, q: int, kv:
     if mask.window:
         is_scored &= (least < mask.window) & (most > -mask.window)
     if mask.segments:
-        own, other = (ids.reshape(len(ids), -1, size) for ids, size in zip(mask.segments, (q, kv), strict=True))
-        own, other = own[:, :, None], other[:, None]
-        is_scored &= jnp.any((own.min(-1) <= other.max(-1)) & (other.min(-1) <= own.max(-1)), axis=0)
+        queries, keys = (ids.reshape(len(ids), -1, size) for ids, size in zip(mask.segments, (q, kv), strict=True))
+        queries, keys = queries[:, :, None], keys[:, None]
+        is_scored &= jnp.any((queries.min(-1) <= keys.max(-1)) & (keys.min(-1) <= queries.max(-1)), axis=0)
     return is_scored
 
 

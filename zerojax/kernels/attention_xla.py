@@ -17,14 +17,46 @@ _SPANS = 4  # how many numbers of keys a block can take. Each is compiled, and f
 def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: AttentionMask) -> jax.Array:
     """Computes `causal_attention` for any shapes and dtypes."""
     rows, length, *rest = queries.shape
-    if (blocks := -(-length // _BLOCK_LENGTH)) == 1:
+    if length <= _BLOCK_LENGTH:
         return _attend_at_once(queries, keys, values, mask)
-    size = -(-length // blocks)
-    before_last = (blocks - 1) * size  # the last block ends with the queries, so it may overlap the one before
-    pieces = jnp.concatenate([queries[:, :before_last], queries[:, -size:]], axis=1).reshape(rows, blocks, size, *rest)
-    starts = mask.start + jnp.minimum(size * jnp.arange(blocks), length - size)
+    size, firsts = _blocks(length)
+    pieces = jnp.concatenate([queries[:, : (len(firsts) - 1) * size], queries[:, -size:]], axis=1)
+    pieces = pieces.reshape(rows, -1, size, *rest)
     keys, values = keys.astype(jnp.float32), values.astype(jnp.float32)  # their gradients are sums over the blocks
-    outputs = attend_in_pieces(_attend_to_span, pieces, starts, keys, values, mask).reshape(rows, -1, *rest)
+    return _joined(attend_in_pieces(_attend_to_span, pieces, mask.start + firsts, keys, values, mask), length)
+
+
+def attend_with_dropout(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: AttentionMask, rate: float, key: jax.Array
+) -> jax.Array:
+    """`attend`, in which each weight is dropped with probability `rate` after the softmax. No fused kernel has this."""
+    rows, length, heads, head_width = queries.shape
+    size, firsts = _blocks(length)
+    grouped = queries.reshape(rows, length, keys.shape[2], -1, head_width) * head_width**-0.5
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def one_block(first: jax.Array) -> jax.Array:
+        block = jax.lax.dynamic_slice_in_dim(grouped, first, size, 1)
+        scores = jnp.einsum("bqhgd,bkhd->bhgqk", block, keys, preferred_element_type=jnp.float32)
+        visible = mask.for_queries(mask.start + first, size).mask(size, keys.shape[1])
+        weights = jax.nn.softmax(scores, where=visible[:, None, None])
+        is_kept = jax.random.bernoulli(jax.random.fold_in(key, first), 1 - rate, weights.shape)
+        weights = jnp.where(is_kept, weights / (1 - rate), 0).astype(values.dtype)
+        return jnp.einsum("bhgqk,bkhd->bqhgd", weights, values, preferred_element_type=jnp.float32).astype(values.dtype)
+
+    return _joined(jax.lax.map(one_block, firsts).swapaxes(0, 1).reshape(rows, -1, size, heads, head_width), length)
+
+
+def _blocks(length: int) -> tuple[int, jax.Array]:
+    """The size of the blocks, and where each starts. The last ends with the queries, so it may overlap another."""
+    count = -(-length // _BLOCK_LENGTH)
+    size = -(-length // count)
+    return size, jnp.minimum(size * jnp.arange(count), length - size)
+
+
+def _joined(blocks: jax.Array, length: int) -> jax.Array:
+    """[rows, blocks, size, ...] to [rows, length, ...], without the overlap."""
+    outputs, before_last = jax.lax.collapse(blocks, 1, 3), (blocks.shape[1] - 1) * blocks.shape[2]
     return jnp.concatenate([outputs[:, :before_last], outputs[:, before_last - length :]], axis=1)
 
 
@@ -69,9 +101,5 @@ def _attend_at_once(queries: jax.Array, keys: jax.Array, values: jax.Array, mask
     outputs = jnp.einsum(
         "bhqk,bhkd->bhqd", weights.astype(values.dtype), values.swapaxes(1, 2), preferred_element_type=jnp.float32
     )
-    return (
-        (outputs / weights.sum(-1, keepdims=True))
-        .astype(values.dtype)
-        .reshape(rows, heads, length, head_width)
-        .swapaxes(1, 2)
-    )
+    outputs = (outputs / weights.sum(-1, keepdims=True)).astype(values.dtype)
+    return outputs.reshape(rows, heads, length, head_width).swapaxes(1, 2)

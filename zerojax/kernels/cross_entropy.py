@@ -30,12 +30,8 @@ def cross_entropy(hidden: jax.Array, head: jax.Array, targets: jax.Array, weight
         targets: integers [rows, length].
         weights: [rows, length].
     """
-    if (
-        head.ndim != 2
-        or targets.ndim != 2
-        or weights.shape != targets.shape
-        or hidden.shape != (*targets.shape, len(head))
-    ):
+    has_ranks = head.ndim == targets.ndim == 2
+    if not (has_ranks and weights.shape == targets.shape and hidden.shape == (*targets.shape, len(head))):
         raise ConfigError(
             "cross_entropy takes hidden [rows, length, width], head [width, vocab], and targets and weights "
             f"[rows, length]; got {', '.join(str(list(x.shape)) for x in (hidden, head, targets, weights))}"
@@ -112,17 +108,17 @@ def _total_and_gradients(
         logits = jnp.dot(hidden, head, preferred_element_type=jnp.float32)
         ids = jnp.arange(head.shape[1])
         if vocabulary is None:
-            log_sums = own_log_sums = jax.nn.logsumexp(logits, axis=-1)
+            log_sums = shard_log_sums = jax.nn.logsumexp(logits, axis=-1)
         else:
             ids += jax.lax.axis_index(TENSOR) * len(ids)
             logits = jnp.where(ids < vocabulary, logits, -jnp.inf)
             # One number for each position is all that the shards exchange.
             log_sums = jax.nn.logsumexp(jax.lax.all_gather(jax.nn.logsumexp(logits, axis=-1), TENSOR), axis=0)
-            own_log_sums = log_sums / jax.lax.axis_size(TENSOR)
+            shard_log_sums = log_sums / jax.lax.axis_size(TENSOR)
         is_target = ids == targets[:, None]
         if vocabulary is not None:
             is_target &= ids < vocabulary
-        losses = own_log_sums - jnp.sum(jnp.where(is_target, logits, 0.0), axis=-1)
+        losses = shard_log_sums - jnp.sum(jnp.where(is_target, logits, 0.0), axis=-1)
         factors = weights if unit is None else weights / unit
         d_logits = (factors[:, None] * (jnp.exp(logits - log_sums[:, None]) - is_target)).astype(hidden.dtype)
         d_head += jnp.dot(hidden.T, d_logits, preferred_element_type=jnp.float32)

@@ -72,11 +72,8 @@ def backward(by_query: Group, by_key: Group, pattern: Pattern) -> tuple[Group, G
         log_sums = log_sums.reshape(-1, log_sums.shape[2]).at[positions].get(mode="clip")
     operands, parameters = _arguments(queries, by_key, pattern)
     operands += [log_sums.swapaxes(1, 2), outputs, d_outputs]
-    d_queries, d_keys, d_values = _bind(fused._dot_product_attention_bwd_p, operands, parameters)
-    return (_fill_inactive(has_query, d_queries, 0),), (
-        _fill_inactive(has_key, d_keys, 0),
-        _fill_inactive(has_key, d_values, 0),
-    )
+    d_queries, *d_by_key = _bind(fused._dot_product_attention_bwd_p, operands, parameters)
+    return (_fill_inactive(has_query, d_queries, 0),), tuple(_fill_inactive(has_key, x, 0) for x in d_by_key)
 
 
 def _bind(primitive: Any, operands: list[jax.Array], parameters: dict[str, Any]) -> Any:
@@ -100,13 +97,13 @@ def _arguments(queries: jax.Array, by_key: Group, pattern: Pattern) -> tuple[lis
         # Offsets count elements. cuDNN reads one flat list of them, and JAX takes the number of slots from the shape.
         bounds = jnp.pad(bounds, (0, rows - 1), mode="edge").reshape(rows, -1)
         offsets = [bounds * (x.shape[2] * head_width) for x in (queries, keys)]
-    kinds = ["PADDING"] * bool(pattern.lengths or pattern.documents) + ["CAUSAL"] * pattern.causal
+    kinds = {"PADDING": pattern.lengths or pattern.documents, "CAUSAL": pattern.causal}
     parameters = {
         "scale": head_width**-0.5,
         "seed": 0,
         "dropout_rate": 0.0,
         "variadic_args": (pattern.visible is not None, False),  # a bias, and no gradient for it
-        "mask_type": fused.MaskType["_".join(kinds) or "NO_MASK"],
+        "mask_type": fused.MaskType["_".join(kind for kind in kinds if kinds[kind]) or "NO_MASK"],
         "layout": fused.AttentionLayout.BTNH.value,
         "sliding_window_length": pattern.window,
     } | ({"score_mod_name": None, "score_mod_jaxpr": None} if _TAKES_SCORE_MOD else {})

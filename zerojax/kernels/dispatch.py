@@ -70,8 +70,8 @@ def _round_of(order: _Order, number: jax.Array | int, rows: int) -> _Round:
 
 def _one_round(experts: Experts, order: _Round, weights: PyTree, x: jax.Array, factors: jax.Array) -> jax.Array:
     tokens = order.sources[:, None] // factors.shape[1]
-    own_factors = _move(factors.reshape(-1, 1), order.sources[:, None], order.places.reshape(-1, 1))
-    outputs = experts(weights, _move(x, tokens, order.places), own_factors, order.sizes)
+    by_row = _move(factors.reshape(-1, 1), order.sources[:, None], order.places.reshape(-1, 1))
+    outputs = experts(weights, _move(x, tokens, order.places), by_row, order.sizes)
     return _move(outputs, order.places, tokens)
 
 
@@ -100,14 +100,14 @@ def _in_rounds(
     experts: Experts, rows: int, order: _Order, weights: PyTree, x: jax.Array, factors: jax.Array
 ) -> jax.Array:
     """The number of rounds is known only as it runs, so the backward pass computes each round's hidden layer again."""
-    return _sum_of_rounds(order, rows, lambda own: _one_round(experts, own, weights, x, factors), x)
+    return _sum_of_rounds(order, rows, lambda current: _one_round(experts, current, weights, x, factors), x)
 
 
 def _backward(experts: Experts, rows: int, kept: tuple[Any, ...], d_result: jax.Array) -> tuple[Any, ...]:
     order, *inputs = kept
 
-    def gradients(own: _Round) -> tuple[Any, ...]:
-        return jax.vjp(functools.partial(_one_round, experts, own), *inputs)[1](d_result)
+    def gradients(current: _Round) -> tuple[Any, ...]:
+        return jax.vjp(functools.partial(_one_round, experts, current), *inputs)[1](d_result)
 
     return None, *_sum_of_rounds(order, rows, gradients, tuple(inputs))
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from zerojax.config.schema.model import ExpertKernel
 from zerojax.graph.operations import EXPERTS, as_operation
 from zerojax.kernels.dispatch import run_experts
 from zerojax.kernels.grouped import choose_kernel, proven_product
@@ -25,7 +24,7 @@ class ExpertOptions(NamedTuple):
 
     active: int
     renormalize: bool
-    kernel: ExpertKernel
+    kernel: str
     lora_scale: float
 
 
@@ -58,16 +57,14 @@ def routed_experts(
     is_sharded = shard_count(Dim.ROWS) * shard_count(Dim.TOKENS) > 1
     group = tuple(axis for axis, dim in {EXPERT: Dim.EXPERTS, TENSOR: Dim.HIDDEN}.items() if shard_count(dim) > 1)
     kernel = choose_kernel(options.kernel, dtype, is_per_device=is_sharded or can_run_per_shard(x))
-    on_a_device = functools.partial(
-        _on_a_device, functools.partial(_routed, kernel, options.lora_scale), options.active, options.renormalize, group
-    )
+    on_a_device = functools.partial(_on_a_device, options._replace(kernel=kernel), group)
     if not is_sharded:
         y, by_shard = as_operation(EXPERTS, on_a_device)(x, mask, router, bias, weights)
     else:
         dims = {path: expert_dims(f"{ROUTED}/{path}", 3) or () for path in weights}
         weights = {path: _padded(weight, *dims[path]) for path, weight in weights.items()}
         tokens, whole = partition_spec(Dim.ROWS, Dim.TOKENS), partition_spec()
-        specs = tokens, tokens, whole, whole, {path: partition_spec(*own) for path, own in dims.items()}
+        specs = tokens, tokens, whole, whole, {path: partition_spec(*dims[path]) for path in dims}
         x, mask = (_padded(array, Dim.ROWS, Dim.TOKENS) for array in (x, mask))
         y, by_shard = per_shard(on_a_device, specs, tokens)(x, mask, router, bias, weights)
     return y[:rows, :length], jax.tree.map(lambda sums: sums[:rows].sum(1), by_shard)
@@ -102,9 +99,7 @@ def _padded(array: jax.Array, *dims: Dim | None) -> jax.Array:
 
 
 def _on_a_device(
-    experts: Any,
-    active: int,
-    renormalize: bool,
+    options: ExpertOptions,
     group: tuple[str, ...],
     x: jax.Array,
     mask: jax.Array,
@@ -113,20 +108,20 @@ def _on_a_device(
     weights: Arrays,
 ) -> tuple[jax.Array, RowSums]:
     """The outputs of this device's tokens, and their sums with a second dim of one shard."""
-    choices, factors, by_row = route(x, router, bias, mask, active, renormalize)
+    choices, factors, by_row = route(x, router, bias, mask, options.active, options.renormalize)
     held, dtype = len(weights["up/kernel"]), weights["up/kernel"].dtype
     tokens = [array.reshape(-1, array.shape[-1]) for array in (x.astype(dtype), choices, factors)]
     inputs, choices, factors = jax.lax.all_gather(tokens, group, tiled=True) if group else tokens
     first = jax.lax.axis_index(EXPERT) * held if EXPERT in group else 0
+    experts = functools.partial(_routed, options)
     y = run_experts(experts, weights, inputs, choices - first, factors, held, router.shape[1] // held)
     y = jax.lax.psum_scatter(y, group, tiled=True) if group else y
     return y.reshape(x.shape), jax.tree.map(lambda sums: sums[:, None], by_row)
 
 
-def _routed(
-    kernel: str, lora_scale: float, weights: Arrays, x: jax.Array, factors: jax.Array, sizes: jax.Array
-) -> jax.Array:
-    return swiglu(lambda rows, each: proven_product(kernel, rows, each, sizes), lora_scale, weights, x, factors)
+def _routed(options: ExpertOptions, weights: Arrays, x: jax.Array, factors: jax.Array, sizes: jax.Array) -> jax.Array:
+    multiply = functools.partial(proven_product, options.kernel, sizes=sizes)
+    return swiglu(multiply, options.lora_scale, weights, x, factors)
 
 
 def swiglu(multiply: Any, lora_scale: float, weights: Arrays, x: jax.Array, factors: Any = 1.0) -> jax.Array:
@@ -136,8 +131,7 @@ def swiglu(multiply: Any, lora_scale: float, weights: Arrays, x: jax.Array, fact
         y = multiply(x, weights[f"{name}/kernel"])
         if f"{name}/lora/a/kernel" not in weights:
             return y
-        return y + multiply(
-            multiply(x, weights[f"{name}/lora/a/kernel"]) * lora_scale, weights[f"{name}/lora/b/kernel"]
-        )
+        thin = multiply(x, weights[f"{name}/lora/a/kernel"]) * lora_scale
+        return y + multiply(thin, weights[f"{name}/lora/b/kernel"])
 
     return project("down", (jax.nn.silu(project("gate", x)) * project("up", x) * factors).astype(x.dtype))

@@ -57,13 +57,8 @@ def _backward(count: int, unscaled: DTypeLike, operands: Any, grad: jax.Array) -
 
     def dot(lhs: jax.Array, rhs: jax.Array, lhs_dims: Sequence[int], rhs_dims: Sequence[int]) -> jax.Array:
         # The highest precision turns off cuBLAS's fast accumulation, which loses small terms of a long sum.
-        return jax.lax.dot_general(
-            lhs,
-            rhs,
-            dimension_numbers=((lhs_dims, rhs_dims), ((), ())),
-            precision="highest",
-            preferred_element_type=unscaled,
-        )
+        dims = (lhs_dims, rhs_dims), ((), ())
+        return jax.lax.dot_general(lhs, rhs, dims, precision="highest", preferred_element_type=unscaled)
 
     by_row = _quantize(grad * right.scales, columns, _GRADIENT)
     by_column = _quantize(_times_rows(grad, left.scales), rows, _GRADIENT)

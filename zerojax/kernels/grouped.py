@@ -16,8 +16,7 @@ from jax.typing import DTypeLike
 
 from zerojax.errors import ConfigError
 from zerojax.kernels.gpus import compute_capability
-from zerojax.kernels.selection import kernel_platform, permits
-from zerojax.kernels.stand_ins import stand_ins
+from zerojax.kernels.selection import kernel_platform, permits, stand_in
 from zerojax.kernels.trials import Sample, Trial, normal, shortened
 
 _MOSAIC_BLOCKS = {"block_m": 128, "block_n": 128, "block_k": 64, "max_concurrent_steps": 4, "grid_block_n": 4}
@@ -30,8 +29,8 @@ class _Kernel(NamedTuple):
 
 def choose_kernel(name: str, dtype: DTypeLike, *, is_per_device: bool) -> str:
     """The kernel for the current mesh. XLA expands `ragged_dot` into a dense product everywhere but on TPUs."""
-    if stand_ins.value:
-        return stand_ins.value.grouped_product
+    if stand_in.value:
+        return "ragged_dot"
     has_mosaic = is_per_device and jnp.dtype(dtype).itemsize == 2 and int(compute_capability()) == 9
     if name == "mosaic" and not has_mosaic and is_per_device:
         raise ConfigError(
@@ -45,7 +44,7 @@ def choose_kernel(name: str, dtype: DTypeLike, *, is_per_device: bool) -> str:
 
 def proven_product(kernel: str, rows: jax.Array, matrices: jax.Array, sizes: jax.Array) -> jax.Array:
     """`grouped_product` with `kernel` if that passes its trial, and otherwise with the loop."""
-    is_proven = kernel == "loop" or stand_ins.value or permits(grouped_trial(kernel, matrices.shape, rows.dtype))
+    is_proven = kernel == "loop" or stand_in.value or permits(grouped_trial(kernel, matrices.shape, rows.dtype))
     return grouped_product(kernel if is_proven else "loop", rows, matrices, sizes)
 
 
@@ -159,8 +158,8 @@ def _loop_outer(rows: jax.Array, others: jax.Array, sizes: jax.Array) -> jax.Arr
 
     def one(totals: jax.Array, tile: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         group, start, count = tile
-        is_own = (jnp.arange(size) < count)[:, None]
-        left, right = (jnp.where(is_own, jax.lax.dynamic_slice_in_dim(array, start, size), 0) for array in padded)
+        is_in_group = (jnp.arange(size) < count)[:, None]
+        left, right = (jnp.where(is_in_group, jax.lax.dynamic_slice_in_dim(array, start, size), 0) for array in padded)
         total = totals[group] + jnp.dot(left.T, right, preferred_element_type=jnp.float32)
         return jax.lax.dynamic_update_index_in_dim(totals, total, group, 0), None
 

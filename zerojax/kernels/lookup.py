@@ -22,8 +22,9 @@ def look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
         if parts == 1:
             return jnp.take(shard, ids, axis=0)
         ids = jnp.where(ids < 0, ids + size, ids.astype(int))
-        own = ids - jax.lax.axis_index(TENSOR) * len(shard)
-        found = jnp.where(((own >= 0) & (own < len(shard)))[..., None], jnp.take(shard, own, axis=0, mode="clip"), 0)
+        local = ids - jax.lax.axis_index(TENSOR) * len(shard)
+        is_here = (local >= 0) & (local < len(shard))
+        found = jnp.where(is_here[..., None], jnp.take(shard, local, axis=0, mode="clip"), 0)
         found = jnp.where(((ids >= 0) & (ids < size))[..., None], found, jnp.nan)  # as `take` fills them
         if Dim.TOKENS in result_dims:
             return jax.lax.psum_scatter(found, TENSOR, scatter_dimension=1, tiled=True)

@@ -118,5 +118,5 @@ def _claim_mosaic(capability: float) -> bool:
     Mosaic GPU keeps the first architecture that a process compiles for, but the planner may compile for several.
     """
     if not _mosaic_capability:
-        _mosaic_capability.append(own if (own := own_compute_capability()) >= 9.0 else capability)
+        _mosaic_capability.append(local if (local := own_compute_capability()) >= 9.0 else capability)
     return _mosaic_capability == [capability]

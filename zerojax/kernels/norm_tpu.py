@@ -25,11 +25,8 @@ def tiling(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     padded_columns = pl.cdiv(block_columns, _LANES) * _LANES
     block_rows = min(rows, _BLOCK_ELEMENTS // padded_columns // _SUBLANES * _SUBLANES)
     padded_rows = pl.cdiv(block_rows, _SUBLANES) * _SUBLANES
-    return (count, rows, columns), (
-        min(count, _BLOCK_ELEMENTS // (padded_rows * padded_columns)),
-        block_rows,
-        block_columns,
-    )
+    block_count = min(count, _BLOCK_ELEMENTS // (padded_rows * padded_columns))
+    return (count, rows, columns), (block_count, block_rows, block_columns)
 
 
 @functools.partial(jax.jit, static_argnames=("p", "interpret"))

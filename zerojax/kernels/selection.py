@@ -42,7 +42,7 @@ class KernelSelection:
             )
         self.mode, self._mesh, self._options = mode, mesh, options
         self._faults: dict[Trial, str | None] = {}
-        self._notes: dict[str, None] = {}
+        self.notes: dict[str, None] = {}
         self._has_traced_a_step = self._has_run_a_trial = False
 
     def in_force(self) -> contextlib.AbstractContextManager[Any]:
@@ -58,10 +58,6 @@ class KernelSelection:
             self._faults[trial] = self._first_fault(trial, devices) if devices else None
             self._has_run_a_trial |= bool(devices)
         return self._faults[trial] is None
-
-    def note(self, text: str) -> None:
-        if self.mode != "xla":
-            self._notes[text] = None
 
     def finish_step(self) -> None:
         self._has_traced_a_step = True
@@ -80,7 +76,7 @@ class KernelSelection:
             first = "none"
         else:
             first = f"the first step chooses them and tries each against the plain path (compiler.kernels {self.mode})"
-        return [f"kernels: {line}" for line in (first, *failed.values(), *self._notes)]
+        return [f"kernels: {line}" for line in (first, *failed.values(), *self.notes)]
 
     def _devices(self, mesh: Mesh | AbstractMesh) -> list[jax.Device]:
         """Those of this process on which to run a trial for `mesh`."""
@@ -90,8 +86,8 @@ class KernelSelection:
         if not isinstance(self._mesh, Mesh):
             return []
         present = {*jax.local_devices(), *(self._mesh.local_devices if platform_of(self._mesh) == "cpu" else ())}
-        own = [device for device in self._mesh.devices.flat if device in present]
-        return own[:1] if platform_of(self._mesh) == "cpu" else own  # virtual devices are all one processor
+        local = [device for device in self._mesh.devices.flat if device in present]
+        return local[:1] if platform_of(self._mesh) == "cpu" else local  # virtual devices are all one processor
 
     def _first_fault(self, trial: Trial, devices: list[jax.Device]) -> str | None:
         # A new thread escapes the trace and the mesh that the caller is in.
@@ -110,6 +106,12 @@ class KernelSelection:
 _in_force = jax.make_user_context(KernelSelection())
 _NONE = KernelSelection("xla")
 
+stand_in = jax.make_user_context(None)
+"""While `zerojax.plan` counts a loss's work, simpler code with the same arithmetic takes the place of the kernels.
+
+Its `value` is then the function for attention, and grouped products use `ragged_dot`.
+"""
+
 
 def without_kernels() -> contextlib.AbstractContextManager[Any]:
     """For code that is not worth a trial, such as a builder that runs its model once to find the shapes."""
@@ -123,7 +125,8 @@ def permits(trial: Trial, mesh: Mesh | AbstractMesh | None = None) -> bool:
 
 def note(text: str) -> None:
     """Tells the summary why a part of the step has no kernel."""
-    _in_force.value.note(text)
+    if _in_force.value.mode != "xla":
+        _in_force.value.notes[text] = None
 
 
 def kernel_platform(mesh: Mesh | AbstractMesh | None = None) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from zerojax.config import load_config
-from zerojax.config.families import EXPERT_TRAINING, FAMILIES, NOISE, Family
+from zerojax.config.families import EXPERT_TRAINING, FAMILIES, NOISE, OPTIONS, Family
 from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError
 from zerojax.files import hub
@@ -110,7 +110,7 @@ def from_hugging_face(given: Mapping[str, Any], origin: object) -> dict[str, Any
 
 def _setting_names(family: Family) -> dict[str, str]:
     names = {**_KEYS, **family.setting_names}
-    return {key: name for key, name in names.items() if name and key not in family.missing_options}
+    return {key: name for key, name in names.items() if name and (key in family.options or key not in OPTIONS)}
 
 
 def _rope_settings(given: Mapping[str, Any]) -> dict[str, Any]:

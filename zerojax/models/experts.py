@@ -36,8 +36,8 @@ class _Experts(nnx.Module):
 
     def __init__(self, stack: tuple[int, ...], width: int, hidden: int, lora: LoraConfig | None, rngs: nnx.Rngs):
         for name, shape in {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}.items():
-            own = lora if lora and name in lora.targets else None
-            setattr(self, name, _Projection((*stack, *shape), own, rngs.params()))
+            adapter = lora if lora and name in lora.targets else None
+            setattr(self, name, _Projection((*stack, *shape), adapter, rngs.params()))
 
 
 class MixtureOfExperts(nnx.Module):

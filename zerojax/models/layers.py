@@ -9,8 +9,8 @@ from flax import nnx
 
 from zerojax.config.schema import ModelConfig
 from zerojax.kernels.attention import causal_attention
-from zerojax.kernels.attention_dropout import attend_with_dropout
 from zerojax.kernels.attention_mask import AttentionMask
+from zerojax.kernels.attention_xla import attend_with_dropout
 from zerojax.models.lora import LoraAdapter
 from zerojax.models.rotary import rotate
 from zerojax.pipeline.parts import Unit
@@ -47,39 +47,26 @@ class Projection(nnx.Linear):
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, width: int, config: ModelConfig) -> None:
-        self.eps = config.norm_eps
-        self.scale = nnx.Param(jnp.ones(width))
+    """With an offset, it multiplies by one plus its scale, in float32, where a small scale is not rounded away."""
+
+    def __init__(self, width: int, eps: float, *, has_offset: bool) -> None:
+        self.eps, self.has_offset = eps, has_offset
+        self.scale = nnx.Param(jnp.zeros(width) if has_offset else jnp.ones(width))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return _normalised(x, self.eps).astype(x.dtype) * self.scale[...]
-
-
-class OffsetRMSNorm(nnx.Module):
-    """Multiplies by one plus its scale, in float32, where a small scale is not rounded away."""
-
-    def __init__(self, width: int, config: ModelConfig) -> None:
-        self.eps = config.norm_eps
-        self.scale = nnx.Param(jnp.zeros(width))
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return (_normalised(x, self.eps) * (1 + self.scale[...].astype(jnp.float32))).astype(x.dtype)
-
-
-class LayerNorm(nnx.LayerNorm):
-    def __init__(self, width: int, config: ModelConfig) -> None:
-        # The fast variance cancels badly on features with a large mean. The initial values need no random key.
-        super().__init__(width, epsilon=config.norm_eps, use_fast_variance=False, rngs=nnx.Rngs(0))
-
-
-def _normalised(x: jax.Array, eps: float) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    return wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+        wide = x.astype(jnp.float32)
+        normalised = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+        if self.has_offset:
+            return (normalised * (1 + self.scale[...].astype(jnp.float32))).astype(x.dtype)
+        return normalised.astype(x.dtype) * self.scale[...]
 
 
 def make_norm(width: int, config: ModelConfig) -> Callable[[jax.Array], jax.Array]:
     """The kind of norm that the config's family uses."""
-    return {"rms": RMSNorm, "offset_rms": OffsetRMSNorm, "layer": LayerNorm}[config.family.norm](width, config)
+    if config.family.norm == "layer":
+        # The fast variance cancels badly on features with a large mean. The initial values need no random key.
+        return nnx.LayerNorm(width, epsilon=config.norm_eps, use_fast_variance=False, rngs=nnx.Rngs(0))
+    return RMSNorm(width, config.norm_eps, has_offset=config.family.norm == "offset_rms")
 
 
 class Attention(nnx.Module):
@@ -114,8 +101,8 @@ class Attention(nnx.Module):
             assert unit.layer is not None
             queries = (queries / jnp.float32(unit.layer + 1)).astype(queries.dtype)
 
-        def with_past(own: jax.Array, past: jax.Array) -> jax.Array:  # [chunks, rows, length, ...] -> [rows, all, ...]
-            return past.at[unit.chunk].set(own).swapaxes(0, 1).reshape(len(own), -1, *own.shape[2:])
+        def with_past(new: jax.Array, past: jax.Array) -> jax.Array:  # [chunks, rows, length, ...] -> [rows, all, ...]
+            return past.at[unit.chunk].set(new).swapaxes(0, 1).reshape(len(new), -1, *new.shape[2:])
 
         all_keys, all_values = (
             (keys, values) if unit.past is None else jax.tree.map(with_past, (keys, values), unit.past)

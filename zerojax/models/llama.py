@@ -10,13 +10,14 @@ from flax import nnx
 from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError
 from zerojax.kernels.cross_entropy import cross_entropy
-from zerojax.kernels.positions import positions_in_documents
 from zerojax.kernels.tiles import in_tiles
 from zerojax.loss import Loss
 from zerojax.models.experts import PROJECTIONS, MixtureOfExperts
 from zerojax.models.layers import INITIALIZER, MLP, Attention, Projection, make_norm
 from zerojax.pipeline.parts import Unit
 from zerojax.pipeline.protocol import Pipeline
+from zerojax.sharding.axes import Dim
+from zerojax.sharding.hints import map_shards
 
 
 class Block(nnx.Module):
@@ -46,9 +47,8 @@ class Block(nnx.Module):
             return x + self.dropout(update, rngs=keys[1]), kept
         inputs = self.mlp_norm(x)
         if (jitter := self.config.router_jitter) and not self.dropout.deterministic:
-            inputs = (inputs * jax.random.uniform(jitter_key, x.shape, jnp.float32, 1 - jitter, 1 + jitter)).astype(
-                inputs.dtype
-            )
+            factors = jax.random.uniform(jitter_key, x.shape, jnp.float32, 1 - jitter, 1 + jitter)
+            inputs = (inputs * factors).astype(inputs.dtype)
         update, routing = self.mlp(inputs, unit.batch.get("mask"))
         sums = routing.block_sums(
             dataclasses.replace(unit, past=earlier),  # `generate` has a past for attention alone
@@ -115,9 +115,8 @@ class Llama(nnx.Module):
             )
         model = nnx.clone(self)
         model.eval()
-        return dataclasses.replace(language_model_loss, after=_logits).run(
-            model, {"tokens": tokens}, jax.random.key(0)
-        )[0]
+        to_logits = dataclasses.replace(language_model_loss, after=_logits)
+        return to_logits.run(model, {"tokens": tokens}, jax.random.key(0))[0]
 
     def first_input(self, embedded: jax.Array, unit: Unit) -> jax.Array:
         """The first layer's input, given the embeddings of the unit's tokens."""
@@ -154,6 +153,19 @@ def _positions(unit: Unit, length: int) -> jax.Array:
     return jax.lax.dynamic_slice_in_dim(positions_in_documents(unit.whole["segments"]), unit.start, length, 1)
 
 
+def positions_in_documents(segments: jax.Array) -> jax.Array:
+    """For each of `segments` [rows, length], how many before it in its row are equal to it."""
+
+    def count_earlier(ids: jax.Array) -> jax.Array:
+        places = jax.lax.broadcasted_iota(jnp.int32, ids.shape, 1)
+        in_order, sources = jax.lax.sort_key_val(ids, places)
+        firsts = jax.lax.cummax(jnp.where(in_order != jnp.roll(in_order, 1, axis=1), places, 0), axis=1)
+        return jax.lax.sort_key_val(sources, places - firsts)[1]
+
+    # Each device sorts its own rows whole, since XLA would shift a sharded length with a collective-permute.
+    return map_shards(count_earlier, [(Dim.ROWS,)], (Dim.ROWS,))(segments)
+
+
 def _embed(model: Llama, unit: Unit) -> jax.Array:
     check_length(model.config, unit.whole["tokens"].shape[1], "a row of tokens", "shorten the rows")
     return model.first_input(jnp.take(model.embed.embedding[...], unit.batch["tokens"], axis=0), unit)
@@ -165,9 +177,8 @@ def _logits(model: Llama, x: jax.Array, unit: Unit) -> jax.Array:
 
 def _loss(model: Llama, x: jax.Array, unit: Unit) -> Loss:
     targets, weights = unit.batch["targets"], _token_weights(unit.batch)
-    return Loss(
-        total=cross_entropy(model.norm(x), model.head(), targets, weights), count=weights.sum(dtype=jnp.float32)
-    )
+    total = cross_entropy(model.norm(x), model.head(), targets, weights)
+    return Loss(total=total, count=weights.sum(dtype=jnp.float32))
 
 
 language_model_loss = Pipeline(

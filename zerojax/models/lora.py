@@ -26,9 +26,9 @@ def is_adapter(path: str) -> bool:
     return "/lora/" in path
 
 
-def freeze_base(config: LoraConfig, has_routing_bias: bool = False) -> Rule:
+def freeze_base(config: LoraConfig, has_routing_bias: bool) -> Rule:
     """The rule that leaves only the adapters, `config.also_train` and a routing bias to be trained."""
-    trained = ["*/lora/*", *config.also_train, *["*/routing_bias"] * has_routing_bias]
+    trained = ["*/lora/*", *config.also_train, *(["*/routing_bias"] if has_routing_bias else [])]
     return Rule.model_validate({"match": "*", "except": trained, "lr_scale": 0})
 
 

@@ -107,8 +107,8 @@ def _complete(graph: Any, state: Any, prompts: jax.Array, lengths: jax.Array, sa
 
     def run(tokens: jax.Array, start: Any, cache: Any) -> tuple[jax.Array, Any]:
         """The last position's logits, and each layer's keys and values."""
-        own = {"segments": jax.lax.dynamic_slice_in_dim(segments, start, tokens.shape[1], 1)}
-        unit = Unit(own, own if cache is None else {"segments": segments}, jax.random.key(0), start, start)
+        batch = {"segments": jax.lax.dynamic_slice_in_dim(segments, start, tokens.shape[1], 1)}
+        unit = Unit(batch, batch if cache is None else {"segments": segments}, jax.random.key(0), start, start)
 
         def layer(x: jax.Array, inputs: tuple[Any, Any, jax.Array]) -> tuple[jax.Array, Any]:
             weights, past, index = inputs

@@ -41,12 +41,14 @@ def locate(path: str, config: ModelConfig) -> Location:
     name = ".".join({**_MODULES, **family.module_names}.get(part, part) for part in parts)
     is_conv1d = family.has_conv1d and is_stacked
     is_fused = is_conv1d and parts[-2] in _FUSED
-    stack = (config.layers,) * is_stacked + (config.spelled_out().experts or 0,) * (ROUTED in parts)
+    stack: tuple[int, ...] = (config.layers,) if is_stacked else ()
+    if ROUTED in parts:
+        stack += (config.spelled_out().experts or 0,)
     return Location(
         names=[name.format(*index) for index in itertools.product(*map(range, stack))],
         stack=stack,
         is_transposed=parts[-1] == "kernel" and not is_conv1d,
-        paths=["/".join([*parts[:-2], own, parts[-1]]) for own in _FUSED] if is_fused else [path],
+        paths=["/".join([*parts[:-2], fused, parts[-1]]) for fused in _FUSED] if is_fused else [path],
     )
 
 

@@ -43,10 +43,10 @@ def update_in_pieces(
     owners = [slot.owner for slot in optimizer.slots(state.groups)]
     updated = {}
     for path, param in optimizer.params.items():
-        own = [position for position, owner in enumerate(owners) if owner == path]
-        before = masters[path], *(leaves[position] for position in own)
+        positions = [position for position, owner in enumerate(owners) if owner == path]
+        before = masters[path], *(leaves[position] for position in positions)
         updated[path], *moments = _update_param(optimizer, param, before, grads[path], rescale, state.applied, applied)
-        for position, moment in zip(own, moments, strict=True):
+        for position, moment in zip(positions, moments, strict=True):
             leaves[position] = moment
     count = jnp.where(applied, optax.safe_increment(state.applied), state.applied)
     return updated, OptimizerState(count, jax.tree.unflatten(structure, leaves))

@@ -1,39 +1,30 @@
 import argparse
 import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from zerojax.config import Config
 from zerojax.engine.batches import resolve_batch
-from zerojax.plan import Plan, Search, plan, search
+from zerojax.plan import plan, search
 from zerojax.plan.targets import parse_target
 from zerojax.runtime.commands import run_command
 from zerojax.sharding.mesh import abstract_mesh
-from zerojax.tasks import BaseTask, TaskSource, resolve_task
+from zerojax.tasks import TaskSource, resolve_task
 from zerojax.train.settings import trainer_config
 
 
-def plan_training(config: Config, target: str, source: TaskSource = None) -> Plan:
-    """The plan for the trainer's step."""
+def plan_training(config: Config, target: str, source: TaskSource = None, planner: Callable[..., Any] = plan) -> Any:
+    """The plan for the trainer's step, or with `search` for the `planner`, its fastest layouts."""
     config, task = resolve_task(config, source, for_shapes_only=True)
-    return plan(task.builder(needs_values=False), task.loss_fn, config, **_arguments(config, task, target))
-
-
-def search_training(config: Config, target: str, source: TaskSource = None) -> Search:
-    """The fastest layouts for the trainer's step."""
-    config, task = resolve_task(config, source, for_shapes_only=True)
-    return search(task.builder(needs_values=False), task.loss_fn, config, **_arguments(config, task, target))
-
-
-def _arguments(config: Config, task: BaseTask, target: str) -> dict[str, Any]:
-    batch = config.batch
+    model, batch = task.builder(needs_values=False), config.batch
     if batch.rows_per_device:  # otherwise the size is given, and need not suit the config's own mesh
         batch = resolve_batch(batch, abstract_mesh(config.mesh, parse_target(target).devices, config.pipeline.stages))
     assert batch.size
-    shapes = task.batch_shapes(batch.size)
-    return {"batch": shapes, "target": target, "optimizer": task.optimizer, "tokens_per_row": task.tokens_per_row}
+    options = {"target": target, "optimizer": task.optimizer, "tokens_per_row": task.tokens_per_row}
+    return planner(model, task.loss_fn, config, batch=task.batch_shapes(batch.size), **options)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -52,7 +43,7 @@ def main(argv: list[str] | None = None) -> int:
 
     def command() -> None:
         config = trainer_config(arguments.sources, has_task=arguments.task is not None)
-        result = (search_training if arguments.search else plan_training)(config, arguments.target, arguments.task)
+        result = plan_training(config, arguments.target, arguments.task, search if arguments.search else plan)
         print(json.dumps(result.as_json(), indent=2) if arguments.json else result)
 
     return run_command(command)

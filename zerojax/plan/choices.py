@@ -65,21 +65,15 @@ def _constant(value: Value) -> float | None:
 
 
 def layouts(
-    program: Program,
-    trace: Trace,
-    workload: Workload,
-    target: Target,
-    own: Layout,
-    *,
-    microbatches: int | None,
+    program: Program, trace: Trace, workload: Workload, target: Target, *, microbatches: int | None
 ) -> Iterator[Layout]:
-    """All that suit the loss. They keep `own` sequence chunks, and that number of `microbatches` if it is given."""
-    layers, group = workload.layer_count, program.spec.batch.group
+    """All that suit the loss. They keep the program's sequence chunks, and these `microbatches` if they are given."""
+    layers, group, given = workload.layer_count, program.spec.batch.group, Layout.of(program.spec)
     staged = _layers_for_stages(trace)
-    for mesh in _meshes(program, trace, workload, target, own.chunks, max(staged, 1)):
+    for mesh in _meshes(program, trace, workload, target, given.chunks, max(staged, 1)):
         whole, left_over = divmod(workload.rows, math.lcm(mesh.replicas * mesh.data, group))
         counts = [count for count in divisors(0 if left_over else whole) if microbatches in (None, count)]
-        remats = POLICIES if layers and not mesh.is_scheduled else [own.remat]
+        remats = POLICIES if layers and not mesh.is_scheduled else [given.remat]
         runs = range(1, min(_MOST_VIRTUAL_STAGES, staged // mesh.stages) + 1) if mesh.stages > 1 else [1]
         # Stage 1 holds more than stage 2 and sends no less. Without a ZeRO group, any stage but 0 does the same.
         zeros = (3, 2) if mesh.zero_group > 1 else (3,)

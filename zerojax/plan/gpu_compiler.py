@@ -72,15 +72,15 @@ def _install_command() -> str:
 
 def _missing_driver() -> list[str]:
     """Loads it if it can. cuDNN then finds it in the process, so nobody has to set `LD_LIBRARY_PATH`."""
-    own = cache_home() / "cuda"
-    prefixes = filter(None, (str(own), os.environ.get("CONDA_PREFIX")))
-    for library in ("libcuda.so.1", *(Path(prefix, "cuda-compat", "libcuda.so.1") for prefix in prefixes)):
+    prefix = cache_home() / "cuda"
+    prefixes = filter(None, (str(prefix), os.environ.get("CONDA_PREFIX")))
+    for library in ("libcuda.so.1", *(Path(each, "cuda-compat", "libcuda.so.1") for each in prefixes)):
         with contextlib.suppress(OSError):
             ctypes.CDLL(str(library))
             return []
     return [
         "NVIDIA's driver library libcuda.so.1, for cuDNN's attention: "
-        f"run micromamba create -y -p {shlex.quote(str(own))} -c conda-forge cuda-compat"
+        f"run micromamba create -y -p {shlex.quote(str(prefix))} -c conda-forge cuda-compat"
     ]
 
 

@@ -91,8 +91,8 @@ class Layout(NamedTuple):
 
         def is_alike(key: str, value: object) -> bool:
             section, name = key.split(".")
-            own = getattr(config, section)
-            return value == getattr(own, name) == type(own).model_fields[name].default
+            given = getattr(config, section)
+            return value == getattr(given, name) == type(given).model_fields[name].default
 
         chosen = always | remat | size | {key: x for key, x in unless_alike.items() if not is_alike(key, x)}
         return [f"{key}={'null' if value is None else str(value).lower()}" for key, value in sorted(chosen.items())]

@@ -56,9 +56,8 @@ class Group(NamedTuple):
         machine = MACHINES[self.target.kind]
         # The rings of a group leave a host through the network cards of all its members there.
         rate = min(self._link, self._in_a_host * machine.network) if self._spans_hosts else self._link
-        return (
-            transfer_seconds(size * (self.size - 1) / self.size, rate) + calls * min(self.size - 1, 32) * _HOP_SECONDS
-        )
+        latency = calls * min(self.size - 1, 32) * _HOP_SECONDS
+        return transfer_seconds(size * (self.size - 1) / self.size, rate) + latency
 
     def all_to_all(self, size: float, calls: float = 0) -> float:
         """The seconds in which each device deals out `size` bytes."""

@@ -91,40 +91,33 @@ def search(
     hardware, config, batch = parse_target(target), load_config(config), batches.marked(batch)
     rows, count = batches.count_rows(batch), config.batch.microbatches
     if config.batch.rows_per_device:
-        own_mesh = abstract_mesh(config.mesh, hardware.devices, config.pipeline.stages)
-        count = batches.resolve_batch(config.batch, own_mesh).microbatches
+        given_mesh = abstract_mesh(config.mesh, hardware.devices, config.pipeline.stages)
+        count = batches.resolve_batch(config.batch, given_mesh).microbatches
     batches.check_rows(rows, config.batch, abstract_mesh(load_config().mesh, 1, 1))
     # The loss is read without a layout, since the config's own need not suit the target.
     simplest = load_config(config, Layout(1).settings(config, rows), "batch.size=null")
     program = prepare_for(hardware, model, loss_fn, simplest, optimizer)
     trace = trace_loss(program, batch, min(rows, max(rows // count, 2 * config.batch.group)), hardware)
-    workload, own = read_workload(program, trace, rows), Layout.of(program.spec)
+    workload = read_workload(program, trace, rows)
 
     reason = choices.why_microbatches_matter(program, trace, workload)
     notes = [f"batch.microbatches stays {count}, since {reason}"] if reason else []
     fixed = count if reason else None
-    layouts = list(choices.layouts(program, trace, workload, hardware, own, microbatches=fixed))
+    layouts = list(choices.layouts(program, trace, workload, hardware, microbatches=fixed))
     if not layouts:
         raise ConfigError(
             f"no layout spreads {rows // (fixed or 1)} rows of this model over the {hardware.devices} devices of "
             f"{target}; make batch.size a multiple of {hardware.devices * (fixed or 1)}"
             + "".join(f". {x}" for x in notes)
         )
+    options = {"batch": batch, "target": target, "optimizer": optimizer, "tokens_per_row": tokens_per_row}
 
     def try_layout(layout: Layout) -> Candidate | None:
         settings = layout.settings(config, rows)
         chosen = load_config(config, settings)
         try:
             with warnings.catch_warnings(action="ignore"):
-                result = plan(
-                    model,
-                    loss_fn,
-                    chosen,
-                    batch=batch,
-                    target=target,
-                    optimizer=optimizer,
-                    tokens_per_row=tokens_per_row,
-                )
+                result = plan(model, loss_fn, chosen, **options)
                 if hardware.missing_compiler():
                     trace_step(prepare_for(hardware, model, loss_fn, chosen, optimizer), batch)
         except (ConfigError, TypeError, ValueError) as error:  # the others come from a loss that expects certain shapes
@@ -154,9 +147,8 @@ def _best(
 
     def cost(layout: Layout) -> float:
         sizes = (layout.replicas, layout.stages, layout.context, layout.tensor, layout.expert, layout.microbatches)
-        extras = (
-            sum(size > 1 for size in sizes) + layout.offload_layers + layout.offload_optimizer + layout.offload_params
-        )
+        offloads = layout.offload_layers + layout.offload_optimizer + layout.offload_params
+        extras = sum(size > 1 for size in sizes) + offloads
         return sum(step_seconds(workload, layout, hardware).values()) * _PRICE**extras
 
     # What estimated temporaries are multiplied by, without stages and with them.

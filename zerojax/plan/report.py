@@ -120,10 +120,7 @@ class Plan:
             lines.append(f"compiled, not run, with {', '.join(map(' '.join, self.versions.items()))}")
         else:
             lines.append("The total is only the state's arithmetic: nothing was compiled.")
-        for heading, items in {
-            "to make it fit:": self.advice,
-            "to compile it, this machine needs:": self.missing,
-        }.items():
+        for heading, items in ("to make it fit:", self.advice), ("to compile it, this machine needs:", self.missing):
             lines += [heading, *(f"  {item}" for item in items)] if items else []
         return "\n".join(lines)
 

@@ -17,15 +17,15 @@ def step_seconds(workload: Workload, layout: Layout, target: Target) -> dict[str
     """The parts of a step's time on its busiest device, which add up to the whole."""
     machine, layers = MACHINES[target.kind], max(workload.layer_count, 1)
     # All stages wait for the one with most layers, and for the head on the last.
-    runs, own_share = layout.virtual_stages, layout.longest_run(layers) * layout.virtual_stages / layers
+    runs, stage_share = layout.virtual_stages, layout.longest_run(layers) * layout.virtual_stages / layers
     in_layers = _layer_seconds(workload, layout, target)
     weights = workload.outer_weights
     outside = _compute_seconds(workload, workload.outer, weights, layout, machine, "none", is_float8=False)
-    parts = {name: layout.units * (own_share * time + outside.get(name, 0)) for name, time in in_layers.items()}
+    parts = {name: layout.units * (stage_share * time + outside.get(name, 0)) for name, time in in_layers.items()}
 
     compute = sum(parts.values())
-    each_unit, once = _zero_seconds(workload, layout, target, own_share)
-    to_host, update_from_host = _offload_seconds(workload, layout, machine, own_share)
+    each_unit, once = _zero_seconds(workload, layout, target, stage_share)
+    to_host, update_from_host = _offload_seconds(workload, layout, machine, stage_share)
     for name, time, overlaps_well in (
         ("ZeRO's traffic", layout.units * each_unit, not layout.is_scheduled),
         ("offload", layout.units * to_host, not target.card),
@@ -33,7 +33,7 @@ def step_seconds(workload: Workload, layout: Layout, target: Target) -> dict[str
         parts[name] = max(0, time - compute) + (_EXPOSED if overlaps_well else 2 * _EXPOSED) * min(time, compute)
 
     ticks = (runs - 1) * max(layout.units, layout.stages) + layout.units + layout.stages - 1
-    tick = (own_share * sum(in_layers.values()) + parts["ZeRO's traffic"] / layout.units) / runs
+    tick = (stage_share * sum(in_layers.values()) + parts["ZeRO's traffic"] / layout.units) / runs
     parts["the pipeline's bubble"] = (ticks - runs * layout.units) * tick
     stages = Group(target, layout.stages, layout.zero_group * layout.tensor)
     passed = 2 * ticks * layout.rows_on_a_device(workload.rows) * workload.layers.inputs / layers
@@ -91,7 +91,8 @@ def _layer_seconds(workload: Workload, layout: Layout, target: Target) -> dict[s
     calls = 5.5 if remat == "full" else 5
     tensor = Group(target, layout.tensor)
     experts = Group(target, layout.expert * layout.tensor, layout.context)
-    for group in [tensor] * bool(work.fused or work.mixing) + [experts if layout.expert > 1 else tensor]:
+    mlp = experts if layout.expert > 1 else tensor
+    for group in (tensor, mlp) if work.fused or work.mixing else (mlp,):
         whole, name = calls * rows * group.size * work.inputs, "tensor traffic" if group is tensor else "expert traffic"
         parts[name] = parts.get(name, 0) + group.gather(whole, calls * layers)
         parts["memory traffic"] += transfer_seconds(2 * whole * (1 - 1 / group.size), machine.memory)
@@ -103,13 +104,13 @@ def _layer_seconds(workload: Workload, layout: Layout, target: Target) -> dict[s
     return parts
 
 
-def _zero_seconds(workload: Workload, layout: Layout, target: Target, own_share: float) -> tuple[float, float]:
+def _zero_seconds(workload: Workload, layout: Layout, target: Target, stage_share: float) -> tuple[float, float]:
     """The time that weights and gradients travel for each unit, and once in a step."""
     each_unit = once = 0.0
-    layers, inner = own_share * workload.layer_count, layout.zero_group * layout.tensor
+    layers, inner = stage_share * workload.layer_count, layout.zero_group * layout.tensor
     for weights, share, apart, calls in (
-        (workload.layer_weights, own_share, 1, layers),
-        (workload.expert_weights, own_share, layout.expert, layers * (workload.expert_weights.count > 0)),
+        (workload.layer_weights, stage_share, 1, layers),
+        (workload.expert_weights, stage_share, layout.expert, layers * (workload.expert_weights.count > 0)),
         (workload.outer_weights, 1, 1, 1),
     ):
         group = Group(target, layout.zero_group // apart, layout.tensor * apart)
@@ -122,15 +123,14 @@ def _zero_seconds(workload: Workload, layout: Layout, target: Target, own_share:
         each_unit += 2 * group.gather(size * weights.count, calls) * (layout.zero == 3)
         once += gradients * (layout.zero in (1, 2))  # the updated weights, which are as large
     outer = workload.outer_weights.count * (workload.itemsize + workload.accumulator_itemsize)
-    return each_unit, once + Group(target, layout.stages, inner).gather(
-        outer / (inner if layout.zero == 3 else layout.tensor)
-    )
+    outer /= inner if layout.zero == 3 else layout.tensor
+    return each_unit, once + Group(target, layout.stages, inner).gather(outer)
 
 
-def _offload_seconds(workload: Workload, layout: Layout, machine: Machine, own_share: float) -> tuple[float, float]:
+def _offload_seconds(workload: Workload, layout: Layout, machine: Machine, stage_share: float) -> tuple[float, float]:
     """The time on the link to host memory for each unit, and for the update."""
     held = workload.on_a_device(layout, is_sharded=layout.zero > 0)
-    inputs = layout.rows_on_a_device(workload.rows) * workload.layers.inputs * own_share
+    inputs = layout.rows_on_a_device(workload.rows) * workload.layers.inputs * stage_share
     each_unit = 2 * (inputs * layout.offload_layers + held.master_bytes * layout.offload_params)
     masters_too = layout.offload_params or (layout.offload_optimizer and layout.zero in (1, 2))
     update = 2 * (held.optimizer_bytes * layout.offload_optimizer + 4 * held.trained * masters_too)

@@ -1,11 +1,9 @@
 """The hardware that a plan can be made for."""
 
-import contextlib
 import importlib.util
 import math
 import os
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jax.experimental import topologies
@@ -13,6 +11,7 @@ from jax.experimental import topologies
 from zerojax.errors import ConfigError
 from zerojax.plan import gpu_compiler
 from zerojax.plan.cards import CARDS, Card
+from zerojax.runtime.compat import replacing
 from zerojax.sharding.memory import gpu_share
 
 _GIB = 2**30
@@ -21,6 +20,8 @@ _TPUS = {"v4": (30.75, 2), "v5e": (15.75, 1), "v5p": (95.74, 2), "v6e": (31.25, 
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 _CUBIC = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8", 512: "8x8x8"}
 _CUBIC |= {1024: "8x8x16", 2048: "8x16x16", 4096: "16x16x16"}
+_WITHOUT_A_TPU = {"TPU_WORKER_HOSTNAMES": "localhost", "TPU_ACCELERATOR_TYPE": "v5litepod-4"}
+_WITHOUT_A_TPU |= {"ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
 
 
 class Target(NamedTuple):
@@ -45,7 +46,9 @@ class Target(NamedTuple):
         """Devices that only the compiler knows."""
         options: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1)} if self.devices == 1 else {}
         options |= {"chip_config_name": "megacore"} if self.kind == "v4" else {}  # a chip's two cores as one device
-        with _without_a_tpu():
+        # Unless told, libtpu asks a cloud metadata server where it is. Later processes must not inherit the answers.
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+        with replacing(os.environ, **{name: os.environ.get(name, value) for name, value in _WITHOUT_A_TPU.items()}):
             return topologies.get_topology_desc(f"{self.kind}:{self.topology}", "tpu", **options).devices
 
 
@@ -65,16 +68,3 @@ def parse_target(name: str) -> Target:
         raise ConfigError(f"there is no slice '{name}'; the sizes of {kind} are {', '.join(map(str, slices))}")
     shape = slices[int(count)]
     return Target(name, kind, math.prod(map(int, shape.split("x"))), int(capacity * _GIB), shape)
-
-
-@contextlib.contextmanager
-def _without_a_tpu() -> Iterator[None]:
-    """Unless told, libtpu asks a cloud metadata server where it is. Later processes must not inherit the answers."""
-    told = {"TPU_SKIP_MDS_QUERY": "1", "TPU_WORKER_HOSTNAMES": "localhost", "TPU_ACCELERATOR_TYPE": "v5litepod-4"}
-    added = {key: value for key, value in (told | {"ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}).items() if key not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for key in added.keys() - {"TPU_SKIP_MDS_QUERY"}:
-            del os.environ[key]

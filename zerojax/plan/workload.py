@@ -17,7 +17,7 @@ from zerojax.graph.graph import Graph, Layer, LossInputs
 from zerojax.kernels import attention_xla
 from zerojax.kernels.attention_kernels import lack_on_gpus, lack_on_tpus
 from zerojax.kernels.attention_mask import AttentionMask
-from zerojax.kernels.stand_ins import StandIns, stand_ins
+from zerojax.kernels.selection import stand_in
 from zerojax.params.spec import ParamSpec
 from zerojax.params.trees import PyTree
 from zerojax.plan.layouts import Layout
@@ -36,7 +36,7 @@ class Weights(NamedTuple):
     optimizer_bytes: float  # with the moving average
 
     def plus(self, other: "Weights", share: float) -> "Weights":
-        return Weights(*(own + share * added for own, added in zip(self, other, strict=True)))
+        return Weights(*(held + share * added for held, added in zip(self, other, strict=True)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,15 +75,15 @@ class Trace(NamedTuple):
 
 @contextlib.contextmanager
 def _on_one_device(program: Program) -> Iterator[AbstractMesh]:
-    own = program.spec.mesh
-    mesh = own.abstract_mesh.update(axis_sizes=(1,) * len(own.axis_names))
-    with contextlib.ExitStack() as contexts:
-        if isinstance(own, Mesh):  # a loss may ask what the devices can do
-            contexts.enter_context(jax.set_mesh(Mesh(own.devices[(slice(1),) * own.devices.ndim], own.axis_names)))
-            contexts.enter_context(as_if_local(own.devices.flat[0]))
-        else:
-            contexts.enter_context(jax.sharding.use_abstract_mesh(mesh))
-        yield mesh
+    whole = program.spec.mesh
+    mesh = whole.abstract_mesh.update(axis_sizes=(1,) * len(whole.axis_names))
+    if isinstance(whole, Mesh):  # a loss may ask what the devices can do
+        first = whole.devices[(slice(1),) * whole.devices.ndim]
+        with jax.set_mesh(Mesh(first, whole.axis_names)), as_if_local(first.item()):
+            yield mesh
+    else:
+        with jax.sharding.use_abstract_mesh(mesh):
+            yield mesh
 
 
 def trace_loss(program: Program, batch: PyTree, rows: int, target: Target) -> Trace:
@@ -91,8 +91,8 @@ def trace_loss(program: Program, batch: PyTree, rows: int, target: Target) -> Tr
     spec = program.spec
 
     def shape(leaf: Any, dtype: Any = None) -> Any:
-        own: Any = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
-        return jax.ShapeDtypeStruct(leaf.shape, dtype if dtype and jnp.issubdtype(own, jnp.floating) else own)
+        usual: Any = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+        return jax.ShapeDtypeStruct(leaf.shape, dtype if dtype and jnp.issubdtype(usual, jnp.floating) else usual)
 
     def some_rows(leaf: Any) -> jax.ShapeDtypeStruct:
         dtype = shape(leaf, spec.compute_dtype if spec.precision.cast_inputs else None).dtype
@@ -104,11 +104,9 @@ def trace_loss(program: Program, batch: PyTree, rows: int, target: Target) -> Tr
         return (attention_stand_in if has_kernel else attention_xla.attend)(queries, keys, values, mask)
 
     params = {name: jax.ShapeDtypeStruct(param.shape, spec.compute_dtype) for name, param in spec.params.items()}
-    with _on_one_device(program) as mesh, program.tracing(), stand_ins(StandIns(attend)):
-        state, microbatch = (
-            jax.tree.map(shape, program.model_shapes.state),
-            over_rows(some_rows, jax.tree.map(shape, batch)),
-        )
+    with _on_one_device(program) as mesh, program.tracing(), stand_in(attend):
+        state = jax.tree.map(shape, program.model_shapes.state)
+        microbatch = over_rows(some_rows, jax.tree.map(shape, batch))
         inputs = LossInputs(params, state, microbatch, jax.eval_shape(jax.random.key, 0))
         loss = CompiledLoss(program.loss.front_end, dataclasses.replace(spec, mesh=mesh))  # type: ignore[arg-type]
         return Trace(loss.as_written(inputs, in_chunks=False), loss.graph(inputs, in_chunks=False), rows)

@@ -63,7 +63,7 @@ def backend_has_started() -> bool:
 def effort_level(name: str) -> Any:
     """The value of the compiler option `optimization_level` for a name such as "O1"."""
     if jax.__version_info__ < (0, 11):
-        return config.EffortLevel(name).value
+        return config.EffortLevel(name).value  # type: ignore[attr-defined]
     return jax.CompilerEffortLevel(name)
 
 

@@ -7,7 +7,8 @@ import re
 import sys
 import threading
 import time
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 import jax
 
@@ -42,12 +43,15 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None,
         raise ConfigError(f"--timeout should be a positive number of seconds; got {seconds:g}")
     flags = {"--coordinator": coordinator, "--num-processes": processes, "--process-id": process_id}
     missing = [flag for flag, value in flags.items() if value is None]
-    if not missing:
-        job: Job | None = _from_flags(processes, process_id)
-    else:
-        job = find_job() if processes is None and process_id is None else None
-        if not job and len(missing) < len(flags):
-            raise ConfigError(f"{', '.join(flags)} go together; add {' and '.join(missing)}")
+    job = find_job() if processes is None and process_id is None else None
+    if not job and 0 < len(missing) < len(flags):
+        raise ConfigError(f"{', '.join(flags)} go together; add {' and '.join(missing)}")
+    if processes is not None and process_id is not None:
+        if not 0 <= process_id < processes:
+            raise ConfigError(
+                f"--process-id should be from 0 to {processes - 1} with --num-processes {processes}; got {process_id}"
+            )
+        job = Job(processes, process_id)
     if coordinator is not None:
         _check_address(coordinator)
     if not job or job.processes == 1:
@@ -56,10 +60,7 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None,
     jax.config.update("jax_enable_preemption_service", False)  # SIGTERM is the trainer's to handle
     # JAX aborts the process when its own time runs out, so give up a little before it does.
     late = f"the {job.processes} processes did not all join within {seconds:g} s; check that each was started, "
-    timer = threading.Timer(seconds, _exit, [late + "with its own --process-id, and can reach the coordinator"])
-    timer.daemon = True
-    timer.start()
-    try:
+    with time_limit(seconds, lambda: _exit(late + "with its own --process-id, and can reach the coordinator")):
         address = coordinator or job.coordinator(int(seconds))
         is_loopback = re.match(r"(localhost|\[::1\]|127\.[\d.]+):", address)
         jax.distributed.initialize(
@@ -73,6 +74,16 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None,
             heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
         )
         jax.devices()
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float, give_up: Callable[[], object]) -> Iterator[None]:
+    """Calls `give_up` on another thread if the block takes longer."""
+    timer = threading.Timer(seconds, give_up)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
     finally:
         timer.cancel()
 
@@ -86,14 +97,6 @@ def fail(message: str) -> NoReturn:
         hosts.exchange("fail", None, _FAREWELL_SECONDS)
     time.sleep(1 if hosts.is_leader else 0)
     os._exit(1)
-
-
-def _from_flags(processes: Any, process_id: Any) -> Job:
-    if not 0 <= process_id < processes:
-        raise ConfigError(
-            f"--process-id should be from 0 to {processes - 1} with --num-processes {processes}; got {process_id}"
-        )
-    return Job(processes, process_id)
 
 
 def _check_address(coordinator: str) -> None:

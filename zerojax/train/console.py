@@ -49,7 +49,8 @@ class _GuardedStream(io.TextIOBase):
         self._output = None
         self._line = threading.local()
         # Any other stream is a notebook's or a caller's own, which may care what thread writes to it.
-        if stream is not None and not stream.closed and (stream is sys.__stdout__ or stream is sys.__stderr__):
+        is_standard = stream is sys.__stdout__ or stream is sys.__stderr__
+        if is_standard and stream is not None and not stream.closed:
             with contextlib.suppress(OSError):
                 stream.flush()
             self._output = SideOutput(name, "training goes on, and lines may be missing")

@@ -53,7 +53,7 @@ class Reporter:
         """`rows` is how many were evaluated, unless the loss's count is known to be of tokens."""
         if self._files:
             record = {"step": step, "loss": 0.0} | self._scalars(result)
-            self._files.add_evaluation(record)
+            self._files.add("eval", record)
             amount = f"{rows:,} rows" if rows else f"{record['count']:,} tokens"
             average = f", and {record['ema_loss']:.4f} with the averaged weights" if "ema_loss" in record else ""
             others = [
@@ -83,7 +83,7 @@ class Reporter:
             record[f"{self._progress.unit}_per_second"] = self._progress.per_step / (self._clock - started)
             if self._seconds_at_peak:
                 record["mfu"] = self._seconds_at_peak / (self._clock - started)
-            self._files.add_step(record)
+            self._files.add("train", record)
             self._progress.show(record)
 
     def _scalars(self, metrics: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,11 +4,10 @@ import functools
 import logging
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from zerojax.train.curves import LossPlot
 from zerojax.train.loggers import Logger
-from zerojax.train.metrics_log import MetricsLog
 from zerojax.train.run_directory import RunDirectory
 from zerojax.train.side_output import SideOutput
 
@@ -38,11 +37,17 @@ class RunFiles:
             self._eventing = SideOutput(folder.path / "tensorboard", "training goes on, and some steps will be missing")
             self._outputs.insert(-1, self._eventing)
 
-    def add_step(self, record: Mapping[str, Any]) -> None:
-        self._add(self._folder.metrics, record, "train")
-
-    def add_evaluation(self, record: Mapping[str, Any]) -> None:
-        self._add(self._folder.evaluations, record, "eval")
+    def add(self, group: Literal["train", "eval"], record: Mapping[str, Any]) -> None:
+        log = self._folder.metrics if group == "train" else self._folder.evaluations
+        log.add(record)
+        left_out = ("step",) if group == "train" else ("step", "count")
+        scalars = {name: float(x) for name, x in record.items() if name not in left_out}
+        if not self._logs[log].is_behind:  # else a waiting job takes this line too, or the next one does
+            self._logs[log].submit(log.write)
+        if events := self._events:
+            self._eventing.submit(lambda: events.add(group, record["step"], scalars))
+        for logger, output in self._loggers:
+            output.submit(functools.partial(logger, record["step"], {f"{group}/{k}": x for k, x in scalars.items()}))
 
     def sync(self) -> None:
         """Gives the logs a few seconds to reach the disk, and now and then starts a new picture."""
@@ -70,15 +75,3 @@ class RunFiles:
                     log.path,
                     count,
                 )
-
-    def _add(self, log: MetricsLog, record: Mapping[str, Any], group: str) -> None:
-        log.add(record)
-        scalars = {
-            name: float(x) for name, x in record.items() if name != "step" and (group, name) != ("eval", "count")
-        }
-        if not self._logs[log].is_behind:  # else a waiting job takes this line too, or the next one does
-            self._logs[log].submit(log.write)
-        if events := self._events:
-            self._eventing.submit(lambda: events.add(group, record["step"], scalars))
-        for logger, output in self._loggers:
-            output.submit(functools.partial(logger, record["step"], {f"{group}/{k}": x for k, x in scalars.items()}))

@@ -1,6 +1,7 @@
 """Translates DeepSpeed's config format into zerojax's own, or native, keys. docs/deepspeed.md lists the keys."""
 
-from zerojax.config.deepspeed.document import UNSET, Layer
+from zerojax.config.deepspeed.document import UNSET
+from zerojax.config.deepspeed.leftovers import refuse_removed_keys
 from zerojax.config.deepspeed.translation import translate
 
-__all__ = ["UNSET", "Layer", "translate"]
+__all__ = ["UNSET", "refuse_removed_keys", "translate"]

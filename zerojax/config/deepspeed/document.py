@@ -1,5 +1,6 @@
 """Merges a config's DeepSpeed sources into one document, and collects the native keys translated from it."""
 
+import collections
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -32,7 +33,7 @@ class Document:
         }
         self._values: dict[str, tuple[int, Any]] = {}
         self._unread: dict[str, None] = {}
-        self._translated: list[tuple[int, str, str, Any]] = []
+        self.translated: dict[int, list[Layer]] = collections.defaultdict(list)  # native keys, by priority
         self.auto: list[str] = []
         self.known_keys: list[str] = []
         for priority in priorities:
@@ -95,13 +96,13 @@ class Document:
     def set(self, key: str, native_key: str, value: Any) -> None:
         """If `key` is present, sets `native_key` to `value` with the priority of `key`."""
         if self.get(key) is not None:
-            self._translated.append((self._values[key][0], f"{self.origin(key)} ({key})", native_key, value))
+            self.translated[self.priority(key)].append((f"{self.origin(key)} ({key})", {native_key: value}))
 
     def copy(self, key: str, native_key: str) -> None:
         self.set(key, native_key, self.get(key))
 
     def defaults(self, values: Mapping[str, Any]) -> None:
-        self._translated += [(_DEFAULTS, "DeepSpeed's defaults", key, value) for key, value in values.items()]
+        self.translated[_DEFAULTS] += [("DeepSpeed's defaults", {key: value}) for key, value in values.items()]
 
     def priority(self, key: str) -> int:
         return self._values[key][0] if key in self else _DEFAULTS
@@ -111,11 +112,6 @@ class Document:
 
     def error(self, key: str, message: str) -> ConfigError:
         return ConfigError(format_problems([f"{self.origin(key)}: {key}: {message}"]))
-
-    def layers_at(self, priority: int) -> list[Layer]:
-        return [
-            (origin, {key: value}) for key_priority, origin, key, value in self._translated if key_priority == priority
-        ]
 
 
 def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

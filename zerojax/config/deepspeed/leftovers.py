@@ -3,24 +3,20 @@
 import difflib
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from zerojax.config.deepspeed.document import Document
+from zerojax.config.deepspeed.document import Document, Layer
 from zerojax.config.schema import Config
 from zerojax.errors import ConfigError, close_match, format_list, format_problems
 
 
-def _with_prefix(prefix: str, names: str) -> list[str]:
+def _keys(names: str, prefix: str = "") -> list[str]:
     return [f"{prefix}{name}" for name in names.split()]
 
 
 def _is_true(value: Any) -> bool:
     return str(value).lower() not in ("false", "0", "0.0", "{}", "[]")
-
-
-def _above_one(value: Any) -> bool:
-    return _is_true(value) and str(value) not in ("1", "1.0")
 
 
 _ZERO = "zero_optimization."
@@ -29,54 +25,50 @@ _STAGE_3 = """prefetch_bucket_size param_persistence_threshold model_persistence
     module_granularity_threshold use_all_reduce_for_fetch_params allgather_sequential"""
 _BUFFERS = "nvme_path buffer_count buffer_size max_in_cpu pin_memory pipeline_read pipeline_write fast_init ratio"
 
+# Keys that DeepSpeed itself has removed. A config that has one relies on behaviour that no longer exists.
+_REMOVED_FROM_ZERO = "mics_shard_size mics_hierarchical_params_gather zeropp_loco_param"
+_REMOVED = (
+    *_keys("graph_harvesting sparse_attention nebula compression_training amp quantize_training sparse_gradients"),
+    *_keys("eigenvalue elasticity curriculum_learning progressive_layer_drop"),
+    *_keys(_REMOVED_FROM_ZERO, _ZERO),
+    *_keys(_REMOVED_FROM_ZERO, "zero."),
+)
 # Features that zerojax lacks, each with a test of whether a value switches it on. If it is off, its keys are ignored.
 _UNSUPPORTED: dict[str, Callable[[Any], bool]] = {
-    **dict.fromkeys(_with_prefix(_ZERO, "zenflow reflow"), lambda value: value is not False),
+    **dict.fromkeys(_keys("zenflow reflow", _ZERO), lambda value: value is not False),
     **dict.fromkeys(
-        _with_prefix(_ZERO, "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients")
-        + _with_prefix(_ZERO, "super_offload offload_optimizer.super_offload")
-        + _with_prefix("", "hybrid_engine.enabled autotuning.enabled data_efficiency.enabled")
-        + _with_prefix("", "zenflow super_offload weight_quantization data_types.param_dtype data_types.buffer_dtype")
-        + _with_prefix("fp16.", "fp16_master_weights_and_grads")
-        + _with_prefix("bf16.", "bf16_master_weights_and_grads bf16_optimizer_states")
-        + _with_prefix("optimizer.params.", "amsgrad maximize dampening eps_inside_sqrt max_grad_norm"),
+        _keys("zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients", _ZERO)
+        + _keys("super_offload offload_optimizer.super_offload", _ZERO)
+        + _keys("hybrid_engine.enabled autotuning.enabled data_efficiency.enabled zenflow super_offload")
+        + _keys("weight_quantization data_types.param_dtype data_types.buffer_dtype fp16.fp16_master_weights_and_grads")
+        + _keys("bf16_master_weights_and_grads bf16_optimizer_states", "bf16.")
+        + _keys("amsgrad maximize dampening eps_inside_sqrt max_grad_norm", "optimizer.params."),
         _is_true,
     ),
     "gradient_allreduce_op": lambda value: value != "mean",
 }
-NO_EFFECT = (
-    _with_prefix("", "prescale_gradients gradient_predivide_factor disable_allgather zero_allow_untested_optimizer")
-    + _with_prefix("", "zero_force_ds_cpu_optimizer compile aio activation_checkpointing managed_gradient_accumulation")
-    + _with_prefix(
-        "", "steps_per_print tensorboard wandb comet csv_monitor wall_clock_breakdown memory_breakdown timers"
-    )
-    + _with_prefix("", "flops_profiler comms_logger dump_state log_level disable_python_gc dataloader_drop_last")
-    + _with_prefix("", "vocabulary_size seq_parallel_communication_data_type use_data_before_expert_parallelism")
-    + _with_prefix("", "tensor_parallel expert_parallel hybrid_engine autotuning data_efficiency")
-    + _with_prefix(
-        "", "checkpoint pipeline communication_data_type data_types.keep_in_fp32_modules optimizer.legacy_fusion"
-    )
-    + _with_prefix("", "torch_autocast.lower_precision_safe_modules")
-    + _with_prefix("bf16.", "immediate_grad_update check_grad_overflow check_overflow")
-    + _with_prefix("optimizer.params.", "torch_adam fused foreach set_grad_none fp32_optimizer_states ns_method")
-    + _with_prefix(_ZERO, "overlap_comm contiguous_gradients reduce_scatter reduce_bucket_size allgather_partitions")
-    + _with_prefix(_ZERO, "allgather_bucket_size use_multi_rank_bucket_allreduce sub_group_size round_robin_gradients")
-    + _with_prefix(
-        _ZERO, "memory_efficient_linear cpu_offload_use_pin_memory load_from_fp32_weights elastic_checkpoint"
-    )
-    + _with_prefix(_ZERO, "ignore_unused_parameters legacy_stage1 parameter_alignment pipeline_loading_checkpoint")
-    + _with_prefix(
-        _ZERO, "override_module_apply log_trace_cache_warnings enable_sanity_checks leaf_module compute_grad_norm"
-    )
-    + _with_prefix(
-        _ZERO, "retain_gpu_grad_partition_until_step save_muon_momentum_buffer_in_memory zero_hpz_partition_size"
-    )
-    + _with_prefix(_ZERO, _STAGE_3)
-    + _with_prefix(_ZERO + "stage3_", _STAGE_3)
-    + _with_prefix(_ZERO + "offload_param.", _BUFFERS)
-    + _with_prefix(_ZERO + "offload_optimizer.", _BUFFERS + " cpuadam_cores_perc")
-)
-BLOCKS = _with_prefix("", "optimizer scheduler fp16 bf16 bfloat16 torch_autocast data_types zero_optimization")
+_NO_EFFECT_BY_PREFIX = {
+    "": """prescale_gradients gradient_predivide_factor disable_allgather zero_allow_untested_optimizer
+        zero_force_ds_cpu_optimizer compile aio activation_checkpointing managed_gradient_accumulation steps_per_print
+        tensorboard wandb comet csv_monitor wall_clock_breakdown memory_breakdown timers flops_profiler comms_logger
+        dump_state log_level disable_python_gc dataloader_drop_last vocabulary_size seq_parallel_communication_data_type
+        use_data_before_expert_parallelism tensor_parallel expert_parallel hybrid_engine autotuning data_efficiency
+        checkpoint pipeline communication_data_type data_types.keep_in_fp32_modules optimizer.legacy_fusion
+        torch_autocast.lower_precision_safe_modules""",
+    "bf16.": "immediate_grad_update check_grad_overflow check_overflow",
+    "optimizer.params.": "torch_adam fused foreach set_grad_none fp32_optimizer_states ns_method",
+    _ZERO: f"""overlap_comm contiguous_gradients reduce_scatter reduce_bucket_size allgather_partitions
+        allgather_bucket_size use_multi_rank_bucket_allreduce sub_group_size round_robin_gradients
+        memory_efficient_linear cpu_offload_use_pin_memory load_from_fp32_weights elastic_checkpoint
+        ignore_unused_parameters legacy_stage1 parameter_alignment pipeline_loading_checkpoint override_module_apply
+        log_trace_cache_warnings enable_sanity_checks leaf_module compute_grad_norm retain_gpu_grad_partition_until_step
+        save_muon_momentum_buffer_in_memory zero_hpz_partition_size {_STAGE_3}""",
+    f"{_ZERO}stage3_": _STAGE_3,
+    f"{_ZERO}offload_param.": _BUFFERS,
+    f"{_ZERO}offload_optimizer.": f"{_BUFFERS} cpuadam_cores_perc",
+}
+NO_EFFECT = [key for prefix, names in _NO_EFFECT_BY_PREFIX.items() for key in _keys(names, prefix)]
+BLOCKS = _keys("optimizer scheduler fp16 bf16 bfloat16 torch_autocast data_types zero_optimization")
 """An unknown key in one of these could change the result, so it is an error."""
 
 TOP_LEVEL = {key.partition(".")[0] for key in (*BLOCKS, *NO_EFFECT, *_UNSUPPORTED)} | {
@@ -85,6 +77,24 @@ TOP_LEVEL = {key.partition(".")[0] for key in (*BLOCKS, *NO_EFFECT, *_UNSUPPORTE
 }
 _WITH_EFFECT = TOP_LEVEL - set(NO_EFFECT)
 _MOST_UNKNOWN = 100  # top-level keys
+
+
+def refuse_removed_keys(layers: Sequence[Layer]) -> None:
+    """Raises if any of the layers has a removed key, whatever its value."""
+    found = {
+        f"{origin}: '{removed}' was removed from DeepSpeed and zerojax does not have it; delete the key": None
+        for origin, layer in layers
+        for parts in (key.split(".") for key in _two_levels(layer))
+        for removed in (parts[0], ".".join(parts[:2]))
+        if removed in _REMOVED
+    }
+    if found:
+        raise ConfigError(format_problems(found))
+
+
+def _two_levels(layer: Mapping[str, Any]) -> list[str]:
+    nested = [f"{key}.{inner}" for key, value in layer.items() if isinstance(value, Mapping) for inner in value]
+    return [*map(str, layer), *nested]
 
 
 def refuse_unsupported(document: Document) -> None:
@@ -99,7 +109,8 @@ def refuse_unsupported(document: Document) -> None:
 
 
 def report_unread_keys(document: Document) -> None:
-    if "pipeline.stages" in document and _above_one(stages := document.get("pipeline.stages")):
+    stages = document.get("pipeline.stages", 0)
+    if _is_true(stages) and str(stages) not in ("1", "1.0"):
         warnings.warn(
             f"{document.origin('pipeline.stages')}: DeepSpeed's pipeline block makes no pipeline; for one, add "
             f"'pipeline.stages={stages}' as a source of its own",

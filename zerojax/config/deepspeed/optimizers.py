@@ -42,17 +42,13 @@ def translate_optimizer(document: Document) -> None:
         key = _OPTIMIZER + "adam_w_mode"
         document.set(key, "optimizer.coupled_decay", not (document.flag(key) or is_adamw))
         # torch_adam selects PyTorch's own optimizers, and its AdamW, unlike DeepSpeed's, decays by default.
-        if (
-            name == "adamw"
-            and document.flag(_OPTIMIZER + "torch_adam")
-            and (is_adamw or document.flag(key) is not False)
-        ):
+        is_torch = name == "adamw" and document.flag(_OPTIMIZER + "torch_adam")
+        if is_torch and (is_adamw or document.flag(key) is not False):
             document.defaults({"optimizer.weight_decay": 0.01})
     if name == "lamb":
-        bounds = document.number(_OPTIMIZER + "min_coeff", 0.01), document.number(_OPTIMIZER + "max_coeff", 10.0)
-        document.set(
-            document.first_present(_OPTIMIZER + "min_coeff", _OPTIMIZER + "max_coeff"), "optimizer.trust_ratio", bounds
-        )
+        least, most = _OPTIMIZER + "min_coeff", _OPTIMIZER + "max_coeff"
+        bounds = document.number(least, 0.01), document.number(most, 10.0)
+        document.set(document.first_present(least, most), "optimizer.trust_ratio", bounds)
     if name == "muon":
         document.copy(_OPTIMIZER + "momentum", "optimizer.muon.momentum")
     _translate_rates(document, name)
@@ -68,11 +64,8 @@ def _translate_rates(document: Document, name: str) -> None:
         return _Rate(document.number(key, default if base_lr is None else base_lr), key)
 
     if name == "muon":  # in the order of DeepSpeed's groups
-        has_type = "optimizer.type" in document
-        rates = {
-            "optimizer.muon.lr": rate("muon_lr", 0.02 if has_type else 3e-4),
-            "optimizer.lr": rate("adam_lr", 3e-4),
-        }
+        muon_lr = rate("muon_lr", 0.02 if "optimizer.type" in document else 3e-4)
+        rates = {"optimizer.muon.lr": muon_lr, "optimizer.lr": rate("adam_lr", 3e-4)}
     else:
         rates = {"optimizer.lr": rate("lr", 1e-3)}
     reference = base_lr or next(iter(rates.values())).value
@@ -125,13 +118,11 @@ def _translate_schedule(document: Document, name: str, peaks: list[float], refer
         document.copy(_SCHEDULER + "warmup_min_ratio", "schedule.start_scale")
         document.copy(_SCHEDULER + "cos_min_ratio", "schedule.final_scale")
     elif (key := _SCHEDULER + "warmup_min_lr") in document:
-        is_list = isinstance(document.get(key), list | tuple)
-        pairs = (
-            zip(_rate_per_group(document, key, len(peaks)), peaks, strict=True)
-            if is_list
-            else [(document.number(key), reference)]
-        )
-        scales = [lowest / peak if peak else 0.0 for lowest, peak in pairs]
+        if isinstance(document.get(key), list | tuple):
+            lowest = _rate_per_group(document, key, len(peaks))
+        else:
+            lowest, peaks = [document.number(key)], [reference]
+        scales = [rate / peak if peak else 0.0 for rate, peak in zip(lowest, peaks, strict=True)]
         if max(scales) - min(scales) > 1e-9:
             raise document.error(key, "the groups share one schedule, so give each the same share of its largest rate")
         document.set(key, "schedule.start_scale", scales[0])

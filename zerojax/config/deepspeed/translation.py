@@ -35,11 +35,8 @@ def translate(layers: Sequence[Layer]) -> list[Layer]:
     document.copy("gradient_clipping", "optimizer.clip_norm")
     document.copy("tensorboard.enabled", "report.tensorboard")
     leftovers.report_unread_keys(document)
-    places = (
-        document.layers_at(priority) if priority in (-1, *priorities) else [layers[priority]]
-        for priority in range(-1, len(layers))
-    )
-    return [layer for place in places for layer in place]
+    native = {priority: [layer] for priority, layer in enumerate(layers) if priority not in priorities}
+    return [layer for _, place in sorted((native | document.translated).items()) for layer in place]
 
 
 def _is_deepspeed(layer: Mapping[str, Any]) -> bool:
@@ -85,10 +82,8 @@ def _translate_zero(document: Document) -> None:
         document.set(key, native_key, document.choice(key, {"none": False, "cpu": True}))
     if str(document.get(_ZERO + "stage", document.native("zero.stage"))) != "3":
         return  # the rest is only for stage 3
-    document.copy(
-        document.first_present(_ZERO + "stage3_param_persistence_threshold", _ZERO + "param_persistence_threshold"),
-        "zero.min_shard_size",
-    )
+    key = document.first_present(_ZERO + "stage3_param_persistence_threshold", _ZERO + "param_persistence_threshold")
+    document.copy(key, "zero.min_shard_size")
     if document.number(key := _ZERO + "zero_hpz_partition_size", 1) > 1:
         document.copy(key, "mesh.shards")
 
@@ -109,23 +104,18 @@ def _translate_precision(document: Document) -> None:
     document.set(key, "precision.accumulate", document.choice(key, _DTYPES))
     if document.choice("communication_data_type", _DTYPES) not in (None, compute or "float32"):
         warnings.warn("communication_data_type has no effect: XLA reduces gradients in the compute dtype", stacklevel=4)
-    document.set(
-        "fp16.auto_cast", "precision.cast_inputs", bool(document.flag("fp16.auto_cast") and compute == "float16")
-    )
+    casts_inputs = bool(document.flag("fp16.auto_cast") and compute == "float16")
+    document.set("fp16.auto_cast", "precision.cast_inputs", casts_inputs)
 
     scale, power = document.number("fp16.loss_scale"), document.number("fp16.initial_scale_power")
     document.set("fp16.initial_scale_power", "precision.loss_scale.initial", 2.0 ** min(power or 0, 127))
     document.set("fp16.loss_scale", "precision.loss_scale.dynamic", not scale)
     if scale:
-        document.set(
-            max("fp16.loss_scale", "fp16.initial_scale_power", key=document.priority),
-            "precision.loss_scale.initial",
-            scale,
-        )
+        latest = max("fp16.loss_scale", "fp16.initial_scale_power", key=document.priority)
+        document.set(latest, "precision.loss_scale.initial", scale)
     names = {"loss_scale_window": "window", "hysteresis": "hysteresis", "consecutive_hysteresis": "refill_each_step"}
     for key, native_key in names.items():
         document.copy(f"fp16.{key}", f"precision.loss_scale.{native_key}")
     # DeepSpeed takes a minimum of 0 as no lower bound, but the native key must be positive.
-    document.set(
-        "fp16.min_loss_scale", "precision.loss_scale.minimum", document.number("fp16.min_loss_scale") or 2.0**-24
-    )
+    minimum = document.number("fp16.min_loss_scale") or 2.0**-24
+    document.set("fp16.min_loss_scale", "precision.loss_scale.minimum", minimum)
