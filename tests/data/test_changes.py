@@ -9,7 +9,7 @@ import pytest
 from tests.data.opening import dataset, everything, json_lines, tokens_of
 from tests.data.tokenizers_for_tests import make_tokenizer
 from zerojax import ConfigError, DataError, load_config
-from zerojax.data import packing, token_files
+from zerojax.data import token_files
 from zerojax.data.batches import batches
 from zerojax.tasks import resolve_task
 
@@ -35,11 +35,11 @@ def test_the_file_that_differs_from_a_checkpoints_or_another_hosts_is_named(tmp_
     assert dataset(tmp_path / "there").identity.change_since(record).endswith(f": b.{suffix} is gone")
 
     class TwoHosts:
-        def exchange(self, topic, value, seconds):
+        def exchange(self, topic, value):
             return {0: value, 1: other.record()["data_files" if "files" in topic else "data"]}
 
     with pytest.raises(ConfigError, match=f"processes 0 and 1 .* b.{suffix} differs"):
-        first.check_hosts_agree(TwoHosts(), 1)
+        first.check_hosts_agree(TwoHosts())
 
 
 def test_documents_start_at_the_start_token_and_older_checkpoints_still_match(tmp_path):
@@ -59,7 +59,7 @@ def test_a_later_start_reads_only_the_changed_shard_and_packs_nothing(tmp_path, 
     np.save(tmp_path / "b.npy", np.full(9, 2))
     read, summarize = [], token_files.summarize
     monkeypatch.setattr(token_files, "summarize", lambda blocks: read.append(1) or summarize(blocks))
-    monkeypatch.setattr(packing, "_pack", None)
+    monkeypatch.setattr("zerojax.data.rows._pack", None)
     np.testing.assert_equal(everything(dataset(tmp_path).training), before)
     assert len(read) == 1
 

@@ -9,7 +9,7 @@ import optax
 
 from zerojax.checkpoint import Manifest
 from zerojax.config import Config
-from zerojax.data.split import Split
+from zerojax.data.held_out import Split
 from zerojax.engine.engine import Engine
 from zerojax.loss import LossFn
 from zerojax.params.spec import UpdateSpec
@@ -32,7 +32,7 @@ class Identity(Protocol):
     def change_since(self, record: Mapping[str, Any]) -> str | None:
         """Says how the data differs from that of a checkpoint's `record`, if it does."""
 
-    def check_hosts_agree(self, hosts: Hosts, seconds: float) -> None: ...
+    def check_hosts_agree(self, hosts: Hosts) -> None: ...
 
 
 class TaskData(NamedTuple):
