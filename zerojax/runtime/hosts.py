@@ -67,7 +67,8 @@ class Hosts:
         try:
             result = function()
         except Exception as error:
-            kind = type(error).__name__ if isinstance(error, errors.ZerojaxError) else "PeerError"
+            public = (each.__name__ for each in type(error).__mro__ if each.__module__ == errors.__name__)
+            kind = next(public, "PeerError")
             self.exchange(topic, [kind, str(error)], seconds)
             raise
         for process, (kind, message) in self.exchange(topic, None, seconds).items():
