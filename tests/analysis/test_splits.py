@@ -90,7 +90,7 @@ def mlp_loss(model, x, key):
     [
         (mlp_in_nnx(("model", None), (None, ("data", "tensor"))), {}, 0, 1),  # against the trace
         (mlp_in_nnx((None, "model"), None), {}, 1, 0),  # the trace completes the pair
-        (mlp_in_nnx((None, "model"), ("data", None)), {}, 1, None),
+        (mlp_in_nnx((None, "model"), ("data", None)), {}, 1, 0),  # also where the annotation is silent
         (mlp_in_nnx(("fsdp", None), (None, "fsdp")), {}, 1, 0),  # these say nothing of tensor parallelism
         (mlp_in_nnx(("a", "mlp"), ("mlp", "a"), sharding_rules=(("a", "model"), ("mlp", None))), {}, 0, 1),
         (mlp_in_linen(("heads", "embed"), ("embed", "vocab")), {}, 0, 1),

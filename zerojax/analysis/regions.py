@@ -15,6 +15,7 @@ class Cut(NamedTuple):
 
     dim: int
     sections: tuple[int, ...]
+    spanned: int = 1  # the size of the dim before it, if that has fewer elements than there are devices and is split too
 
     @property
     def bounds(self) -> list[int]:
@@ -74,6 +75,11 @@ def _across(op: Op, value: Value, cut: Cut, parts: int) -> Iterator[tuple[Value,
 def reshaped(cut: Cut, before: tuple[int, ...], after: tuple[int, ...], parts: int) -> Cut | None:
     """The cut that gives each device the same elements after a reshape, if there is one."""
     outer, size = math.prod(before[: cut.dim]), before[cut.dim]
+    if cut.spanned > 1:
+        if before[cut.dim - 1 : cut.dim] != (cut.spanned,):
+            return None
+        outer, size = outer // cut.spanned, size * cut.spanned
+        cut = Cut(cut.dim, (size,))
     runs = outer * len(cut.sections)  # of the flattened array, each of which is split by itself
     for dim, new in enumerate(after if math.prod(after) else ()):
         leading = math.prod(after[:dim])
@@ -81,6 +87,15 @@ def reshaped(cut: Cut, before: tuple[int, ...], after: tuple[int, ...], parts: i
             return Cut(dim, tuple(section * new // size for section in cut.sections))
         if len(set(cut.sections)) == 1 and runs % leading == 0 and leading * new % (runs * parts) == 0:
             return Cut(dim, (new * leading // runs,) * (runs // leading))
+    return _spanning(outer, size, after, parts) if len(cut.sections) == 1 else None
+
+
+def _spanning(outer: int, size: int, after: tuple[int, ...], parts: int) -> Cut | None:
+    """For heads that become [key heads, queries of each], where several devices share each key head."""
+    for dim in range(1, len(after)):
+        few, each = after[dim - 1 : dim + 1]
+        if math.prod(after[: dim - 1]) == outer and few * each == size and size % parts == 0 == parts % few:
+            return Cut(dim, (each,), few)
     return None
 
 

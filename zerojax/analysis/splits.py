@@ -2,7 +2,8 @@
 
 The dim that a product sums over is followed back to the products that made it. If it lives only from those to this one,
 as heads and an MLP's hidden width do, they are split by columns and this one by rows. The residual stream is told
-apart by being written again after it is read.
+apart by being written again after it is read. The channels of a state-space mixer are too, but only on a detour
+through small matrices.
 """
 
 import math
@@ -11,11 +12,11 @@ from collections.abc import Mapping
 from zerojax.analysis.regions import Cut, Region, follow, whole_cut
 from zerojax.errors import format_list
 from zerojax.graph.dataflow import Dataflow
-from zerojax.graph.dims import FUSED_ATTENTION, Place, split_over
+from zerojax.graph.dims import FUSED_ATTENTION, Place, constrained_over, split_over
 from zerojax.graph.graph import Value
-from zerojax.graph.products import DOTS, Product, is_look_up, product_of
+from zerojax.graph.products import DOTS, PRODUCTS, Product, is_look_up, product_of
 from zerojax.params.spec import split_dim, split_dims
-from zerojax.sharding.axes import TENSOR, Dim, Dims
+from zerojax.sharding.axes import REPLICA, TENSOR, Dim, Dims
 from zerojax.shared import rows_in
 
 _MOST_READERS = 2  # a projection and its adapter. What more products read is an input of them all.
@@ -28,12 +29,14 @@ class Splits:
     Attributes:
         dims: for each parameter that is given or split, the meanings of its dims.
         cuts: for each weight and activation that is split, how.
+        detours: the results of the products that sum over split channels, for later use in each of those channels.
         indivisible: the weights that would be split by rows, if `parts` divided the heads or the width that they read.
     """
 
     def __init__(self, flow: Dataflow, given: Mapping[str, Dims], parts: int) -> None:
         self.dims, self._flow, self._given, self._parts = dict(given), flow, given, parts
         self.cuts: dict[Value, Cut] = {}
+        self.detours: set[Value] = set()
         self.indivisible: set[str] = set()
         self.products = list(filter(None, map(product_of, flow.ops)))
         if parts == 1:
@@ -49,6 +52,9 @@ class Splits:
         for product in self.products:
             if product.columns and product.result not in self.cuts:
                 self._split_alone(product, is_last=product.result not in feeding)
+        for op in flow.ops:  # the engine's own constraints on activations name the replica axis
+            if (dim := constrained_over(TENSOR, op)) is not None and constrained_over(REPLICA, op) is None:
+                self._split_as_constrained(op.inputs[0], dim)
         for path, value in flow.graph.inputs.params.items():
             if (own := split_dim(self.dims.get(path, ()))) is not None:
                 self.cuts = self._follow(value, own).cuts | self.cuts
@@ -76,21 +82,54 @@ class Splits:
 
         The widest dims come first, so that an adapter follows its projection.
         """
-        seeds = [(p.x, dim) for p in self.products for dim in [x for x in p.summed.values() if p.x.shape[x] > 1][:1]]
+        seeds = [(product, dim) for product in self.products if (dim := self._dim_to_follow(product)) is not None]
         seen: set[Place] = set()
-        for value, dim in sorted(seeds, key=lambda seed: -seed[0].shape[seed[1]]):
+        for product, dim in sorted(seeds, key=lambda seed: -seed[0].x.shape[seed[1]]):
+            value = product.x
             if (value, dim) in seen or value in self.cuts:
                 continue
             region = self._follow(value, dim)
             seen.update((each, cut.dim) for each, cut in region.cuts.items())
             writers, readers = _writers_and_readers(region.cuts)
-            if _is_a_stream(self._flow, region.cuts, writers, readers) or _is_a_low_rank(region.cuts, writers, readers):
+            readers = readers if product in readers else [*readers, product]
+            detours = _detours(self._flow, region.cuts, writers, readers)
+            if detours is None or _is_a_low_rank(region.cuts, writers, readers):
                 continue
             divides = value.shape[dim] % self._parts == 0
             if divides and all(any(p.weight in region.cuts for p in each) for each in (writers, readers)):
                 self._accept(region, Dim.HEADS if _has_heads(region.cuts) else Dim.HIDDEN)
+                self.detours.update(detour.result for detour in detours)
             elif (writers and not divides) or (not writers and region.is_blocked):  # the width, or the heads
                 self.indivisible.update(path for reader in readers for path in reader.weight.sources)
+
+    def _dim_to_follow(self, product: Product) -> int | None:
+        """Of the dims that a product sums over, the one along which the most work before it is independent.
+
+        That tells heads from their width, which the scores lack. Heads that each have a product of their own count too.
+        """
+        x, batched = product.x, product.op.params["dimension_numbers"][1][1 - product.side]
+        dims = [dim for dim in (*product.summed.values(), *batched) if x.shape[dim] > 1] if product.summed else []
+        if len(dims) < 2:
+            return dims[0] if dims and dims[0] not in batched else None
+
+        def merit(dim: int) -> tuple[int, ...]:
+            cuts = self._follow(x, dim, parts=x.shape[dim]).cuts  # whether the devices divide it is another matter
+            size = sum(value.size for value in cuts if value.is_activation)
+            is_apart = not _is_summed_between_activations(cuts)
+            return product.weight in cuts, is_apart, dim not in batched or _has_heads(cuts), size, x.shape[dim]
+
+        return max(dims, key=merit)
+
+    def _split_as_constrained(self, value: Value, dim: int) -> None:
+        """Follows the model's own hint, unless that is for the positions or the residual stream's width."""
+        if value in self.cuts:
+            return
+        region = self._follow(value, dim)
+        ops = (each.producer for each in region.cuts if each.producer and each.producer.name in PRODUCTS)
+        is_written = any(operand.sources and operand in region.cuts for op in ops for operand in op.inputs)
+        is_stream = _detours(self._flow, region.cuts, *_writers_and_readers(region.cuts)) is None
+        if value.sources or (is_written and not is_stream):
+            self._accept(region, Dim.HIDDEN)
 
     def _split_weight(self, value: Value, dim: int, meaning: Dim) -> None:
         if value.sources and value.shape[dim] >= self._parts:
@@ -108,9 +147,9 @@ class Splits:
         elif tokens <= rows_in(self._flow.graph.inputs.batch) and size % self._parts == 0:
             self._accept(self._follow(weight, dim), Dim.HIDDEN)
 
-    def _follow(self, value: Value, dim: int) -> Region:
+    def _follow(self, value: Value, dim: int, parts: int | None = None) -> Region:
         """Without the weights that are already known to be split in another way, or not at all."""
-        region = follow(self._flow, value, whole_cut(value, dim), self._parts, self.cuts)
+        region = follow(self._flow, value, whole_cut(value, dim), parts or self._parts, self.cuts)
         reached = {each.param: cut.dim for each, cut in region.cuts.items() if each.param}
         agree = {path for path, own in reached.items() if path not in self.dims or split_dim(self.dims[path]) == own}
         return region._replace(cuts={x: cut for x, cut in region.cuts.items() if x.is_activation or x.sources & agree})
@@ -133,12 +172,42 @@ def _writers_and_readers(cuts: Mapping[Value, Cut]) -> tuple[list[Product], list
     return writers, readers
 
 
-def _is_a_stream(flow: Dataflow, cuts: Mapping[Value, Cut], writers: list[Product], readers: list[Product]) -> bool:
-    """Whether the dim is the width of a residual stream, which stays whole."""
-    is_embedded = any(is_look_up(value.producer) for value in cuts)
-    first_read = min(flow.position[reader.op] for reader in readers)
-    is_written_again = any(flow.position[writer.op] >= first_read for writer in writers)
-    return is_written_again or is_embedded or len({reader.weight.sources for reader in readers}) > _MOST_READERS
+def _detours(
+    flow: Dataflow, cuts: Mapping[Value, Cut], writers: list[Product], readers: list[Product]
+) -> list[Product] | None:
+    """The readers whose results come back into the dim. None if it is a residual stream's width, which stays whole.
+
+    A stream's detours are its layers, which have most of its weights. Channels are widened by one product and narrowed
+    by another, and those two outweigh all that lies between them.
+    """
+    if any(is_look_up(value.producer) for value in cuts):
+        return None
+    first_read = min((flow.position[reader.op] for reader in readers), default=len(flow.ops))
+    first = [writer for writer in writers if flow.position[writer.op] < first_read]
+    if first == writers and len({reader.weight.sources for reader in readers}) <= _MOST_READERS:
+        return []
+    last_written = max((flow.position[writer.op] for writer in writers), default=len(flow.ops))
+    after = [reader for reader in readers if flow.position[reader.op] > last_written]
+    if not (first and after):
+        return None
+    last = max(after, key=lambda reader: reader.weight.size)
+    stop = flow.position[last.op]
+    feeding = flow.upstream([last.x], lambda op: first_read <= flow.position[op] < stop)
+    detours = [reader for reader in readers if reader.result in feeding]
+    ends, between = {*first, last}, {*writers, *readers} - {*first, last}
+    is_widest = all(writer.x.size <= writer.result.size for writer in first) and last.result.size <= last.x.size
+    are_small = sum(each.weight.size for each in between) < sum(each.weight.size for each in ends)
+    return detours if is_widest and are_small and len(readers) - len(detours) <= _MOST_READERS else None
+
+
+def _is_summed_between_activations(cuts: Mapping[Value, Cut]) -> bool:
+    """As the heads' width is, in the product of queries and keys."""
+    return any(
+        cut.dim in op.params["dimension_numbers"][0][op.inputs.index(value)]
+        for value, cut in cuts.items()
+        for op in value.consumers
+        if op.name in DOTS and all(x.is_activation for x in op.inputs)
+    )
 
 
 def _is_a_low_rank(cuts: Mapping[Value, Cut], writers: list[Product], readers: list[Product]) -> bool:

@@ -27,6 +27,7 @@ from zerojax.params.copies import model_copier
 from zerojax.params.trees import PyTree
 from zerojax.pipeline.lockstep import GuardedJit, can_deadlock
 from zerojax.sharding.mesh import platform_of
+from zerojax.sharding.other_meshes import overriding_other_meshes
 from zerojax.sharding.stored import make_stored, pack, shardings, unpack, unpack_resident
 
 T = TypeVar("T")
@@ -82,7 +83,7 @@ class Program:
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """Tells the kernels that are traced inside which of them may run, and how they will be compiled."""
-        with tracing_for(self._options), self.kernels.in_force():
+        with tracing_for(self._options), self.kernels.in_force(), overriding_other_meshes(self.spec.mesh):
             yield
 
     def _guarded(self, jit: Callable[[bool], jax.stages.Wrapped]) -> GuardedJit | jax.stages.Wrapped:

@@ -7,6 +7,7 @@ from zerojax.graph.graph import Op, Value
 from zerojax.graph.operations import ATTENTION
 from zerojax.graph.products import DOTS, free_dims
 from zerojax.sharding.axes import DATA, TENSOR, axes_by_dim
+from zerojax.sharding.names import names_by_dim
 
 Place = tuple[Value, int]
 """A dim of a value."""
@@ -50,6 +51,12 @@ def split_over(axis: str, shard_map: Op) -> list[Place]:
     ]
 
 
+def constrained_over(axis: str, op: Op) -> int | None:
+    """The dim that `op` shards over a mesh axis, if it is a sharding constraint."""
+    spec = getattr(op.params["sharding"], "spec", None) if op.name == "sharding_constraint" else None
+    return None if spec is None else next((dim for dim, axes in enumerate(names_by_dim(spec)) if axis in axes), None)
+
+
 def _elementwise(op: Op) -> Groups:
     """It is also the guess for a primitive without a rule, where a wrong guess only costs a transfer or a warning."""
     ndim = op.outputs[0].ndim
@@ -73,9 +80,17 @@ def _dot(op: Op) -> Groups:
 
 
 def _convolution(op: Op) -> Groups:
-    numbers = op.params["dimension_numbers"]
+    """The channels go through only if each has a filter of its own. Otherwise they are summed over, as in a dot."""
+    (x, kernel), (out,), numbers = op.inputs, op.outputs, op.params["dimension_numbers"]
     pairs = zip(numbers.lhs_spec, numbers.out_spec, strict=True)
-    return [[(op.inputs[0], old), (op.outputs[0], new)] for old, new in pairs]
+    rows, (read, written), *positions = ([(x, old), (out, new)] for old, new in pairs)
+    filters, filtered = ((kernel, dim) for dim in numbers.rhs_spec[:2])
+    groups = op.params["feature_group_count"]
+    if groups == x.shape[read[1]] == out.shape[written[1]]:
+        channels = [[read, filters, written]]
+    else:
+        channels = [[filters, written], [read, filtered]] if groups == 1 else [[filters, written]]
+    return [rows, *channels, *positions] if op.params["batch_group_count"] == 1 else [*channels, *positions]
 
 
 def _transpose(op: Op) -> Groups:

@@ -145,7 +145,7 @@ def split(model: Any) -> tuple[ModelAdapter, ModelArrays]:
     _check_roles(records)
     shapes = {path: tuple(leaf.shape) for path, leaf in arrays.params.items()}
     parameters = describe(model, shapes)
-    for path, dim in annotated_dims(tree, shapes).items():
+    for path, dim in annotated_dims(tree, parameters).items():
         dims = split_dims(len(shapes[path]), dim)
         parameters[path] = dataclasses.replace(parameters[path], dims=dims, split_by="annotation")
     return ModelAdapter(parameters, tuple(records), structure, graph, equinox.states(tree), former), arrays

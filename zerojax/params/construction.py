@@ -16,6 +16,7 @@ from zerojax.config.schema import MeshConfig, ZeroConfig
 from zerojax.errors import ConfigError
 from zerojax.params.adapters import ModelAdapter, ModelArrays, split
 from zerojax.sharding.mesh import make_mesh
+from zerojax.sharding.other_meshes import overriding_other_meshes
 from zerojax.sharding.stored import make_stored, pack
 from zerojax.sharding.transfer import Streamed, to_devices
 from zerojax.sharding.zero import zero_placements
@@ -68,7 +69,8 @@ def _from_builder(builder: Callable[[], Any]) -> ModelSource:
 
     @jax.jit
     def build() -> ModelArrays:
-        adapter, arrays = split(_keep_traced_attributes(builder()))
+        with overriding_other_meshes(None):
+            adapter, arrays = split(_keep_traced_attributes(builder()))
         adapters.append(adapter)
         streamed.update({path: leaf for path, leaf in arrays.params.items() if isinstance(leaf, Streamed)})
         return _in_master_precision(_without(streamed, arrays))
@@ -107,7 +109,7 @@ def _builder_context() -> Iterator[None]:
     """ZeRO places the weights. Under a mesh, Flax would apply a model's own partitioning names to it."""
     token = _building.set(True)
     try:
-        with jax.set_mesh(None), nnx.use_eager_sharding(False):
+        with jax.set_mesh(None):
             yield
     finally:
         _building.reset(token)

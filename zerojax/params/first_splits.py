@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from zerojax.config.schema import OptimizerConfig, Rule
 from zerojax.errors import ConfigError, divisors
 from zerojax.optim.groups import matching_rules
-from zerojax.params.spec import ParamInfo, split_dims
+from zerojax.params.spec import ParamInfo, split_dim, split_dims
 from zerojax.sharding.axes import Dim
 
 
@@ -27,6 +27,8 @@ def with_first_splits(
                 raise ConfigError(f"the rule '{rule.match}' has tensor, but {path} splits itself; narrow the pattern")
             dims = split_dims(len(info.shape), _dim_of(rule, info, free, parts))
             return dataclasses.replace(info, dims=dims, split_by="rule")
+        if info.split_by == "annotation" and info.shape[split_dim(info.dims) or 0] < parts:  # such as one key head
+            info = dataclasses.replace(info, dims=(None,) * len(info.shape), split_by=None)
         if parts == 1 or info.split_by or len(free) < 2 or math.prod(info.shape) < smallest:
             return info
         longest = max(free, key=lambda dim: (info.shape[dim], dim))

@@ -8,6 +8,7 @@ from zerojax.engine.spec import StepSpec
 from zerojax.graph.graph import Graph
 from zerojax.passes.activations import shard_activations
 from zerojax.passes.autocast import autocast
+from zerojax.passes.constraints import settle_constraints
 from zerojax.passes.float8 import use_float8
 from zerojax.passes.layers import find_layers
 from zerojax.passes.remat import choose_remat
@@ -17,6 +18,7 @@ from zerojax.passes.tensor import split_products
 
 def run_passes(graph: Graph, spec: StepSpec) -> Graph:
     for rewrite in (
+        settle_constraints,
         read_from_stacks,  # from here on, parameters have the names under which they are stored
         find_layers,  # from here on, a pass sees each kind of layer once
         choose_remat,

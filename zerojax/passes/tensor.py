@@ -27,7 +27,10 @@ from zerojax.passes.tensor_gathers import run_gather
 from zerojax.sharding.axes import Dim, axes_of
 from zerojax.sharding.hints import constrain, gather_weight, shard_count
 
-_ELEMENTWISE = ("add", "sub", "mul", "div", "max", "min", "tanh", "logistic", "convert_element_type", "name")
+_ELEMENTWISE = (
+    *("add", "sub", "mul", "div", "max", "min", "tanh", "logistic"),
+    *("convert_element_type", "name", "sharding_constraint"),
+)
 _Meanings = Mapping[int, Dim | None]
 """Of some of an array's dims. XLA shards the others as it likes."""
 
@@ -37,7 +40,7 @@ def split_products(graph: Graph, spec: StepSpec) -> Graph:
         return graph
     flow = Dataflow(graph)
     dims = {name: param.dims for name, param in spec.params.items() if param.split_by}
-    return replace(graph, _Splitter(Splits(flow, dims, shard_count(Dim.HEADS)).cuts, Rows(flow)).rule)
+    return replace(graph, _Splitter(Splits(flow, dims, shard_count(Dim.HEADS)), Rows(flow)).rule)
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["arrays"], meta_fields=["dim"])
@@ -57,8 +60,8 @@ class _Sections:
 
 
 class _Splitter:
-    def __init__(self, cuts: Mapping[Value, Cut], rows: Rows) -> None:
-        self._cuts, self._rows = cuts, rows
+    def __init__(self, splits: Splits, rows: Rows) -> None:
+        self._cuts, self._detours, self._rows = splits.cuts, splits.detours, rows
         self._fused: dict[Value, _Sections] = {}  # for values of the old graph. The new one drops unread joins
         self._gathered: dict[Any, Value] = {}  # so that queries, keys and values share one all-gather
 
@@ -90,12 +93,12 @@ class _Splitter:
 
         A product that is split by columns all-gathers its input's positions over the tensor axis, and its result is
         split like its weight. Any other product leaves its result sharded by position, which for one that is split by
-        rows takes a reduce-scatter.
+        rows takes a reduce-scatter. A detour's result is needed whole in every channel, so it takes an all-reduce.
         """
         cut, result_cut = self._cuts.get(product.weight), self._cuts.get(product.result)
         x, weight = build.new([product.x, product.weight])
         x_within, result_within = self._meanings(product, Dim.LENGTH)
-        x_between, result_between = self._meanings(product, Dim.TOKENS)
+        x_between, result_between = self._meanings(product, Dim.LENGTH if product.result in self._detours else Dim.TOKENS)
 
         def multiply(x: jax.Array, weight: jax.Array) -> jax.Array:
             weight = _split_only(weight, cut.dim if cut else None, product.op.name == "float8_dot")

@@ -10,10 +10,11 @@ from typing import Any
 
 import jax
 import jax.extend.backend
-from jax._src import clusters, core, debugging, distributed, profiler, xla_bridge
+from jax._src import array, clusters, core, debugging, distributed, named_sharding, pjit, profiler, shard_map, xla_bridge
 from jax._src import compilation_cache as cache_entries
 from jax._src import mesh as mesh_context
 from jax._src.cudnn import fused_attention_stablehlo
+from jax._src.interpreters import batching
 from jax.experimental.compilation_cache import compilation_cache
 from jax.interpreters import partial_eval
 from jax.sharding import Mesh, NamedSharding
@@ -49,6 +50,35 @@ def mesh_in_context() -> Mesh:
 
 def is_tracing() -> bool:
     return not core.trace_state_clean()
+
+
+def is_vmapped(value: Any) -> bool:
+    return isinstance(value, batching.BatchTracer)
+
+
+def axis_environment() -> Any:
+    """It has the `axis_names()` that collectives may use, and the `spmd_axis_names` of the enclosing `vmap`s."""
+    return core.get_axis_env()
+
+
+class ShardingInternals:
+    """The private functions through which a sharding enters JAX."""
+
+    read_out_sharding = pjit.canonicalize_sharding
+    read_jit_sharding = pjit._create_sharding_for_array
+    retyped_mesh = pjit._get_new_mesh
+    check_names = named_sharding._check_mesh_resource_axis
+    forget_checked_specs = named_sharding.check_pspec.cache_clear
+    array_type = array._get_aval_array
+    make_shard_map = shard_map._shard_map
+    check_shard_map = shard_map._shmap_checks
+    inferred_specs = shard_map.Infer
+
+
+def keep_mesh(manager: Any) -> None:
+    """Initialises a `jax.set_mesh` that changes nothing."""
+    manager.prev_abstract_mesh = mesh_context.get_abstract_mesh()
+    manager.prev_mesh = mesh_context.get_concrete_mesh()
 
 
 def trace_context() -> Any:
