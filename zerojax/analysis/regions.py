@@ -15,7 +15,9 @@ class Cut(NamedTuple):
 
     dim: int
     sections: tuple[int, ...]
-    spanned: int = 1  # the size of the dim before it, if that has fewer elements than there are devices and is split too
+    spanned: int = (
+        1  # the size of the dim before it, if that has fewer elements than there are devices and is split too
+    )
 
     @property
     def bounds(self) -> list[int]:

@@ -98,7 +98,9 @@ class _Splitter:
         cut, result_cut = self._cuts.get(product.weight), self._cuts.get(product.result)
         x, weight = build.new([product.x, product.weight])
         x_within, result_within = self._meanings(product, Dim.LENGTH)
-        x_between, result_between = self._meanings(product, Dim.LENGTH if product.result in self._detours else Dim.TOKENS)
+        x_between, result_between = self._meanings(
+            product, Dim.LENGTH if product.result in self._detours else Dim.TOKENS
+        )
 
         def multiply(x: jax.Array, weight: jax.Array) -> jax.Array:
             weight = _split_only(weight, cut.dim if cut else None, product.op.name == "float8_dot")

@@ -10,11 +10,23 @@ from typing import Any
 
 import jax
 import jax.extend.backend
-from jax._src import array, clusters, core, debugging, distributed, named_sharding, pjit, profiler, shard_map, xla_bridge
+from jax._src import (
+    array,
+    clusters,
+    core,
+    debugging,
+    distributed,
+    named_sharding,
+    pjit,
+    profiler,
+    shard_map,
+    xla_bridge,
+)
 from jax._src import compilation_cache as cache_entries
 from jax._src import mesh as mesh_context
 from jax._src.cudnn import fused_attention_stablehlo
 from jax._src.interpreters import batching
+from jax._src.random import prng
 from jax.experimental.compilation_cache import compilation_cache
 from jax.interpreters import partial_eval
 from jax.sharding import Mesh, NamedSharding
@@ -70,6 +82,7 @@ class ShardingInternals:
     check_names = named_sharding._check_mesh_resource_axis
     forget_checked_specs = named_sharding.check_pspec.cache_clear
     array_type = array._get_aval_array
+    key_type = core.pytype_aval_mappings[prng.PRNGKeyArray]
     make_shard_map = shard_map._shard_map
     check_shard_map = shard_map._shmap_checks
     inferred_specs = shard_map.Infer

@@ -49,6 +49,19 @@ def _exchange(original: Callable[..., Any], *arguments: Any, **options: Any) -> 
     return jax.tree.map(lambda leaf: leaf[0], call())
 
 
+def _all_to_all(original: Callable[..., Any], x: Any, axis_name: Any, *arguments: Any, **options: Any) -> Any:
+    """Under a `vmap`, JAX gives a result of the wrong shape for a value that is the same along the axis."""
+
+    @functools.wraps(original)
+    def of_varying(x: Any, axis_name: Any, *arguments: Any, **options: Any) -> Any:
+        if not set(as_names(axis_name)) <= set(jax.sharding.get_abstract_mesh().manual_axes):
+            always = jax.lax.axis_index(axis_name) >= 0
+            x = jax.tree.map(lambda leaf: jnp.where(always, leaf, leaf), x)
+        return original(x, axis_name, *arguments, **options)
+
+    return _exchange(of_varying, x, axis_name, *arguments, **options)
+
+
 def _size(original: Callable[..., int], axis_name: Any) -> int:
     return math.prod(original(name) for name in as_names(axis_name) if not _unbound(name))
 
@@ -62,7 +75,8 @@ def _cast(original: Callable[..., Any], x: Any, axis_name: Any, **options: Any) 
 _lax = jax.lax
 COLLECTIVES: Mapping[Callable[..., Any], Callable[..., Any]] = {
     **dict.fromkeys([_lax.psum, _lax.pmean, _lax.pmax, _lax.pmin], _reduction),
-    **dict.fromkeys([_lax.all_gather, _lax.all_to_all, _lax.psum_scatter, _lax.ppermute, _lax.axis_index], _exchange),
+    **dict.fromkeys([_lax.all_gather, _lax.psum_scatter, _lax.ppermute, _lax.axis_index], _exchange),
+    _lax.all_to_all: _all_to_all,
     _lax.axis_size: _size,
     _lax.pcast: _cast,
 }

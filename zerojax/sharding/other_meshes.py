@@ -186,6 +186,7 @@ _REDIRECTS = Redirects(
         ShardingInternals.read_jit_sharding: _jit_sharding,
         ShardingInternals.check_names: _check_names,
         ShardingInternals.array_type: _array_type,
+        ShardingInternals.key_type: _array_type,
         ShardingInternals.retyped_mesh: _retyped_mesh,
         ShardingInternals.make_shard_map: _shard_map,
         ShardingInternals.check_shard_map: _check_shard_map,
