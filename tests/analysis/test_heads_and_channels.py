@@ -181,6 +181,13 @@ def test_other_mixers(function, weights):
     assert splits(function, **shapes) == expected
 
 
+def test_experts_that_all_see_every_token_are_split_by_their_width():
+    def experts(x, up, down):
+        return jnp.einsum("btef,efd->bted", jnp.tanh(jnp.einsum("btd,edf->btef", x, up)), down).mean(2)
+
+    assert splits(experts, up=(4, *UP), down=(4, *DOWN)) == {"up": 2, "down": 1}
+
+
 def test_a_stream_between_two_projections_is_not_taken_for_channels():
     def nested(x, into, up, down, out):
         h = x @ into

@@ -1,4 +1,4 @@
-"""Tiny models in the styles of public ones: with their own spellings of heads and channels, or their own sharding code."""
+"""Tiny models in the styles of public ones, with their own spellings of heads and channels or their own sharding."""
 
 import functools
 
@@ -41,7 +41,7 @@ def rotate(x):
 
 
 class GemmaBlock(nnx.Module):
-    """Its einsums call the heads N and their width H. Keys and values share a kernel, and so do the gate and the MLP."""
+    """Its einsums call the heads N and their width H. Keys and values share a kernel, as the MLP's halves do."""
 
     def __init__(self, rngs, key_heads):
         self.q, self.o = weight(rngs, HEADS, WIDTH, HEAD_WIDTH), weight(rngs, HEADS, HEAD_WIDTH, WIDTH)

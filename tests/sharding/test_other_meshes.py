@@ -128,7 +128,7 @@ def loss_with(*functions):
 def test_none_of_them_changes_the_loss_or_the_gradient(devices, config):
     loss, grads = jax.value_and_grad(loss_with())(MODEL, BATCH, None)
     engine = make(MODEL, loss_with(*IDENTITIES.values()), SGD, config, devices=devices)
-    assert engine.step(BATCH)["loss"] == pytest.approx(loss, 1e-5)
+    assert engine.step(BATCH)["loss"] == pytest.approx(float(loss), 1e-5)
     after = jax.tree.map(np.subtract, MODEL, grads)["layers"]
     assert_close(engine.params, {f"layers/{i}/{name}": x for i, layer in enumerate(after) for name, x in layer.items()})
 
@@ -171,6 +171,27 @@ def test_a_builder_may_set_its_own_mesh_and_shard_its_weights():
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", [AUTO, EXPLICIT])
+def test_a_model_with_state_on_its_own_mesh_trains_and_comes_back_while_that_is_set(mesh, tmp_path):
+    def build(names, axis_name):
+        rngs, init = nnx.Rngs(0), nnx.initializers.normal(0.3)
+        linear = nnx.Linear(8, 8, kernel_init=nnx.with_partitioning(init, names) if names else init, rngs=rngs)
+        return nnx.Sequential(linear, nnx.BatchNorm(8, axis_name=axis_name, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
+    def trained(model, *config, devices):
+        engine = make(model, lambda model, x, key: jnp.mean(jnp.sin(model(x))), SGD, *config, devices=devices)
+        engine.step(BATCH)
+        engine.save(tmp_path / str(devices))
+        engine.wait()
+        engine.load(tmp_path / str(devices))
+        return {**engine.params, "mean": engine.model.layers[1].mean[...], "loss": engine.evaluate(BATCH)["loss"]}
+
+    with jax.set_mesh(mesh):
+        actual = trained(build((None, "model"), "batch"), "mesh.tensor=2", devices=4)
+    assert_close(actual, trained(build(None, None), devices=1))
+
+
 def test_jax_is_itself_again_afterwards_and_in_other_threads():
     constrained = jax.jit(lambda x: with_sharding_constraint(x, P("model")))
     code, mesh = with_sharding_constraint.__code__, own_mesh("replica", "data")
@@ -187,6 +208,13 @@ def test_jax_is_itself_again_afterwards_and_in_other_threads():
     with pytest.raises(ValueError, match="model"):
         NamedSharding(mesh, P("model"))
     assert with_sharding_constraint.__code__ is code
+
+
+def test_a_shard_map_for_the_engines_axes_stays_one_even_if_the_builder_made_it():
+    rows = P(("replica", "data"))
+    with overriding_other_meshes(None):
+        kernel = jax.shard_map(jnp.sin, in_specs=rows, out_specs=rows)
+    assert [op.name for op in graph_of(loss_with(kernel)).ops].count("shard_map") == 2
 
 
 def test_a_mean_over_a_vmap_that_lacks_the_name_gets_a_warning():

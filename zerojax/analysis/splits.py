@@ -10,17 +10,22 @@ import math
 from collections.abc import Mapping
 
 from zerojax.analysis.regions import Cut, Region, follow, whole_cut
+from zerojax.analysis.roles import (
+    find_detours,
+    has_heads,
+    is_a_low_rank,
+    is_summed_between_activations,
+    shared_keys,
+    writers_and_readers,
+)
 from zerojax.errors import format_list
 from zerojax.graph.dataflow import Dataflow
-from zerojax.graph.dims import FUSED_ATTENTION, Place, constrained_over, split_over
+from zerojax.graph.dims import Place, constrained_over, split_over
 from zerojax.graph.graph import Value
-from zerojax.graph.products import DOTS, PRODUCTS, Product, is_look_up, product_of
+from zerojax.graph.products import PRODUCTS, Product, is_look_up, product_of
 from zerojax.params.spec import split_dim, split_dims
 from zerojax.sharding.axes import REPLICA, TENSOR, Dim, Dims
 from zerojax.shared import rows_in
-
-_MOST_READERS = 2  # a projection and its adapter. What more products read is an input of them all.
-_LOW_RANK = 4  # how many times narrower than its input and its output
 
 
 class Splits:
@@ -29,14 +34,14 @@ class Splits:
     Attributes:
         dims: for each parameter that is given or split, the meanings of its dims.
         cuts: for each weight and activation that is split, how.
-        detours: the results of the products that sum over split channels, for later use in each of those channels.
+        shared: the small results that every device needs whole, such as a mixer's rates or too few keys.
         indivisible: the weights that would be split by rows, if `parts` divided the heads or the width that they read.
     """
 
     def __init__(self, flow: Dataflow, given: Mapping[str, Dims], parts: int) -> None:
         self.dims, self._flow, self._given, self._parts = dict(given), flow, given, parts
         self.cuts: dict[Value, Cut] = {}
-        self.detours: set[Value] = set()
+        self.shared: set[Value] = set()
         self.indivisible: set[str] = set()
         self.products = list(filter(None, map(product_of, flow.ops)))
         if parts == 1:
@@ -53,8 +58,8 @@ class Splits:
             if product.columns and product.result not in self.cuts:
                 self._split_alone(product, is_last=product.result not in feeding)
         for op in flow.ops:  # the engine's own constraints on activations name the replica axis
-            if (dim := constrained_over(TENSOR, op)) is not None and constrained_over(REPLICA, op) is None:
-                self._split_as_constrained(op.inputs[0], dim)
+            if (hinted := constrained_over(TENSOR, op)) is not None and constrained_over(REPLICA, op) is None:
+                self._split_as_constrained(op.inputs[0], hinted)
         for path, value in flow.graph.inputs.params.items():
             if (own := split_dim(self.dims.get(path, ()))) is not None:
                 self.cuts = self._follow(value, own).cuts | self.cuts
@@ -90,15 +95,15 @@ class Splits:
                 continue
             region = self._follow(value, dim)
             seen.update((each, cut.dim) for each, cut in region.cuts.items())
-            writers, readers = _writers_and_readers(region.cuts)
+            writers, readers = writers_and_readers(region.cuts)
             readers = readers if product in readers else [*readers, product]
-            detours = _detours(self._flow, region.cuts, writers, readers)
-            if detours is None or _is_a_low_rank(region.cuts, writers, readers):
+            detours = find_detours(self._flow, region.cuts, writers, readers)
+            if detours is None or is_a_low_rank(region.cuts, writers, readers):
                 continue
             divides = value.shape[dim] % self._parts == 0
             if divides and all(any(p.weight in region.cuts for p in each) for each in (writers, readers)):
-                self._accept(region, Dim.HEADS if _has_heads(region.cuts) else Dim.HIDDEN)
-                self.detours.update(detour.result for detour in detours)
+                self._accept(region, Dim.HEADS if has_heads(region.cuts) else Dim.HIDDEN)
+                self.shared.update(each.result for each in detours + shared_keys(self._flow, region.cuts))
             elif (writers and not divides) or (not writers and region.is_blocked):  # the width, or the heads
                 self.indivisible.update(path for reader in readers for path in reader.weight.sources)
 
@@ -115,8 +120,9 @@ class Splits:
         def merit(dim: int) -> tuple[int, ...]:
             cuts = self._follow(x, dim, parts=x.shape[dim]).cuts  # whether the devices divide it is another matter
             size = sum(value.size for value in cuts if value.is_activation)
-            is_apart = not _is_summed_between_activations(cuts)
-            return product.weight in cuts, is_apart, dim not in batched or _has_heads(cuts), size, x.shape[dim]
+            is_apart = not is_summed_between_activations(cuts)
+            is_heads, divides = has_heads(cuts), x.shape[dim] % self._parts == 0
+            return product.weight in cuts, is_apart, is_heads or dim not in batched, is_heads or divides, size
 
         return max(dims, key=merit)
 
@@ -127,7 +133,7 @@ class Splits:
         region = self._follow(value, dim)
         ops = (each.producer for each in region.cuts if each.producer and each.producer.name in PRODUCTS)
         is_written = any(operand.sources and operand in region.cuts for op in ops for operand in op.inputs)
-        is_stream = _detours(self._flow, region.cuts, *_writers_and_readers(region.cuts)) is None
+        is_stream = find_detours(self._flow, region.cuts, *writers_and_readers(region.cuts)) is None
         if value.sources or (is_written and not is_stream):
             self._accept(region, Dim.HIDDEN)
 
@@ -159,65 +165,3 @@ class Splits:
             self.cuts.setdefault(value, cut)
             if value.param:
                 self.dims.setdefault(value.param, split_dims(value.ndim, cut.dim, meaning))
-
-
-def _writers_and_readers(cuts: Mapping[Value, Cut]) -> tuple[list[Product], list[Product]]:
-    """The products whose weights give their results the dim, and those that sum over it."""
-    writers, readers = [], []
-    for value, cut in cuts.items():
-        if (made := product_of(value.producer)) and cut.dim in made.columns.values():
-            writers.append(made)
-        products = filter(None, map(product_of, value.consumers))
-        readers += [each for each in products if each.x is value and cut.dim in each.summed.values()]
-    return writers, readers
-
-
-def _detours(
-    flow: Dataflow, cuts: Mapping[Value, Cut], writers: list[Product], readers: list[Product]
-) -> list[Product] | None:
-    """The readers whose results come back into the dim. None if it is a residual stream's width, which stays whole.
-
-    A stream's detours are its layers, which have most of its weights. Channels are widened by one product and narrowed
-    by another, and those two outweigh all that lies between them.
-    """
-    if any(is_look_up(value.producer) for value in cuts):
-        return None
-    first_read = min((flow.position[reader.op] for reader in readers), default=len(flow.ops))
-    first = [writer for writer in writers if flow.position[writer.op] < first_read]
-    if first == writers and len({reader.weight.sources for reader in readers}) <= _MOST_READERS:
-        return []
-    last_written = max((flow.position[writer.op] for writer in writers), default=len(flow.ops))
-    after = [reader for reader in readers if flow.position[reader.op] > last_written]
-    if not (first and after):
-        return None
-    last = max(after, key=lambda reader: reader.weight.size)
-    stop = flow.position[last.op]
-    feeding = flow.upstream([last.x], lambda op: first_read <= flow.position[op] < stop)
-    detours = [reader for reader in readers if reader.result in feeding]
-    ends, between = {*first, last}, {*writers, *readers} - {*first, last}
-    is_widest = all(writer.x.size <= writer.result.size for writer in first) and last.result.size <= last.x.size
-    are_small = sum(each.weight.size for each in between) < sum(each.weight.size for each in ends)
-    return detours if is_widest and are_small and len(readers) - len(detours) <= _MOST_READERS else None
-
-
-def _is_summed_between_activations(cuts: Mapping[Value, Cut]) -> bool:
-    """As the heads' width is, in the product of queries and keys."""
-    return any(
-        cut.dim in op.params["dimension_numbers"][0][op.inputs.index(value)]
-        for value, cut in cuts.items()
-        for op in value.consumers
-        if op.name in DOTS and all(x.is_activation for x in op.inputs)
-    )
-
-
-def _is_a_low_rank(cuts: Mapping[Value, Cut], writers: list[Product], readers: list[Product]) -> bool:
-    """Whether it is the narrow middle of an adapter, which is not worth a gather and a reduction of its own."""
-    weights = [product.weight for product in writers + readers if product.weight in cuts]
-    are_narrow = (_LOW_RANK * weight.shape[cuts[weight].dim] ** 2 <= math.prod(weight.shape) for weight in weights)
-    return bool(writers and weights) and all(are_narrow) and not _has_heads(cuts)
-
-
-def _has_heads(cuts: Mapping[Value, Cut]) -> bool:
-    """Whether activations are mixed with each other along the way."""
-    ops = (value.producer for value in cuts if value.is_activation and value.producer)
-    return any(op.name in (*DOTS, "shard_map", *FUSED_ATTENTION) and not product_of(op) for op in ops)

@@ -28,8 +28,9 @@ def settle_constraints(graph: Graph, spec: StepSpec) -> Graph:
         if not _is_for_another_layout(op):
             return None
         x, dim = build.new(op.inputs[0]), rows.dim(op.inputs[0])
-        shards_rows = dim is not None and dim == constrained_over(DATA, op)
-        return [build.call(functools.partial(constrain_rows, dim=dim), x) if shards_rows else x]
+        if dim is None or dim != constrained_over(DATA, op):
+            return [x]
+        return [build.call(functools.partial(constrain_rows, dim=dim), x)]
 
     return replace(graph, rule)
 

@@ -61,7 +61,7 @@ class _Sections:
 
 class _Splitter:
     def __init__(self, splits: Splits, rows: Rows) -> None:
-        self._cuts, self._detours, self._rows = splits.cuts, splits.detours, rows
+        self._cuts, self._shared, self._rows = splits.cuts, splits.shared, rows
         self._fused: dict[Value, _Sections] = {}  # for values of the old graph. The new one drops unread joins
         self._gathered: dict[Any, Value] = {}  # so that queries, keys and values share one all-gather
 
@@ -93,13 +93,13 @@ class _Splitter:
 
         A product that is split by columns all-gathers its input's positions over the tensor axis, and its result is
         split like its weight. Any other product leaves its result sharded by position, which for one that is split by
-        rows takes a reduce-scatter. A detour's result is needed whole in every channel, so it takes an all-reduce.
+        rows takes a reduce-scatter. A small result that all the heads or channels read is left whole instead.
         """
         cut, result_cut = self._cuts.get(product.weight), self._cuts.get(product.result)
         x, weight = build.new([product.x, product.weight])
         x_within, result_within = self._meanings(product, Dim.LENGTH)
         x_between, result_between = self._meanings(
-            product, Dim.LENGTH if product.result in self._detours else Dim.TOKENS
+            product, Dim.LENGTH if product.result in self._shared else Dim.TOKENS
         )
 
         def multiply(x: jax.Array, weight: jax.Array) -> jax.Array:

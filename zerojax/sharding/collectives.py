@@ -19,6 +19,9 @@ from zerojax.errors import ConfigError
 from zerojax.runtime.compat import axis_environment, is_vmapped
 from zerojax.sharding.names import as_names, names_by_dim
 
+# A sum counts booleans, and a mean of integers is a float.
+_RETYPES: Mapping[str, Callable[[Any], Any]] = {"psum": lambda leaf: leaf * 1, "pmean": lambda leaf: leaf / 1}
+
 
 def _unbound(axis_name: Any) -> list[Any]:
     bound = axis_environment().axis_names()
@@ -36,7 +39,8 @@ def _reduction(original: Callable[..., Any], x: Any, axis_name: Any, **options: 
             f"leaves each element as it is. To combine the vmap's elements, give that axis_name='{unbound[0]}'",
             stacklevel=1,
         )
-    return jax.tree.map(lambda leaf: leaf * 1, x) if original.__name__ in ("psum", "pmean") else x  # counts booleans
+    retype = _RETYPES.get(original.__name__, lambda leaf: leaf)
+    return jax.tree.map(lambda leaf: leaf if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) else retype(leaf), x)
 
 
 def _exchange(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -119,16 +123,16 @@ def as_vmaps(function: Callable[..., Any], sizes: Mapping[Any, int], in_specs: A
 
     def mapped(*arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
-        specs = structure.flatten_up_to(_for_each_leaf(in_specs, arguments))
+        specs = structure.flatten_up_to(_for_each_leaf(in_specs, arguments))  # type: ignore[attr-defined]
         split = {i: apart(spec, leaves[i]) for i, spec in enumerate(specs) if spec is not None and place(spec)}
 
         def on_a_shard(own: dict[int, jax.Array]) -> Any:
-            return inner(*structure.unflatten(own.get(index, leaf) for index, leaf in enumerate(leaves)))
+            return inner(*jax.tree.unflatten(structure, (own.get(index, leaf) for index, leaf in enumerate(leaves))))
 
         results = jax.vmap(on_a_shard, axis_name=axis, axis_size=sizes[axis])(split)
         return jax.tree.map(joined, _for_each_leaf(out_specs, results), results)
 
-    return functools.wraps(function)(mapped)
+    return mapped
 
 
 def _for_each_leaf(specs: Any, tree: Any) -> Any:

@@ -7,6 +7,7 @@ the rest is dropped, since it only says where arrays live.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -151,10 +152,19 @@ def _is_for_another_mesh(mesh: Any, axis_names: Any, *specs: Any) -> bool:
 
 
 def _shard_map(original: _Function, f: _Function, **options: Any) -> Any:
+    """It decides when it is called, since a builder may make one that takes its mesh from the step."""
+    layout = [options[name] for name in ("mesh", "axis_names", "in_specs", "out_specs")]
+
+    @functools.wraps(f)
+    def mapped(*arguments: Any) -> Any:
+        is_emulated = _REDIRECTS.setting is not None and _is_for_another_mesh(*layout)
+        return (_without_devices(f, *layout) if is_emulated else original(f, **options))(*arguments)
+
+    return mapped
+
+
+def _without_devices(f: _Function, mesh: Any, manual: Any, in_specs: Any, out_specs: Any) -> Any:
     """The function may have read the sizes of a mesh that it is given, so those are kept."""
-    mesh, manual, in_specs, out_specs = map(options.get, ("mesh", "axis_names", "in_specs", "out_specs"))
-    if not _is_for_another_mesh(mesh, manual, in_specs, out_specs):
-        return original(f, **options)
     own = mesh.shape if mesh is not None and _is_other(mesh) else {}
     sizes = {axis: size for axis, size in own.items() if size > 1 and (not manual or axis in manual)}
     if sizes and in_specs is ShardingInternals.inferred_specs:
