@@ -71,6 +71,12 @@ def flat_and_grouped(x, q, k, v, o, *, repeats=False):
     return jax.nn.dot_product_attention(q, k, v).reshape(ROWS, LENGTH, -1) @ o
 
 
+def grouped_by_hand(x, q, k, v, o):
+    q, k, v = (x @ q).reshape(ROWS, LENGTH, 2, 2, SIZE), *((x @ each).reshape(ROWS, LENGTH, 2, SIZE) for each in (k, v))
+    weights = jax.nn.softmax(jnp.einsum("btkgh,bskh->bkgts", q, k))
+    return jnp.einsum("bkgts,bskh->btkgh", weights, v).reshape(ROWS, LENGTH, -1) @ o
+
+
 BY_HEAD, OUT, FLAT, HALF = (HEADS, WIDTH, SIZE), (HEADS, SIZE, WIDTH), (WIDTH, HEADS * SIZE), (WIDTH, 2 * SIZE)
 GROUPED = {"q": FLAT, "k": HALF, "v": HALF, "o": FLAT[::-1]}
 
@@ -89,6 +95,9 @@ GROUPED = {"q": FLAT, "k": HALF, "v": HALF, "o": FLAT[::-1]}
         (one_key_head, 2, {"q": BY_HEAD, "kv": HALF, "o": OUT}, {"q": 0, "o": 0}),
         (flat_and_grouped, 2, GROUPED, {"q": 1, "k": 1, "v": 1, "o": 0}),
         (flat_and_grouped, 4, GROUPED, {"q": 1, "o": 0}),
+        (flat_and_grouped, 8, GROUPED, {}),
+        (grouped_by_hand, 4, GROUPED, {"q": 1, "o": 0}),
+        (grouped_by_hand, 8, GROUPED, {}),
         (functools.partial(flat_and_grouped, repeats=True), 4, GROUPED, {"q": 1, "o": 0}),
     ],
 )

@@ -57,11 +57,11 @@ def test_a_pipelines_stack_and_a_rule_that_overrides_the_trace():
 
 
 def test_heads_that_do_not_divide_stay_whole_and_the_user_is_told(caplog):
-    dims, summary = chosen(stacked_weights(), IN_PARTS, texts(), devices=8)
+    dims, summary = chosen(stacked_weights(), IN_PARTS, texts(), devices=4)
     assert dims == {"embed": 0, "head": 1, "stack/up": 2, "stack/down": 1}
     for text in (summary, caplog.text):
-        assert "mesh.tensor 8 does not divide the heads or the width before stack/out" in text
-        assert "try mesh.tensor 4" in text
+        assert "mesh.tensor 4 does not divide the heads or the width before stack/out" in text
+        assert "try mesh.tensor 2" in text
 
 
 def mlp_in_nnx(up, down, **metadata):

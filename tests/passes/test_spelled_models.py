@@ -43,6 +43,7 @@ def plainly(name):
     [
         ("gemma", 2, [TENSOR]),
         ("gemma", 8, ["mesh.tensor=4", *STAGES]),
+        ("gemma", 4, ["mesh.tensor=4", "layers.remat=full"]),
         ("gemma_one_key_head", 4, [TENSOR]),
         ("mamba", 4, [TENSOR]),
         ("mamba", 8, [TENSOR, *STAGES]),

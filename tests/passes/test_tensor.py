@@ -47,7 +47,6 @@ def case(name):
     ("name", "devices", "config"),
     [
         ("whole", 2, [TENSOR, "zero.stage=0"]),
-        pytest.param("whole", 4, ["mesh.tensor=4"], marks=slow),  # with two key heads
         pytest.param("decoder", 8, [TENSOR, "mesh.context=2", "layers.remat=full"], marks=slow),
         pytest.param("decoder", 8, [TENSOR, *STAGES], marks=slow),
         pytest.param("parts", 8, [TENSOR, *STAGES], marks=slow),

@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
 from zerojax.graph.dataflow import Dataflow
 from zerojax.graph.dims import FUSED_ATTENTION, is_reshape, ranges_taken, same_dims
 from zerojax.graph.graph import Op, Value
+from zerojax.graph.products import DOTS, product_of
 
 
 class Cut(NamedTuple):
@@ -38,6 +39,16 @@ def follow(flow: Dataflow, start: Value, cut: Cut, parts: int, taken: Container[
 
     A weight leads only to other forms of itself, and a constant nowhere, since many layers may read either.
     """
+    region = _follow(flow, start, cut, parts, taken, may_span=True)
+    spanning = {value: own for value, own in region.cuts.items() if own.spanned > 1}
+    # A reshape to [heads, width] looks the same as one to [key heads, queries], but the scores have no width.
+    mixed = [x for x in spanning if x.producer and x.producer.name in DOTS and not product_of(x.producer)]
+    if not spanning or (len(mixed) > 1 and not is_summed_between_activations(spanning)):
+        return region
+    return _follow(flow, start, cut, parts, taken, may_span=False)
+
+
+def _follow(flow: Dataflow, start: Value, cut: Cut, parts: int, taken: Container[Value], *, may_span: bool) -> Region:
     cuts, pending, is_blocked = {start: cut}, [start], False
     while pending:
         value = pending.pop()
@@ -45,11 +56,22 @@ def follow(flow: Dataflow, start: Value, cut: Cut, parts: int, taken: Container[
             for other, own in _across(op, value, cuts[value], parts):
                 is_open = other.sources or (value.is_activation and other.is_activation and other not in taken)
                 if is_open and other not in cuts:
-                    if own:
+                    if own and (may_span or own.spanned == 1):
                         cuts[other] = own
                         pending.append(other)
-                    is_blocked |= not own
+                    else:
+                        is_blocked = True
     return Region(cuts, is_blocked)
+
+
+def is_summed_between_activations(cuts: Mapping[Value, Cut]) -> bool:
+    """As the heads' width is, in the product of queries and keys."""
+    return any(
+        cut.dim in op.params["dimension_numbers"][0][op.inputs.index(value)]
+        for value, cut in cuts.items()
+        for op in value.consumers
+        if op.name in DOTS and all(x.is_activation for x in op.inputs)
+    )
 
 
 def _across(op: Op, value: Value, cut: Cut, parts: int) -> Iterator[tuple[Value, Cut | None]]:
@@ -94,9 +116,10 @@ def reshaped(cut: Cut, before: tuple[int, ...], after: tuple[int, ...], parts: i
 
 def _spanning(outer: int, size: int, after: tuple[int, ...], parts: int) -> Cut | None:
     """For heads that become [key heads, queries of each], where several devices share each key head."""
-    for dim in range(1, len(after)):
+    for dim in range(1, len(after) if math.prod(after) else 0):
         few, each = after[dim - 1 : dim + 1]
-        if math.prod(after[: dim - 1]) == outer and few * each == size and size % parts == 0 == parts % few:
+        divides = parts % few == 0 and few * each % parts == 0 and size % (few * each) == 0
+        if divides and math.prod(after[: dim - 1]) == outer:
             return Cut(dim, (each,), few)
     return None
 

@@ -52,16 +52,6 @@ def find_detours(
     return detours if is_widest and are_small and len(readers) - len(detours) <= _MOST_READERS else None
 
 
-def is_summed_between_activations(cuts: Mapping[Value, Cut]) -> bool:
-    """As the heads' width is, in the product of queries and keys."""
-    return any(
-        cut.dim in op.params["dimension_numbers"][0][op.inputs.index(value)]
-        for value, cut in cuts.items()
-        for op in value.consumers
-        if op.name in DOTS and all(x.is_activation for x in op.inputs)
-    )
-
-
 def is_a_low_rank(cuts: Mapping[Value, Cut], writers: list[Product], readers: list[Product]) -> bool:
     """Whether it is the narrow middle of an adapter, which is not worth a gather and a reduction of its own."""
     weights = [product.weight for product in writers + readers if product.weight in cuts]

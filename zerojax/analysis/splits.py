@@ -9,12 +9,11 @@ through small matrices.
 import math
 from collections.abc import Mapping
 
-from zerojax.analysis.regions import Cut, Region, follow, whole_cut
+from zerojax.analysis.regions import Cut, Region, follow, is_summed_between_activations, whole_cut
 from zerojax.analysis.roles import (
     find_detours,
     has_heads,
     is_a_low_rank,
-    is_summed_between_activations,
     shared_keys,
     writers_and_readers,
 )

@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec
 
 from zerojax.errors import ConfigError
 from zerojax.runtime.compat import axis_environment, is_vmapped
+from zerojax.sharding.axes import PIPELINE
 from zerojax.sharding.names import as_names, names_by_dim
 
 # A sum counts booleans, and a mean of integers is a float.
@@ -24,7 +25,8 @@ _RETYPES: Mapping[str, Callable[[Any], Any]] = {"psum": lambda leaf: leaf * 1, "
 
 
 def _unbound(axis_name: Any) -> list[Any]:
-    bound = axis_environment().axis_names()
+    """The pipeline axis is left for JAX to refuse: within a stage it is bound, and would wait for the other stages."""
+    bound = (*axis_environment().axis_names(), PIPELINE)
     return [name for name in as_names(axis_name) if not isinstance(name, int) and name not in bound]
 
 
