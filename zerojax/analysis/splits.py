@@ -2,24 +2,29 @@
 
 The dim that a product sums over is followed back to the products that made it. If it lives only from those to this one,
 as heads and an MLP's hidden width do, they are split by columns and this one by rows. The residual stream is told
-apart by being written again after it is read.
+apart by being written again after it is read. The channels of a state-space mixer are too, but only on a detour
+through small matrices.
 """
 
 import math
 from collections.abc import Mapping
 
-from zerojax.analysis.regions import Cut, Region, follow, whole_cut
+from zerojax.analysis.regions import Cut, Region, follow, is_summed_between_activations, whole_cut
+from zerojax.analysis.roles import (
+    find_detours,
+    has_heads,
+    is_a_low_rank,
+    shared_keys,
+    writers_and_readers,
+)
 from zerojax.errors import format_list
 from zerojax.graph.dataflow import Dataflow
-from zerojax.graph.dims import FUSED_ATTENTION, Place, split_over
+from zerojax.graph.dims import Place, constrained_over, split_over
 from zerojax.graph.graph import Value
-from zerojax.graph.products import DOTS, Product, is_look_up, product_of
+from zerojax.graph.products import PRODUCTS, Product, is_look_up, product_of
 from zerojax.params.spec import split_dim, split_dims
-from zerojax.sharding.axes import TENSOR, Dim, Dims
+from zerojax.sharding.axes import REPLICA, TENSOR, Dim, Dims
 from zerojax.shared import rows_in
-
-_MOST_READERS = 2  # a projection and its adapter. What more products read is an input of them all.
-_LOW_RANK = 4  # how many times narrower than its input and its output
 
 
 class Splits:
@@ -28,12 +33,14 @@ class Splits:
     Attributes:
         dims: for each parameter that is given or split, the meanings of its dims.
         cuts: for each weight and activation that is split, how.
+        shared: the small results that every device needs whole, such as a mixer's rates or too few keys.
         indivisible: the weights that would be split by rows, if `parts` divided the heads or the width that they read.
     """
 
     def __init__(self, flow: Dataflow, given: Mapping[str, Dims], parts: int) -> None:
         self.dims, self._flow, self._given, self._parts = dict(given), flow, given, parts
         self.cuts: dict[Value, Cut] = {}
+        self.shared: set[Value] = set()
         self.indivisible: set[str] = set()
         self.products = list(filter(None, map(product_of, flow.ops)))
         if parts == 1:
@@ -49,6 +56,9 @@ class Splits:
         for product in self.products:
             if product.columns and product.result not in self.cuts:
                 self._split_alone(product, is_last=product.result not in feeding)
+        for op in flow.ops:  # the engine's own constraints on activations name the replica axis
+            if (hinted := constrained_over(TENSOR, op)) is not None and constrained_over(REPLICA, op) is None:
+                self._split_as_constrained(op.inputs[0], hinted)
         for path, value in flow.graph.inputs.params.items():
             if (own := split_dim(self.dims.get(path, ()))) is not None:
                 self.cuts = self._follow(value, own).cuts | self.cuts
@@ -76,21 +86,55 @@ class Splits:
 
         The widest dims come first, so that an adapter follows its projection.
         """
-        seeds = [(p.x, dim) for p in self.products for dim in [x for x in p.summed.values() if p.x.shape[x] > 1][:1]]
+        seeds = [(product, dim) for product in self.products if (dim := self._dim_to_follow(product)) is not None]
         seen: set[Place] = set()
-        for value, dim in sorted(seeds, key=lambda seed: -seed[0].shape[seed[1]]):
+        for product, dim in sorted(seeds, key=lambda seed: -seed[0].x.shape[seed[1]]):
+            value = product.x
             if (value, dim) in seen or value in self.cuts:
                 continue
             region = self._follow(value, dim)
             seen.update((each, cut.dim) for each, cut in region.cuts.items())
-            writers, readers = _writers_and_readers(region.cuts)
-            if _is_a_stream(self._flow, region.cuts, writers, readers) or _is_a_low_rank(region.cuts, writers, readers):
+            writers, readers = writers_and_readers(region.cuts)
+            readers = readers if product in readers else [*readers, product]
+            detours = find_detours(self._flow, region.cuts, writers, readers)
+            if detours is None or is_a_low_rank(region.cuts, writers, readers):
                 continue
             divides = value.shape[dim] % self._parts == 0
             if divides and all(any(p.weight in region.cuts for p in each) for each in (writers, readers)):
-                self._accept(region, Dim.HEADS if _has_heads(region.cuts) else Dim.HIDDEN)
+                self._accept(region, Dim.HEADS if has_heads(region.cuts) else Dim.HIDDEN)
+                self.shared.update(each.result for each in detours + shared_keys(self._flow, region.cuts))
             elif (writers and not divides) or (not writers and region.is_blocked):  # the width, or the heads
                 self.indivisible.update(path for reader in readers for path in reader.weight.sources)
+
+    def _dim_to_follow(self, product: Product) -> int | None:
+        """Of the dims that a product sums over, the one along which the most work before it is independent.
+
+        That tells heads from their width, which the scores lack. Heads that each have a product of their own count too.
+        """
+        x, batched = product.x, product.op.params["dimension_numbers"][1][1 - product.side]
+        dims = [dim for dim in (*product.summed.values(), *batched) if x.shape[dim] > 1] if product.summed else []
+        if len(dims) < 2:
+            return dims[0] if dims and dims[0] not in batched else None
+
+        def merit(dim: int) -> tuple[int, ...]:
+            cuts = self._follow(x, dim, parts=x.shape[dim]).cuts  # whether the devices divide it is another matter
+            size = sum(value.size for value in cuts if value.is_activation)
+            is_apart = not is_summed_between_activations(cuts)
+            is_heads, divides = has_heads(cuts), x.shape[dim] % self._parts == 0
+            return product.weight in cuts, is_apart, is_heads or dim not in batched, is_heads or divides, size
+
+        return max(dims, key=merit)
+
+    def _split_as_constrained(self, value: Value, dim: int) -> None:
+        """Follows the model's own hint, unless that is for the positions or the residual stream's width."""
+        if value in self.cuts:
+            return
+        region = self._follow(value, dim)
+        ops = (each.producer for each in region.cuts if each.producer and each.producer.name in PRODUCTS)
+        is_written = any(operand.sources and operand in region.cuts for op in ops for operand in op.inputs)
+        is_stream = find_detours(self._flow, region.cuts, *writers_and_readers(region.cuts)) is None
+        if value.sources or (is_written and not is_stream):
+            self._accept(region, Dim.HIDDEN)
 
     def _split_weight(self, value: Value, dim: int, meaning: Dim) -> None:
         if value.sources and value.shape[dim] >= self._parts:
@@ -108,9 +152,9 @@ class Splits:
         elif tokens <= rows_in(self._flow.graph.inputs.batch) and size % self._parts == 0:
             self._accept(self._follow(weight, dim), Dim.HIDDEN)
 
-    def _follow(self, value: Value, dim: int) -> Region:
+    def _follow(self, value: Value, dim: int, parts: int | None = None) -> Region:
         """Without the weights that are already known to be split in another way, or not at all."""
-        region = follow(self._flow, value, whole_cut(value, dim), self._parts, self.cuts)
+        region = follow(self._flow, value, whole_cut(value, dim), parts or self._parts, self.cuts)
         reached = {each.param: cut.dim for each, cut in region.cuts.items() if each.param}
         agree = {path for path, own in reached.items() if path not in self.dims or split_dim(self.dims[path]) == own}
         return region._replace(cuts={x: cut for x, cut in region.cuts.items() if x.is_activation or x.sources & agree})
@@ -120,35 +164,3 @@ class Splits:
             self.cuts.setdefault(value, cut)
             if value.param:
                 self.dims.setdefault(value.param, split_dims(value.ndim, cut.dim, meaning))
-
-
-def _writers_and_readers(cuts: Mapping[Value, Cut]) -> tuple[list[Product], list[Product]]:
-    """The products whose weights give their results the dim, and those that sum over it."""
-    writers, readers = [], []
-    for value, cut in cuts.items():
-        if (made := product_of(value.producer)) and cut.dim in made.columns.values():
-            writers.append(made)
-        products = filter(None, map(product_of, value.consumers))
-        readers += [each for each in products if each.x is value and cut.dim in each.summed.values()]
-    return writers, readers
-
-
-def _is_a_stream(flow: Dataflow, cuts: Mapping[Value, Cut], writers: list[Product], readers: list[Product]) -> bool:
-    """Whether the dim is the width of a residual stream, which stays whole."""
-    is_embedded = any(is_look_up(value.producer) for value in cuts)
-    first_read = min(flow.position[reader.op] for reader in readers)
-    is_written_again = any(flow.position[writer.op] >= first_read for writer in writers)
-    return is_written_again or is_embedded or len({reader.weight.sources for reader in readers}) > _MOST_READERS
-
-
-def _is_a_low_rank(cuts: Mapping[Value, Cut], writers: list[Product], readers: list[Product]) -> bool:
-    """Whether it is the narrow middle of an adapter, which is not worth a gather and a reduction of its own."""
-    weights = [product.weight for product in writers + readers if product.weight in cuts]
-    are_narrow = (_LOW_RANK * weight.shape[cuts[weight].dim] ** 2 <= math.prod(weight.shape) for weight in weights)
-    return bool(writers and weights) and all(are_narrow) and not _has_heads(cuts)
-
-
-def _has_heads(cuts: Mapping[Value, Cut]) -> bool:
-    """Whether activations are mixed with each other along the way."""
-    ops = (value.producer for value in cuts if value.is_activation and value.producer)
-    return any(op.name in (*DOTS, "shard_map", *FUSED_ATTENTION) and not product_of(op) for op in ops)

@@ -11,6 +11,7 @@ from zerojax.graph.graph import Graph
 from zerojax.microbatches.division import Division
 from zerojax.passes.activations import shard_activations
 from zerojax.passes.autocast import autocast
+from zerojax.passes.constraints import settle_constraints
 from zerojax.passes.float8 import use_float8
 from zerojax.passes.float32 import keep_float32
 from zerojax.passes.layers import find_layers
@@ -29,6 +30,7 @@ def run_passes(graph: Graph, spec: StepSpec, division: Division | None) -> Graph
     """Those for the prepared graph of a microbatch."""
     graph = end_at_line(graph, division)
     for rewrite in (
+        settle_constraints,
         read_from_stacks,  # from here on, parameters have the names under which they are stored
         find_layers,  # from here on, a pass sees each kind of layer once
         choose_remat,
