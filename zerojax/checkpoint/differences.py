@@ -46,7 +46,8 @@ def match_arrays(
     if not weights_only:
         counts = {path: name for path, name in count_names(params).items() if path in same_group}
         unused = records[STATE].keys() - {array.name for array in loaded} - set(counts.values())
-        notes += _changes_of_training(manifest.training, params) or _changes_of_form(fresh, unused)
+        if manifest.step:  # before that there is no optimizer state to lose, and the groups may have been guesses
+            notes += _changes_of_training(manifest.training, params) or _changes_of_form(fresh, unused)
     narrowed = {x.name: x.dtype.name for x in loaded if x.item == WEIGHTS and x.dtype != "float32"}
     if rounded := [path for path in narrowed if records[WEIGHTS][path].dtype == "float32"]:
         notes.append(f"rounded to precision.frozen {narrowed[rounded[0]]}: {format_list(rounded, 12)}")

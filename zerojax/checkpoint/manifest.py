@@ -36,6 +36,14 @@ class Training(pydantic.BaseModel, frozen=True):
     frozen_layers: tuple[int, ...] = ()
 
 
+class MatrixRecord(pydantic.BaseModel, frozen=True):
+    """The dims of a parameter that the loss multiplies by, and whether it is hidden, so that Muon trains it."""
+
+    in_dims: tuple[pydantic.NonNegativeInt, ...]
+    out_dims: tuple[pydantic.NonNegativeInt, ...]
+    is_hidden: bool
+
+
 class Manifest(pydantic.BaseModel, frozen=True):
     """A checkpoint's table of contents.
 
@@ -51,7 +59,9 @@ class Manifest(pydantic.BaseModel, frozen=True):
         has_blown_up: whether a trained weight is huge or not finite.
         arrays: the shape, dtype and checksum of each array, by item (`weights` or `state`) and then by name.
         training: each parameter's optimizer group and frozen layers.
-        tables: the parameters that the loss was seen to use as embeddings, which Muon leaves to AdamW.
+        roles: the matrices as the run's first step found them, before any rule. None if the loss had not been read,
+            or if an older version saved it.
+        tables: what an older version recorded in place of `roles`: the parameters that the loss used as embeddings.
         attachments: the SHA-256 of each file that the caller passed to `Engine.save`.
         files: the size in bytes of every other file.
         digest: the SHA-256 of all the other fields. None if an older version saved it.
@@ -69,6 +79,7 @@ class Manifest(pydantic.BaseModel, frozen=True):
     has_blown_up: bool = False
     arrays: dict[str, dict[str, ArrayRecord]]
     training: dict[str, Training]
+    roles: dict[str, MatrixRecord] | None = None
     tables: tuple[str, ...] = ()
     attachments: dict[str, str] = {}
     files: dict[str, int] = {}

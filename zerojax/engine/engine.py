@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from zerojax.checkpoint import restore
 from zerojax.checkpoint.directory import PathLike
 from zerojax.checkpoint.names import Selection
+from zerojax.checkpoint.roles import saved_roles
 from zerojax.config import Config
 from zerojax.engine import batches
 from zerojax.engine.advice import explaining_memory
@@ -40,7 +41,6 @@ class Engine:
         self._program = program
         self._state = state
         self._rows_seen = 0
-        self._knows_tables = False
         self._shapes_run: set[tuple[Any, ...]] = set()  # of the batches that a step has been seen to fit for
         self._skips = self._new_watch()
         self._saves = Saves(config)
@@ -169,11 +169,15 @@ class Engine:
         reader = self._saves.open(directory, step, Hosts.of(self.mesh))
         with jax.set_mesh(self.mesh), uninterrupted():
             self._detach_params()
-            # A run keeps the routing of its first step, so that all of its optimizer state is loaded.
             manifest, old = reader.manifest, self._program
-            program = old if weights_only else old.with_spec(old.spec.with_tables(frozenset(manifest.tables)))
+            spec = old.spec
+            if not weights_only:
+                # A run keeps the groups of its first step. Until it has taken one, the loss decides them.
+                found = old.findings.roles if old.findings else None
+                spec = spec.with_roles(saved_roles(manifest, spec.adapter.parameters) if manifest.step else found)
+            program = old if spec.updates == old.spec.updates else old.with_spec(spec)
             jax.block_until_ready(self._state)
-            records, spec = jax.tree.leaves(program.arrays), program.spec
+            records = jax.tree.leaves(program.arrays)
             present = functools.partial(program.take_over, old, self._state)
             arrays, since = restore.restore(reader, records, present, spec.by_path, program.first_values, selection)
             # When each parameter's moments began is a constant of the step, which compiles again if that has changed.
@@ -181,7 +185,6 @@ class Engine:
             self._program, self._state = program, program.from_records(arrays)
             if not weights_only:
                 self._rows_seen, self._skips = manifest.rows_seen, self._new_watch()
-                self._knows_tables = manifest.step > 0
                 self._saves.resume(reader)
             else:
                 self._start_average_anew()
@@ -305,12 +308,9 @@ class Engine:
         batch = batches.marked(batch)
         batches.check_rows(batches.global_rows(batch, self.config.batch, self.mesh), self.config.batch, self.mesh)
         batch = batches.place(batch, self.config.batch, self.mesh)
-        # A run's first step moves the embeddings that the loss has shown from Muon to AdamW.
-        program = self._program.for_batch(batch, routes_tables=not self._knows_tables)
-        with uninterrupted():
-            if program is not self._program:
+        if (program := self._program.for_batch(batch)) is not self._program:
+            with uninterrupted():
                 self._move_to(program)
-            self._knows_tables = True
         return batch
 
     def _move_to(self, program: Program) -> None:

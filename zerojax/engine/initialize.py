@@ -27,7 +27,7 @@ from zerojax.kernels.gpus import compute_capability
 from zerojax.kernels.selection import without_kernels
 from zerojax.loss import LossFn
 from zerojax.offload.limits import check_pinned_limit, lift_pinned_limit
-from zerojax.optim import groups
+from zerojax.optim import groups, roles
 from zerojax.optim.optimizer import from_config, from_optax
 from zerojax.optim.schedules import run_schedule
 from zerojax.params.adapters import ModelArrays
@@ -125,7 +125,7 @@ def prepare(
             )
 
         infos, stacked = source.adapter.parameters, training.stacked | evaluation.stacked
-        updates = groups.assign(infos, settings.optimizer, custom=optimizer is not None)
+        updates = groups.assign(infos, settings.optimizer, roles.first_guess(infos), custom=optimizer is not None)
         infos = with_first_splits(
             infos, settings.optimizer, axis_size(mesh, TENSOR), stacked, settings.zero.min_shard_size
         )

@@ -9,15 +9,17 @@ from typing import NamedTuple
 import jax
 
 from zerojax.analysis.comparisons import find_comparison
+from zerojax.analysis.matrices import find_roles
 from zerojax.analysis.splits import Splits
-from zerojax.analysis.uses import find_matrix, find_tables, large_constants, scanned_inputs
+from zerojax.analysis.uses import large_constants, scanned_inputs
 from zerojax.backends.cut import StageCut
 from zerojax.backends.scan import group_into_scans
 from zerojax.engine.spec import StepSpec
 from zerojax.errors import format_list
 from zerojax.graph.dataflow import Dataflow
 from zerojax.graph.graph import Graph
-from zerojax.optim import groups
+from zerojax.optim.roles import from_trace
+from zerojax.params.spec import Roles
 from zerojax.passes.float8 import describe_float8
 from zerojax.passes.remat import span
 from zerojax.sharding.axes import TENSOR, Dim, Dims, axis_size
@@ -28,7 +30,7 @@ _log = logging.getLogger("zerojax")
 class Findings(NamedTuple):
     """What the loss as it is written shows about the parameters."""
 
-    tables: frozenset[str]  # those that it uses as embeddings
+    roles: Roles
     dims: Mapping[str, Dims]  # with the splits that it suggests, and the layers of the stacks that it scans over
     lines: tuple[str, ...]  # for the summary
 
@@ -43,7 +45,6 @@ class Inspection(NamedTuple):
 
 def read_findings(graph: Graph, spec: StepSpec) -> Findings:
     flow, parts, lines = Dataflow(graph), axis_size(spec.mesh, TENSOR), []
-    _warn_with_matrix_rules(flow, spec)
     if spec.batch.microbatches > 1 and (op := find_comparison(flow, spec.batch.group)):
         warnings.warn(
             f"the loss compares rows with each other at {op.line}, but sees only one of {spec.batch.microbatches} "
@@ -70,7 +71,7 @@ def read_findings(graph: Graph, spec: StepSpec) -> Findings:
     ):
         if stack.param and dims[stack.param][0] is None and stack.shape[0] >= spec.stages:
             dims[stack.param] = (Dim.LAYERS, *dims[stack.param][1:])
-    return Findings(find_tables(flow), dims, tuple(lines))
+    return Findings(from_trace(spec.adapter.parameters, find_roles(graph)), dims, tuple(lines))
 
 
 def inspect(graph: Graph, spec: StepSpec, findings: Findings) -> Inspection:
@@ -106,14 +107,3 @@ def before_inspection(spec: StepSpec, declared_layers: int) -> Inspection:
             describe_float8(spec, "the layers' large weight products; the first step reads the loss to find them")
         )
     return Inspection(tuple(lines), declared_layers)
-
-
-def _warn_with_matrix_rules(flow: Dataflow, spec: StepSpec) -> None:
-    paths = [] if spec.has_own_optimizer else groups.ambiguous(spec.by_path, spec.optimizer_config)
-    matrices = {path: find_matrix(flow, flow.graph.inputs.params[path]) for path in paths}
-    if rules := groups.matrix_rules({path: matrix for path, matrix in matrices.items() if matrix}, spec.by_path):
-        warnings.warn(
-            f"by the way that the loss multiplies them, these optimizer.rules would give Muon the kernels that AdamW "
-            f"now trains: {format_list(rules, 12)}",
-            stacklevel=1,
-        )

@@ -12,7 +12,7 @@ from zerojax.sharding.transfer import move
 
 
 def rearranged(arrays: Mapping[StateArray, jax.Array], wanted: Iterable[StateArray]) -> dict[StateArray, Any]:
-    """The `wanted` arrays, with None for those that `arrays` lack. An array that has been copied is deleted."""
+    """The `wanted` arrays, with None for those that `arrays` lack. Those copied or not wanted are deleted."""
     records, wanted = {array: array for array in arrays}, list(wanted)
     homes = {part: (array, index) for array in arrays for index, part in enumerate(array.parts)}
     regrouped = [array for array in wanted if array not in arrays and all(part in homes for part in array.parts)]
@@ -31,6 +31,8 @@ def rearranged(arrays: Mapping[StateArray, jax.Array], wanted: Iterable[StateArr
                 arrays[source].delete()
         return new
 
+    for array in arrays.keys() - readers.keys() - set(wanted):
+        arrays[array].delete()
     moved = {x: move(arrays[x], records[x].placement, x.placement) for x in wanted if x in arrays}
     moved |= {array: assemble(array) for array in regrouped}
     return {array: moved.get(array) for array in wanted}

@@ -97,13 +97,13 @@ class Program:
         program.findings, program.inspection, program.kernels = self.findings, self.inspection, self.kernels
         return program
 
-    def for_batch(self, batch: PyTree, *, routes_tables: bool = True) -> "Program":
+    def for_batch(self, batch: PyTree) -> "Program":
         """The program that reading the loss for a batch like this one leads to. It is read once, and not compiled."""
         if self.findings:
-            return self.with_spec(self.spec.with_tables(self.findings.tables)) if routes_tables else self
+            return self
         findings = read_findings(self._read(self.loss.as_written, batch), self.spec)
         spec = self.spec.with_dims(findings.dims)
-        program = self.with_spec(spec.with_tables(findings.tables) if routes_tables else spec)
+        program = self.with_spec(spec.with_roles(findings.roles) if spec.roles is None else spec)
         program.inspection, program.findings = inspect(program.graph(batch), program.spec, findings), findings
         return program
 

@@ -13,6 +13,7 @@ from zerojax.checkpoint.directory import PathLike
 from zerojax.checkpoint.lineage import continued
 from zerojax.checkpoint.manifest import Lineage
 from zerojax.checkpoint.reader import CheckpointReader
+from zerojax.checkpoint.roles import recorded
 from zerojax.config import Config
 from zerojax.engine.advice import explaining_memory
 from zerojax.engine.program import Program
@@ -61,7 +62,7 @@ class Saves:
             step=step,
             lineage=continued(self._lineage, self._session or uuid.uuid4().hex[:16], step),
             config=self._config.model_dump(mode="json"),
-            tables=tuple(sorted(spec.tables)),
+            roles=None if spec.roles is None else recorded(spec.roles),
             **fields,
         )
         save = writer.Save(directory, manifest, items, dict(attachments), Hosts.of(spec.mesh), keep, overwrite)

@@ -22,10 +22,11 @@ from zerojax.config.schema import (
 )
 from zerojax.optim import groups
 from zerojax.optim.optimizer import Optimizer
+from zerojax.optim.roles import first_guess
 from zerojax.params import stacks
 from zerojax.params.adapters import ModelAdapter
 from zerojax.params.layer_paths import LayerPaths
-from zerojax.params.spec import FROZEN, ParamInfo, ParamSpec, ParamSpecs, UpdateSpec, trained
+from zerojax.params.spec import FROZEN, ParamInfo, ParamSpec, ParamSpecs, Roles, UpdateSpec, trained
 from zerojax.pipeline.schedules import Schedule
 from zerojax.sharding.axes import CONTEXT, TENSOR, Dim, Dims, axis_size
 from zerojax.sharding.zero import zero_placements
@@ -46,7 +47,7 @@ class StepSpec:
     seed: int
     layer_paths: LayerPaths
     remat: str  # `layers.remat`, or else the model's own choice
-    tables: frozenset[str] = frozenset()  # the parameters that the loss was seen to use as embeddings
+    roles: Roles | None = None  # from the loss, or from the run that is resumed; until then, the groups are guesses
     optimizer_config: OptimizerConfig
     layers: LayersConfig
     batch: BatchConfig  # with `rows_per_device` resolved
@@ -96,6 +97,10 @@ class StepSpec:
         return axis_size(self.mesh, TENSOR) > 1 and not all(info.split_by for info in self.infos.values())
 
     @property
+    def has_guessed_groups(self) -> bool:
+        return self.roles is None and self.optimizer_config.name == "muon" and not self.has_own_optimizer
+
+    @property
     def scales_loss(self) -> bool:
         return self.compute_dtype == jnp.float16
 
@@ -107,17 +112,16 @@ class StepSpec:
     def autocast_dtype(self) -> np.dtype | None:
         return self.compute_dtype if self.precision.autocast and self.compute_dtype.itemsize == 2 else None
 
-    def with_tables(self, tables: frozenset[str]) -> "StepSpec":
-        """The same step, with Muon leaving these parameters to AdamW unless a rule says otherwise."""
-        updates = dict(self.updates)
-        for path in () if self.has_own_optimizer else (tables ^ self.tables) & updates.keys():
-            info = self.adapter.parameters[path]
-            info = dataclasses.replace(info, form="no matrix") if path in tables else info
-            if (update := groups.update_spec(info, self.optimizer_config)).group != updates[path].group:
-                updates[path] = update
-        if not self.has_own_optimizer:
-            groups.check_split_rules(self.infos, updates, self.optimizer_config)
-        return dataclasses.replace(self, tables=tables, updates=updates)
+    def with_roles(self, roles: Roles | None) -> "StepSpec":
+        """The same step, with Muon on the hidden matrices among these `roles` unless a rule says otherwise."""
+        if self.has_own_optimizer:
+            return dataclasses.replace(self, roles=roles)
+        parameters, config = self.adapter.parameters, self.optimizer_config
+        updates = groups.update_specs(parameters, config, first_guess(parameters) if roles is None else roles)
+        if roles is not None:
+            groups.check_split_rules(parameters, updates, config)
+        since = {path: update.since for path, update in self.updates.items()}
+        return dataclasses.replace(self, roles=roles, updates=updates).trained_since(since)
 
     def with_dims(self, dims: Mapping[str, Dims]) -> "StepSpec":
         """The same step, with the `dims` that reading the loss has given each parameter, in place of any guesses."""

@@ -78,6 +78,8 @@ def summarize(program: Program) -> Summary:
     by_kind = ", ".join(f"{kind.replace('_', ' ')} {format_bytes(size)}" for kind, size in sizes.items() if size)
     above = [f"mesh: {axes} ({platform}), ZeRO stage {stage}, {spec.compute_dtype.name} compute"]
     above += program.inspection.lines
+    if spec.has_guessed_groups:
+        above.append("muon: the first step reads the loss to find the hidden matrices; until then, groups are guesses")
     above += program.kernels.describe() + describe_splits(spec)
     above += _pipeline(spec, program.inspection.staged_layers)
     clipping = f"; gradients clipped to norm {limit:g}" if (limit := spec.optimizer_config.clip_norm) else ""

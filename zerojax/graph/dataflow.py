@@ -11,7 +11,7 @@ from zerojax.graph.operations import PREFIX
 
 
 class Dataflow:
-    """A `shard_map`, whose values are shards, and zerojax's named operations stay whole.
+    """A `shard_map`, whose values are shards, and zerojax's named operations stay whole, unless it `enters_all`.
 
     Attributes:
         ops: all the operations in order, with the insides of calls in place of the calls. Operations named `pass` take
@@ -19,8 +19,8 @@ class Dataflow:
         has_cycles: whether a value can reach an operation that stands before its own.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.has_cycles = graph, False
+    def __init__(self, graph: Graph, *, enters_all: bool = False) -> None:
+        self.graph, self.has_cycles, self._enters_all = graph, False, enters_all
         self.ops: list[Op] = []
         self._seen: set[Graph] = set()
         self._add(graph)
@@ -46,7 +46,8 @@ class Dataflow:
     def _add(self, graph: Graph) -> None:
         self._seen.add(graph)
         for op in graph.ops:
-            insides = [] if op.name == "shard_map" or op.name.startswith(PREFIX) else bodies(op)
+            is_whole = op.name == "shard_map" or op.name.startswith(PREFIX)
+            insides = [] if is_whole and not self._enters_all else bodies(op)
             self.ops += [] if insides else [op]
             for body in insides:
                 inputs, outputs, carried = (

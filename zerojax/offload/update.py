@@ -107,7 +107,7 @@ def _piece_of(param: ParamSpec, start: Any, size: int) -> tuple[ParamSpec, jax.A
 def _rows_in_a_piece(param: ParamSpec) -> int:
     """A piece has all the rows if they lie on different devices, or if the update rule needs them together."""
     shape, update, placement = param.shape, param.update, param.placements.update
-    is_matrix_dim = update.matrix and 0 in update.matrix.in_dims + update.matrix.out_dims
+    is_matrix_dim = update.matrix and 0 in update.matrix.dims
     needs_whole_norm = update.group == "lamb" and not update.is_per_layer
     if len(shape) < 2 or placement.axes[0] or is_matrix_dim or needs_whole_norm:
         return shape[0] if shape else 1

@@ -1,33 +1,25 @@
 """Applies `optimizer.rules`: each parameter's group, rate, decay and matrix."""
 
-import dataclasses
 import fnmatch
 import math
-import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from zerojax.config.schema import OptimizerConfig, Rule
 from zerojax.errors import ConfigError, format_list, nearest
-from zerojax.params.spec import BALANCE, CUSTOM, EMPTY, FROZEN, Matrix, ParamInfo, UpdateSpec, as_tuples
+from zerojax.optim.roles import is_named_as_no_matrix
+from zerojax.params.spec import BALANCE, CUSTOM, EMPTY, FROZEN, Matrix, ParamInfo, Role, Roles, UpdateSpec, as_tuples
 from zerojax.sharding.axes import Dim
 from zerojax.sharding.experts import ROUTED, ROUTING_BIAS
 
-_NOT_A_MATRIX = re.compile(
-    r"embed|lm_head"
-    r"|(^|[/_])(bias|scale|gamma|beta)$"
-    r"|(norm|(^|/)ln)(_?[0-9f]+)?(/(weight|offset|w|g|b))?$",
-    re.IGNORECASE,
-)
-
 
 def assign(
-    parameters: Mapping[str, ParamInfo], config: OptimizerConfig, *, custom: bool = False
+    parameters: Mapping[str, ParamInfo], config: OptimizerConfig, roles: Roles, *, custom: bool = False
 ) -> dict[str, UpdateSpec]:
-    """How each parameter is updated.
+    """How each parameter is updated. It checks the rules, but for `split`, which needs the final `roles`.
 
     Args:
         custom: whether all that are not frozen form one group.
@@ -48,18 +40,20 @@ def assign(
         warnings.warn(
             f"with your own optimizer, only lr_scale has an effect in the rules {format_list(ignored)}", stacklevel=4
         )
-    updates = {path: update_spec(parameter, config, custom=custom) for path, parameter in parameters.items()}
+    updates = update_specs(parameters, config, roles, custom=custom)
     if not any(update.trainable for update in updates.values()):
         freezing = [f"'{rule.match}'" for rule in config.rules if not np.all(rule.lr_scale)]
         raise ConfigError(
             f"every parameter is frozen, by lr_scale 0 on {format_list(freezing)}; narrow those optimizer.rules "
             "(scales multiply, so a later rule cannot undo a 0)"
         )
-    if not custom:
-        check_split_rules(parameters, updates, config)
-    if not custom and (unclear := ambiguous(parameters, config)):
-        _warn_of_ambiguous(unclear, parameters)
     return updates
+
+
+def update_specs(
+    parameters: Mapping[str, ParamInfo], config: OptimizerConfig, roles: Roles, *, custom: bool = False
+) -> dict[str, UpdateSpec]:
+    return {path: _update_spec(info, config, roles.get(path, Role()), custom) for path, info in parameters.items()}
 
 
 def check_split_rules(
@@ -89,31 +83,6 @@ def check_split_rules(
                 )
 
 
-def ambiguous(parameters: Mapping[str, ParamInfo], config: OptimizerConfig) -> list[str]:
-    """The parameters that AdamW trains only because nothing says which of their dims form Muon's matrix."""
-    as_matrices = {
-        path: dataclasses.replace(parameter, form=Matrix((len(parameter.shape) - 2,), (len(parameter.shape) - 1,)))
-        for path, parameter in parameters.items()
-        if parameter.form == "unknown" and len(parameter.shape) > 2
-    }
-    return [
-        path
-        for path, as_matrix in as_matrices.items()
-        if (update_spec(parameters[path], config).group, update_spec(as_matrix, config).group) == ("adamw", "muon")
-    ]
-
-
-def matrix_rules(matrices: Mapping[str, Matrix], paths: Iterable[str]) -> list[str]:
-    """The rules that name these matrices, as a config has them. Paths that differ only in numbers share a rule."""
-    rules = []
-    for path, matrix in matrices.items():
-        pattern = re.sub(r"\d+", "*", path)
-        is_exact = all(matrices.get(other) == matrix for other in paths if fnmatch.fnmatchcase(other, pattern))
-        dims = f"{{in: {list(matrix.in_dims)}, out: {list(matrix.out_dims)}}}"
-        rules.append(f'{{match: "{pattern if is_exact else path}", matrix: {dims}}}')
-    return list(dict.fromkeys(rules))
-
-
 def _matches(paths: Sequence[str], patterns: Sequence[str]) -> bool:
     return any(fnmatch.fnmatchcase(path, pattern) for path in paths for pattern in patterns)
 
@@ -123,7 +92,7 @@ def matching_rules(parameter: ParamInfo, config: OptimizerConfig) -> list[Rule]:
     return [rule for rule in config.rules if _matches(paths, [rule.match]) and not _matches(paths, rule.exceptions)]
 
 
-def update_spec(parameter: ParamInfo, config: OptimizerConfig, *, custom: bool = False) -> UpdateSpec:
+def _update_spec(parameter: ParamInfo, config: OptimizerConfig, role: Role, custom: bool) -> UpdateSpec:
     shape, rules = parameter.shape, matching_rules(parameter, config)
     if math.prod(shape) == 0:
         return UpdateSpec(shape, EMPTY)
@@ -139,7 +108,7 @@ def update_spec(parameter: ParamInfo, config: OptimizerConfig, *, custom: bool =
     asked = next((rule.use for rule in reversed(rules) if rule.use), None)
     group: str = asked or config.name
     if group == "muon":
-        matrix = _matrix(parameter, rules, per_layer=isinstance(lr_scale, tuple), is_required=bool(asked))
+        matrix = _matrix(parameter, role, rules, per_layer=isinstance(lr_scale, tuple), is_required=bool(asked))
         if matrix:
             lr = config.lr if config.muon.lr is None else config.muon.lr
             shares = next((rule.split for rule in reversed(rules) if rule.split), 1)
@@ -200,30 +169,41 @@ def _picked_experts(rule: Rule, parameter: ParamInfo) -> np.ndarray:
     return np.isin(numbers, rule.experts or numbers) & ~np.isin(numbers, rule.except_experts or ())
 
 
-def _matrix(parameter: ParamInfo, rules: list[Rule], *, per_layer: bool, is_required: bool) -> Matrix | None:
+def _matrix(
+    parameter: ParamInfo, role: Role, rules: list[Rule], *, per_layer: bool, is_required: bool
+) -> Matrix | None:
     """The matrix for Muon, or None for AdamW. `is_required` says that a rule has `use: muon`."""
     path, shape = parameter.paths[0], parameter.shape
     is_vector = len(shape) - per_layer < 2
-    if not is_required and (is_vector or any(map(_NOT_A_MATRIX.search, parameter.paths))):
-        return None
     rule = next((rule for rule in reversed(rules) if rule.matrix), None)
-    if rule and not is_vector:
-        matrix = _read_matrix(rule, parameter)
-    elif isinstance(parameter.form, Matrix) and not is_vector:
-        matrix = parameter.form
-    elif len(shape) == 2 and not is_vector and (is_required or parameter.form == "unknown"):
-        matrix = Matrix((0,), (1,))
-    elif is_required:
-        fix = "narrow the pattern" if is_vector else "add matrix: {in: [...], out: [...]} to the rule"
-        raise ConfigError(f"a rule has 'use: muon' for {path}, whose shape {shape} is not a matrix; {fix}")
-    else:
+    # A rule's pattern for a layer's matrix often matches the layer's bias too.
+    is_named_by_a_rule = rule is not None and not is_named_as_no_matrix(parameter)
+    if not is_required and (is_vector or not (role.is_hidden or is_named_by_a_rule)):
         return None
-    if per_layer and 0 in matrix.in_dims + matrix.out_dims:
+    if is_vector:
+        raise ConfigError(f"a rule has 'use: muon' for {path}, whose shape {shape} is not a matrix; narrow the pattern")
+    if rule:
+        matrix = _read_matrix(rule, parameter)
+    elif role.matrix:
+        matrix = _for_each_layer(role.matrix) if per_layer else role.matrix
+    elif len(shape) == 2:
+        matrix = Matrix((0,), (1,))
+    else:
+        raise ConfigError(
+            f"a rule has 'use: muon' for {path}, whose shape {shape} is not a matrix; "
+            "add matrix: {in: [...], out: [...]} to the rule"
+        )
+    if per_layer and 0 in matrix.dims:
         raise ConfigError(
             f"{path} {shape} has an lr_scale for each layer, but its first dim is part of its matrix; "
             "give it one lr_scale, or narrow the pattern"
         )
     return matrix
+
+
+def _for_each_layer(matrix: Matrix) -> Matrix:
+    """With a rate for each of its indices, the first dim is a stack, even if one product takes all of it at once."""
+    return Matrix(*(tuple(dim for dim in side if dim != 0) or side for side in matrix))
 
 
 def _read_matrix(rule: Rule, parameter: ParamInfo) -> Matrix:
@@ -235,14 +215,3 @@ def _read_matrix(rule: Rule, parameter: ParamInfo) -> Matrix:
             f"{parameter.shape}; name dims from 0 to {ndim - 1}, each once, or narrow the pattern"
         )
     return Matrix(*(tuple(dim % ndim for dim in side) for side in (rule.matrix.in_dims, rule.matrix.out_dims)))
-
-
-def _warn_of_ambiguous(paths: list[str], parameters: Mapping[str, ParamInfo]) -> None:
-    warnings.warn(
-        f"AdamW will train {format_list(f'{path} {parameters[path].shape}' for path in paths)}, since above rank 2 a "
-        "shape does not say which dims form Muon's matrix. To use Muon, name them in optimizer.rules, as in "
-        f'{{match: "{paths[0]}", matrix: {{in: [...], out: [...]}}}}; other dims are a stack. An engine reads the '
-        "dims from the loss, and shows the rule at its first step. A rule with 'use: adamw' keeps AdamW without this "
-        "warning.",
-        stacklevel=4,
-    )

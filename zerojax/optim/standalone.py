@@ -1,5 +1,7 @@
 """The optimizer for a training loop of the user's own."""
 
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,16 +11,17 @@ from flax import nnx
 from jax.sharding import AbstractMesh
 
 from zerojax.config import ConfigSource, load_config
+from zerojax.config.schema import OptimizerConfig
 from zerojax.errors import ConfigError, format_list
 from zerojax.kernels.norm import power_sums
 from zerojax.kernels.norm_backends import choose_kernel
 from zerojax.kernels.selection import KernelSelection
-from zerojax.optim import groups, optimizer
+from zerojax.optim import groups, optimizer, roles
 from zerojax.optim.clipping import clip
 from zerojax.optim.optimizer import OptimizerState
 from zerojax.optim.schedules import run_schedule
 from zerojax.params.declarations import describe
-from zerojax.params.spec import ParamSpec
+from zerojax.params.spec import ParamInfo, ParamSpec, UpdateSpec
 from zerojax.params.trees import Arrays, PyTree, by_path, is_linen
 from zerojax.sharding.placement import Placement, placement_of, replicated
 from zerojax.sharding.zero import ZeroPlacements
@@ -42,7 +45,7 @@ def make_optimizer(params: PyTree, config: ConfigSource = None) -> optax.Gradien
     floats = {path: leaf for path, leaf in given.items() if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)}
     shapes = {path: tuple(jnp.shape(leaf)) for path, leaf in floats.items()}
     infos = describe(params, shapes)
-    trained = {path: spec for path, spec in groups.assign(infos, settings.optimizer).items() if spec.trainable}
+    trained = {path: spec for path, spec in _assign(infos, settings.optimizer).items() if spec.trainable}
     placements = _placements({path: floats[path] for path in trained})
     is_on_a_mesh = not next(iter(placements.values())).sharding.mesh.empty
     mesh = next(iter(placements.values())).sharding.mesh if is_on_a_mesh else jax.sharding.get_abstract_mesh()
@@ -108,6 +111,22 @@ def make_optimizer(params: PyTree, config: ConfigSource = None) -> optax.Gradien
         return jax.tree.unflatten(jax.tree.structure(grads), leaves), state
 
     return optax.GradientTransformation(init, update)
+
+
+def _assign(parameters: Mapping[str, ParamInfo], config: OptimizerConfig) -> dict[str, UpdateSpec]:
+    """There is no loss to read here, so Muon's matrices are guessed, with a warning where no guess is safe."""
+    updates = groups.assign(parameters, config, roles.guess(parameters))
+    groups.check_split_rules(parameters, updates, config)
+    as_matrices = groups.update_specs(parameters, config, roles.first_guess(parameters))
+    if unclear := [path for path, update in updates.items() if update.group != as_matrices[path].group]:
+        warnings.warn(
+            f"AdamW will train {format_list(f'{path} {parameters[path].shape}' for path in unclear)}, since above rank "
+            "2 a shape does not say which dims form Muon's matrix. To use Muon, name them in optimizer.rules, as in "
+            f'{{match: "{unclear[0]}", matrix: {{in: [...], out: [...]}}}}; other dims are a stack. A rule with '
+            "'use: adamw' keeps AdamW without this warning.",
+            stacklevel=3,
+        )
+    return updates
 
 
 def _by_path(tree: PyTree) -> dict[str, Any]:

@@ -25,11 +25,26 @@ class Matrix(NamedTuple):
     in_dims: tuple[int, ...]
     out_dims: tuple[int, ...]
 
+    @property
+    def dims(self) -> tuple[int, ...]:
+        return self.in_dims + self.out_dims
+
     def sizes(self, shape: tuple[int, ...]) -> tuple[int, int]:
         return math.prod(shape[dim] for dim in self.in_dims), math.prod(shape[dim] for dim in self.out_dims)
 
 
 MatrixForm = Matrix | Literal["no matrix", "unknown"]
+
+
+class Role(NamedTuple):
+    """What a parameter is to the loss. Unless a rule says otherwise, Muon trains the hidden matrices."""
+
+    matrix: Matrix | None = None  # None if no product shows one
+    is_hidden: bool = False  # and so neither an output head nor a table
+
+
+Roles = Mapping[str, Role]
+"""By path. A parameter that forms no matrix may be left out."""
 
 
 def split_dim(dims: Dims) -> int | None:
