@@ -27,8 +27,21 @@ def muon_direction(matrix):
     return 0.2 * np.sqrt(max(matrix.shape)) * orthogonalize(matrix)
 
 
+def muon_directions(array, in_dims, out_dims):
+    """Of an array whose other dims index a stack of matrices."""
+    dims = [*in_dims, *out_dims]
+    moved = np.moveaxis(array, dims, range(-len(dims), 0))
+    rows, columns = (np.prod([array.shape[dim] for dim in side]) for side in (in_dims, out_dims))
+    directions = [muon_direction(matrix) for matrix in moved.reshape(-1, rows, columns)]
+    return np.moveaxis(np.reshape(directions, moved.shape), range(-len(dims), 0), dims)
+
+
 def train(params, mean_loss, batches, *, lr, muon=(), weight_decay=0.0, clip=1.0):
-    """Muon on the leaves of the flat dict `params` named in `muon`, AdamW on the rest. Returns weights and logs."""
+    """Muon on the leaves of the flat dict `params` named in `muon`, AdamW on the rest. Returns weights and logs.
+
+    As a dict, `muon` gives the input and output dims of each.
+    """
+    muon = muon if isinstance(muon, dict) else dict.fromkeys(muon, ((0,), (1,)))
     params = {name: np.asarray(value, np.float64) for name, value in params.items()}
     first, second = dict.fromkeys(params, 0.0), dict.fromkeys(params, 0.0)
     logs, value_and_grad = [], jax.jit(jax.value_and_grad(mean_loss))
@@ -41,7 +54,7 @@ def train(params, mean_loss, batches, *, lr, muon=(), weight_decay=0.0, clip=1.0
             grad = grad * (min(1, clip / norm) if clip else 1)
             if name in muon:
                 first[name] = 0.95 * first[name] + 0.05 * grad
-                direction = muon_direction(0.95 * first[name] + 0.05 * grad)
+                direction = muon_directions(0.95 * first[name] + 0.05 * grad, *muon[name])
             else:
                 first[name] = 0.9 * first[name] + 0.1 * grad
                 second[name] = 0.95 * second[name] + 0.05 * grad**2

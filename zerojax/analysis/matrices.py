@@ -44,7 +44,8 @@ def find_roles(graph: Graph) -> dict[str, Role]:
     uses = [use for op in flow.ops if not live.isdisjoint(op.outputs) for use in _uses(op, views)]
     inner = flow.upstream([use.x for use in uses], _has_gradient)
     last = [use for use in uses if inner.isdisjoint(use.op.outputs)]
-    inner |= flow.upstream([x for use in last if _is_residual(use, flow) for x in use.op.outputs], _has_gradient)
+    residuals = [result for use in last if _is_residual(use, uses, flow) for result in use.op.outputs]
+    inner |= flow.upstream(residuals, _has_gradient)
 
     by_path: dict[str, list[tuple[_Use, View]]] = collections.defaultdict(list)
     for use in uses:
@@ -109,17 +110,19 @@ def _matrix(use: _Use, view: View, views: Views) -> Matrix | None:
     return Matrix(*sorted(sides) if is_factor else sides)
 
 
-def _is_residual(use: _Use, flow: Dataflow) -> bool:
-    """Whether the result is added to a hidden state from which `x` was computed.
-
-    A sum with the batch's own data does not count, since that is how a denoiser's head ends.
-    """
-    after = _downstream(use.op.outputs, flow, _has_gradient)
+def _is_residual(use: _Use, uses: list[_Use], flow: Dataflow) -> bool:
+    """Whether the result is added to a stream from which `x` was computed."""
+    after, before = _downstream(use.op.outputs, flow, _has_gradient), flow.upstream([use.x], _has_gradient)
     streams = set()
     for op in (op for value in after for op in flow.readers[value] if op.name in _ADDS and value.shape):
         terms = flow.upstream([x for x in op.inputs if x not in after], _keeps_the_size)
-        streams |= {x for x in terms if x.uses_weights and x.is_activation and x.size == op.outputs[0].size}
-    return bool(streams) and not streams.isdisjoint(flow.upstream([use.x], _has_gradient))
+        streams |= {x for x in terms & before if x.is_activation and x.size == op.outputs[0].size}
+    if not streams or any(x.uses_weights for x in streams):
+        return bool(streams)
+    # The stream is the data itself. A block is two products deep, and more is a whole model, as in a denoiser.
+    earlier = [each for each in uses if not before.isdisjoint(each.op.outputs)]
+    inputs = flow.upstream([each.x for each in earlier], _has_gradient)
+    return all(inputs.isdisjoint(each.op.outputs) for each in earlier)
 
 
 def _keeps_the_size(op: Op) -> bool:

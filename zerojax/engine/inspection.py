@@ -71,7 +71,11 @@ def read_findings(graph: Graph, spec: StepSpec) -> Findings:
     ):
         if stack.param and dims[stack.param][0] is None and stack.shape[0] >= spec.stages:
             dims[stack.param] = (Dim.LAYERS, *dims[stack.param][1:])
-    return Findings(from_trace(spec.adapter.parameters, find_roles(graph)), dims, tuple(lines))
+    return Findings(read_roles(graph, spec), dims, tuple(lines))
+
+
+def read_roles(graph: Graph, spec: StepSpec) -> Roles:
+    return from_trace(spec.adapter.parameters, find_roles(graph))
 
 
 def inspect(graph: Graph, spec: StepSpec, findings: Findings) -> Inspection:

@@ -53,7 +53,7 @@ def assign(
 def update_specs(
     parameters: Mapping[str, ParamInfo], config: OptimizerConfig, roles: Roles, *, custom: bool = False
 ) -> dict[str, UpdateSpec]:
-    return {path: _update_spec(info, config, roles.get(path, Role()), custom) for path, info in parameters.items()}
+    return {path: update_spec(info, config, roles.get(path), custom=custom) for path, info in parameters.items()}
 
 
 def check_split_rules(
@@ -92,7 +92,9 @@ def matching_rules(parameter: ParamInfo, config: OptimizerConfig) -> list[Rule]:
     return [rule for rule in config.rules if _matches(paths, [rule.match]) and not _matches(paths, rule.exceptions)]
 
 
-def _update_spec(parameter: ParamInfo, config: OptimizerConfig, role: Role, custom: bool) -> UpdateSpec:
+def update_spec(
+    parameter: ParamInfo, config: OptimizerConfig, role: Role | None = None, *, custom: bool = False
+) -> UpdateSpec:
     shape, rules = parameter.shape, matching_rules(parameter, config)
     if math.prod(shape) == 0:
         return UpdateSpec(shape, EMPTY)
@@ -108,7 +110,9 @@ def _update_spec(parameter: ParamInfo, config: OptimizerConfig, role: Role, cust
     asked = next((rule.use for rule in reversed(rules) if rule.use), None)
     group: str = asked or config.name
     if group == "muon":
-        matrix = _matrix(parameter, role, rules, per_layer=isinstance(lr_scale, tuple), is_required=bool(asked))
+        matrix = _matrix(
+            parameter, role or Role(), rules, per_layer=isinstance(lr_scale, tuple), is_required=bool(asked)
+        )
         if matrix:
             lr = config.lr if config.muon.lr is None else config.muon.lr
             shares = next((rule.split for rule in reversed(rules) if rule.split), 1)

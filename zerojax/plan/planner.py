@@ -31,7 +31,7 @@ from zerojax.plan.report import Plan, gpu_notes
 from zerojax.plan.speed import step_seconds
 from zerojax.plan.targets import Target, parse_target
 from zerojax.plan.traffic import overlap, traffic
-from zerojax.plan.workload import read_workload, trace_loss
+from zerojax.plan.workload import read_workload, trace_loss, with_true_groups
 from zerojax.runtime.compat import as_if_local, printing_in_stages
 from zerojax.sharding.mesh import abstract_mesh, make_mesh
 from zerojax.shared import over_rows
@@ -74,6 +74,13 @@ def plan(
     if not missing:
         with _on_target(program):
             program = program.for_batch(_batch_shapes(batch, program))
+    else:
+        try:
+            program = with_true_groups(program, batch, rows // program.spec.batch.microbatches, hardware)
+        except ConfigError:
+            raise
+        except Exception:
+            pass  # the estimates need the same trace, and their note says why there is none
     spec, summary = program.spec, summarize(program)
 
     options: dict[str, Any] = {}

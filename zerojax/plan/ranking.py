@@ -21,7 +21,7 @@ from zerojax.plan.planner import plan, prepare_for, trace_step
 from zerojax.plan.report import Plan
 from zerojax.plan.speed import step_seconds
 from zerojax.plan.targets import Target, parse_target
-from zerojax.plan.workload import Workload, read_workload, trace_loss
+from zerojax.plan.workload import Workload, read_workload, trace_loss, with_true_groups
 from zerojax.sharding.mesh import abstract_mesh
 
 _WANTED, _MOST_PLANS = 3, 6
@@ -97,7 +97,9 @@ def search(
     # The loss is read without a layout, since the config's own need not suit the target.
     simplest = load_config(config, Layout(1).settings(config, rows), "batch.size=null")
     program = prepare_for(hardware, model, loss_fn, simplest, optimizer)
-    trace = trace_loss(program, batch, min(rows, max(rows // count, 2 * config.batch.group)), hardware)
+    traced_rows = min(rows, max(rows // count, 2 * config.batch.group))
+    program = with_true_groups(program, batch, traced_rows, hardware)
+    trace = trace_loss(program, batch, traced_rows, hardware)
     workload, own = read_workload(program, trace, rows), Layout.of(program.spec)
 
     reason = choices.why_microbatches_matter(program, trace, workload)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
 from zerojax.analysis.work import Tally, Work, attention_stand_in
+from zerojax.engine.inspection import read_roles
 from zerojax.engine.losses import CompiledLoss
 from zerojax.engine.program import Program
 from zerojax.graph.graph import Graph, Layer, LossInputs
@@ -112,6 +113,13 @@ def trace_loss(program: Program, batch: PyTree, rows: int, target: Target) -> Tr
         inputs = LossInputs(params, state, microbatch, jax.eval_shape(jax.random.key, 0))
         loss = CompiledLoss(program.loss.front_end, dataclasses.replace(spec, mesh=mesh))  # type: ignore[arg-type]
         return Trace(loss.as_written(inputs, in_chunks=False), loss.graph(inputs, in_chunks=False), rows)
+
+
+def with_true_groups(program: Program, batch: PyTree, rows: int, target: Target) -> Program:
+    """The program with the groups that its first step would find, which are the same in every layout."""
+    if not (spec := program.spec).has_guessed_groups:
+        return program
+    return program.with_spec(spec.with_roles(read_roles(trace_loss(program, batch, rows, target).as_written, spec)))
 
 
 def read_workload(program: Program, trace: Trace, rows: int) -> Workload:
