@@ -37,7 +37,8 @@ def matrices(growth):
     def loss_fn(model, batch, key):
         return sum(jnp.sum(weight**2) for weight in model.values()) * batch.mean()
 
-    return plan(build, loss_fn, {"zero": {"stage": 3}}, batch=np.ones(8, np.float32), target="h100-8")
+    config = {"zero": {"stage": 3}, "optimizer": {"rules": [{"match": "*", "use": "muon"}]}}
+    return plan(build, loss_fn, config, batch=np.ones(8, np.float32), target="h100-8")
 
 
 ROWS = {"adamw": (llama, "adamw"), "muon": (llama, "muon"), "one-shape": (matrices, 0), "near-shapes": (matrices, 8)}

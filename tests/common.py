@@ -40,6 +40,11 @@ def with_gradients(grads):
     return loss_fn
 
 
+def muon_on(pattern):
+    """The config that gives Muon parameters which are no hidden matrices, as none is for `with_gradients`."""
+    return {"optimizer": {"rules": [{"match": pattern, "use": "muon"}]}}
+
+
 ONES = np.ones(120, np.float32)
 """A batch for `with_gradients` that divides among any number of devices up to 6, and 8."""
 

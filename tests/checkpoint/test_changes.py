@@ -13,7 +13,8 @@ ADAMS_STEP = {path: np.sign(grad) for path, grad in GRADS.items()}  # at any cou
 
 
 def engine_with(*rules, devices=1, offload=False, **options):
-    config = {"optimizer": {"lr": 1, "clip_norm": 0, "rules": list(rules)}, "zero.offload_optimizer": offload}
+    rules = [*([] if options else [{"match": "w", "use": "muon"}]), *rules]
+    config = {"optimizer": {"lr": 1, "clip_norm": 0, "rules": rules}, "zero.offload_optimizer": offload}
     return make(GRADS, with_gradients(GRADS), config, devices=devices, **options)
 
 

@@ -170,7 +170,7 @@ def test_a_load_never_has_two_copies_of_the_state_on_the_devices(tmp_path, monke
     def live():
         return sum(array.nbytes for array in jax.live_arrays() if array.sharding.device_set <= set(jax.devices()[:4]))
 
-    weights = normal(0, **{f"w{index}": (64, 64) for index in range(4)})
+    weights = normal(0, **dict.fromkeys("abcd", (64, 64)))
     engine = make(weights, with_gradients(weights), "optimizer.name=adamw", devices=4)
     engine.save(tmp_path)
     engine.wait()

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.common import ONES, SGD, assert_close, assert_same_bits, make, normal, snapshot, with_gradients
+from tests.common import ONES, SGD, assert_close, assert_same_bits, make, muon_on, normal, snapshot, with_gradients
 from tests.pipeline.test_llama import batch_of, layout, model_of, unpipelined
 from zerojax import ConfigError, DivergedError, load_config
 from zerojax.engine import precision
@@ -19,7 +19,7 @@ def scaled(**settings):
 
 
 def test_the_scale_follows_deepspeeds_rule_and_survives_a_checkpoint(tmp_path):
-    config = scaled(initial=1024, window=3, hysteresis=2, minimum=256)
+    config = scaled(initial=1024, window=3, hysteresis=2, minimum=256) | muon_on("w")
     engine, overflows = make(WEIGHTS, LOSS, config, devices=2), [1, 0, 1, 1, 1, 0, 0, 0, 1, 0, 0, 0, 1, 1, 0]
     scales = []
     for step, overflow in enumerate(overflows):
@@ -66,7 +66,8 @@ def test_muon_gives_the_float32_update_and_inputs_can_be_cast():
         assert batch["x"].dtype == model["w"].dtype
         return jnp.mean(jnp.float32(batch["x"] @ model["w"]) * batch["y"])
 
-    engines = [make(WEIGHTS, loss_fn, c, "optimizer.lr=1", "precision.cast_inputs=true", devices=2) for c in ({}, HALF)]
+    both = [muon_on("w"), "optimizer.lr=1", "precision.cast_inputs=true"]
+    engines = [make(WEIGHTS, loss_fn, *both, config, devices=2) for config in ({}, HALF)]
     assert not any(engine.step(normal(0, x=(8, 4), y=(8, 6)))["skipped"] for engine in engines)
     assert_close(engines[1].params, engines[0].params, 5e-3)
 

@@ -44,7 +44,7 @@ BATCHES = [batch(seed) for seed in range(3)]
 
 @functools.cache
 def expected():
-    return reference.train(START, mean_loss, BATCHES, lr=0.02, muon="abc", weight_decay=0.1, clip=0.5)
+    return reference.train(START, mean_loss, BATCHES, lr=0.02, muon="ab", weight_decay=0.1, clip=0.5)
 
 
 def check_against_the_reference(*config, devices):

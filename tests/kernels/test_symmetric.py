@@ -21,7 +21,7 @@ from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from tests import reference
-from tests.common import ONES, normal
+from tests.common import ONES, muon_on, normal
 from zerojax import ConfigError, make_optimizer
 from zerojax.kernels import symmetric
 from zerojax.kernels.gpus import own_compute_capability
@@ -57,7 +57,7 @@ def planned(target, *config):
     def loss_fn(model, batch, key):
         return sum(jnp.sum(weight**2) for weight in model.values()) * batch.mean()
 
-    return plan(build, loss_fn, ["optimizer.norm_backend=xla", *config], batch=ONES, target=target)
+    return plan(build, loss_fn, [muon_on("*"), "optimizer.norm_backend=xla", *config], batch=ONES, target=target)
 
 
 @pytest.mark.parametrize(

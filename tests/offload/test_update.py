@@ -43,7 +43,8 @@ def on_host(tree):
     ],
 )
 def test_results_are_unchanged_and_checkpoints_move_both_ways(tmp_path, compilations, name, devices, settings):
-    config = {"optimizer": {"name": name, "lr": 0.1, "weight_decay": 0.1, "rules": RULES}, "schedule.warmup_steps": 1}
+    rules = [*RULES, {"match": "w", "use": name}]
+    config = {"optimizer": {"name": name, "lr": 0.1, "weight_decay": 0.1, "rules": rules}, "schedule.warmup_steps": 1}
     weights, loss_fn = normal(0, **SHAPES), with_gradients(normal(1, **SHAPES))
     resident = make(weights, loss_fn, config, [key for key in settings if "offload" not in key], devices=devices)
     streamed = make(weights, loss_fn, config, settings, devices=devices)

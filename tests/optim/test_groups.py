@@ -17,7 +17,7 @@ from tests.common import (
     saved_count,
     with_gradients,
 )
-from zerojax import ConfigError
+from zerojax import ConfigError, make_optimizer
 
 STEP = ["optimizer.lr=1", "optimizer.clip_norm=0"]
 
@@ -46,10 +46,11 @@ class Zoo(nnx.Module):
 
 
 @pytest.mark.filterwarnings("error")
-def test_flax_layer_types_say_which_dims_form_each_matrix():
-    shapes = nnx.to_flat_state(nnx.state(nnx.eval_shape(lambda: Zoo(nnx.Rngs(0)))))
+def test_without_a_loss_flax_layer_types_say_which_dims_form_each_matrix():
+    model = nnx.eval_shape(lambda: Zoo(nnx.Rngs(0)))
+    shapes = nnx.to_flat_state(nnx.state(model))
     grads = normal(0, **{"/".join(path): variable.shape for path, variable in shapes})
-    engine = make(lambda: Zoo(nnx.Rngs(0)), with_gradients(list(grads.values())), *STEP, devices=3)
+    optimizer = make_optimizer(model, STEP)
     expected = {path: np.sign(grad) for path, grad in grads.items()}  # Adam's first step
     for path, shape in {
         "stack": (4, 16, 32),
@@ -60,15 +61,20 @@ def test_flax_layer_types_say_which_dims_form_each_matrix():
     }.items():
         grad = grads[f"{path}/kernel"]
         expected[f"{path}/kernel"] = np.reshape([reference.muon_direction(m) for m in grad.reshape(shape)], grad.shape)
-    assert_close(change(engine), expected, 1e-4)
+    assert_close(jax.tree.map(np.negative, optimizer.update(grads, optimizer.init(grads))[0]), expected, 1e-4)
 
 
-def test_an_unknown_high_rank_leaf_goes_to_adamw_with_one_warning():
+def guessed_groups(params, *config):
+    return list(make_optimizer(params, list(config)).init(params).groups.inner_states)
+
+
+def test_without_a_loss_a_high_rank_leaf_goes_to_adamw_with_one_warning():
     grads = normal(0, a=(4, 6, 8), b=(2, 3, 8))
-    with pytest.warns(UserWarning, match=r'\{match: "a", matrix: \{in: .*shows the rule at its first step') as caught:
-        engine = make(grads, with_gradients(grads))
+    with pytest.warns(UserWarning, match=r'\{match: "a", matrix: \{in: ') as caught:
+        assert guessed_groups(grads) == ["adamw"]
     assert len(caught) == 1
-    assert engine.summary().groups == {"adamw": 240}
+    with pytest.raises(ConfigError, match="add matrix"):
+        guessed_groups(grads, rules({"match": "a", "use": "muon"}))
 
 
 @pytest.mark.filterwarnings("error")
@@ -100,8 +106,8 @@ def test_rules_choose_the_matrix_the_group_and_the_decay():
         ("Embed_0/table", "adamw"),
     ],
 )
-def test_a_name_tells_a_stack_of_vectors_from_a_matrix(path, group):
-    assert list(make({path: np.ones((4, 8))}, with_gradients([1.0])).summary().groups) == [group]
+def test_without_a_loss_a_name_tells_a_stack_of_vectors_from_a_matrix(path, group):
+    assert guessed_groups({path: np.ones((4, 8))}) == [group]
 
 
 def test_scales_multiply():
@@ -136,7 +142,7 @@ def test_each_group_keeps_its_rate_under_a_warm_up_and_an_emptied_one_is_not_the
         jax.tree.map(np.zeros_like, grads),
         with_gradients(grads),
         config,
-        rules({"match": frozen, "lr_scale": 0}),
+        rules({"match": frozen, "lr_scale": 0}, {"match": "w", "use": "muon"}),
     )
     assert sorted(engine.state.optimizer.groups.inner_states) == left
     assert [float(engine.step(ONES)["lr"]) for _ in range(2)] == pytest.approx([0, 1e-5 / 4])
@@ -167,7 +173,6 @@ def test_a_frozen_matrix_has_no_gradient_accumulator_or_moments():
         ({"match": "*", "lr_scale": 0}, r"every parameter is frozen, by lr_scale 0 on '\*'"),
         ({"match": "stack", "lr_scale": [0, 1]}, r"2 values of lr_scale, but stack has shape \(3, 4, 5\)"),
         ({"match": "*bias", "use": "muon"}, r"mlp/bias, whose shape \(4,\) is not a matrix"),
-        ({"match": "stack", "use": "muon"}, "add matrix"),
         ({"match": "stack", "matrix": {"in": 1, "out": 3}}, "name dims from 0 to 2"),
         (
             {"match": "stack", "matrix": {"in": [0, 1], "out": 2}, "lr_scale": [1, 1, 0]},

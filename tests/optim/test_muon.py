@@ -9,7 +9,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from tests import reference
-from tests.common import ONES, assert_close, collectives, make, normal, with_gradients
+from tests.common import ONES, assert_close, collectives, make, muon_on, normal, with_gradients
 from zerojax import make_optimizer
 from zerojax.optim import exchange
 from zerojax.optim.newton_schulz import orthogonalize
@@ -88,7 +88,7 @@ def test_any_sharding_of_any_stack_gives_the_whole_matrices_update(monkeypatch, 
 @pytest.mark.parametrize("stage", [0, 3])
 def test_each_matrix_is_orthogonalised_once_in_its_group_with_one_exchange(stage):
     grads = normal(0, **{f"up{i}": (32, 256) for i in range(4)}, **{f"down{i}": (256, 32) for i in range(4)})
-    engine = make(grads, with_gradients(grads), f"zero.stage={stage}", "mesh.replicas=2", devices=8)
+    engine = make(grads, with_gradients(grads), muon_on("*"), f"zero.stage={stage}", "mesh.replicas=2", devices=8)
     lowered = engine.lower(ONES)
     # Eight matrices among the four devices of a group: every product is of a device's two.
     batches = re.findall(r"dot_general.*-> tensor<(\d+)x", lowered.as_text())
@@ -144,7 +144,7 @@ def test_shapes_that_are_far_apart_are_not_padded():
 def test_devices_that_outnumber_the_matrices_share_them(devices, replicas, stage):
     shapes = {"a": (256, 256), "b": (256, 256), "tall": (2600, 257), "banded": (515, 600)}
     grads, weights = normal(0, **shapes), {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
-    config = ["optimizer.lr=1", f"zero.stage={stage}", f"mesh.replicas={replicas}"]
+    config = [muon_on("*"), "optimizer.lr=1", f"zero.stage={stage}", f"mesh.replicas={replicas}"]
     engine = make(weights, with_gradients(grads), config, devices=devices)
     mesh = Mesh(np.array(jax.devices()[: devices // replicas]), ("data",))
     shared = jax.device_put(grads, NamedSharding(mesh, PartitionSpec()))

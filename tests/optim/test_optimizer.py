@@ -8,7 +8,7 @@ from flax.training.train_state import TrainState
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tests import reference
-from tests.common import ONES, Net, assert_close, make, net_batch, net_loss, normal, with_gradients
+from tests.common import ONES, Net, assert_close, make, muon_on, net_batch, net_loss, normal, with_gradients
 from zerojax import ConfigError, load_config, make_optimizer
 from zerojax.optim.schedules import make_schedule
 from zerojax.params.trees import by_path
@@ -87,7 +87,7 @@ def test_a_users_transformation_leaves_frozen_parts_of_a_module_alone_and_report
 def test_a_gradient_within_the_limit_is_not_clipped_and_neither_is_its_update():
     grads = normal(0, w=(8, 8))
     grads["w"] *= 0.5 / np.linalg.norm(grads["w"])
-    engine = make(grads, with_gradients(grads), "optimizer.lr=10", "optimizer.clip_norm=1")
+    engine = make(grads, with_gradients(grads), muon_on("w"), "optimizer.lr=10", "optimizer.clip_norm=1")
     assert engine.step(ONES)["grad_norm"] == pytest.approx(0.5)
     assert_close(engine.params, {"w": grads["w"] - 10 * reference.muon_direction(grads["w"])}, 1e-3)
 
@@ -133,7 +133,8 @@ def test_a_decay_with_no_length_is_refused(name, settings, message):
 
 
 def test_make_optimizer_drives_an_nnx_optimizer_as_the_engine_does():
-    config = {"optimizer": {"lr": 0.02, "weight_decay": 0.1, "rules": [{"match": "norm/*", "lr_scale": 0}]}}
+    rules = [{"match": "norm/*", "lr_scale": 0}, {"match": "down/*", "use": "adamw"}]  # it cannot see the head
+    config = {"optimizer": {"lr": 0.02, "weight_decay": 0.1, "rules": rules}}
     model = Net(nnx.Rngs(0))
     engine = make(model, net_loss, config, devices=2)
     optimizer = nnx.Optimizer(model, make_optimizer(nnx.state(model, nnx.Param), config), wrt=nnx.Param)
