@@ -46,12 +46,7 @@ def build():
 
 
 def main():
-    # Linen's variables do not say what a layer is, so a rule names the dims of Muon's matrix.
-    rules = [
-        {"match": "Conv_*/kernel", "matrix": {"in": [0, 1, 2], "out": [3]}},
-        {"match": "classes/*", "use": "adamw"},
-    ]
-    config = {"zero": {"stage": 3, "min_shard_size": 1024}, "optimizer": {"lr": 0.02, "rules": rules}}
+    config = {"zero": {"stage": 3, "min_shard_size": 1024}, "optimizer": {"lr": 0.02}}
     engine = zerojax.initialize(build, loss_fn, config, eval_fn=eval_fn, devices=jax.devices()[:4])
     losses = [float(engine.step(pictures(step))["loss"]) for step in range(20)]
     print(engine.summary())  # after the first step, which finds the layers

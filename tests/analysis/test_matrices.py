@@ -123,6 +123,20 @@ def attend(queries, x):
     return jax.nn.softmax(queries @ x.mT) @ x
 
 
+@jax.custom_jvp
+def spike(x):
+    return (x > 0).astype(x.dtype)
+
+
+spike.defjvps(lambda tangent, result, x: tangent)
+
+
+def through_a_reference(x):
+    reference = jax.new_ref(jnp.zeros_like(x))
+    reference[...] = x
+    return reference[...]
+
+
 ENDINGS = {  # a model of the square weights a, b, c and d, and those that are hidden
     "a head": (lambda w, x, ids: hidden(w, x) @ w["b"], "a"),
     "a bias and a soft cap": (lambda w, x, ids: jnp.tanh((hidden(w, x) @ w["b"] + w["c"][0]) / 30), "a"),
@@ -146,6 +160,8 @@ ENDINGS = {  # a model of the square weights a, b, c and d, and those that are h
     "a head in a scan": (lambda w, x, ids: jax.lax.map(lambda x: hidden(w, x) @ w["b"], x), "a"),
     "a choice that is fed back": (lambda w, x, ids: (y := hidden(w, x) @ w["b"]) + w["c"][y.argmax(-1)] @ w["d"], "a"),
     "a probe": (lambda w, x, ids: (y := hidden(w, x) @ w["b"]) * (jax.lax.stop_gradient(y) @ w["c"]), "a"),
+    "spikes": (lambda w, x, ids: spike(x @ w["a"]) @ w["b"], "a"),
+    "a mutable array": (lambda w, x, ids: through_a_reference(x @ w["a"]) @ w["b"], "a"),
     "an adapter": (lambda w, x, ids: (x @ w["a"] + block(w, x)) @ w["d"], "abc"),
     "a merged adapter": (lambda w, x, ids: x @ (w["a"] + w["b"] @ w["c"]) @ w["d"], "abc"),
     "a merged adapter on the head": (lambda w, x, ids: hidden(w, x) @ (w["d"] + w["b"] @ w["c"]), "a"),
@@ -228,6 +244,12 @@ def test_rules_win_and_use_the_dims_that_the_loss_shows():
     assert found == {"table": IN_OUT, "qkv": ((0,), (2,)), "head": ((0, 1), (2,))}
 
 
+@pytest.mark.parametrize("rule", [{"use": "muon"}, {"matrix": {"in": 0, "out": 1}}, {"split": 2}], ids=str)
+def test_a_rule_that_names_or_describes_muons_matrix_gives_it_a_head(rule):
+    rules = {"optimizer.rules": [{"match": "b"} | rule]}
+    assert of_function(ENDINGS["a head"][0], rules, a=(8, 8), b=(8, 8)) == {"a": IN_OUT, "b": IN_OUT}
+
+
 def test_a_rate_for_each_index_of_the_first_dim_makes_it_a_stack():
     def model(w, x, ids):
         return jnp.einsum("btd,edf->btef", x, w["experts"]) @ w["head"]
@@ -239,7 +261,7 @@ def test_a_rate_for_each_index_of_the_first_dim_makes_it_a_stack():
 @pytest.mark.parametrize(
     ("rule", "message"),
     [
-        ({"match": "b", "split": 2}, r"split applies to no matrix that Muon trains.* b \(adamw\).*'use: muon'"),
+        ({"match": "c", "split": 2}, r"split applies to no matrix that Muon trains.* c \(adamw\).*'use: muon'"),
         ({"match": "a", "split": 3}, "do not divide the 8 outputs of a"),
         ({"match": "c", "use": "muon"}, r"for c, whose shape \(2, 8, 8\) is not a matrix; add matrix"),
     ],

@@ -39,7 +39,7 @@ class Transformer(nn.Module):
         return nn.Dense(11, name="output")(x)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("is_scanned", "layout", "devices"),
     [
@@ -127,6 +127,12 @@ def test_a_plan_counts_the_true_groups_state_even_without_a_compiler(no_gpu_comp
     result = plan(MODEL, loss_fn, batch=TOKENS[0], target="h100-1")
     moments = sum(MODEL[path].nbytes * (1 if group == "muon" else 2) for path, group in GROUPS.items())
     assert result.bytes_by_kind["optimizer"] == moments + 4  # and the count of updates
+
+
+def test_the_run_is_that_of_the_reference(run):
+    muon = {"heads": ((0,), (1, 2)), "mix": ((1,), (0,))}
+    expected, _ = reference.train(MODEL, lambda model, x: loss_fn(model, x, None), TOKENS[:2], lr=3e-4, muon=muon)
+    assert_close(run[2], expected, 1e-6)
 
 
 @pytest.mark.parametrize("steps_first", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -1,13 +1,11 @@
 """Finds the parameters that a loss multiplies by, the matrices that they form, and which of those are hidden."""
 
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
+from zerojax.analysis.gradient_flow import GradientFlow
 from zerojax.analysis.views import View, Views, contracts
-from zerojax.graph.dataflow import Dataflow
 from zerojax.graph.graph import Graph, Op, Value
 from zerojax.graph.products import DOTS
 from zerojax.params.spec import Matrix, Role
@@ -35,17 +33,15 @@ def find_roles(graph: Graph) -> dict[str, Role]:
     """The role of each parameter that is a weight of a product on the way to the loss.
 
     A product is hidden if its result goes on to another product with a weight, be that frozen or tied, or is added to
-    the residual stream from which its input came. Any other is an output head. A table is never hidden.
+    the residual stream from which its input came. Any other is an output head. Tables are left out.
     """
-    flow = Dataflow(graph, enters_all=True)
-    views = Views(flow)
-    of_layers = [layer.results.sums for layer in graph.layers]
-    live = flow.upstream([sums.total for sums in (graph.outputs.sums, *of_layers) if sums], _has_gradient)
+    flow = GradientFlow(graph)
+    views, live = Views(flow), flow.to_the_loss()
     uses = [use for op in flow.ops if not live.isdisjoint(op.outputs) for use in _uses(op, views)]
-    inner = flow.upstream([use.x for use in uses], _has_gradient)
+    inner = flow.upstream([use.x for use in uses])
     last = [use for use in uses if inner.isdisjoint(use.op.outputs)]
     residuals = [result for use in last if _is_residual(use, uses, flow) for result in use.op.outputs]
-    inner |= flow.upstream(residuals, _has_gradient)
+    inner |= flow.upstream(residuals)
 
     by_path: dict[str, list[tuple[_Use, View]]] = collections.defaultdict(list)
     for use in uses:
@@ -54,7 +50,7 @@ def find_roles(graph: Graph) -> dict[str, Role]:
     roles = {}
     for path, found in sorted(by_path.items()):
         closest = max(use.closeness for use, _ in found)
-        if not closest and _is_added(graph.inputs.params[path], flow):
+        if path in views.tables or (not closest and _is_added(graph.inputs.params[path], flow)):
             continue
         is_hidden: dict[Matrix | None, bool] = collections.defaultdict(bool)
         for use, view in found:
@@ -62,14 +58,8 @@ def find_roles(graph: Graph) -> dict[str, Role]:
                 is_hidden[_matrix(use, view, views)] |= not inner.isdisjoint(use.op.outputs)
         matrix = max(filter(None, is_hidden), key=lambda each: len(each.dims), default=None)
         # A layer that runs many times stays hidden though its last run ends the model. Its transpose there is a head.
-        roles[path] = Role(matrix, all(is_hidden.values()) and path not in views.tables)
+        roles[path] = Role(matrix, all(is_hidden.values()))
     return roles
-
-
-def _has_gradient(op: Op) -> bool:
-    return op.name != "stop_gradient" and any(
-        x.dtype is not None and jnp.issubdtype(x.dtype, jnp.inexact) for x in op.outputs
-    )
 
 
 def _uses(op: Op, views: Views) -> Iterator[_Use]:
@@ -110,41 +100,32 @@ def _matrix(use: _Use, view: View, views: Views) -> Matrix | None:
     return Matrix(*sorted(sides) if is_factor else sides)
 
 
-def _is_residual(use: _Use, uses: list[_Use], flow: Dataflow) -> bool:
+def _is_residual(use: _Use, uses: list[_Use], flow: GradientFlow) -> bool:
     """Whether the result is added to a stream from which `x` was computed."""
-    after, before = _downstream(use.op.outputs, flow, _has_gradient), flow.upstream([use.x], _has_gradient)
+
+    def keeps_the_size(op: Op) -> bool:
+        is_smaller = any(x.size > y.size for x in op.inputs for y in op.outputs)
+        return flow.has_gradient(op) and not contracts(op) and not is_smaller
+
+    after, before = flow.downstream(use.op.outputs), flow.upstream([use.x])
     streams = set()
     for op in (op for value in after for op in flow.readers[value] if op.name in _ADDS and value.shape):
-        terms = flow.upstream([x for x in op.inputs if x not in after], _keeps_the_size)
+        terms = flow.upstream([x for x in op.inputs if x not in after], keeps_the_size)
         streams |= {x for x in terms & before if x.is_activation and x.size == op.outputs[0].size}
     if not streams or any(x.uses_weights for x in streams):
         return bool(streams)
     # The stream is the data itself. A block is two products deep, and more is a whole model, as in a denoiser.
     earlier = [each for each in uses if not before.isdisjoint(each.op.outputs)]
-    inputs = flow.upstream([each.x for each in earlier], _has_gradient)
+    inputs = flow.upstream([each.x for each in earlier])
     return all(inputs.isdisjoint(each.op.outputs) for each in earlier)
 
 
-def _keeps_the_size(op: Op) -> bool:
-    return _has_gradient(op) and not contracts(op) and max((x.size for x in op.inputs), default=0) == op.outputs[0].size
-
-
-def _is_added(param: Value, flow: Dataflow) -> bool:
+def _is_added(param: Value, flow: GradientFlow) -> bool:
     """Whether it joins the activations itself, as learned queries do, or a position table that is resized."""
 
     def meets_only_constants(op: Op) -> bool:
         is_layer = contracts(op) and all(x.uses_weights for x in op.inputs)
         return not is_layer and not any(x.is_activation for x in op.inputs)
 
-    readers = (op for value in _downstream([param], flow, meets_only_constants) for op in flow.readers[value])
+    readers = (op for value in flow.downstream([param], meets_only_constants) for op in flow.readers[value])
     return any(op.name in (*_ADDS, "concatenate") and any(x.uses_batch for x in op.inputs) for op in readers)
-
-
-def _downstream(values: list[Value], flow: Dataflow, through: Callable[[Op], bool]) -> set[Value]:
-    """`values` and all that is computed from them, by the operations that `through` accepts."""
-    pending, found = list(values), set(values)
-    while pending:
-        for op in filter(through, flow.readers[pending.pop()]):
-            pending += [value for value in op.outputs if value not in found]
-            found.update(op.outputs)
-    return found

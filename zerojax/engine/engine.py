@@ -98,7 +98,7 @@ class Engine:
 
         Args:
             batch: as for `lower`. The loss is then read as the first step would read it, so that the summary can show
-                its layers, its kernels and how the tensor axis splits it.
+                its layers, its kernels, the matrices that Muon trains and how the tensor axis splits it.
         """
         if batch is not None:
             with jax.set_mesh(self.mesh):
@@ -250,7 +250,10 @@ class Engine:
 
     @property
     def update_specs(self) -> Mapping[str, UpdateSpec]:
-        """Each parameter's `shape`, `group`, `lr`, `lr_scale` and `weight_decay`, by path."""
+        """Each parameter's `shape`, `group`, `lr`, `lr_scale` and `weight_decay`, by path.
+
+        Until a step or a `summary` has read the loss, or a run has been loaded, which are Muon's is a guess.
+        """
         return dict(self._program.spec.updates)
 
     @property

@@ -180,8 +180,9 @@ def _matrix(
     path, shape = parameter.paths[0], parameter.shape
     is_vector = len(shape) - per_layer < 2
     rule = next((rule for rule in reversed(rules) if rule.matrix), None)
-    # A rule's pattern for a layer's matrix often matches the layer's bias too.
-    is_named_by_a_rule = rule is not None and not is_named_as_no_matrix(parameter)
+    is_described = rule is not None or (role.matrix is not None and any(each.split for each in rules))
+    # A rule that describes a matrix asks for Muon, but its pattern often matches the layer's bias too.
+    is_named_by_a_rule = is_described and not is_named_as_no_matrix(parameter)
     if not is_required and (is_vector or not (role.is_hidden or is_named_by_a_rule)):
         return None
     if is_vector:

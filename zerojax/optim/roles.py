@@ -24,8 +24,8 @@ def from_trace(parameters: Mapping[str, ParamInfo], traced: Roles) -> dict[str, 
         # Layers that `nnx.vmap` runs on one input look like one wide layer, and a kernel hides its dims.
         elif declared and (matrix is None or set(declared.dims) < set(matrix.dims)):
             matrix = declared
-        if matrix:
-            roles[path] = Role(matrix, is_hidden and parameter.form != "no matrix")
+        if matrix and parameter.form != "no matrix":
+            roles[path] = Role(matrix, is_hidden)
     return roles
 
 
@@ -35,9 +35,9 @@ def guess(parameters: Mapping[str, ParamInfo], tables: Collection[str] = ()) -> 
     Checkpoints that record no roles were trained with exactly these, and list the `tables`.
     """
     return {
-        path: Role(role.matrix, role.is_hidden and path not in tables)
+        path: role
         for path, role in first_guess(parameters).items()
-        if isinstance(parameters[path].form, Matrix) or len(parameters[path].shape) == 2
+        if path not in tables and (isinstance(parameters[path].form, Matrix) or len(parameters[path].shape) == 2)
     }
 
 
@@ -45,9 +45,9 @@ def first_guess(parameters: Mapping[str, ParamInfo]) -> dict[str, Role]:
     """The roles for which an engine makes its state before it has read the loss. No update ever follows them."""
     roles = {}
     for path, parameter in parameters.items():
-        if (ndim := len(parameter.shape)) >= 2:
+        if (ndim := len(parameter.shape)) >= 2 and parameter.form != "no matrix":
             matrix = parameter.form if isinstance(parameter.form, Matrix) else Matrix((ndim - 2,), (ndim - 1,))
-            roles[path] = Role(matrix, parameter.form != "no matrix" and not is_named_as_no_matrix(parameter))
+            roles[path] = Role(matrix, not is_named_as_no_matrix(parameter))
     return roles
 
 

@@ -39,8 +39,8 @@ MatrixForm = Matrix | Literal["no matrix", "unknown"]
 class Role(NamedTuple):
     """What a parameter is to the loss. Unless a rule says otherwise, Muon trains the hidden matrices."""
 
-    matrix: Matrix | None = None  # None if no product shows one
-    is_hidden: bool = False  # and so neither an output head nor a table
+    matrix: Matrix | None = None  # None for a table, and if no product shows one
+    is_hidden: bool = False  # and so no output head
 
 
 Roles = Mapping[str, Role]
