@@ -99,7 +99,7 @@ def test_stages_refuse_a_write_unless_it_is_to_a_clone():
         return x.mean()
 
     with pytest.raises(ConfigError, match=r"stages 2 cannot cut this loss, since it writes to layers/\*/kernel"):
-        make(Normed(), loss_fn, "pipeline.stages=2", devices=2).lower(BATCHES[0])
+        make(Normed(), loss_fn, SGD, "pipeline.stages=2", devices=2).lower(BATCHES[0])
     cloning = make(Normed(), lambda model, *rest: loss_fn(nnx.clone(model), *rest), "pipeline.stages=2", devices=2)
     assert "shared out among the stages" in cloning.summary(BATCHES[0])
 
