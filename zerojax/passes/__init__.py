@@ -23,14 +23,13 @@ from zerojax.passes.tensor import split_products
 
 def prepare(graph: Graph, spec: StepSpec) -> Graph:
     """The passes that all of a loss needs, even the part that runs once for the whole batch."""
-    return keep_float32(graph, spec)
+    return keep_float32(settle_constraints(graph, spec), spec)
 
 
 def run_passes(graph: Graph, spec: StepSpec, division: Division | None) -> Graph:
     """Those for the prepared graph of a microbatch."""
     graph = end_at_line(graph, division)
     for rewrite in (
-        settle_constraints,
         read_from_stacks,  # from here on, parameters have the names under which they are stored
         find_layers,  # from here on, a pass sees each kind of layer once
         choose_remat,
