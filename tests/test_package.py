@@ -3,25 +3,27 @@ import json
 
 from tests.common import ROOT, finish, start_python
 
-LAYERS = [  # each imports only from itself and those after it
-    "check", "plan", "train", "export", "tasks", "models", "data", "engine", "checkpoint", "float8", "splitting",
-    "tracing", "pipeline", "offload", "optim", "params", "loss", "metrics", "shared",
-    "kernels", "sharding", "compiler", "config", "families", "commands", "importing", "hub", "hosts",
-    "hlo", "loops", "interrupts", "compat", "trees", "decoding", "paths", "errors", "__version__",
+LAYERS = [  # each imports only from itself and those after it. A few modules stand apart from their packages
+    "check", "plan", "train", "export", "tasks", "models", "data", "engine", "checkpoint", "frontends", "passes",
+    "backends", "engine.spec", "pipeline", "offload", "analysis", "backends.remat", "fusion", "microbatches",
+    "params.first_splits", "optim", "params", "loss", "metrics", "kernels", "graph", "shared", "sharding", "compiler",
+    "config", "files", "runtime", "params.trees", "errors", "__version__",
 ]  # fmt: skip
+
+
+def layer_of(parts):
+    return LAYERS.index(module if (module := ".".join(parts[1:3])) in LAYERS else parts[1])
 
 
 def test_imports_point_downwards():
     upwards = []
     for file in set(ROOT.glob("zerojax/**/*.py")) - {ROOT / "zerojax/__init__.py"}:
-        own = LAYERS.index(file.relative_to(ROOT).parts[1].removesuffix(".py"))
+        layer = layer_of(file.relative_to(ROOT).with_suffix("").parts)
         for node in ast.walk(ast.parse(file.read_text("utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = (
-                    f"{'zerojax' if getattr(node, 'level', 0) else node.module}." if hasattr(node, "module") else ""
-                )
-                for name in (f"{prefix}{alias.name}.".split(".") for alias in node.names):
-                    if name[0] == "zerojax" and name[1] not in LAYERS[own:]:
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for name in (f"{prefix}{alias.name}".split(".") for alias in node.names):
+                    if name[0] == "zerojax" and name[1:] and layer_of(name) < layer:
                         upwards.append(f"{file} imports {'.'.join(name)}")
     assert upwards == []
 

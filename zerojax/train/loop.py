@@ -159,7 +159,7 @@ def _start(
     if step:
         engine.load(folder.checkpoints, step)
     assert config.batch.size
-    batch = task.batch_shapes(len(engine.local_rows(config.batch.size))) if config.mesh.tensor > 1 else None
+    batch = task.batch_shapes(len(engine.local_rows(config.batch.size)))
     _say(f"{engine.summary(batch)}\n{_describe(config, task, opened.data, is_resumed=step > 0)}")
     if step:
         _say(f"resuming from step {step} in {folder.checkpoints}")
