@@ -40,9 +40,26 @@ class _Visit(NamedTuple):
     def label(self) -> Hashable:
         return self.layer.family, *sorted(value.shape for value in self.weights)
 
+    def is_akin_to(self, other: "_Visit") -> bool:
+        """Whether both are whole blocks of one family that have a matrix's shape in common, whatever else differs."""
+        own, others = ([value.shape for value in visit.weights if value.ndim > 1] for visit in (self, other))
+        are_blocks = min(len(own), len(others)) > 1
+        return are_blocks and self.layer.family == other.layer.family and not set(own).isdisjoint(others)
 
-def find_runs(graph: Graph, owners: Mapping[Value, LayerName]) -> list[LayerRun]:
-    """The runs in order, or none unless there are at least two. `owners` gives the layer of each layer's weight."""
+
+class _Block(NamedTuple):
+    repeat: int
+    visits: Sequence[_Visit]
+
+
+def find_runs(graph: Graph, owners: Mapping[Value, LayerName], *, joins_blocks: bool = True) -> list[LayerRun]:
+    """The runs in order, or none unless there are at least two.
+
+    Args:
+        owners: the layer of each layer's weight.
+        joins_blocks: whether blocks that differ in turn, as with adapters on every other one, make one run together.
+            A scan needs that, and stages can share out more layers without it.
+    """
     anchored, layer_of = _anchored(graph), _with_derived_weights(graph, owners)
     reads = [
         (position, value)
@@ -56,14 +73,12 @@ def find_runs(graph: Graph, owners: Mapping[Value, LayerName]) -> list[LayerRun]
     if len(visits) < 2:
         return []
     cuts = _Cuts(anchored, _live_elements(anchored), [position for position, _ in reads])
-    runs, start = [], 0
-    for number, (period, count) in enumerate(_repeats([visit.label for visit in visits])):
-        blocks = [visits[first : first + period] for first in range(start, start + period * count, period)]
-        start += period * count
-        limit = visits[start].first if start < len(visits) else len(anchored)
-        bounds = cuts.around([(block[0].first, block[-1].last) for block in blocks], limit)
+    runs, series = [], _blocks(visits, joins_blocks)
+    limits = [*(blocks[0].visits[0].first for blocks in series[1:]), len(anchored)]
+    for blocks, limit in zip(series, limits, strict=True):
+        bounds = cuts.around([(block.visits[0].first, block.visits[-1].last) for block in blocks], limit)
         for block, (begin, end) in zip(blocks, itertools.pairwise(bounds), strict=True):
-            runs.append(LayerRun(tuple(visit.layer for visit in block), number, anchored[begin:end]))
+            runs.append(LayerRun(tuple(visit.layer for visit in block.visits), block.repeat, anchored[begin:end]))
     _complete(runs, graph, set(anchored))
     for run in runs:
         run.weights = {value for op in run.ops for value in op.inputs if layer_of.get(value) in run.names}
@@ -110,16 +125,30 @@ def _shared_weights(visits: list[_Visit]) -> set[tuple[LayerName, frozenset[str]
     return {(layer, sources) for (layer, sources), count in counts.items() if count > fewest[layer]}
 
 
-def _repeats(labels: Sequence[Hashable]) -> list[tuple[int, int]]:
-    """Covers `labels` with `(period, count)`s, taking at each point the repetition that reaches furthest."""
-    found, start = [], 0
+def _blocks(visits: Sequence[_Visit], joins_blocks: bool) -> list[list[_Block]]:
+    """Divides the visits into blocks, and those into series that are alike or akin, and so are cut in the same way."""
+    series: list[list[_Block]] = []
+    start = 0
+    for repeat, (period, count) in enumerate(_repeats(visits, joins_blocks)):
+        last = series[-1][-1].visits if series else ()
+        if not (len(last) == period == 1 and visits[start].is_akin_to(last[0])):
+            series.append([])
+        series[-1] += [_Block(repeat, visits[i : i + period]) for i in range(start, start + period * count, period)]
+        start += period * count
+    return series
+
+
+def _repeats(visits: Sequence[_Visit], joins_blocks: bool) -> list[tuple[int, int]]:
+    """Covers `visits` with `(period, count)`s, taking at each point the repetition that reaches furthest."""
+    found, start, labels = [], 0, [visit.label for visit in visits]
     while start < len(labels):
         options = [(1, 1)]
         for period in range(1, _LONGEST_PERIOD + 1):
             end = start + period
             while end < len(labels) and labels[end] == labels[end - period]:
                 end += 1
-            if (count := (end - start) // period) > 1:
+            stay_apart = period > 1 and not joins_blocks and all(map(visits[start].is_akin_to, visits[start:end]))
+            if (count := (end - start) // period) > 1 and not stay_apart:
                 options.append((period, count))
         found.append(max(options, key=lambda option: option[0] * option[1]))
         start += found[-1][0] * found[-1][1]
@@ -162,6 +191,8 @@ class _Cuts:
                 begin = first - len(lead)
             if last + 1 + len(tail) <= limit and self._names(last + 1, last + 1 + len(tail)) == tail:
                 end = last + 1 + len(tail)
+            elif (as_narrow := np.flatnonzero(self.live[last + 1 : end] <= self.live[inner[-1]])).size:
+                end = last + 1 + int(as_narrow[0])  # the narrowest point of all may be the loss itself
         self.taken = end
         return [begin, *inner, end]
 

@@ -41,6 +41,14 @@ class Work:
     peak: float = 0  # what is written while one layer, or one trip of a loop, runs
     attended: float = 0  # the queries, keys, values and results of attention's kernel
 
+    @property
+    def forward(self) -> float:
+        return self.products + self.grouped + self.mixing + self.fused
+
+    @property
+    def backward(self) -> float:
+        return self.gradients + self.grouped_gradients + self.other_gradients + self.fused_gradients
+
     def add(self, other: "Work", times: float = 1) -> None:
         for name, value in vars(other).items():
             setattr(self, name, max(self.peak, value) if name == "peak" else getattr(self, name) + times * value)
@@ -136,6 +144,8 @@ class Tally:
     def _count_call(self, op: Op, size: float) -> None:
         """A loop's body counts once for each trip, and a conditional as the mean of its branches."""
         trips = op.params["length"] if op.name == "scan" else labelled_trips(op.scope) if op.name == "while" else 1
+        if op.name == "shard_map":  # whose body is one shard's work
+            trips = math.prod(op.params["mesh"].shape[axis] for axis in op.params["newly_manual_axes"])
         for body in bodies(op):
             inner = self.inside(op, body)
             work, peak = inner.work, self.work.peak + inner.work.peak

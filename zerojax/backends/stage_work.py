@@ -1,17 +1,20 @@
 """The three parts that the executor runs, evaluated from a graph as a `StageCut` divides it."""
 
+import collections
 import dataclasses
 import functools
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from zerojax.backends.balance import with_backward_pass
 from zerojax.backends.cut import StageCut
+from zerojax.backends.stage_stacks import StageStacks, has_gradient
 from zerojax.backends.weights import gather
 from zerojax.engine.spec import StepSpec
-from zerojax.graph.graph import Evaluator, Layer, LayerResults
+from zerojax.graph.graph import Evaluator, Graph, Layer, LayerResults
 from zerojax.graph.signatures import are_the_same
 from zerojax.loss import LossSums
 from zerojax.params.trees import Arrays, PyTree
@@ -21,11 +24,21 @@ from zerojax.sharding.hints import shard_tokens
 from zerojax.shared import over_rows
 
 
+class _Code(NamedTuple):
+    """What layers must have in common for one piece of code to run them."""
+
+    body: Graph
+    inputs: tuple[str | int | None, ...]  # the stack or the slot that each comes from, if any
+    results: tuple[int, ...]  # the slot of each
+    constants: frozenset[int]  # the positions of the inputs that need no gradient
+
+
 @dataclasses.dataclass(frozen=True)
 class StageWork:
     """Each part takes the number of a unit, which is one sequence chunk of one microbatch."""
 
     cut: StageCut
+    stacks: StageStacks
     spec: StepSpec
     chunks: int
     state: Arrays
@@ -58,30 +71,49 @@ class StageWork:
         )
 
     def _layer(self, weights: Arrays, x: list[Any], past: PyTree, index: jax.Array, unit: jax.Array) -> LayerResults:
-        """Layers that differ in code are the branches of one `switch`."""
-        cut, groups = self.cut, self.cut.branches()
-        weights = {name: gather(cut.stacked[name][0], weight, self.spec) for name, weight in weights.items()}
+        """Layers that differ are the branches of one `switch`, so each gathers and computes only what is its own."""
+        cut, groups = self.cut, self._by_code()
 
-        def branch(layers: list[Layer]) -> LayerResults:
+        def branch(code: _Code, layers: list[Layer], weights: Arrays, x: list[Any]) -> LayerResults:
+            own = {name: value for name, value in zip(code.inputs, layers[0].inputs, strict=True) if name in weights}
+            weights = {name: gather(own[name], weight, self.spec) for name, weight in weights.items() if name in own}
             outer, inputs = self._evaluator({}, unit), []
             outer.learn(cut.graph.inputs.past, past)
-            for values in zip(*(layer.inputs for layer in layers), strict=True):
-                if values[0] in cut.name_of:
-                    inputs.append(weights[cut.name_of[values[0]]])
-                elif values[0] in cut.slot_of:
-                    inputs.append(x[cut.slot_of[values[0]]])
+            for source, *values in zip(code.inputs, *(layer.inputs for layer in layers), strict=True):
+                if source is not None:
+                    inputs.append(weights[source] if isinstance(source, str) else x[source])
                 elif are_the_same(values):
                     inputs.append(outer(values[0]))
                 else:
                     rank = jnp.array([layers.index(layer) if layer in layers else 0 for layer in cut.layers])[index]
                     inputs.append(outer.stack(values)[rank])
-            results = layers[0].body.run(inputs)
-            new = dict(zip(map(cut.slot_of.get, layers[0].results.values), results.values, strict=True))
+            if len(groups) > 1:  # JAX would compute a gradient for every input that any branch needs one for
+                inputs = [jax.lax.stop_gradient(each) if i in code.constants else each for i, each in enumerate(inputs)]
+            results = code.body.run(inputs)
+            new = dict(zip(code.results, results.values, strict=True))
             return results._replace(values=[new.get(slot, old) for slot, old in enumerate(x)])
 
-        which = jnp.array([next(i for i, group in enumerate(groups) if layer in group) for layer in cut.layers])
-        values, kept, sums = jax.lax.switch(which[index], [functools.partial(branch, group) for group in groups])
+        branches: list[Any] = [functools.partial(branch, *group) for group in groups.items()]
+        if len(groups) > 1 and not any(layer.effects for layer in cut.layers):
+            # Otherwise each branch would write zeros in place of all that the others keep for their backward pass.
+            branches = [jax.checkpoint(each, prevent_cse=False) for each in branches]
+        number = {layer: i for i, layers in enumerate(groups.values()) for layer in layers}
+        values, kept, sums = jax.lax.switch(jnp.array([*map(number.get, cut.layers)])[index], branches, weights, x)
         return LayerResults(shard_tokens(values), kept, self._spread(sums, unit))
+
+    def _by_code(self) -> dict[_Code, list[Layer]]:
+        cut, groups, backward = self.cut, collections.defaultdict(list), with_backward_pass(self.cut, self.spec)
+        stack_of = {placed: name for name, stack in self.stacks.stacks.items() for placed in stack.items()}
+        for index, layer in enumerate(cut.layers):
+            inputs = tuple(stack_of.get((index, value), cut.slot_of.get(value)) for value in layer.inputs)
+            results = tuple(cut.slot_of[value] for value in layer.results.values)
+            constants = frozenset(
+                i
+                for i, value in enumerate(layer.inputs)
+                if layer not in backward or (isinstance(inputs[i], str) and not has_gradient(value, self.spec))
+            )
+            groups[_Code(layer.body, inputs, results, constants)].append(layer)
+        return groups
 
     def _after(self, weights: Arrays, x: list[jax.Array], unit: jax.Array) -> LossSums:
         cut, evaluator = self.cut, self._evaluator(weights, unit)

@@ -9,8 +9,10 @@ from typing import NamedTuple
 import jax
 
 from zerojax.analysis.comparisons import find_comparison
+from zerojax.analysis.indexed_stacks import find_indexed_layers
 from zerojax.analysis.splits import Splits
 from zerojax.analysis.uses import find_matrix, find_tables, large_constants, scanned_inputs
+from zerojax.backends.balance import describe_stages, share_out
 from zerojax.backends.cut import StageCut
 from zerojax.backends.scan import group_into_scans
 from zerojax.engine.spec import StepSpec
@@ -19,7 +21,6 @@ from zerojax.graph.dataflow import Dataflow
 from zerojax.graph.graph import Graph
 from zerojax.optim import groups
 from zerojax.passes.float8 import describe_float8
-from zerojax.passes.remat import span
 from zerojax.sharding.axes import TENSOR, Dim, Dims, axis_size
 
 _log = logging.getLogger("zerojax")
@@ -39,6 +40,7 @@ class Inspection(NamedTuple):
     lines: tuple[str, ...]  # for the summary
     staged_layers: int = 0  # how many layers the pipeline stages share out
     has_lone_layers: bool = False  # whether any layer runs outside a scan
+    run_lengths: tuple[int, ...] | None = None  # of the stages' runs of layers, if their arithmetic has decided them
 
 
 def read_findings(graph: Graph, spec: StepSpec) -> Findings:
@@ -65,9 +67,9 @@ def read_findings(graph: Graph, spec: StepSpec) -> Findings:
             lines.append(note)
             if jax.process_index() == 0:
                 _log.warning("%s", note)
-    for stack in (
-        value for op in graph.ops for value in scanned_inputs(op) if value.param in spec.layer_paths.may_be_stacked
-    ):
+    stacks = [value for op in graph.ops for value in scanned_inputs(op)]
+    stacks += [x.value for run in find_indexed_layers(graph, spec.layer_paths, lambda value: value.param) for x in run]
+    for stack in (value for value in stacks if value.param in spec.layer_paths.may_be_stacked):
         if stack.param and dims[stack.param][0] is None and stack.shape[0] >= spec.stages:
             dims[stack.param] = (Dim.LAYERS, *dims[stack.param][1:])
     return Findings(find_tables(flow), dims, tuple(lines))
@@ -76,18 +78,19 @@ def read_findings(graph: Graph, spec: StepSpec) -> Findings:
 def inspect(graph: Graph, spec: StepSpec, findings: Findings) -> Inspection:
     """Raises if the graph, which has been through the passes, cannot be cut into the pipeline's stages."""
     (layers, *lines), staged, has_lone_layers = (*graph.notes, *findings.lines), [], False
+    lengths, imbalance = None, None
     if spec.schedule:
-        staged = StageCut(graph, spec.schedule.stages, spec.schedule.virtual_stages).layers
-        layers = f"layers: {span(staged)}, shared out among the stages"
-        if others := [layer.label for layer in graph.layers if layer not in staged]:
-            lines.insert(0, f"layers on the first or last stage: {format_list(others)}")
+        cut = StageCut(graph, spec.schedule.stages, spec.schedule.virtual_stages)
+        assignment = share_out(cut, spec, spec.schedule.virtual_stages)
+        (layers, *more), imbalance = describe_stages(cut, spec, assignment)
+        lines, staged, lengths = [*more, *lines], cut.layers, assignment.lengths
     elif graph.layers and graph.layers[0].remat:
         scanned = sum(len(group) for group in group_into_scans(graph.layers, spec.params) if len(group) > 1)
         layers = layers.replace("; remat ", f"; {scanned} of {len(graph.layers)} scanned, remat ")
         has_lone_layers = scanned < len(graph.layers)
-    for warning in graph.warnings:
+    for warning in filter(None, (*graph.warnings, imbalance)):
         warnings.warn(warning, stacklevel=1)
-    return Inspection((layers, *lines), len(staged), has_lone_layers)
+    return Inspection((layers, *lines), len(staged), has_lone_layers, lengths)
 
 
 def before_inspection(spec: StepSpec, declared_layers: int) -> Inspection:

@@ -79,7 +79,7 @@ def summarize(program: Program) -> Summary:
     above = [f"mesh: {axes} ({platform}), ZeRO stage {stage}, {spec.compute_dtype.name} compute"]
     above += program.inspection.lines
     above += program.kernels.describe() + describe_splits(spec)
-    above += _pipeline(spec, program.inspection.staged_layers)
+    above += _pipeline(spec, program.inspection.staged_layers, program.inspection.run_lengths)
     clipping = f"; gradients clipped to norm {limit:g}" if (limit := spec.optimizer_config.clip_norm) else ""
     below = [
         f"groups: {by_group}; {sum(groups.values()):,} parameters in all{clipping}",
@@ -127,10 +127,10 @@ def _bytes(arrays: PyTree, *, host: bool = False) -> int:
     return sum(array.placement.bytes_per_device(array.dtype) for array in held)
 
 
-def _pipeline(spec: StepSpec, layers: int) -> list[str]:
+def _pipeline(spec: StepSpec, layers: int, lengths: tuple[int, ...] | None) -> list[str]:
     if not (schedule := spec.schedule):
         return []
-    counts = LayerAssignment(layers, schedule.stages, schedule.virtual_stages).counts
+    counts = LayerAssignment(layers, schedule.stages, schedule.virtual_stages, lengths).counts
     shares = f"{schedule.virtual_stages} virtual stages, " if schedule.virtual_stages > 1 else ""
     shares += f"layers {' then '.join('+'.join(map(str, runs)) for runs in counts.T)}, " if layers else ""
     line = (

@@ -2,6 +2,7 @@
 
 import collections
 import fnmatch
+import itertools
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -13,18 +14,20 @@ from zerojax.graph.graph import LayerName
 AUTO = "auto"
 _NEARLY_ALL = 0.9
 
+Shapes = Mapping[str, tuple[int, ...]]
+
 
 class LayerPaths(NamedTuple):
     layer_of: Mapping[str, LayerName]  # for each parameter that belongs to one
-    may_be_stacked: frozenset[str]  # the parameters over which a `scan` is taken for a loop over layers
+    may_be_stacked: frozenset[str]  # the parameters that are taken for stacks of layers if the loss loops over them
 
 
-def group_by_path(shapes: Mapping[str, tuple[int, ...]], pattern: str | None) -> LayerPaths:
+def group_by_path(shapes: Shapes, pattern: str | None) -> LayerPaths:
     """Groups the parameters as `layers.path` says. Raises if that is a pattern which matches nothing."""
     if pattern is None:
         return LayerPaths({}, frozenset())
     if pattern == AUTO:
-        return LayerPaths(_numbered({path: math.prod(shape) for path, shape in shapes.items()}, 0), frozenset(shapes))
+        return LayerPaths(_numbered(shapes, 0), frozenset(shapes))
     depth = pattern.count("/") + 1
     prefixes = {path: "/".join(path.split("/")[:depth]) for path in shapes}
     layer_of = {path: LayerName(name, pattern) for path, name in prefixes.items() if fnmatch.fnmatchcase(name, pattern)}
@@ -50,28 +53,46 @@ def by_pattern(chosen: Collection[str], paths: Iterable[str]) -> list[str]:
     return names
 
 
-def _numbered(sizes: Mapping[str, int], start: int) -> dict[str, LayerName]:
+def _numbered(shapes: Shapes, start: int) -> dict[str, LayerName]:
     """The layers that the first numbered part of each path gives, from part `start` on."""
-    families: dict[str, dict[str, dict[str, int]]] = collections.defaultdict(lambda: collections.defaultdict(dict))
-    for path, size in sizes.items():
+    families: dict[str, dict[str, dict[str, tuple[int, ...]]]] = collections.defaultdict(dict)
+    for path, shape in shapes.items():
         parts = path.split("/")
         depth = next((index for index in range(start, len(parts)) if re.search(r"\d+$", parts[index])), None)
         if depth is not None:
             name = "/".join(parts[: depth + 1])
-            families[re.sub(r"\d+$", "*", name)][name][path] = size
+            families[re.sub(r"\d+$", "*", name)].setdefault(name, {})[path] = shape
     found: dict[str, LayerName] = {}
     for family, members in families.items():
         for name, own in members.items():
             inner = _numbered(own, name.count("/") + 1)
-            if len(members) == 1 or _is_a_container(own, inner):
+            if len(members) == 1:
                 found |= inner
+            elif _is_a_container(own, inner, members.values()):
+                found |= {path: x._replace(family=family + x.family.removeprefix(name)) for path, x in inner.items()}
             else:
                 found |= dict.fromkeys(own, LayerName(name, family))
     return found
 
 
-def _is_a_container(sizes: Mapping[str, int], inner: Mapping[str, LayerName]) -> bool:
-    """Whether a numbered part, such as a ResNet's stage, holds little but blocks that have modules of their own."""
-    blocks = {layer for path, layer in inner.items() if "/" in path.removeprefix(f"{layer.name}/")}
-    in_blocks = sum(sizes[path] for path, layer in inner.items() if layer in blocks)
-    return len(blocks) > 1 and in_blocks >= _NEARLY_ALL * sum(sizes.values())
+def _is_a_container(shapes: Shapes, inner: Mapping[str, LayerName], family: Collection[Shapes]) -> bool:
+    """Whether a numbered part, such as a ResNet's stage, holds little but blocks that have modules of their own.
+
+    If those differ while the parts of its `family` repeat, they are the sublayers of one layer, as in T5.
+    """
+    names = {layer for path, layer in inner.items() if "/" in path.removeprefix(f"{layer.name}/")}
+    blocks = [{path: shapes[path] for path, layer in inner.items() if layer == name} for name in sorted(names)]
+    if len(blocks) < 2 or sum(_size(block.values()) for block in blocks) < _NEARLY_ALL * _size(shapes.values()):
+        return False
+    repeats = any(itertools.starmap(_are_alike, itertools.combinations(family, 2)))
+    return not repeats or all(_are_alike(blocks[0], block) for block in blocks)
+
+
+def _are_alike(*parts: Shapes) -> bool:
+    """Whether the weights of two parts have nearly all their shapes in common."""
+    one, other = (collections.Counter(part.values()) for part in parts)
+    return _size((one & other).elements()) >= _NEARLY_ALL * max(_size(part.values()) for part in parts)
+
+
+def _size(shapes: Iterable[tuple[int, ...]]) -> int:
+    return sum(map(math.prod, shapes))

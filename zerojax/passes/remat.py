@@ -36,7 +36,7 @@ def _why_not_run_again(graph: Graph, spec: StepSpec) -> str | None:
     if not graph.layers:
         if spec.layer_paths.layer_of:
             return "it does not run the parts with numbered paths one after another"
-        return "no paths differ only in a number, and it scans over no weights; set layers.path"
+        return "no paths differ only in a number, and it loops over no stack of weights; set layers.path"
     for layer in (layer for layer in graph.layers if layer.effects):
         for op in Dataflow(layer.body).ops:
             if any("Debug" not in type(effect).__name__ for effect in op.effects):

@@ -9,7 +9,7 @@ one layer and not for a second stack.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -34,6 +34,7 @@ class LayerAssignment:
     layers: int
     stages: int
     virtual_stages: int = 1
+    lengths: tuple[int, ...] | None = None  # of the runs in the model's order, if they do not follow a stored stack
 
     @property
     def shard_size(self) -> int:
@@ -47,6 +48,8 @@ class LayerAssignment:
         Without virtual stages, each stage runs the shard that it stores, so the padding leaves the last ones short.
         """
         runs = np.arange(self.stages * self.virtual_stages).reshape(-1, self.stages).T
+        if self.lengths:
+            return np.array(self.lengths)[runs]
         if self.virtual_stages == 1:
             return np.clip(self.layers - runs * self.shard_size, 0, self.shard_size)
         return self.layers // runs.size + (runs < self.layers % runs.size)
@@ -56,6 +59,18 @@ class LayerAssignment:
         """[stages, virtual stages]: the first layer of each run."""
         in_order = self.counts.T.ravel()
         return (np.cumsum(in_order) - in_order).reshape(-1, self.stages).T
+
+    @functools.cached_property
+    def stage_of(self) -> np.ndarray:
+        """[layers]: the stage that runs each."""
+        return np.repeat(np.tile(np.arange(self.stages), self.virtual_stages), self.counts.T.ravel())
+
+    def suits_storage(self, layers: Sequence[int]) -> bool:
+        """Whether a stack of these layers is stored where they run, or `exchange` can take it there."""
+        if self.virtual_stages > 1 or len(layers) == self.layers:
+            return len(layers) == self.layers and not self.lengths
+        stored_on = np.arange(len(layers)) // -(-len(layers) // self.stages)
+        return np.array_equal(self.stage_of[layers], stored_on)
 
     @functools.cached_property
     def places(self) -> np.ndarray:
@@ -100,9 +115,8 @@ class LayerAssignment:
     def _moves(self) -> list[_Moves]:
         """No place takes part in two moves, so they may run in any order."""
         stages = np.arange(self.stages)
-        of_layers = np.repeat(np.tile(stages, self.virtual_stages), self.counts.T.ravel())
         of_padding = np.repeat(stages, self.shard_size - self.counts.sum(1))
-        targets = np.concatenate([of_layers, of_padding]).reshape(self.stages, -1)
+        targets = np.concatenate([self.stage_of, of_padding]).reshape(self.stages, -1)
         # [source][target]: the places that have yet to go. Each stage has as many to send as to receive.
         left = [[list(np.flatnonzero(own == target)) for target in stages] for own in targets]
         moves = []

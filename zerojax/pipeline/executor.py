@@ -89,6 +89,7 @@ class Stage(NamedTuple):
     assignment: LayerAssignment
     outer: Arrays
     stacked: Arrays  # this stage's layers
+    places: Mapping[str, np.ndarray]  # [layers]: where each lies in a stack, unless the assignment says that
     accumulators: Accumulators
     factor: jax.Array  # the gradients are of this times the loss's total
     offload: bool  # whether the layers' inputs wait for the backward pass in host memory
@@ -152,7 +153,7 @@ class Stage(NamedTuple):
         def layer(index: jax.Array, state: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
             x, inputs, past, block_sums = state
             earlier = self._earlier_chunks(past, past_slot, index, chunk)
-            weights = _get(self.stacked, self._place(entry, index))
+            weights = jax.tree.map(_get, self.stacked, self._places(entry, index, self._place(entry, index)))
             y, kept, sums = work.block(weights, x, earlier, self._layer(entry, index), unit)
             inputs = _put(inputs, x if has_backward else None, slot, index, move=to_host)
             return y, inputs, _put(past, kept, past_slot, index, chunk), combine(block_sums, sums)
@@ -191,7 +192,8 @@ class Stage(NamedTuple):
             dx, d_past, d_stacked = state
             index = self._own_layers(entry) - 1 - done
             place = self._place(entry, index)
-            weights = _get(self.stacked, place)
+            places = self._places(entry, index, place)
+            weights = jax.tree.map(_get, self.stacked, places)
 
             def block(trained: Arrays, x: PyTree, earlier: PyTree) -> tuple[PyTree, PyTree, jax.Array]:
                 y, kept, sums = work.block(weights | trained, x, earlier, self._layer(entry, index), unit)
@@ -205,7 +207,7 @@ class Stage(NamedTuple):
             d_kept = jax.tree.map(lambda d, like: d.astype(like.dtype), _get(later, chunk), kept)
             grads, dx, d_earlier = pull_back((dx, d_kept, self.factor))
             d_past = _put(d_past, _add(later, d_earlier), place)
-            return shard_tokens(dx), d_past, self._accumulate_layer(d_stacked, grads, place)
+            return shard_tokens(dx), d_past, self._accumulate_layer(d_stacked, grads, places)
 
         dx, d_past, d_stacked = self._over_layers(entry, layer, (dx, carry.d_past, carry.d_stacked))
 
@@ -226,10 +228,10 @@ class Stage(NamedTuple):
         specs = self.accumulators.outer
         return _sharded(_add(totals, _sharded(grads, specs)), specs)
 
-    def _accumulate_layer(self, totals: Arrays, grads: Arrays, index: jax.Array) -> Arrays:
-        specs = self.accumulators.stacked
+    def _accumulate_layer(self, totals: Arrays, grads: Arrays, places: Arrays) -> Arrays:
+        specs, places = self.accumulators.stacked, {path: places[path] for path in totals}
         grads = _sharded(grads, {path: PartitionSpec(*spec[1:]) for path, spec in specs.items()})
-        return _sharded(_put(totals, _add(_get(totals, index), grads), index), specs)
+        return _sharded(jax.tree.map(_put, totals, _add(jax.tree.map(_get, totals, places), grads), places), specs)
 
     @property
     def _is_interleaved(self) -> bool:
@@ -248,15 +250,20 @@ class Stage(NamedTuple):
 
     def _layer(self, entry: _Entry, index: jax.Array) -> jax.Array:
         """Which of the model's layers is at `index` in the entry's run."""
-        if self._is_interleaved:
+        if self._is_interleaved or self.assignment.lengths:
             return jnp.array(self.assignment.firsts.T.ravel(), jnp.int32)[self._run(entry)] + index
         return self.number * self.assignment.shard_size + index
 
     def _place(self, entry: _Entry, index: jax.Array) -> jax.Array:
-        """Where that layer lies in `stacked`."""
-        if self._is_interleaved:
+        """Where the assignment puts that layer in a stack."""
+        if self._is_interleaved and not self.assignment.lengths:
             return jnp.array(self.assignment.places, jnp.int32)[self._layer(entry, index)]
         return index
+
+    def _places(self, entry: _Entry, index: jax.Array, place: jax.Array) -> Arrays:
+        """Where that layer lies in each of `stacked`, given its `_place`."""
+        own = {path: jnp.array(places)[self._layer(entry, index)] for path, places in self.places.items()}
+        return dict.fromkeys(self.stacked, place) | own
 
     @property
     def _busy_share(self) -> float:

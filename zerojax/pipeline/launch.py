@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
@@ -33,6 +34,8 @@ class StageWeights(NamedTuple):
     """The weights that the stages read, by name.
 
     Attributes:
+        places: for a stack that does not hold all the layers in their order, where each lies in its stage's part. Such
+            a stack has the layers of each stage in turn, and needs no exchange.
         lent: stacked ones to send back from the stages that ran them. A caller that goes on with those in place of its
             own lets XLA move the layers within their array, and not within a copy of it.
     """
@@ -40,6 +43,7 @@ class StageWeights(NamedTuple):
     arrays: Arrays
     placements: Mapping[str, ZeroPlacements]
     stacked: frozenset[str]  # those with a first dim of layers
+    places: Mapping[str, np.ndarray]
     trained: Collection[str]
     lent: Collection[str]
 
@@ -54,6 +58,7 @@ def launch(
     shared: PyTree,
     shapes: ResultShapes,
     schedule: Schedule,
+    assignment: LayerAssignment,
     weights: StageWeights,
     *,
     factor: jax.Array | float,
@@ -66,13 +71,17 @@ def launch(
     Args:
         make_work: is called within a stage, with its copy of `shared`.
     """
+
+    def exchange(stacks: Arrays, specs: Mapping[str, PartitionSpec], back: bool = False) -> Arrays:
+        in_order = {name: stack for name, stack in stacks.items() if name not in weights.places}
+        return assignment.exchange(in_order, specs, back=back) | {x: stacks[x] for x in stacks if x not in in_order}
+
     held = {name: each.resident for name, each in weights.placements.items()}
     outer, stacked = weights.divide(weights.arrays)
-    assignment = LayerAssignment(len(next(iter(stacked.values()))), schedule.stages, schedule.virtual_stages)
     outer = {name: held[name].without(PIPELINE).constrain(weight) for name, weight in outer.items()}
-    stacked = {name: _by_stage(weight, held[name], assignment) for name, weight in stacked.items()}
+    stacked = {name: _by_stage(weight, held[name], schedule.stages) for name, weight in stacked.items()}
     held_specs = {name: held[name].without(PIPELINE).sharding.spec for name in stacked}
-    stacked = assignment.exchange(stacked, held_specs)
+    stacked = exchange(stacked, held_specs)
 
     summed = {name: weights.placements[name].accumulator for name in sorted(weights.trained) if schedule.has_backward}
     outer_specs, stacked_specs = weights.divide({name: x.without(PIPELINE).sharding.spec for name, x in summed.items()})
@@ -80,7 +89,8 @@ def launch(
 
     def on_a_stage(by_stage: tuple[jax.Array, Arrays], whole: tuple[Arrays, PyTree, jax.Array]) -> PyTree:
         (index, layers), (outer, shared, factor) = by_stage, whole
-        stage = Stage(make_work(shared), schedule, index, assignment, outer, layers, accumulators, factor, offload)
+        work, places = make_work(shared), weights.places
+        stage = Stage(work, schedule, index, assignment, outer, layers, places, accumulators, factor, offload)
         return stage.run(shapes, functools.partial(_shift, schedule, lockstep))
 
     with jax.named_scope(STAGES_SCOPE):
@@ -89,9 +99,9 @@ def launch(
     returned = {name: stacked[name] for name in weights.lent}
     if returned:  # not before the last tick has read them
         returned, totals = jax.lax.optimization_barrier((returned, totals))
-    returned = assignment.exchange(returned, held_specs, back=True)
+    returned = exchange(returned, held_specs, back=True)
     sums, layer_sums, d_outer = combine_stacked(totals)
-    d_stacked = assignment.exchange(d_stacked, stacked_specs, back=True)
+    d_stacked = exchange(d_stacked, stacked_specs, back=True)
     d_stacked = {name: _from_stages(grad, summed[name]) for name, grad in d_stacked.items()}
     grads = {name: summed[name].constrain(grad) for name, grad in (d_outer | d_stacked).items()}
     return add_layer_sums(sums, layer_sums), grads, {name: _from_stages(x, held[name]) for name, x in returned.items()}
@@ -122,9 +132,9 @@ def _shift(schedule: Schedule, lockstep: bool, tree: PyTree, step: int) -> PyTre
     return jax.lax.ppermute(tree, _VMAPPED_STAGES if lockstep else PIPELINE, pairs)
 
 
-def _by_stage(stacked: jax.Array, placement: Placement, assignment: LayerAssignment) -> jax.Array:
+def _by_stage(stacked: jax.Array, placement: Placement, stages: int) -> jax.Array:
     """[layers, ...] to [stages, layers_each, ...], with zeros after the last layer. No data moves."""
-    stages, layers_each = assignment.stages, assignment.shard_size
+    layers_each = -(-len(stacked) // stages)
     padding = [(0, stages * layers_each - len(stacked))] + [(0, 0)] * (stacked.ndim - 1)
     padded = placement.constrain(jnp.pad(placement.constrain(stacked), padding))
     return padded.reshape(stages, layers_each, *stacked.shape[1:])
