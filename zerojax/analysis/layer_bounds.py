@@ -79,7 +79,7 @@ def find_runs(graph: Graph, owners: Mapping[Value, LayerName], *, joins_blocks: 
         bounds = cuts.around([(block.visits[0].first, block.visits[-1].last) for block in blocks], limit)
         for block, (begin, end) in zip(blocks, itertools.pairwise(bounds), strict=True):
             runs.append(LayerRun(tuple(visit.layer for visit in block.visits), block.repeat, anchored[begin:end]))
-    _complete(runs, graph, set(anchored))
+    _complete(runs, graph, set(anchored), layer_of)
     for run in runs:
         run.weights = {value for op in run.ops for value in op.inputs if layer_of.get(value) in run.names}
     return runs
@@ -203,7 +203,7 @@ class _Cuts:
         return [op.name for op in self.anchored[begin:end]]
 
 
-def _complete(runs: list[LayerRun], graph: Graph, anchored: set[Op]) -> None:
+def _complete(runs: list[LayerRun], graph: Graph, anchored: set[Op], layer_of: Mapping[Value, LayerName]) -> None:
     """Gives each run the operations that only it needs, such as its dropout masks.
 
     It also takes away those that use no weight and are needed elsewhere too, such as a mask that it makes first.
@@ -214,8 +214,9 @@ def _complete(runs: list[LayerRun], graph: Graph, anchored: set[Op]) -> None:
         is_private = len(readers) == 1 and not any(value.is_output for value in op.outputs)
         if op not in anchored:
             # A run that took its own slice of something shared, as in `keys[i]`, would differ from the other runs.
-            takes_its_slice = op.name == "unstack" or (op.name in _SLICES and len(op.inputs[0].consumers) > 1)
-            owner[op] = readers.pop() if is_private and not takes_its_slice else None
+            is_a_slice = op.name == "unstack" or (op.name in _SLICES and len(op.inputs[0].consumers) > 1)
+            home = readers.pop() if is_private else None
+            owner[op] = None if home and is_a_slice and layer_of.get(op.inputs[0]) not in home.names else home
         elif not (op.effects or op.outputs[0].uses_weights or (is_private and owner.get(op) in readers)):
             owner[op] = None
     for run in runs:

@@ -1,5 +1,6 @@
 """Counts the arithmetic of each part of a cut loss, shares the layers out by it, and says how evenly that works."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -9,14 +10,15 @@ import numpy as np
 
 from zerojax.analysis.work import Tally, Work
 from zerojax.backends.cut import StageCut, spans
-from zerojax.backends.stage_stacks import has_gradient, share_that_stays
+from zerojax.backends.stage_stacks import has_gradient, layers_of_largest_stack, share_that_stays
 from zerojax.engine.spec import StepSpec
 from zerojax.errors import divisors, format_list
 from zerojax.graph.graph import Layer, Op, Value
 from zerojax.pipeline.assignment import LayerAssignment
 
 _UNBALANCED = 1.4  # the busiest stage's arithmetic over the mean
-_WORTH_A_CHANGE = 0.95  # the longest run's arithmetic, over what it is if the runs have equal numbers of layers
+_BEARABLE = 1.1  # the longest run's arithmetic, over the least that it could be
+_MOST = 0.5  # of the layers' weights
 
 
 class Costs(NamedTuple):
@@ -42,13 +44,18 @@ class Costs(NamedTuple):
 
 
 def share_out(cut: StageCut, spec: StepSpec, virtual_stages: int) -> LayerAssignment:
-    """Layers run where they are stored. If most of their weights must travel anyway, the runs get equal arithmetic."""
-    stored = LayerAssignment(len(cut.layers), spec.stages, virtual_stages)
-    if share_that_stays(cut, spec, stored) >= 0.5:
-        return stored
+    """Layers run where most of their weights are stored. If those must travel anyway, the runs get equal arithmetic."""
+    usual = LayerAssignment(len(cut.layers), spec.stages, virtual_stages)
+    if share_that_stays(cut, spec, usual) >= _MOST:
+        return usual
     costs = count_costs(cut, spec)
-    even = LayerAssignment(len(cut.layers), spec.stages, virtual_stages, _even_lengths(costs, stored.counts.size))
-    return even if costs.of_runs(even).max() < _WORTH_A_CHANGE * costs.of_runs(stored).max() else stored
+    even = dataclasses.replace(usual, lengths=_even_lengths(costs, usual.counts.size))
+    bearable = _BEARABLE * costs.of_runs(even).max()
+    if virtual_stages == 1:  # such as the experts' stack, if the first layers are dense
+        stored = usual.following(layers_of_largest_stack(cut, spec))
+        if share_that_stays(cut, spec, stored) >= _MOST and costs.of_runs(stored).max() <= bearable:
+            return stored
+    return usual if costs.of_runs(usual).max() <= bearable else even
 
 
 def describe_stages(cut: StageCut, spec: StepSpec, assignment: LayerAssignment) -> tuple[list[str], str | None]:

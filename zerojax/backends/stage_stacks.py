@@ -152,6 +152,10 @@ def share_that_stays(cut: StageCut, spec: StepSpec, assignment: LayerAssignment)
     return sum(size for size, name in sizes if name) / max(sum(size for size, _ in sizes), 1)
 
 
+def layers_of_largest_stack(cut: StageCut, spec: StepSpec) -> list[int]:
+    return list(max(_like_weights(cut, spec), key=lambda stack: sum(weight.size for weight in stack.values())))
+
+
 def _like_weights(cut: StageCut, spec: StepSpec) -> list[Stack]:
     """Those that are slices of one stack, or whose paths differ only in their numbers."""
     found: dict[Hashable, Stack] = collections.defaultdict(dict)

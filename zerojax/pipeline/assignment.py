@@ -65,6 +65,12 @@ class LayerAssignment:
         """[layers]: the stage that runs each."""
         return np.repeat(np.tile(np.arange(self.stages), self.virtual_stages), self.counts.T.ravel())
 
+    def following(self, layers: Sequence[int]) -> "LayerAssignment":
+        """The assignment without virtual stages in which these layers run where a stack of them is stored."""
+        size = -(-len(layers) // self.stages)
+        firsts = [0, *layers[size::size], *[self.layers] * self.stages][: self.stages + 1]
+        return LayerAssignment(self.layers, self.stages, 1, tuple(np.diff(firsts).tolist()))
+
     def suits_storage(self, layers: Sequence[int]) -> bool:
         """Whether a stack of these layers is stored where they run, or `exchange` can take it there."""
         if self.virtual_stages > 1 or len(layers) == self.layers:
