@@ -99,6 +99,20 @@ def with_small_terms_kept_to_the_end(model, x, key):
     return jnp.mean(jnp.sin(x)) + jnp.mean(jnp.stack(terms).prod(0))
 
 
+def with_integers_and_complex_numbers(model, x, key):
+    """The encoder gives ids, which the decoder reads and predicts."""
+    encoded = through(model["encoder"], x)
+    ids, is_kept, turn = encoded.argmax(-1) - 100_003, encoded > 0, jnp.exp(1j * encoded)
+    x = model["lift"][ids + 100_003]
+    for layer in model["decoder"]:
+        x = jnp.where(is_kept, block(layer, x), (x * turn).real)
+    return -jnp.mean(jnp.take_along_axis(jax.nn.log_softmax(x), ids[..., None] + 100_003, -1))
+
+
+def with_a_lesser_run_twice(model, x, key):
+    return jnp.mean(through(model["encoder"], through(model["decoder"], x) * through(model["decoder"], -x)) ** 2)
+
+
 def narrowing(model, x, key):
     x = through(model["h"][:2], x) @ model["merge"]
     return jnp.mean(jnp.sin(through(model["h"][2:], x)))
@@ -119,6 +133,8 @@ LOSSES = {
     "frozen first layers": (adapted(layers=6), tower, ["zero.stage=0"], ("h/0", "h/1", "h/2", "h/3")),
     "two towers": (HALVES, two_towers, [], ()),
     "teacher": (HALVES, with_a_teacher, [], ()),
+    "not only floats": (HALVES, with_integers_and_complex_numbers, [], ()),
+    "a lesser run twice": (HALVES, with_a_lesser_run_twice, [], ()),
     "elsewhere": (ELSEWHERE, with_gains_and_adapters_elsewhere, [], ()),
     "small skips": (adapted(), with_small_terms_kept_to_the_end, [], ()),
     "narrowing": (NARROWING, narrowing, ["layers.offload=true"], ()),
@@ -176,6 +192,13 @@ def test_embedders_and_heads_are_not_taken_for_the_main_run():
     text = summary(model, loss_fn)
     assert "layers: 4 from h/0 to h/3, shared out" in text
     assert "first or last stage: embedders/0, embedders/1, heads/0, heads/1" in text
+
+
+def test_a_run_with_few_weights_and_far_larger_activations_is_not_shared_out():
+    def loss_fn(model, x, key):
+        return jnp.mean(through(model["h"], through(model["pixels"], x.repeat(8, 1)).mean(1)))
+
+    assert "layers: 4 from h/0 to h/3, shared out" in summary({"pixels": blocks(2, 2), "h": blocks(4)}, loss_fn)
 
 
 def test_layers_whose_weights_travel_anyway_are_shared_out_by_their_arithmetic():
@@ -237,7 +260,7 @@ def test_frozen_first_layers_have_no_backward_pass():
 @pytest.mark.parametrize("name", ["t5", "adapted"])
 def test_stages_train_as_one_does_in_16_bits(name):
     model, loss_fn, batch = {
-        "t5": (T5(nnx.Rngs(0), (2, 2)), translation_loss, translations(0, 8)),
+        "t5": (T5(nnx.Rngs(0), (3, 2)), translation_loss, translations(0, 8)),
         "adapted": (Adapted(nnx.Rngs(0), (2, 3)), next_token_loss, texts(0, 8)),
     }[name]
     rules = {"optimizer.rules": [{"match": "*/0/*", "lr_scale": 0}], "precision.compute": "bfloat16"}
@@ -265,6 +288,6 @@ def test_large_terms_that_skip_ahead_are_refused_and_the_way_out_works():
             terms.append(reduce(x**2))
         return sum(map(jnp.mean, terms))
 
-    with pytest.raises(ConfigError, match=r"h/0 makes a float32\[4, 3, 6\] that skips ahead.* reduce it to a scalar"):
+    with pytest.raises(ConfigError, match=r"makes a float32\[4, 3, 6\] that skips ahead.* reduce it to a scalar"):
         summary(adapted(), functools.partial(loss_fn, lambda term: term))
     assert "4 from h/0 to h/3, shared out" in summary(adapted(), functools.partial(loss_fn, jnp.mean))

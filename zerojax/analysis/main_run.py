@@ -4,13 +4,25 @@ A model has numbered parts that are not its body, such as embedders, heads, and 
 """
 
 import collections
+import functools
 from typing import NamedTuple
 
 from zerojax.analysis.work import Tally
+from zerojax.graph.builder import bodies
 from zerojax.graph.graph import Graph, Layer, Value
+from zerojax.graph.products import PRODUCTS
 
 # Beside the costliest run, another is shared out if it has this much of that one's arithmetic, or of its weights.
 _ENOUGH_ARITHMETIC, _ENOUGH_WEIGHTS = 0.1, 0.25
+# Every layer keeps room for what any of them passes on. So a run stays out if it passes on this many times as much as
+# the run with most weights does, as the convolutions do that encode images for a transformer.
+_TOO_BULKY = 8
+
+
+class _Size(NamedTuple):
+    flops: float
+    weights: int
+    activations: int  # one of each type that its layers read or make
 
 
 class _Kind(NamedTuple):
@@ -36,31 +48,51 @@ def _costliest(graph: Graph, layers: list[Layer], flops: dict[Graph, float]) -> 
     for layer in layers:
         for kind in _kinds(layer):
             runs[kind].append(layer)
-    sizes = {
-        kind: (sum(flops[x.body] for x in runs[kind]), sum(weight.size for x in runs[kind] for weight in x.weights))
-        for kind in _chains(graph, set(layers)) or runs
-    }
-    most_flops, its_weights = max(sizes.values(), default=(0, 0))
-    main = {
-        kind
-        for kind, (own_flops, weights) in sizes.items()
-        if own_flops >= _ENOUGH_ARITHMETIC * most_flops
-        or (kind.is_a_block and weights >= _ENOUGH_WEIGHTS * its_weights)
-    }
+    sizes = {kind: _size(runs[kind], flops) for kind in _chains(graph, set(layers)) or runs}
+    if not sizes:
+        return []
+    most = max(sizes.values())
+    costly = {kind for kind, size in sizes.items() if size.flops >= _ENOUGH_ARITHMETIC * most.flops}
+    large = {kind for kind, size in sizes.items() if kind.is_a_block and size.weights >= _ENOUGH_WEIGHTS * most.weights}
+    _, usual = max((sizes[kind].weights, sizes[kind].activations) for kind in costly)
+    main = {kind for kind in costly | large if sizes[kind].activations <= _TOO_BULKY * usual}
     return [layer for layer in layers if not main.isdisjoint(_kinds(layer))]
 
 
+def _size(layers: list[Layer], flops: dict[Graph, float]) -> _Size:
+    passed = (value for layer in layers for value in layer.inputs + layer.outputs)
+    return _Size(
+        sum(flops[layer.body] for layer in layers),
+        sum(weight.size for layer in layers for weight in layer.weights),
+        sum({str(value): value.size for value in passed if value.uses_weights and value.is_activation}.values()),
+    )
+
+
 def _chains(graph: Graph, layers: set[Layer]) -> set[_Kind]:
-    """The kinds of which one layer reads what came of another. A running total of the loss does not count."""
+    """The kinds of which one layer multiplies what came of another. Parallel ones at most add their results up."""
     found: set[_Kind] = set()
     upstream: dict[Value, set[_Kind]] = {}
+    multiplied = functools.cache(_multiplied_inputs)
     for op in graph.ops:
-        kinds = set().union(*(upstream.get(value, ()) for value in op.inputs if value.ndim > 1))
+        kinds = set().union(*(upstream.get(value, ()) for value in op.inputs))
         if isinstance(op, Layer) and op in layers:
-            found |= kinds & _kinds(op)
+            found.update(*(_kinds(op).intersection(upstream.get(op.inputs[i], ())) for i in multiplied(op.body)))
             kinds |= _kinds(op)
         upstream |= dict.fromkeys(op.outputs, kinds)
     return found
+
+
+def _multiplied_inputs(body: Graph) -> list[int]:
+    """The positions of the inputs that lead to a product, or to a call that may hold one."""
+    leading: set[Value] = set()
+    for op in reversed(body.ops):
+        if (
+            op.name in PRODUCTS
+            or (bodies(op) and any(x.sources for x in op.inputs))
+            or leading.intersection(op.outputs)
+        ):
+            leading.update(op.inputs)
+    return [position for position, value in enumerate(body.inputs) if value in leading]
 
 
 def _kinds(layer: Layer) -> set[_Kind]:

@@ -11,6 +11,7 @@ from collections.abc import Hashable
 from typing import NoReturn
 
 import jax
+import jax.numpy as jnp
 
 from zerojax.analysis.main_run import find_main_run
 from zerojax.backends.between import join_code_between
@@ -64,9 +65,13 @@ class StageCut:
                 "set layers.path to a pattern that matches each layer, as 'body/*' does, or pass a zerojax.Pipeline as "
                 "the loss, or if the model has no run of layers, set pipeline.stages to 1",
             )
-        chosen = find_main_run(graph)
-        runs = collections.Counter(use for layer in graph.layers for use in _uses(layer))
-        if again := {name: None for layer in chosen for name, source in _uses(layer) if runs[name, source] > 1}:
+        chosen, runs = find_main_run(graph), collections.Counter(use for layer in graph.layers for use in _uses(layer))
+        again = {name: None for layer in chosen for name, source in _uses(layer) if runs[name, source] > 1}
+        # A lesser run that the loss repeats, such as an encoder of two inputs, goes before or after the others.
+        repeated = {layer.names[0].family for layer in chosen if layer.names[0].name in again}
+        weights = {weight for layer in chosen if layer.names[0].family in repeated for weight in layer.weights}
+        chosen = [layer for layer in chosen if layer.names[0].family not in repeated]
+        if sum(weight.size for weight in weights) > sum(weight.size for layer in chosen for weight in layer.weights):
             self._refuse(
                 f"the loss runs {format_list(again)} more than once",
                 "if it calls the model twice, join the inputs and call it once, and otherwise set pipeline.stages to 1",
@@ -83,14 +88,15 @@ class StageCut:
         """A skip waits in a slot for its one distant reader, and each layer keeps all the slots for its backward pass.
 
         So the skips together may be as large as what one layer passes to the next. A value that many layers read, such
-        as an encoder's output, is no skip.
+        as a position bias, is no skip, and nor is the result of a run of like layers, such as an encoder.
         """
         skips, largest = {}, 0
-        for index, layer in enumerate(self.layers):
+        for index, (layer, following) in enumerate(itertools.pairwise(self.layers)):
             for value in (value for value in layer.results.values if value.ndim > 1):
                 readers = {self._position.get(op, len(self.layers)) for op in value.consumers}
                 largest = max(largest, value.size if index + 1 in readers else 0)
-                if len(distant := readers - {index + 1}) == 1:
+                distant = readers - {index + 1, index + 2}
+                if len(distant) == 1 and len(readers) <= 2 and layer.repeat == following.repeat:
                     skips[value] = layer, distant.pop()
         if len(skips) > 1 and sum(value.size for value in skips) > largest:
             value, (layer, reader) = max(skips.items(), key=lambda skip: skip[0].size)
@@ -142,9 +148,9 @@ class StageCut:
         usual: dict[Hashable, int] = {}  # the slot that each result of each body had last
         for value in dict.fromkeys([*(value for value in read if value not in made_by), *made_by]):
             made = made_by.get(value, -1)
-            if not value.is_float:
+            if jnp.issubdtype(value.dtype, jax.dtypes.extended):
                 maker = self.layers[made].label if made >= 0 else "the code before the layers"
-                self._refuse(f"{maker} passes on a {value} that depends on weights, and only floats can pass")
+                self._refuse(f"{maker} passes on a {value} that depends on weights, and a random key cannot pass")
             # What the last part reads of the first part's values, it computes again.
             readers = [self._position.get(op, count if made >= 0 else -1) for op in value.consumers]
             last = count if value.is_output else max(readers, default=made + 1)

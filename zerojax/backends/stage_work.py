@@ -14,7 +14,7 @@ from zerojax.backends.cut import StageCut
 from zerojax.backends.stage_stacks import StageStacks, has_gradient
 from zerojax.backends.weights import gather
 from zerojax.engine.spec import StepSpec
-from zerojax.graph.graph import Evaluator, Graph, Layer, LayerResults
+from zerojax.graph.graph import Evaluator, Graph, Layer, LayerResults, Value
 from zerojax.graph.signatures import are_the_same
 from zerojax.loss import LossSums
 from zerojax.params.trees import Arrays, PyTree
@@ -53,7 +53,9 @@ class StageWork:
         _, kept, layer_sums = self.cut.layers[0].results
         shapes = [by_slot[slot] for slot in sorted(by_slot)], kept, self.cut.graph.outputs.sums, layer_sums
         x, kept, *sums = jax.tree.map(lambda value: jax.ShapeDtypeStruct(value.shape, value.dtype), shapes)
-        return ResultShapes(x, kept, *jax.eval_shape(self._spread, sums, 0))
+        return ResultShapes(
+            [jax.eval_shape(_as_floats, each) for each in x], kept, *jax.eval_shape(self._spread, sums, 0)
+        )
 
     def _before(self, weights: Arrays, unit: jax.Array) -> list[jax.Array]:
         cut, evaluator = self.cut, self._evaluator(weights, unit)
@@ -61,14 +63,11 @@ class StageWork:
             if op.effects:
                 evaluator.run(op)
         first = {slot: value for value, slot in reversed(cut.slot_of.items())}
-        return shard_tokens(
-            [
-                jnp.zeros(value.shape, value.dtype)
-                if value.producer in cut.layers
-                else jnp.asarray(evaluator(value), value.dtype)
-                for _, value in sorted(first.items())
-            ]
+        arrays = (
+            jnp.zeros(x.shape, x.dtype) if x.producer in cut.layers else jnp.asarray(evaluator(x), x.dtype)
+            for _, x in sorted(first.items())
         )
+        return shard_tokens([*map(_as_floats, arrays)])
 
     def _layer(self, weights: Arrays, x: list[Any], past: PyTree, index: jax.Array, unit: jax.Array) -> LayerResults:
         """Layers that differ are the branches of one `switch`, so each gathers and computes only what is its own."""
@@ -81,7 +80,7 @@ class StageWork:
             outer.learn(cut.graph.inputs.past, past)
             for source, *values in zip(code.inputs, *(layer.inputs for layer in layers), strict=True):
                 if source is not None:
-                    inputs.append(weights[source] if isinstance(source, str) else x[source])
+                    inputs.append(weights[source] if isinstance(source, str) else _from_floats(x[source], values[0]))
                 elif are_the_same(values):
                     inputs.append(outer(values[0]))
                 else:
@@ -90,7 +89,7 @@ class StageWork:
             if len(groups) > 1:  # JAX would compute a gradient for every input that any branch needs one for
                 inputs = [jax.lax.stop_gradient(each) if i in code.constants else each for i, each in enumerate(inputs)]
             results = code.body.run(inputs)
-            new = dict(zip(code.results, results.values, strict=True))
+            new = dict(zip(code.results, map(_as_floats, results.values), strict=True))
             return results._replace(values=[new.get(slot, old) for slot, old in enumerate(x)])
 
         branches: list[Any] = [functools.partial(branch, *group) for group in groups.items()]
@@ -117,7 +116,9 @@ class StageWork:
 
     def _after(self, weights: Arrays, x: list[jax.Array], unit: jax.Array) -> LossSums:
         cut, evaluator = self.cut, self._evaluator(weights, unit)
-        evaluator.known |= {value: x[slot] for value, slot in cut.slot_of.items() if value.producer in cut.layers}
+        evaluator.known |= {
+            value: _from_floats(x[slot], value) for value, slot in cut.slot_of.items() if value.producer in cut.layers
+        }
         for op in cut.graph.ops[cut.graph.ops.index(cut.layers[-1]) + 1 :]:
             if op.effects:
                 evaluator.run(op)
@@ -137,3 +138,19 @@ class StageWork:
     def _spread(self, sums: PyTree, unit: jax.Array) -> PyTree:
         batch, _, keys = self.microbatches
         return spread_per_row(sums, batch, len(keys), self.chunks, unit)
+
+
+def _as_floats(array: jax.Array) -> jax.Array:
+    """The executor differentiates all that passes between layers. Integers, such as a tokenizer's ids, pass exactly."""
+    if jnp.issubdtype(array.dtype, jnp.inexact):
+        return array
+    halves = jax.lax.bitcast_convert_type(array, jnp.uint16) if array.dtype.itemsize > 2 else array
+    return halves.astype(jnp.float32)
+
+
+def _from_floats(array: jax.Array, like: Value) -> jax.Array:
+    if jnp.issubdtype(like.dtype, jnp.inexact):
+        return array
+    if like.dtype.itemsize > 2:
+        return jax.lax.bitcast_convert_type(array.astype(jnp.uint16), like.dtype)
+    return array.astype(like.dtype)
