@@ -64,6 +64,24 @@ def test_a_layer_may_take_parts_of_its_slice():
     assert_close(engine.params, jax.tree.map(np.subtract, STACK, jax.jit(jax.grad(loss_fn))(STACK, X, None)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("static", [(2,), ()], ids=str)
+def test_a_layer_may_index_the_stacks_within_its_own_checkpoint(static):
+    def block(model, x, i):
+        return x + jnp.tanh(x @ model["up"][i] + model["bias"][i]) @ model["down"][i]
+
+    def loss_fn(model, x, key):
+        for i in range(4):
+            x = jax.checkpoint(block, static_argnums=static)(model, x, i)
+        return jnp.mean(jnp.sin(x))
+
+    engine = make(STACK, loss_fn, SGD, "pipeline.stages=2", devices=2)
+    engine.step(X)
+    assert engine.state.params["up"].sharding.spec[0] == "pipeline"
+    assert_close(engine.params, jax.tree.map(np.subtract, STACK, jax.jit(jax.grad(loss_fn))(STACK, X, None)))
+    assert "4 of 4 scanned" in layers(STACK, loss_fn)
+
+
 def test_the_stack_is_stored_on_the_stages():
     engine = make({"h": STACK}, looping(WAYS["an index"]), SGD, "pipeline.stages=2", devices=2)
     engine.lower(X)

@@ -181,6 +181,17 @@ def test_sublayers_that_differ_make_one_layer_and_like_blocks_in_groups_do_not()
     assert "layers: 6 from block/0/layer/0 to block/2/layer/1, shared" in summary(model(4, 4), loss_fn)
 
 
+@pytest.mark.parametrize("indices", [(3,), (1, 2, 3), (0, 2)], ids=str)
+def test_single_matrices_are_shared_out_with_those_that_have_adapters(indices):
+    def loss_fn(model, x, key):
+        for layer in model["h"]:
+            x = jnp.tanh(x @ (layer["w"] + layer["a"] @ layer["b"] if "a" in layer else layer["w"]))
+        return jnp.mean(x)
+
+    model = {"h": [weights(i, w=(6, 6), **({"a": (6, 2), "b": (2, 6)} if i in indices else {})) for i in range(4)]}
+    assert "layers: 4 from h/0 to h/3, shared out" in summary(model, loss_fn)
+
+
 def test_embedders_and_heads_are_not_taken_for_the_main_run():
     """The embedders have more weights than the blocks, and the heads more arithmetic."""
 
@@ -265,7 +276,7 @@ def test_stages_train_as_one_does_in_16_bits(name):
     }[name]
     rules = {"optimizer.rules": [{"match": "*/0/*", "lr_scale": 0}], "precision.compute": "bfloat16"}
     one, two = (make(model, loss_fn, BASE, rules, f"pipeline.stages={n}", devices=n).step(batch) for n in (1, 2))
-    assert_close({x: two[x] / one[x] for x in ("loss", "grad_norm")}, {"loss": 1, "grad_norm": 1}, 0.005)
+    assert_close({x: float(two[x]) / float(one[x]) for x in ("loss", "grad_norm")}, {"loss": 1, "grad_norm": 1}, 0.005)
 
 
 def test_too_few_layers_are_named_and_the_way_out_works():
@@ -289,5 +300,5 @@ def test_large_terms_that_skip_ahead_are_refused_and_the_way_out_works():
         return sum(map(jnp.mean, terms))
 
     with pytest.raises(ConfigError, match=r"makes a float32\[4, 3, 6\] that skips ahead.* reduce it to a scalar"):
-        summary(adapted(), functools.partial(loss_fn, lambda term: term))
-    assert "4 from h/0 to h/3, shared out" in summary(adapted(), functools.partial(loss_fn, jnp.mean))
+        summary(adapted(layers=6), functools.partial(loss_fn, lambda term: term))
+    assert "6 from h/0 to h/5, shared out" in summary(adapted(layers=6), functools.partial(loss_fn, jnp.mean))

@@ -41,9 +41,9 @@ class _Visit(NamedTuple):
         return self.layer.family, *sorted(value.shape for value in self.weights)
 
     def is_akin_to(self, other: "_Visit") -> bool:
-        """Whether both are whole blocks of one family that have a matrix's shape in common, whatever else differs."""
+        """Whether they are whole blocks of one family that have a matrix's shape in common, whatever else differs."""
         own, others = ([value.shape for value in visit.weights if value.ndim > 1] for visit in (self, other))
-        are_blocks = min(len(own), len(others)) > 1
+        are_blocks = max(len(own), len(others)) > 1
         return are_blocks and self.layer.family == other.layer.family and not set(own).isdisjoint(others)
 
 
@@ -147,7 +147,8 @@ def _repeats(visits: Sequence[_Visit], joins_blocks: bool) -> list[tuple[int, in
             end = start + period
             while end < len(labels) and labels[end] == labels[end - period]:
                 end += 1
-            stay_apart = period > 1 and not joins_blocks and all(map(visits[start].is_akin_to, visits[start:end]))
+            others = [visit for visit in visits[start : start + period] if visit.label != labels[start]]
+            stay_apart = not joins_blocks and others and all(map(visits[start].is_akin_to, others))
             if (count := (end - start) // period) > 1 and not stay_apart:
                 options.append((period, count))
         found.append(max(options, key=lambda option: option[0] * option[1]))

@@ -5,11 +5,12 @@ A model has numbered parts that are not its body, such as embedders, heads, and 
 
 import collections
 import functools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from zerojax.analysis.work import Tally
 from zerojax.graph.builder import bodies
-from zerojax.graph.graph import Graph, Layer, Value
+from zerojax.graph.graph import Graph, Layer, Op, Value
 from zerojax.graph.products import PRODUCTS
 
 # Beside the costliest run, another is shared out if it has this much of that one's arithmetic, or of its weights.
@@ -27,7 +28,7 @@ class _Size(NamedTuple):
 
 class _Kind(NamedTuple):
     family: str
-    is_a_block: bool  # with several matrices, unlike a projection or a norm
+    is_a_block: bool  # unlike a projection or a norm
 
 
 def find_main_run(graph: Graph) -> list[Layer]:
@@ -39,16 +40,28 @@ def find_main_run(graph: Graph) -> list[Layer]:
     if len(repeats) < 2:
         return graph.layers
     flops = {body: _forward_flops(body) for body in {layer.body for layer in graph.layers}}
-    chosen = _costliest(graph, [x for x in graph.layers if repeats[x.repeat] > 1 or _is_a_block(x)], flops)
-    return chosen if len(chosen) > 1 else _costliest(graph, graph.layers, flops)
+    blocks = _blocks(graph.layers)
+    kinds: dict[Op, set[_Kind]] = {
+        layer: {_Kind(name.family, layer in blocks) for name in layer.names} for layer in graph.layers
+    }
+    chosen = _costliest(graph, {x: kinds[x] for x in graph.layers if repeats[x.repeat] > 1 or x in blocks}, flops)
+    return chosen if len(chosen) > 1 else _costliest(graph, kinds, flops)
 
 
-def _costliest(graph: Graph, layers: list[Layer], flops: dict[Graph, float]) -> list[Layer]:
-    runs = collections.defaultdict(list)
+def _blocks(layers: list[Layer]) -> set[Layer]:
+    """Those with several matrices, or with one that such a layer of their family has too, as beside its adapter."""
+    matrices = {x: [(x.names[0].family, weight.shape) for weight in x.weights if weight.ndim > 1] for x in layers}
+    in_blocks = {each for x in layers if len(matrices[x]) > 1 and len(x.names) == 1 for each in matrices[x]}
+    return {x for x in layers if len(matrices[x]) > 1 or not in_blocks.isdisjoint(matrices[x])}
+
+
+def _costliest(graph: Graph, kinds: Mapping[Op, set[_Kind]], flops: dict[Graph, float]) -> list[Layer]:
+    """Among the layers whose `kinds` are given."""
+    runs, layers = collections.defaultdict(list), [layer for layer in graph.layers if layer in kinds]
     for layer in layers:
-        for kind in _kinds(layer):
+        for kind in kinds[layer]:
             runs[kind].append(layer)
-    sizes = {kind: _size(runs[kind], flops) for kind in _chains(graph, set(layers)) or runs}
+    sizes = {kind: _size(runs[kind], flops) for kind in _chains(graph, kinds) or runs}
     if not sizes:
         return []
     most = max(sizes.values())
@@ -56,7 +69,7 @@ def _costliest(graph: Graph, layers: list[Layer], flops: dict[Graph, float]) -> 
     large = {kind for kind, size in sizes.items() if kind.is_a_block and size.weights >= _ENOUGH_WEIGHTS * most.weights}
     _, usual = max((sizes[kind].weights, sizes[kind].activations) for kind in costly)
     main = {kind for kind in costly | large if sizes[kind].activations <= _TOO_BULKY * usual}
-    return [layer for layer in layers if not main.isdisjoint(_kinds(layer))]
+    return [layer for layer in layers if not main.isdisjoint(kinds[layer])]
 
 
 def _size(layers: list[Layer], flops: dict[Graph, float]) -> _Size:
@@ -68,17 +81,16 @@ def _size(layers: list[Layer], flops: dict[Graph, float]) -> _Size:
     )
 
 
-def _chains(graph: Graph, layers: set[Layer]) -> set[_Kind]:
+def _chains(graph: Graph, kinds: Mapping[Op, set[_Kind]]) -> set[_Kind]:
     """The kinds of which one layer multiplies what came of another. Parallel ones at most add their results up."""
     found: set[_Kind] = set()
     upstream: dict[Value, set[_Kind]] = {}
     multiplied = functools.cache(_multiplied_inputs)
     for op in graph.ops:
-        kinds = set().union(*(upstream.get(value, ()) for value in op.inputs))
-        if isinstance(op, Layer) and op in layers:
-            found.update(*(_kinds(op).intersection(upstream.get(op.inputs[i], ())) for i in multiplied(op.body)))
-            kinds |= _kinds(op)
-        upstream |= dict.fromkeys(op.outputs, kinds)
+        if isinstance(op, Layer) and op in kinds:
+            found.update(*(kinds[op].intersection(upstream.get(op.inputs[i], ())) for i in multiplied(op.body)))
+        reached = kinds.get(op, set()).union(*(upstream.get(value, ()) for value in op.inputs))
+        upstream |= dict.fromkeys(op.outputs, reached)
     return found
 
 
@@ -93,14 +105,6 @@ def _multiplied_inputs(body: Graph) -> list[int]:
         ):
             leading.update(op.inputs)
     return [position for position, value in enumerate(body.inputs) if value in leading]
-
-
-def _kinds(layer: Layer) -> set[_Kind]:
-    return {_Kind(name.family, _is_a_block(layer)) for name in layer.names}
-
-
-def _is_a_block(layer: Layer) -> bool:
-    return sum(weight.ndim > 1 for weight in layer.weights) > 1
 
 
 def _forward_flops(body: Graph) -> float:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import jax
 
 from zerojax.analysis.comparisons import find_comparison
-from zerojax.analysis.indexed_stacks import find_indexed_layers
 from zerojax.analysis.splits import Splits
 from zerojax.analysis.uses import find_matrix, find_tables, large_constants, scanned_inputs
 from zerojax.backends.balance import describe_stages, share_out
@@ -21,6 +20,7 @@ from zerojax.graph.dataflow import Dataflow
 from zerojax.graph.graph import Graph
 from zerojax.optim import groups
 from zerojax.passes.float8 import describe_float8
+from zerojax.passes.indexing import indexed_layers
 from zerojax.sharding.axes import TENSOR, Dim, Dims, axis_size
 
 _log = logging.getLogger("zerojax")
@@ -68,7 +68,7 @@ def read_findings(graph: Graph, spec: StepSpec) -> Findings:
             if jax.process_index() == 0:
                 _log.warning("%s", note)
     stacks = [value for op in graph.ops for value in scanned_inputs(op)]
-    stacks += [x.value for run in find_indexed_layers(graph, spec.layer_paths, lambda value: value.param) for x in run]
+    stacks += [x.value for run in indexed_layers(graph, spec.layer_paths, lambda value: value.param)[1] for x in run]
     for stack in (value for value in stacks if value.param in spec.layer_paths.may_be_stacked):
         if stack.param and dims[stack.param][0] is None and stack.shape[0] >= spec.stages:
             dims[stack.param] = (Dim.LAYERS, *dims[stack.param][1:])

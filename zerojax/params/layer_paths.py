@@ -4,6 +4,7 @@ import collections
 import fnmatch
 import itertools
 import math
+import posixpath
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
@@ -20,6 +21,11 @@ Shapes = Mapping[str, tuple[int, ...]]
 class LayerPaths(NamedTuple):
     layer_of: Mapping[str, LayerName]  # for each parameter that belongs to one
     may_be_stacked: frozenset[str]  # the parameters that are taken for stacks of layers if the loss loops over them
+
+    def name_of_stacks(self, paths: set[str]) -> str:
+        """The part of the model that holds these parameters and no others, or else the first of them."""
+        part = posixpath.commonpath([path.strip("/") for path in paths])
+        return part if {x for x in self.may_be_stacked if x.startswith(f"{part}/")} == paths else min(paths)
 
 
 def group_by_path(shapes: Shapes, pattern: str | None) -> LayerPaths:

@@ -6,21 +6,17 @@ that a model's layers look alike however its author looped over them.
 
 import collections
 import dataclasses
-import functools
-import posixpath
 from collections.abc import Hashable, Iterable, Sequence
 
-import jax
-
-from zerojax.analysis.indexed_stacks import find_indexed_layers
 from zerojax.analysis.layer_bounds import LayerRun, find_runs
 from zerojax.analysis.uses import scanned_inputs
 from zerojax.engine.spec import StepSpec
 from zerojax.errors import ConfigError
-from zerojax.graph.builder import Builder, Rule, as_input, bodies, carried_inputs, replace
+from zerojax.graph.builder import Builder, as_input, bodies, carried_inputs, replace
 from zerojax.graph.graph import Graph, Layer, LayerName, LayerResults, Op, Value
 from zerojax.graph.signatures import Signatures, are_the_same
 from zerojax.params.layer_paths import AUTO
+from zerojax.passes.indexing import indexed_layers, taking_layers
 from zerojax.passes.stacks import model_path
 
 
@@ -29,8 +25,9 @@ def find_layers(graph: Graph, spec: StepSpec) -> Graph:
     if graph.layers or spec.layers.path is None:
         return graph
     owners: dict[Value, LayerName] = {}
-    take = _taking_layers(graph, spec, owners)
-    flat = replace(graph, lambda op, build: take(op, build) or _unroll(op, build, spec, owners), inside_calls=False)
+    opened, stacks = indexed_layers(graph, spec.layer_paths, lambda value: model_path(value, spec))
+    take = taking_layers(stacks, spec.layer_paths, owners)
+    flat = replace(opened, lambda op, build: take(op, build) or _unroll(op, build, spec, owners), inside_calls=False)
     weights = (value for op in flat.ops for value in op.inputs if value.sources)
     owners |= {weight: layer for weight in weights if (layer := _numbered_layer(weight, spec))}
     if runs := find_runs(flat, owners, joins_blocks=spec.stages == 1):
@@ -57,55 +54,13 @@ def _unroll(op: Op, build: Builder, spec: StepSpec, owners: dict[Value, LayerNam
         return None
     inputs, carried, length = build.new(op.inputs), carried_inputs(op), op.params["length"]
     shared, carry, stacks = inputs[: carried.start], inputs[carried.start : carried.stop], inputs[carried.stop :]
-    name = next((owners[stack].name for stack in stacks if stack in owners), _name_of_stacks(paths, spec))
+    name = next((owners[stack].name for stack in stacks if stack in owners), spec.layer_paths.name_of_stacks(paths))
     slices, by_trip = [build.unstack(stack) for stack in stacks], {}
     for index in range(length)[:: -1 if op.params["reverse"] else 1]:
         owners |= {each[index]: LayerName(f"{name}[{index}]", f"{name}[*]") for each in slices if each[index].sources}
         results = build.inline(bodies(op)[0], [*shared, *carry, *(each[index] for each in slices)])
         carry, by_trip[index] = results[: len(carried)], results[len(carried) :]
     return [*carry, *map(build.stack, zip(*(by_trip[index] for index in range(length)), strict=True))]
-
-
-def _taking_layers(graph: Graph, spec: StepSpec, owners: dict[Value, LayerName]) -> Rule:
-    """A rule that takes all the layers of an indexed stack from one `unstack`, and adds them to `owners`."""
-    runs = find_indexed_layers(graph, spec.layer_paths, functools.partial(model_path, spec=spec))
-    names = {stack.value: _name_of_stacks({x.path for x in run}, spec) for run in runs for stack in run}
-    taken = {value: (stack.value, index) for run in runs for stack in run for value, index in stack.taken.items()}
-    slices: dict[Value, list[Value]] = {}
-
-    def layer(value: Value, build: Builder) -> Value:
-        stack, index = taken[value]
-        if stack not in slices:
-            slices[stack], name = build.unstack(build.new(stack)), names[stack]
-            owners.update((each, LayerName(f"{name}[{i}]", f"{name}[*]")) for i, each in enumerate(slices[stack]))
-        return slices[stack][index]
-
-    def rule(op: Op, build: Builder) -> Sequence[Value] | None:
-        if op.name == "squeeze" and op.inputs[0] in taken:
-            whole = layer(op.inputs[0], build)
-            return [whole] if whole.shape == op.outputs[0].shape else None
-        if not op.outputs or op.outputs[0] not in taken:
-            return None
-        layers = [layer(value, build) for value in op.outputs]
-        if layers[0].shape == op.outputs[0].shape:
-            return layers
-        return [build.call(functools.partial(_part_of_layer, op), *layers)]
-
-    return rule
-
-
-def _part_of_layer(op: Op, layer: jax.Array) -> jax.Array:
-    """What `op` takes of a stack, from the one layer that it reads."""
-    if op.name != "slice":
-        return layer.reshape(op.outputs[0].shape)
-    starts, limits, strides = (op.params[name] for name in ("start_indices", "limit_indices", "strides"))
-    return jax.lax.slice(layer, starts[1:], limits[1:], strides and strides[1:])[None]
-
-
-def _name_of_stacks(paths: set[str], spec: StepSpec) -> str:
-    """The part of the model that holds these parameters and no others, or else the first of them."""
-    part = posixpath.commonpath([path.strip("/") for path in paths])
-    return part if {x for x in spec.layer_paths.may_be_stacked if x.startswith(f"{part}/")} == paths else min(paths)
 
 
 def _numbered_layer(value: Value, spec: StepSpec) -> LayerName | None:
