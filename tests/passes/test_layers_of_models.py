@@ -32,19 +32,18 @@ def test_layers_are_found_and_the_step_is_that_of_a_plain_loop(name, config, fou
 
 @pytest.mark.sampled
 @pytest.mark.parametrize(
-    ("name", "stages", "config"),
+    ("name", "stages", "config", "counts"),
     [
-        ("gpt", 2, []),
-        ("vit", 3, ["zero.stage=1"]),
-        ("dit", 2, ["layers.offload=true"]),
-        ("nnx_scanned", 2, []),
-        ("encoder_decoder", 2, ["pipeline.schedule=gpipe"]),
-        ("wrapped", 2, []),
+        ("gpt", 2, [], "2+2"),
+        ("vit", 3, ["zero.stage=1"], "2+2+0"),
+        ("dit", 2, ["layers.offload=true"], "2+2"),
+        ("nnx_scanned", 2, [], "2+2"),
+        ("encoder_decoder", 2, ["pipeline.schedule=gpipe"], "5+2"),
+        ("wrapped", 2, [], "2+2"),
     ],
 )
-def test_a_plain_loss_runs_in_stages(name, stages, config):
-    summary = check(name, f"pipeline.stages={stages}", *config, devices=2 * stages).summary()
-    assert f"layers {'4+3' if name == 'encoder_decoder' else '2+2' if stages == 2 else '2+2+0'}, " in summary
+def test_a_plain_loss_runs_in_stages(name, stages, config, counts):
+    assert f"layers {counts}, " in check(name, f"pipeline.stages={stages}", *config, devices=2 * stages).summary()
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zerojax.graph.graph import Graph, LayerName, Op, Value
+from zerojax.graph.graph import Graph, Layer, LayerName, Op, Value
 
 _LONGEST_PERIOD = 16  # modules that a block may consist of, if they are numbered apart, as in one flat Linen module
 _SLICES = ("slice", "dynamic_slice")
@@ -83,6 +83,10 @@ def find_runs(graph: Graph, owners: Mapping[Value, LayerName], *, joins_blocks: 
     for run in runs:
         run.weights = {value for op in run.ops for value in op.inputs if layer_of.get(value) in run.names}
     return runs
+
+
+def span(layers: list[Layer]) -> str:
+    return f"{len(layers)} from {layers[0].label} to {layers[-1].label}" if len(layers) > 1 else layers[0].label
 
 
 def _anchored(graph: Graph) -> list[Op]:

@@ -13,12 +13,12 @@ from typing import NoReturn
 import jax
 import jax.numpy as jnp
 
+from zerojax.analysis.layer_bounds import span
 from zerojax.analysis.main_run import find_main_run
 from zerojax.backends.between import join_code_between
 from zerojax.errors import ConfigError, format_list
 from zerojax.graph.dataflow import Dataflow
 from zerojax.graph.graph import Graph, Layer, Op, Value
-from zerojax.passes.remat import span
 from zerojax.pipeline.assignment import check_layer_count
 
 

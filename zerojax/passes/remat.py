@@ -2,6 +2,7 @@
 
 import itertools
 
+from zerojax.analysis.layer_bounds import span
 from zerojax.engine.spec import StepSpec
 from zerojax.errors import format_list
 from zerojax.graph.builder import replace
@@ -26,10 +27,6 @@ def choose_remat(graph: Graph, spec: StepSpec) -> Graph:
     )
     offload = ", inputs in host memory" if spec.layers.offload else ""
     return graph.with_note(f"layers: {found}; remat {remat}{offload}")
-
-
-def span(layers: list[Layer]) -> str:
-    return f"{len(layers)} from {layers[0].label} to {layers[-1].label}" if len(layers) > 1 else layers[0].label
 
 
 def _why_not_run_again(graph: Graph, spec: StepSpec) -> str | None:
