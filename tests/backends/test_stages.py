@@ -166,8 +166,20 @@ def test_the_step_and_the_evaluation_are_those_of_the_plain_loss(name):
     ],
     ids=lambda value: value if isinstance(value, str) and " " not in value else "",
 )
-def test_a_model_with_dropout_trains_as_in_a_plain_loop(name, devices, config, found):
+def test_a_model_with_dropout_trains_as_in_a_plain_loop(name, devices, config, found, caplog):
     assert found in check(name, *config, devices=devices).summary()
+    assert "lock-step" not in caplog.text
+
+
+@pytest.mark.slow
+def test_unlike_layers_give_the_same_in_lock_step(caplog):
+    def loss_fn(model, x, key):
+        for layer in model["h"]:
+            x = block(layer, jnp.roll(x, 1, axis=0))
+        return jnp.mean(jnp.sin(x))
+
+    check_step(adapted(0, 1, 3, layers=5), loss_fn, "layers.offload=true")
+    assert "lock-step" in caplog.text
 
 
 def test_sublayers_that_differ_make_one_layer_and_like_blocks_in_groups_do_not():

@@ -22,6 +22,7 @@ from zerojax.params.trees import Arrays, PyTree
 from zerojax.pipeline.launch import StageWeights, launch
 from zerojax.pipeline.lockstep import may_abort_partitioner
 from zerojax.pipeline.schedules import Schedule
+from zerojax.sharding.hints import constrain
 from zerojax.sharding.zero import ZeroPlacements, zero_placements
 from zerojax.shared import rows_of, with_rows
 
@@ -81,7 +82,7 @@ def run_by_stages(
         StageWeights(weights, placements, frozenset(stacks.stacks), stacks.places, trained, lent),
         factor=factor,
         grad_dtype=spec.precision.accumulate,
-        offload=spec.layers.offload,
+        offload=spec.layers.offload and not lockstep,  # `vmap` cannot index an array in host memory
         lockstep=lockstep,
     )
     if not schedule.has_backward:
@@ -116,7 +117,9 @@ def _states(graph: Graph, inputs: LossInputs) -> tuple[Arrays, Arrays]:
 
     first = {path: inputs.state[path] for path in changing}
     last, by_microbatch = jax.lax.scan(advance, first, (rows_of(inputs.batch), inputs.key))
-    return inputs.state | last, by_microbatch
+    # ZeRO may have sharded a random key, and taking that apart within a stage would force lock-step.
+    whole = {path: constrain(array) for path, array in by_microbatch.items() if not changing[path].is_float}
+    return inputs.state | last, by_microbatch | whole
 
 
 def _placements(name: str, value: Value, spec: StepSpec) -> ZeroPlacements:

@@ -28,7 +28,8 @@ STAGES_SCOPE = "pipeline_stages"
 
 LOCKSTEP_NOTE = (
     "the loss shifts, slices or regroups a sharded dim within a pipeline stage, so the stages run in lock-step: the "
-    "result is the same, but idle stages compute too; docs/pipelines.md says how to avoid that"
+    "result is the same, but idle stages compute too, and layers.offload has no effect; docs/pipelines.md says how to "
+    "avoid that"
 )
 
 _log = logging.getLogger("zerojax")
