@@ -36,6 +36,7 @@ def layers(model, loss_fn, *config):
     return next(line for line in make(model, loss_fn, SGD, *config).summary(X).splitlines() if line[:7] == "layers:")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("way", WAYS)
 def test_the_layers_are_found_however_they_are_taken(way):
     ends = "h[3] to h[0]" if way == "backwards" else "h[0] to h[3]"

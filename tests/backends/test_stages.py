@@ -142,9 +142,13 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [x if i == 0 else pytest.param(x, marks=pytest.mark.slow) for i, x in enumerate(LOSSES)]
-)
+def test_an_encoder_and_a_decoder_are_both_shared_out():
+    found = "3 from encoder/0 to encoder/2, 2 from decoder/0 to decoder/1, shared out"
+    assert found in check_step(HALVES, encoder_decoder, devices=2).summary()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LOSSES)
 def test_the_step_and_the_evaluation_are_those_of_the_plain_loss(name):
     model, loss_fn, config, frozen = LOSSES[name]
     engine = check_step(model, loss_fn, config, frozen=frozen)
@@ -193,6 +197,19 @@ def test_sublayers_that_differ_make_one_layer_and_like_blocks_in_groups_do_not()
     assert "layers: 6 from block/0/layer/0 to block/2/layer/1, shared" in summary(model(4, 4), loss_fn)
 
 
+def test_a_list_of_experts_is_a_part_of_its_layer():
+    def loss_fn(model, x, key):
+        x = block(model["h"][0], x)
+        for layer in model["h"][1:]:
+            shares = jax.nn.softmax(x @ layer["gate"])
+            x = sum(shares[..., i, None] * block(each["mlp"], x) for i, each in enumerate(layer["pool"]))
+        return jnp.mean(x)
+
+    sparse = {"pool": [{"mlp": each} for each in blocks(3)]} | weights(0, gate=(6, 3))
+    assert "layers: 4 from h/0 to h/3, shared out" in summary({"h": [*blocks(1, 30), sparse, sparse, sparse]}, loss_fn)
+
+
+@pytest.mark.sampled
 @pytest.mark.parametrize("indices", [(3,), (1, 2, 3), (0, 2)], ids=str)
 def test_single_matrices_are_shared_out_with_those_that_have_adapters(indices):
     def loss_fn(model, x, key):
@@ -272,6 +289,7 @@ def test_no_device_holds_more_of_an_encoder_and_a_decoder_than_its_stage_runs(ze
     assert "Involuntary" not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_frozen_first_layers_have_no_backward_pass():
     """Their two products run once. Those of the others run forward, the first again, and both twice backward."""
     rules = {"optimizer.rules": [{"match": "h/[01]/*", "lr_scale": 0}]}
@@ -291,6 +309,7 @@ def test_stages_train_as_one_does_in_16_bits(name):
     assert_close({x: float(two[x]) / float(one[x]) for x in ("loss", "grad_norm")}, {"loss": 1, "grad_norm": 1}, 0.005)
 
 
+@pytest.mark.slow
 def test_too_few_layers_are_named_and_the_way_out_works():
     def loss_fn(model, x, key):
         return jnp.mean(through([*model["embedders"], *model["body"].values()], x))
@@ -303,6 +322,7 @@ def test_too_few_layers_are_named_and_the_way_out_works():
     assert "4 from body/a to body/d" in summary(model, loss_fn, "pipeline.stages=4", "layers.path=body/*", devices=4)
 
 
+@pytest.mark.slow
 def test_large_terms_that_skip_ahead_are_refused_and_the_way_out_works():
     def loss_fn(reduce, model, x, key):
         terms = []

@@ -84,14 +84,19 @@ def _numbered(shapes: Shapes, start: int) -> dict[str, LayerName]:
 def _is_a_container(shapes: Shapes, inner: Mapping[str, LayerName], family: Collection[Shapes]) -> bool:
     """Whether a numbered part, such as a ResNet's stage, holds little but blocks that have modules of their own.
 
-    If those differ while the parts of its `family` repeat, they are the sublayers of one layer, as in T5.
+    If those differ while the parts of its `family` repeat, they are the sublayers of one layer, as in T5. Beside a
+    matrix with a column for each of them, they are a layer's experts.
     """
     names = {layer for path, layer in inner.items() if "/" in path.removeprefix(f"{layer.name}/")}
-    blocks = [{path: shapes[path] for path, layer in inner.items() if layer == name} for name in sorted(names)]
-    if len(blocks) < 2 or sum(_size(block.values()) for block in blocks) < _NEARLY_ALL * _size(shapes.values()):
+    blocks: dict[LayerName | None, dict[str, tuple[int, ...]]] = collections.defaultdict(dict)
+    for path, shape in shapes.items():
+        blocks[inner[path] if inner.get(path) in names else None][path] = shape
+    rest, counts = blocks.pop(None, {}).values(), collections.Counter(name.family for name in names).values()
+    has_router = any(len(shape) == 2 and min(shape) in counts for shape in rest)
+    if len(blocks) < 2 or has_router or _size(rest) > (1 - _NEARLY_ALL) * _size(shapes.values()):
         return False
     repeats = any(itertools.starmap(_are_alike, itertools.combinations(family, 2)))
-    return not repeats or all(_are_alike(blocks[0], block) for block in blocks)
+    return not repeats or all(itertools.starmap(_are_alike, itertools.pairwise(blocks.values())))
 
 
 def _are_alike(*parts: Shapes) -> bool:
