@@ -1,11 +1,11 @@
 """Makes each run of each layer one operation, with one body for all the layers that compute the same function.
 
-A scan over stacked weights is first unrolled, so that a model's layers look alike however its author looped over them.
+A scan over stacked weights is first unrolled, and a stack that a Python loop indexes is taken apart in the same way, so
+that a model's layers look alike however its author looped over them.
 """
 
 import collections
 import dataclasses
-import posixpath
 from collections.abc import Hashable, Iterable, Sequence
 
 from zerojax.analysis.layer_bounds import LayerRun, find_runs
@@ -16,6 +16,7 @@ from zerojax.graph.builder import Builder, as_input, bodies, carried_inputs, rep
 from zerojax.graph.graph import Graph, Layer, LayerName, LayerResults, Op, Value
 from zerojax.graph.signatures import Signatures, are_the_same
 from zerojax.params.layer_paths import AUTO
+from zerojax.passes.indexing import indexed_layers, taking_layers
 from zerojax.passes.stacks import model_path
 
 
@@ -24,15 +25,17 @@ def find_layers(graph: Graph, spec: StepSpec) -> Graph:
     if graph.layers or spec.layers.path is None:
         return graph
     owners: dict[Value, LayerName] = {}
-    flat = replace(graph, lambda op, build: _unroll(op, build, spec, owners), inside_calls=False)
+    opened, stacks = indexed_layers(graph, spec.layer_paths, lambda value: model_path(value, spec))
+    take = taking_layers(stacks, spec.layer_paths, owners)
+    flat = replace(opened, lambda op, build: take(op, build) or _unroll(op, build, spec, owners), inside_calls=False)
     weights = (value for op in flat.ops for value in op.inputs if value.sources)
     owners |= {weight: layer for weight in weights if (layer := _numbered_layer(weight, spec))}
-    if runs := find_runs(flat, owners):
+    if runs := find_runs(flat, owners, joins_blocks=spec.stages == 1):
         return _with_layer_ops(flat, runs, spec)
     if spec.layers.path != AUTO:
         raise ConfigError(
             f"layers.path '{spec.layers.path}' gives no layers that the loss runs one after another; it should match "
-            "each layer, as 'blocks/*' does, or name a stack that the model runs with a scan"
+            "each layer, as 'blocks/*' does, or name a stack that the model scans or indexes in a loop"
         )
     return graph
 
@@ -51,10 +54,7 @@ def _unroll(op: Op, build: Builder, spec: StepSpec, owners: dict[Value, LayerNam
         return None
     inputs, carried, length = build.new(op.inputs), carried_inputs(op), op.params["length"]
     shared, carry, stacks = inputs[: carried.start], inputs[carried.start : carried.stop], inputs[carried.stop :]
-    # The trips are named for the part of the model that holds these parameters and no others, or else for the first.
-    part = posixpath.commonpath([path.strip("/") for path in paths])
-    name = part if {x for x in spec.layer_paths.may_be_stacked if x.startswith(f"{part}/")} == paths else min(paths)
-    name = next((owners[stack].name for stack in stacks if stack in owners), name)
+    name = next((owners[stack].name for stack in stacks if stack in owners), spec.layer_paths.name_of_stacks(paths))
     slices, by_trip = [build.unstack(stack) for stack in stacks], {}
     for index in range(length)[:: -1 if op.params["reverse"] else 1]:
         owners |= {each[index]: LayerName(f"{name}[{index}]", f"{name}[*]") for each in slices if each[index].sources}

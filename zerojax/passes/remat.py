@@ -2,6 +2,7 @@
 
 import itertools
 
+from zerojax.analysis.layer_bounds import span
 from zerojax.engine.spec import StepSpec
 from zerojax.errors import format_list
 from zerojax.graph.builder import replace
@@ -28,15 +29,11 @@ def choose_remat(graph: Graph, spec: StepSpec) -> Graph:
     return graph.with_note(f"layers: {found}; remat {remat}{offload}")
 
 
-def span(layers: list[Layer]) -> str:
-    return f"{len(layers)} from {layers[0].label} to {layers[-1].label}" if len(layers) > 1 else layers[0].label
-
-
 def _why_not_run_again(graph: Graph, spec: StepSpec) -> str | None:
     if not graph.layers:
         if spec.layer_paths.layer_of:
             return "it does not run the parts with numbered paths one after another"
-        return "no paths differ only in a number, and it scans over no weights; set layers.path"
+        return "no paths differ only in a number, and it loops over no stack of weights; set layers.path"
     for layer in (layer for layer in graph.layers if layer.effects):
         for op in Dataflow(layer.body).ops:
             if any("Debug" not in type(effect).__name__ for effect in op.effects):
