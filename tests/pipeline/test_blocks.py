@@ -39,7 +39,7 @@ def plain_loop(block):
             x = BATCH[first::MICROBATCHES] @ model["lift"]
             for index in range(LAYERS):
                 x = block(model["stack"]["w"][index], x, index)
-            total += jnp.mean(jnp.sin(x + jnp.arange(len(x))[:, None, None]))
+            total += jnp.mean(jnp.sin(x + jnp.arange(len(BATCH))[first::MICROBATCHES, None, None]))
         return total / MICROBATCHES
 
     value, grads = jax.jit(jax.value_and_grad(loss))(MODEL)
@@ -96,7 +96,7 @@ def test_evaluation_runs_in_lock_step_too():
 
 @pytest.mark.parametrize(("stages", "devices"), [(1, 8), (2, 8)])
 def test_a_held_out_batch_gets_the_same_microbatches_on_any_number_of_devices(stages, devices):
-    loss_fn, rows = pipeline_of(BLOCKS["centre"][0]), BATCH[:6]
+    loss_fn, rows = pipeline_of(BLOCKS["centre"][0], after=lambda model, x, unit: jnp.mean(jnp.sin(x + 1))), BATCH[:6]
     engine = make(MODEL, loss_fn, SGD, layout(stages, MICROBATCHES), devices=devices)
     expected = np.mean([loss_fn(MODEL, rows[first::2], jax.random.key(0)) for first in range(2)])
     assert engine.evaluate(rows)["loss"] == pytest.approx(expected, abs=1e-5)
@@ -118,7 +118,7 @@ def test_a_block_can_print(capfd):
 
 def test_a_step_with_stages_is_compiled_once_for_each_shape_of_batch(compilations):
     chex.clear_trace_counter()
-    # One trace looks for rows that are compared, one finds the shapes of the parts' results, and one is in the stages.
+    # The loss is traced for a microbatch, for the whole batch, and in the stages.
     before = chex.assert_max_traces(lambda model, unit: unit.batch @ model["lift"], n=3)
     engine = make(MODEL, pipeline_of(BLOCKS["centre"][0], before=before), SGD, layout(2, 2), devices=4)
     for _ in range(3):

@@ -12,7 +12,7 @@ import jax
 from zerojax.graph.builder import bodies
 from zerojax.graph.dataflow import Dataflow
 from zerojax.graph.dims import is_reshape
-from zerojax.graph.graph import Graph, Op, Value
+from zerojax.graph.graph import Graph, Layer, Op, Value
 from zerojax.graph.operations import EXPERTS, PREFIX, ROW_SUM
 from zerojax.graph.products import DOTS, PRODUCTS
 from zerojax.graph.rows import Digit
@@ -48,7 +48,7 @@ class Dependences:
     def __init__(self, flow: Dataflow, other: Counterparts, group: int, microbatches: int, given: set[Value]) -> None:
         graph, self._other, self._microbatches, self._given = flow.graph, other, microbatches, given
         self._flow, self._in_model = flow, values_in_model(flow)
-        self._kept = flow.upstream(jax.tree.leaves(graph.outputs.state), lambda op: not multiplies_by_weights(op))
+        self._kept = flow.upstream(jax.tree.leaves(graph.outputs[1:]), lambda op: not multiplies_by_weights(op))
         self._top, self._bodies = set(graph.ops), dict[tuple[object, ...], list[Dependence]]()
         self.of: dict[Value, Dependence] = {}
         self.fed: list[tuple[Op, int, Digit | None]] = []
@@ -119,7 +119,7 @@ class Dependences:
         return POOLED._replace(ratio=growth(op, inputs, self._microbatches))
 
     def _by_rows(self, op: Op, given: list[Dependence]) -> list[Dependence]:
-        in_model = multiplies_by_weights(op) or not self._in_model.isdisjoint(op.outputs)
+        in_model = isinstance(op, Layer) or multiplies_by_weights(op) or not self._in_model.isdisjoint(op.outputs)
         is_heavy = multiplies_by_weights(op) or any(each.is_heavy or each.is_statistic for each in given)
         is_in_a_layer = in_model and (is_heavy or op not in self._top)
         is_local = is_in_a_layer or any(each.is_statistic for each in given)  # it is left to each microbatch
@@ -181,9 +181,14 @@ class Dependences:
         return POOLED if out not in self._in_model and self._is_fixed(out) else _LOST
 
     def _call(self, op: Op, inputs: list[Dependence], *, is_local: bool = False) -> list[Dependence]:
-        """What the layers pool inside a call, such as a balance loss in a scan, is a statistic of each microbatch."""
+        """What the layers pool inside a call, such as a balance loss in a scan, is a statistic of each microbatch.
+
+        So is whatever a `Pipeline`'s block does with its rows.
+        """
 
         def settled(each: Dependence, out: Value) -> Dependence:
+            if isinstance(op, Layer) and each.role in (Role.POOLED, Role.MIXED):
+                return _LOST
             if each.role is not Role.POOLED:
                 return each
             if is_local and out in self._in_model:

@@ -31,7 +31,7 @@ class Dependence(NamedTuple):
         digits: where the rows are, or None if they have not been followed. A `SUM` has those that are left to add up.
         ratio: 0 for a value that is zero, and None for one that changes with the number of rows in some other way.
         is_heavy: whether it takes the model, or another network, to compute it.
-        is_statistic: whether it comes from a sum over the rows that the model keeps in its state.
+        is_statistic: whether it comes from a sum over the rows that the model keeps in its state or its parameters.
         is_guessed: whether the order of the rows within their dim is unknown.
     """
 
