@@ -220,7 +220,9 @@ def test_the_built_in_models_need_one_pass(settings, is_hidden):
     loss_fn = (lambda *arguments: language_model_loss(*arguments)) if is_hidden else language_model_loss
     engine = make(lambda: Llama(config.model, rngs=nnx.Rngs(0)), loss_fn, config, devices=2)
     tokens = np.zeros((8, 16), np.int32)
-    engine.summary({"tokens": tokens, "targets": tokens, "segments": tokens, "mask": tokens > 0})
+    engine.summary(
+        {"tokens": tokens, "targets": tokens, "segments": tokens} | ({"mask": tokens > 0} if is_hidden else {})
+    )
     (found,) = engine._program.loss._divisions.values()
     assert found is None or (is_hidden and found.passes is division.Passes.LINEAR and not found.weights)
 

@@ -45,6 +45,13 @@ class Counterparts:
             return 1.0
         return whole / part if whole and part and isinstance(whole / part, float) else None
 
+    def terms(self, total: Op) -> float | None:
+        """How many times as many terms each element of a `reduce_sum` has as its counterpart's."""
+        other = self.ops.get(total)
+        if other is None or not other.inputs[0].size:
+            return None
+        return total.inputs[0].size * other.outputs[0].size / (other.inputs[0].size * total.outputs[0].size)
+
     def _match(self, whole: Graph, part: Graph) -> None:
         theirs = _by_kind(part)
         pairs = [
@@ -73,6 +80,9 @@ class Guesses(Counterparts):
 
     def has(self, op: Op) -> bool:
         return True
+
+    def terms(self, total: Op) -> float | None:
+        return float(self._microbatches) if total.outputs[0] is self._count else None
 
     def shape(self, value: Value) -> tuple[int, ...] | None:
         return None if value.shape else ()

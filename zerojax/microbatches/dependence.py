@@ -89,7 +89,7 @@ class Dependences:
     def _outputs(self, op: Op, inputs: list[Dependence]) -> list[Dependence]:
         roles = {each.role for each in inputs}
         if op.name == ROW_SUM:
-            is_by_rows = all(each.role is Role.ROWS or each.role is Role.SAME for each in inputs[1:])
+            is_by_rows = all(each.role in (Role.ROWS, Role.SAME) and not each.is_unsettled for each in inputs[1:])
             return [Dependence(Role.SUM, is_heavy=True) if is_by_rows else inputs[0]]
         # Whatever the whole batch gives without the model goes back to the microbatches where it meets a product.
         meets_model = op.name in (*PRODUCTS, "gather") or any(x.is_heavy and x.role is Role.SAME for x in inputs)
@@ -105,6 +105,8 @@ class Dependences:
         if out.dtype is None or jax.dtypes.issubdtype(out.dtype, jax.dtypes.prng_key):
             return _SAME
         is_resized = any(map(self._other.is_resized, (*op.inputs, out))) or not self._other.has(op)
+        if is_resized and op.name == "reduce_sum" and inputs[0].ratio and (terms := self._other.terms(op)):
+            return _SAME._replace(ratio=inputs[0].ratio * terms)  # as in jnp.ones_like(x).sum()
         return _SAME._replace(ratio=None if is_resized and not _keeps_elements(op) else ratio_of_constants(op, inputs))
 
     def _pooled(self, op: Op, inputs: list[Dependence], out: Value) -> Dependence:
