@@ -4,6 +4,7 @@
 """
 
 import functools
+import itertools
 import math
 import os
 from typing import NamedTuple
@@ -15,8 +16,10 @@ import pytest
 from flax import nnx
 
 import zerojax
+from tests.backends.models import UNEVEN_CASES
 from tests.common import assert_close, assert_same_bits, make
 from tests.passes.models import CASES
+from tests.passes.spelled_models import SPELLED_CASES
 from zerojax.models import Llama, language_model_loss, resolve
 
 ROWS, LENGTH = 240, 4  # 240 rows divide into any layout below
@@ -184,20 +187,24 @@ def assert_same_training(engine, alone, batches, precision, float32_tolerance):
     assert all(error < precision.updates for error in errors.values()), errors
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("seed", range(DRAWS))
+# By turns: ordinary models, those whose layers differ, and those with their own letters or sharding code.
+_BY_TURNS = itertools.zip_longest(*(each.items() for each in (CASES, UNEVEN_CASES, SPELLED_CASES)))
+PLAIN_MODELS = [case for turn in _BY_TURNS for case in turn if case]
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in range(1, 2 * DRAWS))])
 def test_a_plain_model_in_any_layout_trains_as_it_is_written(seed):
-    random, name = np.random.default_rng([seed, 1]), [*CASES][seed % len(CASES)]
-    case, (layout, devices) = CASES[name], draw_layout(random, 1 if name in ("resnet", "unet") else 4)
+    random, (name, case) = np.random.default_rng([seed, 1]), PLAIN_MODELS[seed % len(PLAIN_MODELS)]
+    layout, devices = draw_layout(random, 1 if name in ("resnet", "unet", "for_pmap") else 4)
     layout |= {
         "pipeline.sequence_chunks": 1,
         "layers.remat": str(random.choice(["none", "dots", "full"])),
         "layers.offload": bool(random.random() < 0.25),
     }
-    precision = [FLOAT32, BFLOAT16, FLOAT32][seed % 3]  # these models are too narrow for float8
+    precision = [FLOAT32, BFLOAT16, FLOAT32, FLOAT32][seed % 4]  # these models are too narrow for float8
     print(name, precision, layout, devices)
     optimizer = {"name": str(random.choice(["sgd", "adamw"])), "lr": 0.03, "eps": 1e-2, "momentum": 0.5}
-    both = {"optimizer": optimizer, "batch.microbatches": layout["batch.microbatches"]}
+    both = {"optimizer": optimizer, "batch.microbatches": layout["batch.microbatches"]}  # for dropout's masks
     both |= precision.config if precision else {}
     engine = make(case.build, case.loss_fn, both, layout, devices=devices)
     alone = make(case.build, case.loss_fn, both, "layers.path=null")

@@ -106,9 +106,9 @@ def test_a_weights_product_shows_its_matrix(name):
     shape, layer, expected = LAYERS[name]
 
     def model(weights, x, ids):
-        return layer(weights["embed_bias"], x).reshape(-1, 8) @ weights["w"]
+        return layer(weights["norm_bias"], x).reshape(-1, 8) @ weights["w"]
 
-    assert of_function(model, embed_bias=shape, w=(8, 3)) == ({"embed_bias": expected} if expected else {})
+    assert of_function(model, norm_bias=shape, w=(8, 3)) == ({"norm_bias": expected} if expected else {})
 
 
 def hidden(w, x):

@@ -26,11 +26,9 @@ def recorded_loss(w, batch, key):
 @pytest.mark.parametrize("name", sorted(path.stem for path in RECORDED.glob("*_stage?.json")))
 def test_a_recorded_run_ends_at_deepspeeds_weights(name):
     run = json.loads((RECORDED / f"{name}.json").read_text())
-    rules = [{"match": path, "lr_scale": 0} for path in run.get("frozen", [])]
-    if name.startswith("muon"):  # DeepSpeed goes by this linear layer's name
-        rules.append({"match": "embed/*", "use": "adamw"})
+    frozen = {"optimizer": {"rules": [{"match": path, "lr_scale": 0} for path in run.get("frozen", [])]}}
     weights = {path: np.float32(value) for path, value in PROBLEM["params"].items()}
-    engine = make(weights, recorded_loss, run["config"], {"optimizer": {"rules": rules}}, devices=2)
+    engine = make(weights, recorded_loss, run["config"], frozen, devices=2)
     steps = [
         engine.step({"x": np.float32(x), "y": np.float32(y)}) for x, y in zip(PROBLEM["x"], PROBLEM["y"], strict=True)
     ]

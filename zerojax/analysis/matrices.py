@@ -33,7 +33,8 @@ def find_roles(graph: Graph) -> dict[str, Role]:
     """The role of each parameter that is a weight of a product on the way to the loss.
 
     A product is hidden if its result goes on to another product with a weight, be that frozen or tied, or is added to
-    the residual stream from which its input came. Any other is an output head. Tables are left out.
+    the residual stream from which its input came. Any other is an output head. Tables are left out. Only its name can
+    show that an input layer is an embedding, and DeepSpeed's users expect that it does.
     """
     flow = GradientFlow(graph)
     views, live = Views(flow), flow.to_the_loss()
@@ -58,7 +59,8 @@ def find_roles(graph: Graph) -> dict[str, Role]:
                 is_hidden[_matrix(use, view, views)] |= not inner.isdisjoint(use.op.outputs)
         matrix = max(filter(None, is_hidden), key=lambda each: len(each.dims), default=None)
         # A layer that runs many times stays hidden though its last run ends the model. Its transpose there is a head.
-        roles[path] = Role(matrix, all(is_hidden.values()))
+        is_embedding = "embed" in path.lower() and all(use.x.uses_batch and not use.x.uses_weights for use, _ in found)
+        roles[path] = Role(matrix, all(is_hidden.values()) and not is_embedding)
     return roles
 
 
