@@ -201,7 +201,8 @@ def test_a_plain_model_in_any_layout_trains_as_it_is_written(seed):
         "layers.remat": str(random.choice(["none", "dots", "full"])),
         "layers.offload": bool(random.random() < 0.25),
     }
-    precision = [FLOAT32, BFLOAT16, FLOAT32, FLOAT32][seed % 4]  # these models are too narrow for float8
+    # These models are too narrow for float8. In bfloat16, the T5 is 14% off its float32 gradient even on one device.
+    precision = BFLOAT16 if seed % 2 and name in CASES else FLOAT32
     print(name, precision, layout, devices)
     optimizer = {"name": str(random.choice(["sgd", "adamw"])), "lr": 0.03, "eps": 1e-2, "momentum": 0.5}
     both = {"optimizer": optimizer, "batch.microbatches": layout["batch.microbatches"]}  # for dropout's masks
