@@ -37,7 +37,8 @@ def test_a_kernel_applies_a_window_only_where_a_traced_flag_says():
 
     expected = {True: gradients(20, True), False: gradients(None, True)}
     traced = jax.jit(functools.partial(gradients, 20))
-    with (selection := KernelSelection("interpret")).in_force():
+    one_device = jax.sharding.Mesh(jax.devices()[:1], "only")
+    with jax.set_mesh(one_device), (selection := KernelSelection("interpret")).in_force():
         for is_windowed, plain in expected.items():
             np.testing.assert_allclose(traced(is_windowed), plain, atol=1e-4)
     assert selection.describe()[0].startswith("kernels: splash attention")

@@ -22,6 +22,7 @@ Rule = Callable[[Op, "Builder"], Sequence[Value] | None]
 CALLS = {
     **dict.fromkeys(["jit", "remat2", "scan", "shard_map"], "jaxpr"),
     **dict.fromkeys(["closed_call", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr"),
+    "custom_vmap_call": "call",
     "while": "body_jaxpr",
     "cond": "branches",
 }
