@@ -1,6 +1,6 @@
 """What models that were written without zerojax in mind need, with their layers found and as they are written.
 
-    python benchmarks/plain_models.py [gpt] [cpu] [llama] [compile]
+    python benchmarks/plain_models.py [gpt] [cpu] [compile]
 
 `cpu` uses eight CPU devices. The other rows compile for eight H100s, and need the gpu-compiler extra.
 The exit status is 1 if a row misses a target.
@@ -20,13 +20,9 @@ import optax
 from flax import nnx
 
 import zerojax
-from zerojax.kernels.cross_entropy import cross_entropy
-from zerojax.models import Llama, language_model_loss
-from zerojax.models.rotary import rotate
 from zerojax.plan import plan
-from zerojax.train.settings import trainer_config
 
-AS_WRITTEN = ["layers.path=null", "precision.autocast=false"]
+AS_WRITTEN = ["layers.path=null", "precision.autocast=false", "compiler.fuse=false"]
 
 
 class GPTBlock(nnx.Module):
@@ -61,44 +57,6 @@ def next_token_loss(model, batch, key):
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"]).mean()
 
 
-class LlamaBlock(nnx.Module):
-    def __init__(self, config, rngs):
-        def linear(inputs, outputs):
-            return nnx.Linear(inputs, outputs, use_bias=False, rngs=rngs)
-
-        self.config, width, narrow = config, config.width, config.kv_heads * config.head_width
-        self.attention_norm, self.mlp_norm = nnx.RMSNorm(width, rngs=rngs), nnx.RMSNorm(width, rngs=rngs)
-        self.q, self.k, self.v, self.out = (linear(width, outputs) for outputs in (width, narrow, narrow, width))
-        self.gate, self.up = linear(width, config.mlp_width), linear(width, config.mlp_width)
-        self.down = linear(config.mlp_width, width)
-
-    def __call__(self, x):
-        y = self.attention_norm(x)
-        q, k, v = (project(y).reshape(*x.shape[:2], -1, self.config.head_width) for project in (self.q, self.k, self.v))
-        q, k = rotate(q, 0, self.config), rotate(k, 0, self.config)
-        x = x + self.out(jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn").reshape(x.shape))
-        y = self.mlp_norm(x)
-        return x + self.down(nnx.silu(self.gate(y)) * self.up(y))
-
-
-class PlainLlama(nnx.Module):
-    """The built-in Llama with a list of layers, Flax's own modules and no hints. It has the same chunked loss."""
-
-    def __init__(self, config):
-        rngs = nnx.Rngs(0)
-        self.embed = nnx.Embed(config.vocab_size, config.width, dtype=jnp.bfloat16, rngs=rngs)
-        self.layers = nnx.List([LlamaBlock(config, rngs) for _ in range(config.layers)])
-        self.norm = nnx.RMSNorm(config.width, rngs=rngs)
-        self.lm_head = nnx.Linear(config.width, config.vocab_size, use_bias=False, rngs=rngs)
-
-    def loss(self, batch, key):
-        x = self.embed(batch["tokens"])
-        for layer in self.layers:
-            x = layer(x)
-        weights = jnp.ones(batch["targets"].shape)
-        return cross_entropy(self.norm(x), self.lm_head.kernel[...], batch["targets"], weights) / weights.size
-
-
 def texts(rows, length):
     return dict.fromkeys(["tokens", "targets"], np.zeros((rows, length), np.int32))
 
@@ -129,16 +87,6 @@ def gpt():
         yield "the GPT takes more than 1.9 GiB"
 
 
-def llama():
-    config = trainer_config(["llama3-8b", "batch.size=8"])
-    model, batch = config.model.spelled_out(), texts(8, 8192)
-    built_in = on_h100s("built-in Llama 8B", lambda: Llama(model, nnx.Rngs(0)), language_model_loss, [config], batch)
-    plain = on_h100s("plain Llama 8B", lambda: PlainLlama(model), PlainLlama.loss, [config, "layers.remat=full"], batch)
-    for what, own, reference in zip(("takes", "moves"), plain, built_in, strict=True):
-        if own > 1.03 * reference:
-            yield f"the plain Llama {what} more than 1.03 times the built-in one's bytes"
-
-
 def cpu():
     def row(name, *settings):
         config = zerojax.load_config("optimizer.name=sgd", *settings)
@@ -167,7 +115,7 @@ def compile_time():
         yield f"48 layers take {deep / shallow:.1f} times as long as 12, which is more than 1.3"
 
 
-ROWS = {"gpt": gpt, "cpu": cpu, "llama": llama, "compile": compile_time}
+ROWS = {"gpt": gpt, "cpu": cpu, "compile": compile_time}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(ROWS):

@@ -74,7 +74,8 @@ def read_roles(graph: Graph, spec: StepSpec) -> Roles:
 
 def inspect(graph: Graph, spec: StepSpec, findings: Findings) -> Inspection:
     """Raises if the graph, which has been through the passes, cannot be cut into the pipeline's stages."""
-    (layers, *lines), staged, has_lone_layers = (*graph.notes, *findings.lines), [], False
+    notes = sorted(graph.notes, key=lambda note: not note.startswith("layers:"))
+    (layers, *lines), staged, has_lone_layers = (*notes, *findings.lines), [], False
     lengths, imbalance = None, None
     if spec.schedule:
         cut = StageCut(graph, spec.schedule.stages, spec.schedule.virtual_stages)

@@ -76,6 +76,7 @@ class Builder:
         self._new: dict[Value, Value] = {}
         self._constants: dict[int, Value] = {}
         self._rebuilt: dict[Graph, Graph] = {}
+        self._early: set[Op] = set()
         self._has_replaced = False
 
     def new(self, old: PyTree) -> PyTree:
@@ -97,17 +98,35 @@ class Builder:
         """Adds an operation of the old graph, with these fields changed and the rule applied to its inside."""
         if self._inside_calls and op.name in REWRITABLE and (body := self._body(op)) is not bodies(op)[0]:
             self._has_replaced = True
-            changes |= {"body": body} | ({} if isinstance(op, Layer) else {"function": _around(op, body)})
+            changes |= {"body": body} | ({} if isinstance(op, Layer) else {"function": around(op, body.run)})
         return self.add(dataclasses.replace(op, **{"inputs": self.new(op.inputs)} | changes), op.outputs)
 
     def inline(self, graph: Graph, inputs: PyTree) -> PyTree:
         """Copies the operations of `graph` through the rule, and returns its outputs for these new `inputs`."""
         self._new.update(zip(jax.tree.leaves(graph.inputs), jax.tree.leaves(inputs), strict=True))
         for op in graph.ops:
-            outputs = self._rule(op, self) if self._rule else None
-            self._has_replaced |= outputs is not None
-            self._new.update(zip(op.outputs, self.copy(op) if outputs is None else outputs, strict=True))
+            if op not in self._early:
+                self._visit(op)
         return self.new(graph.outputs)
+
+    def early(self, old: Sequence[Value]) -> list[Value]:
+        """As `new`, also for values that the old graph computes only later."""
+        pending = list(old)
+        while pending:
+            op = pending[-1].producer
+            if op is None or pending[-1] in self._new:
+                pending.pop()
+            elif missing := [value for value in op.inputs if value.producer and value not in self._new]:
+                pending += reversed(missing)
+            else:
+                self._early.add(op)
+                self._visit(op)
+        return self.new(list(old))
+
+    def _visit(self, op: Op) -> None:
+        outputs = self._rule(op, self) if self._rule else None
+        self._has_replaced |= outputs is not None
+        self._new.update(zip(op.outputs, self.copy(op) if outputs is None else outputs, strict=True))
 
     def stack(self, values: Sequence[Value]) -> Value:
         op = Op("stack", list(values), params={"axis": 0}, function=lambda *arrays: [jnp.stack(arrays)])
@@ -212,15 +231,15 @@ def _read_body(call: Op, jaxpr: Any) -> Graph:
     return build.finish(inputs, build._read(jaxpr, inputs, caller))
 
 
-def _around(call: Op, body: Graph) -> Callable[..., Sequence[Any]]:
+def around(call: Op, run: Callable[[Sequence[Any]], Any]) -> Callable[..., Sequence[Any]]:
     """The `checkpoint` or the `scan` that `call` is, around another body."""
     params, carried = call.params, carried_inputs(call)
     if call.name == "remat2":
         prevents_cse = any(jax.tree.leaves(params["prevent_cse"]))
-        return jax.checkpoint(lambda *arrays: body.run(arrays), policy=params["policy"], prevent_cse=prevents_cse)
+        return jax.checkpoint(lambda *arrays: run(arrays), policy=params["policy"], prevent_cse=prevents_cse)
 
     def trip(shared: Sequence[Any], carry: list[Any], slices: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        results = body.run([*shared, *carry, *slices])
+        results = run([*shared, *carry, *slices])
         return results[: len(carry)], results[len(carry) :]
 
     def scan(*arrays: Any) -> list[Any]:

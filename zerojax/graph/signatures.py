@@ -13,6 +13,7 @@ from zerojax.graph.graph import Op, Value
 
 # Each call has its own objects for these, even when the rule is the same. The traced derivative is compared instead.
 _RULES = frozenset(["jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"])
+_HINTS = frozenset(["policy", "rule"])  # what a checkpoint keeps and how a call is batched change no value
 _LARGEST_COMPARED = 2**22  # elements of a constant; larger ones are equal only if they are the same object
 
 
@@ -70,7 +71,7 @@ def _trace_derivative(op: Op) -> Any:
 
 
 def _of_equation(eqn: Any) -> Hashable:
-    params = ((name, value) for name, value in eqn.params.items() if name not in _RULES and name != "policy")
+    params = ((name, value) for name, value in eqn.params.items() if name not in _RULES | _HINTS)
     return eqn.primitive, eqn.ctx, *((name, _of_parameter(value)) for name, value in params)
 
 

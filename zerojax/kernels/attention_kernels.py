@@ -53,6 +53,8 @@ def lack_on_gpus(queries: jax.Array, keys: jax.Array, mask: AttentionMask, capab
         return "cuDNN's attention needs NVIDIA's GPUs from Ampere on"
     if queries.dtype not in (jnp.bfloat16, jnp.float16):
         return f"cuDNN takes bfloat16 or float16, not {queries.dtype}"
+    if mask.soft_cap:
+        return "cuDNN takes no soft cap"
     width, widest = queries.shape[3], 256 if int(capability) == 9 else 128
     if width % 8 or width > widest:
         return f"cuDNN takes head widths that are multiples of 8, up to {widest} here, not {width}"
@@ -88,7 +90,7 @@ def choose(
         settings=tuple(tried.items()),
         queries=(min(rows, 2), short, min(kv_heads, 2) * min(heads // kv_heads, 2), head_width),
         keys=(min(rows, 2), short_keys, min(kv_heads, 2), head_width),
-        mask=AttentionMask(window=window and min(window, short_keys // 2), is_causal=mask.is_causal),
+        mask=AttentionMask(0, None, window and min(window, short_keys // 2), True, mask.is_causal, mask.soft_cap),
         is_packed=mask.segments is not None,
     )
     return function, settings, trial

@@ -17,6 +17,7 @@ class AttentionMask(NamedTuple):
         window: how many of the latest positions a query attends to, including its own.
         is_windowed: whether the window applies. It may be traced, as in a scan over layers of which some have none.
         is_causal: if false, a query also attends to later keys, as far as the window reaches.
+        soft_cap: a number c that turns each score s into c·tanh(s / c) before any is hidden.
     """
 
     start: jax.Array | int = 0
@@ -24,6 +25,7 @@ class AttentionMask(NamedTuple):
     window: int | None = None
     is_windowed: jax.Array | bool = True
     is_causal: bool = True
+    soft_cap: float | None = None
 
     def mask(self, length: int, key_length: int) -> jax.Array:
         """Returns the mask as booleans of shape [rows or 1, length, key_length]."""

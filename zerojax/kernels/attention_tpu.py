@@ -71,7 +71,7 @@ def attend(
         mask_value=splash.DEFAULT_MASK_VALUE,
         is_mqa=False,
         save_residuals=False,
-        attn_logits_soft_cap=None,
+        attn_logits_soft_cap=mask.soft_cap,
         residual_checkpoint_name=None,
         interpret=interpret,
     )

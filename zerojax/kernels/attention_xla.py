@@ -96,6 +96,7 @@ def _attend_at_once(queries: jax.Array, keys: jax.Array, values: jax.Array, mask
     grouped = (queries * head_width**-0.5).swapaxes(1, 2).reshape(rows, keys.shape[2], -1, head_width)
     visible = jnp.tile(mask.mask(length, keys.shape[1]), (1, heads // keys.shape[2], 1))
     scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, keys.swapaxes(1, 2), preferred_element_type=jnp.float32)
+    scores = mask.soft_cap * jnp.tanh(scores / mask.soft_cap) if mask.soft_cap else scores
     scores = jnp.where(visible[:, None], scores, -jnp.inf)
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
     outputs = jnp.einsum(

@@ -6,7 +6,7 @@ import jax
 
 from zerojax.graph.builder import bodies, carried_inputs
 from zerojax.graph.graph import Graph, Op, Value
-from zerojax.microbatches.moves import TRIP
+from zerojax.graph.moves import TRIP
 from zerojax.microbatches.sums import POOLED, Dependence, Role
 
 Read = Callable[[Graph, Sequence[Dependence]], list[Dependence]]

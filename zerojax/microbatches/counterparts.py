@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from zerojax.graph.builder import bodies
+from zerojax.graph.constants import is_known
 from zerojax.graph.graph import Graph, Op, Value
 
 # JAX leaves these out where they would change nothing, which can depend on the number of rows.
@@ -100,13 +101,6 @@ class Guesses(Counterparts):
             return float(self._microbatches) if has_rows(total.inputs[0]) and not has_rows(total.outputs[0]) else 1.0
         is_plain = not constant.is_float or abs(number) in (0, 1) or not math.isfinite(abs(number))
         return 1.0 if is_plain or (reader and reader.outputs[0] in self._in_model) else None
-
-
-def is_known(value: Value) -> bool:
-    """Whether it is a constant that can be read without a device."""
-    return isinstance(value.constant, int | float | np.ndarray | np.generic) or (
-        value.constant is not None and not isinstance(value.constant, jax.Array)
-    )
 
 
 def _sum_of_a_mean(op: Op, count: float) -> Op | None:

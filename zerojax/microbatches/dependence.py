@@ -10,15 +10,16 @@ from collections.abc import Sequence
 import jax
 
 from zerojax.graph.builder import bodies
+from zerojax.graph.constants import is_known
 from zerojax.graph.dataflow import Dataflow
 from zerojax.graph.dims import is_reshape
 from zerojax.graph.graph import Graph, Layer, Op, Value
+from zerojax.graph.moves import ELEMENTWISE, TRIP, Fate, indexed_dims, move
 from zerojax.graph.operations import EXPERTS, PREFIX, ROW_SUM
 from zerojax.graph.products import DOTS, PRODUCTS
 from zerojax.graph.rows import Digit
 from zerojax.microbatches.calls import through_call
-from zerojax.microbatches.counterparts import Counterparts, is_known
-from zerojax.microbatches.moves import ELEMENTWISE, TRIP, Fate, move
+from zerojax.microbatches.counterparts import Counterparts
 from zerojax.microbatches.sums import POOLED, Dependence, Role, growth, ratio_of_constants, ratio_of_sums
 from zerojax.shared import rows_of
 
@@ -145,7 +146,7 @@ class Dependences:
                 inputs[position] = each._replace(digits=(digit,), is_guessed=value.shape[digit.dim] != self.rows)
         if not any(each.role is Role.ROWS for each in inputs) or not (is_local or self._is_matched(op)):
             return [_MIXED] * len(op.outputs)
-        if _is_indexing(op) and any(each.role is Role.MIXED for each in self._indices(op, of_rows=True)):
+        if indexed_dims(op) and any(each.role is Role.MIXED for each in self._indices(op, of_rows=True)):
             return [_MIXED] * len(op.outputs)
         # Integers from the whole batch may be offsets into its arrays, which a microbatch's kernel must not get.
         is_local &= op.name == "gather" or all(op.inputs[i].is_float for _, i, digit in fed if digit)
@@ -226,8 +227,7 @@ class Dependences:
 
     def _indices(self, op: Op, *, of_rows: bool) -> list[Dependence]:
         """Those of a gather's or a scatter's indices that go into the dims with rows, or into the others."""
-        (source, ids, *_), numbers = op.inputs, op.params["dimension_numbers"]
-        dims = numbers.start_index_map if op.name == "gather" else numbers.scatter_dims_to_operand_dims
+        (source, ids, *_), dims = op.inputs, indexed_dims(op)
         is_joined = ids.producer and ids.producer.name == "concatenate" and len(ids.producer.inputs) == len(dims)
         parts = ids.producer.inputs if ids.producer and is_joined else [ids] * len(dims)
         row_dims = [digit.dim for digit in self(source).digits or [self.scaled_dim(source)] if digit]
@@ -252,11 +252,7 @@ class Dependences:
 
 
 def is_index_of(op: Op, value: Value) -> bool:
-    return _is_indexing(op) and op.inputs[1] is value
-
-
-def _is_indexing(op: Op) -> bool:
-    return op.name == "gather" or op.name.startswith("scatter")
+    return bool(indexed_dims(op)) and op.inputs[1] is value
 
 
 def _keeps_elements(op: Op) -> bool:

@@ -4,7 +4,7 @@ Each is a function from a graph to a graph, and returns its argument if the conf
 lines for the summary to the graph.
 """
 
-import functools
+import dataclasses
 
 from zerojax.engine.spec import StepSpec
 from zerojax.graph.graph import Graph
@@ -14,6 +14,7 @@ from zerojax.passes.autocast import autocast
 from zerojax.passes.constraints import settle_constraints
 from zerojax.passes.float8 import use_float8
 from zerojax.passes.float32 import keep_float32
+from zerojax.passes.fuse import fuse
 from zerojax.passes.layers import find_layers
 from zerojax.passes.line import end_at_line
 from zerojax.passes.remat import choose_remat
@@ -28,9 +29,10 @@ def prepare(graph: Graph, spec: StepSpec) -> Graph:
 
 def run_passes(graph: Graph, spec: StepSpec, division: Division | None) -> Graph:
     """Those for the prepared graph of a microbatch."""
-    graph = end_at_line(graph, division)
+    graph, notes = end_at_line(graph, division), dict.fromkeys(division.notes if division else ())
     for rewrite in (
         read_from_stacks,  # from here on, parameters have the names under which they are stored
+        fuse,  # while masks and the attention that reads them are still in one graph
         find_layers,  # from here on, a pass sees each kind of layer once
         choose_remat,
         autocast,
@@ -39,4 +41,5 @@ def run_passes(graph: Graph, spec: StepSpec, division: Division | None) -> Graph
         split_products,  # after autocast, so that the devices exchange narrow arrays
     ):
         graph = rewrite(graph, spec)
-    return functools.reduce(Graph.with_note, division.notes if division else (), graph)
+        notes |= dict.fromkeys(graph.notes)
+    return dataclasses.replace(graph, notes=tuple(notes))

@@ -176,6 +176,9 @@ class CompilerConfig(Section):
     kernels: Literal["auto", "xla", "interpret"] = "auto"
     """With `auto`, the step uses each [kernel](kernels.md) that suits the devices and passes its trial on them. `xla`
     turns off every hand-written kernel. `interpret` runs the TPU's kernels on CPUs, in Pallas's interpreter."""
+    fuse: bool = True
+    """If true, attention and losses that a model spells out are [fused or run in tiles](fusion.md), so that their
+    scores and logits are never whole."""
     deterministic: bool = False
     """If true, a run on GPUs gives [bitwise identical results](kernels.md#deterministic-runs) each time, at a cost in
     speed and memory. Runs on CPUs and TPUs always do."""

@@ -1,16 +1,17 @@
-"""Where one operation takes the rows of its inputs. Unlike `graph.rows`, it never guesses."""
+"""Where one operation takes an axis of its inputs, such as the rows. Unlike `graph.rows`, it never guesses."""
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from zerojax.graph.constants import computed
 from zerojax.graph.dims import FUSED_ATTENTION, REDUCTIONS, is_reshape, ranges_taken, same_dims
-from zerojax.graph.graph import Op, Value
+from zerojax.graph.graph import Op, Value, is_in_a_library
 from zerojax.graph.products import DOTS
 from zerojax.graph.rows import Digit, Digits, reshaped
-from zerojax.microbatches.counterparts import is_known
 
 TRIP = -1  # stands for a dim, in the body of a scan that takes other rows on each trip
 
@@ -22,6 +23,11 @@ ELEMENTWISE = frozenset(
     shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
     xor""".split()  # noqa: SIM905
 )
+_WITH_CUSTOM_DERIVATIVES: dict[str, Callable[..., jax.Array]] = {
+    "relu": jax.nn.relu,
+    "logaddexp": jnp.logaddexp,
+    "xlogy": jax.scipy.special.xlogy,
+}
 _BY_THE_TABLE = (*DOTS, *REDUCTIONS, *FUSED_ATTENTION, "broadcast_in_dim", "transpose", "stack", "unstack")
 _LINEAR_ALGEBRA = ("cholesky", "eig", "eigh", "lu", "qr", "svd", "triangular_solve")
 
@@ -62,7 +68,7 @@ def move(op: Op, position: int, digits: Digits, out: Value) -> list[Digit | Fate
 
 def _move(op: Op, position: int, digit: Digit, out: Value) -> Digit | Fate:
     source = op.inputs[position]
-    if op.name in ELEMENTWISE:
+    if op.name in ELEMENTWISE or elementwise_function(op):
         return digit
     if op.name == "gather":
         return _gathered(op, position, digit)
@@ -110,6 +116,8 @@ def _gathered(op: Op, position: int, digit: Digit) -> Digit | Fate:
         return digit._replace(dim=by_id[digit.dim]) if digit.dim < len(by_id) else Fate.LOST
     if digit.dim in numbers.collapsed_slice_dims and digit.dim in numbers.start_index_map:
         picks = _component(ids, numbers.start_index_map.index(digit.dim))
+        if picks is not None and (found := _in_step(picks, source.shape[digit.dim])) and found.inner == 1:
+            return digit._replace(dim=by_id[found.dim])
         if picks is not None and (found := _in_step(picks // digit.inner % digit.count, digit.count)):
             return found._replace(dim=by_id[found.dim])
         return Fate.LOST if ids.uses_weights else Fate.REORDERED
@@ -152,34 +160,48 @@ def _component(ids: Value, index: int) -> np.ndarray | None:
     op = ids.producer
     if op and op.name == "concatenate" and len(op.inputs) == ids.shape[-1] and op.params["dimension"] == ids.ndim - 1:
         ids, index = op.inputs[index], 0
-    array = _computed(ids)
+    array = computed(ids)
     return None if array is None else array[..., index]
 
 
-def _computed(value: Value) -> np.ndarray | None:
-    if is_known(value):
-        return np.asarray(value.constant)
-    op = value.producer
-    if op is None or op.name not in _IN_NUMPY or value.uses_weights or value.is_activation:
-        return None
-    inputs = [_computed(each) for each in op.inputs]
-    return (
-        None if any(each is None for each in inputs) else np.broadcast_to(_IN_NUMPY[op.name](op, *inputs), value.shape)
+def moved_from(op: Op, out: Value, digit: Digit) -> list[Digit | None] | None:
+    """Where each input has an axis of `out`, if the operation treats each position along it alone."""
+    source = op.inputs[0] if op.inputs else None
+    if source and is_reshape(op):
+        found = reshaped((digit,), out.shape, source.shape)
+        return list(found) if found and len(found) == 1 else None
+    if source and op.name == "slice" and digit.count == out.shape[digit.dim]:
+        is_strided = op.params["strides"] and op.params["strides"][digit.dim] > 1
+        return None if is_strided else [Digit(digit.dim, 1, source.shape[digit.dim])]
+
+    def in_input(position: int) -> Digit | None:
+        dims = (dim for dim, size in enumerate(op.inputs[position].shape) if size == out.shape[digit.dim])
+        return next(
+            (x for x in (digit._replace(dim=dim) for dim in dims) if move(op, position, (x,), out) == [digit]), None
+        )
+
+    digits = [in_input(position) for position in range(len(op.inputs))]
+    return digits if any(digits) or op.name in ("broadcast_in_dim", "iota", "random_bits") else None
+
+
+def indexed_dims(op: Op) -> tuple[int, ...]:
+    """The dims of its first input into which the indices of a gather or a scatter point."""
+    if op.name != "gather" and not op.name.startswith("scatter"):
+        return ()
+    numbers = op.params["dimension_numbers"]
+    return numbers.start_index_map if op.name == "gather" else numbers.scatter_dims_to_operand_dims
+
+
+def library_function(op: Op) -> str | None:
+    """The name of the function of JAX or Optax that has a custom derivative, if `op` calls one."""
+    info = (
+        getattr(op.params["call_jaxpr"], "jaxpr", op.params["call_jaxpr"]).debug_info
+        if op.name == "custom_jvp_call"
+        else None
     )
+    return info.func_name if info and is_in_a_library(info.func_filename) else None
 
 
-def _placed(op: Op, array: np.ndarray, dims: Sequence[int]) -> np.ndarray:
-    return np.expand_dims(array, [dim for dim in range(op.outputs[0].ndim) if dim not in dims])
-
-
-_IN_NUMPY: dict[str, Callable[..., Any]] = {
-    "add": lambda op, a, b: a + b,
-    "broadcast_in_dim": lambda op, a: _placed(op, a, op.params["broadcast_dimensions"]),
-    "convert_element_type": lambda op, a: a.astype(op.outputs[0].dtype),
-    "iota": lambda op: _placed(op, np.arange(op.outputs[0].shape[op.params["dimension"]]), [op.params["dimension"]]),
-    "lt": lambda op, a, b: a < b,
-    "mul": lambda op, a, b: a * b,
-    "reshape": lambda op, a: a.reshape(op.outputs[0].shape),
-    "select_n": lambda op, which, *cases: np.choose(which.astype(int), cases),
-    "xor": lambda op, a, b: a ^ b,
-}
+def elementwise_function(op: Op) -> Callable[..., jax.Array] | None:
+    """What computes `op` on arrays of any shape, if it is an elementwise function with a custom derivative."""
+    return _WITH_CUSTOM_DERIVATIVES.get(library_function(op) or "")
