@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen
 from jax.extend.random import threefry_2x32
 
 from tests.common import SGD, assert_close, make, normal
@@ -25,12 +26,15 @@ from tests.fusion.spellings import (
     repeated,
     same_segment,
 )
+from tests.kernels import cudnn_model
 from tests.test_law import BFLOAT16, update_errors
 from zerojax import Shared
 from zerojax.fusion import calls, regions
 from zerojax.fusion.random_bits import bits_at
 from zerojax.graph.builder import of_type, trace
+from zerojax.kernels import attention_bias
 from zerojax.params.trees import by_path
+from zerojax.plan import plan
 
 SHAPES = {"q": (WIDTH, HEADS, HEAD_WIDTH), "k": (WIDTH, KEY_HEADS, HEAD_WIDTH), "v": (WIDTH, KEY_HEADS, HEAD_WIDTH)}
 SHAPES |= {"out": (HEADS, HEAD_WIDTH, WIDTH), "table": (8, HEADS)}
@@ -204,3 +208,43 @@ def test_in_16_bits_the_result_is_that_of_the_code_as_written(small_is_large):
     )
     assert float(fused.step(batch)["loss"]) == pytest.approx(float(written.step(batch)["loss"]), rel=5e-3)
     assert max(update_errors(by_path(model), dict(fused.params), dict(written.params)).values()) < BFLOAT16.updates
+
+
+def like_t5(q, k, v, batch):
+    """The padding is added to the bias, and that to the scores."""
+    bias = jnp.take(batch["weights"]["table"], jnp.clip(distance(), -3, 4) + 3, axis=0).transpose(2, 0, 1)[None]
+    hidden = jnp.where(of_keys(batch["right"]), 0, -1e9).astype(bias.dtype)
+    return jax.nn.dot_product_attention(q, k, v, bias=bias + hidden, is_causal=True)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(("attend", "devices"), [(like_t5, 1), (ATTENTION["relative bias"][0], 4)])
+def test_cudnn_gets_a_bias_that_the_rows_share(attend, devices, small_is_large, monkeypatch):
+    work = cudnn_model.install(monkeypatch)
+    monkeypatch.setattr(attention_bias, "lack_on_gpus", lambda *_: None)
+    lines = check(loss_of(attend, squares), f"mesh.tensor={min(devices, 2)}", devices=devices, tolerance=1e-4)
+    assert "a bias)" in lines
+    assert work["calls with a bias"]
+
+
+@pytest.mark.gpu_compiler
+def test_a_bias_padding_and_dropout_compile_for_gpus_in_little_memory():
+    rows, length, heads = 16, 2048, 8
+
+    def loss_fn(model, batch, key):
+        x, places = model["embed"][batch["tokens"]], jnp.arange(length)
+        bias = model["table"][jnp.clip(places[:, None] - places, -3, 4) + 3].transpose(2, 0, 1)[None]
+        dropout = {"dropout_rate": 0.1, "dropout_rng": key, "broadcast_dropout": False}
+        for attend in (
+            functools.partial(jax.nn.dot_product_attention, bias=bias),
+            functools.partial(jax.nn.dot_product_attention, mask=of_keys(batch["tokens"] > 0), is_causal=True),
+            functools.partial(linen.dot_product_attention, **dropout),
+        ):
+            x += attend(*[x.reshape(rows, length, heads, -1)] * 3).reshape(x.shape)
+        return jnp.mean(x**2)
+
+    model, batch = normal(0, embed=(64, 512), table=(8, heads)), {"tokens": np.zeros((rows, length), np.int32)}
+    result = plan(model, loss_fn, batch=batch, target="h100-1")
+    for verdict in ("fused attention (a bias)", "fused attention (causal, padding)", "tiles and not fused"):
+        assert verdict in str(result)
+    assert result.bytes_per_device < 4 * rows * heads * length**2  # which is one layer's scores in float32

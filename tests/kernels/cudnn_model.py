@@ -25,7 +25,9 @@ def install(monkeypatch):
         return jax.pure_callback(functools.partial(_forward, work, shapes, options), shapes, *operands)
 
     def backward(*operands, **options):
-        return jax.pure_callback(functools.partial(_backward, options), operands[:3], *operands)
+        return jax.pure_callback(
+            functools.partial(_backward, options), operands[: 3 + options["variadic_args"][1]], *operands
+        )
 
     monkeypatch.setattr(fused, "_dot_product_attention_fwd_p", types.SimpleNamespace(bind=forward))
     monkeypatch.setattr(fused, "_dot_product_attention_bwd_p", types.SimpleNamespace(bind=backward))
@@ -37,7 +39,7 @@ def _sequences(operands, options):
     """For each: its number, functions that view its queries and its keys in a buffer, and its scores."""
     queries, keys, _, bias, q_lengths, k_lengths, q_offsets, k_offsets = operands[:8]
     kind, window = options["mask_type"].name, options["sliding_window_length"]
-    assert options["variadic_args"] == (bool(bias.size), False)
+    assert options["variadic_args"][0] == bool(bias.size)
     assert ("PADDING" in kind) == bool(q_lengths.size)
     assert "CAUSAL" in kind or window is None
     assert not bias.size or bias.shape[2] % 2 == bias.shape[3] % 2 == 0
@@ -85,14 +87,15 @@ def _backward(options, *operands):
     dtype, operands = operands[0].dtype, _wide(operands)
     (queries, keys, values), (log_sums, outputs, d_outputs) = operands[:3], operands[10:]
     d_queries, d_keys, d_values = (np.full(x.shape, np.nan) for x in operands[:3])
-    group = queries.shape[2] // keys.shape[2]
+    group, d_bias = queries.shape[2] // keys.shape[2], [np.zeros(operands[3].shape)] * options["variadic_args"][1]
     for number, of_queries, of_keys, scores in _sequences(operands, options):
         q, o, d_o = map(of_queries, (queries, outputs, d_outputs))
         k, v = (np.repeat(of_keys(x), group, 1) for x in (keys, values))
         weights = np.exp(scores - log_sums[number, :, : len(q), None])
         d_scores = options["scale"] * weights * (np.einsum("qhd,khd->hqk", d_o, v) - (o * d_o).sum(2).T[..., None])
+        d_bias = [total + d_scores / options["scale"] for total in d_bias]
         of_queries(d_queries)[:] = np.einsum("hqk,khd->qhd", d_scores, k)
         for total, left, right in ((d_keys, d_scores, q), (d_values, weights, d_o)):
             by_head = np.einsum("hqk,qhd->khd", left, right)
             of_keys(total)[:] = by_head.reshape(len(k), -1, group, k.shape[2]).sum(2)
-    return tuple(x.astype(dtype) for x in (d_queries, d_keys, d_values))
+    return tuple(x.astype(dtype) for x in (d_queries, d_keys, d_values, *d_bias))

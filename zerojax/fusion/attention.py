@@ -15,6 +15,7 @@ from zerojax.fusion.scores import Scores
 from zerojax.graph.constants import computed
 from zerojax.graph.graph import Value
 from zerojax.graph.rows import Digit
+from zerojax.kernels import attention_bias
 from zerojax.kernels.attention import causal_attention
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.sharding.axes import Dim
@@ -51,7 +52,16 @@ class Fused:
         self._mask = _positional([x for x in scores.conditions if isinstance(x, Band)], self._length, self._key_length)
         self._mask = self._mask._replace(soft_cap=scores.soft_cap)
         self._read_flags()
-        placed = [self._queries, self._keys, self._values, *self._ids, *(each.flags for each in self._flags)]
+        self._width = max(each.axes[WIDTH].count for each in (self._queries, self._values)) + 8 * self._widens
+        self._check_bias()
+        placed = [
+            self._queries,
+            self._keys,
+            self._values,
+            *self._ids,
+            *filter(None, [scores.bias]),
+            *(each.flags for each in self._flags),
+        ]
         self.inputs = [*(each.value for each in placed), *(value for value, _ in scores.factors)]
 
     def _read_flags(self) -> None:
@@ -72,10 +82,27 @@ class Fused:
         are_booleans = all(each.flags.value.dtype == bool for each in self._flags)
         self.is_checked = bool(self._flags) and not (are_booleans and self._scores.averages_if_all_are_hidden)
 
+    def _check_bias(self) -> None:
+        """The kernel takes a bias in its own dtype, which must not round it."""
+        if (bias := self._scores.bias) is None:
+            return
+
+        def like(placed: Placed, axis: str) -> jax.ShapeDtypeStruct:
+            heads = math.prod(placed.axes[name].count for name in self._heads if name in placed.axes)
+            return jax.ShapeDtypeStruct((self._rows, placed.axes[axis].count, heads, self._width), self._dtype)
+
+        shapes = like(self._queries, QUERIES), like(self._keys, KEYS)
+        if self._has_segments or bias.value.dtype != self._dtype or not attention_bias.takes(*shapes, self._mask):
+            raise Unproven("it adds a bias to its scores that no kernel takes")
+
+    @property
+    def _has_segments(self) -> bool:
+        return bool(self._ids) or (any(KEYS in each.flags.axes for each in self._flags) and not self._widens)
+
     def __str__(self) -> str:
         mask = self._mask
         has: dict[str, Any] = {"causal": mask.is_causal, f"a window of {mask.window}": mask.window}
-        has |= {"segments": self._ids, "padding": self._flags, "a soft cap": mask.soft_cap}
+        has |= {"segments": self._ids, "padding": self._flags, "a soft cap": mask.soft_cap, "a bias": self._scores.bias}
         return ", ".join(name for name, applies in has.items() if applies) or "no mask"
 
     def run(self, arrays: Mapping[Value, Any], otherwise: Callable[[], jax.Array]) -> jax.Array:
@@ -124,13 +151,20 @@ class Fused:
             sees = of_keys[:, : mask.start + 1 if mask.is_causal else None].any(1)
         return sees.all() & self._valid(arrays, QUERIES).all()
 
+    def _dense_bias(self, arrays: Mapping[Value, Any]) -> jax.Array:
+        bias = self._scores.bias
+        assert bias
+        names, axes = [*self._heads, QUERIES, KEYS], {**self._scores.keys.axes, **self._scores.queries.axes}
+        array = bias.arranged(arrays[bias.value], *([name] for name in names))
+        return jnp.broadcast_to(array, [axes[name].count for name in names]).reshape(-1, self._length, self._key_length)
+
     def _attend(self, arrays: Mapping[Value, Any]) -> jax.Array:
         queries, keys, values = (
             each.arranged(arrays[each.value], [ROWS], [axis], self._heads, [WIDTH]).astype(self._dtype)
             for each, axis in ((self._queries, QUERIES), (self._keys, KEYS), (self._values, KEYS))
         )
         of_keys, mask, value_width = self._valid(arrays, KEYS), self._mask, values.shape[3]
-        width = max(queries.shape[3], value_width) + 8 * self._widens
+        width = self._width
         scale = math.prod(
             (arrays[x].reshape(()).astype(jnp.float32) ** n for x, n in self._scores.factors),
             start=self._scale * width**0.5,
@@ -140,12 +174,15 @@ class Fused:
         is_valid = of_keys[:, :, None, None]
         last = (_FAR, jnp.where(is_valid, 0, -_FAR), is_valid) if self._widens else (0, 0, 0)
         queries, keys, wide_values = map(_widened, (queries, keys, values), [width] * 3, last)
-        if self._ids or (KEYS in (name for each in self._flags for name in each.flags.axes) and not self._widens):
+        if self._has_segments:
             ids = self._ids[0].arranged(arrays[self._ids[0].value], [ROWS], [KEYS]) if self._ids else 0
             ids = jnp.broadcast_to(ids, of_keys.shape).astype(jnp.int32)
             ids = ids if self._widens or not self._flags else jnp.where(of_keys, ids, ids.max() + 1)
             mask = mask._replace(segments=(ids, ids))
-        result = causal_attention(queries, keys, wide_values, mask)
+        if self._scores.bias:
+            result = attention_bias.attend(queries, keys, wide_values, self._dense_bias(arrays), mask)
+        else:
+            result = causal_attention(queries, keys, wide_values, mask)
         if self._flags:
             sees = self._valid(arrays, QUERIES)[:, :, None, None] & (result[..., -1:] > 0.5 if self._widens else True)
             mean = jnp.repeat(values.mean(1, keepdims=True), queries.shape[2] // values.shape[2], 2)

@@ -34,6 +34,7 @@ class Scores:
     result: Placed
     scale: float = 1.0
     soft_cap: float | None = None
+    bias: Placed | None = None
     factors: list[tuple[Value, int]] = dataclasses.field(default_factory=list)
     conditions: list[Condition] = dataclasses.field(default_factory=list)
     fills: list[float] = dataclasses.field(default_factory=list)
@@ -42,7 +43,7 @@ class Scores:
     @property
     def averages_if_all_are_hidden(self) -> bool:
         """Whether a query that sees no key gets the mean of all the values."""
-        return not self.added and len(set(self.fills)) == 1 and math.isfinite(self.fills[0])
+        return not (self.added or self.bias) and len(set(self.fills)) == 1 and math.isfinite(self.fills[0])
 
 
 def read_scores(region: Region, rows: Rows) -> Scores:
@@ -162,8 +163,12 @@ def _apply(scores: Scores, op: Op, position: int, result: Placed) -> None:
     """Adds one step between the product and the softmax, whose input at `position` is the scores."""
     if op.name in ("mul", "div") and (op.name == "mul" or position == 0):
         factor, exponent = result.operands()[1 - position].origin(), 1 if op.name == "mul" else -1
-        if factor.axes or ((number := computed(factor.value)) is None and (scores.conditions or scores.soft_cap)):
-            raise Unproven("its scores are multiplied by an array")
+        if (
+            factor.axes
+            or ((number := computed(factor.value)) is None and (scores.conditions or scores.soft_cap))
+            or scores.bias
+        ):
+            raise Unproven("its scores are multiplied by more than one scale")
         if number is None:
             scores.factors.append((factor.value, exponent))
         else:
@@ -180,16 +185,33 @@ def _apply(scores: Scores, op: Op, position: int, result: Placed) -> None:
         scores.conditions += mask.conditions
         scores.fills += [fill.inside] if mask.conditions else []
     elif op.name == "add" or (op.name == "sub" and position == 0):
-        try:
-            readings = read_mask(result.operands()[1 - position]).readings()
-            mask = next(mask for mask in readings if mask.inside == 0)
-        except (StopIteration, Unproven):
-            raise Unproven("it adds a bias to its scores") from None
-        scores.conditions += mask.conditions
-        scores.added += [added if op.name == "add" else -added for added in mask.outside]
-    elif op.name == "tanh" and not (scores.conditions or scores.soft_cap):
+        _add(scores, result.operands()[1 - position], 1 if op.name == "add" else -1)
+    elif op.name == "tanh" and not (scores.conditions or scores.soft_cap or scores.bias):
         scores.soft_cap = 1.0
     elif not _keeps_values(op):
         raise Unproven(f"its scores pass through {op.name}")
     with np.errstate(over="ignore"):
         scores.fills = [float(np.asarray(fill).astype(result.value.dtype)) for fill in scores.fills]
+
+
+def _add(scores: Scores, term: Placed, sign: int) -> None:
+    """Adds a mask, a bias, or a sum of those."""
+    try:
+        mask = next(mask for mask in read_mask(term).readings() if mask.inside == 0)
+    except (StopIteration, Unproven):
+        while (op := (term := term.origin()).value.producer) and _is_widening(op):
+            term = term._replace(value=op.inputs[0])
+        if op and op.name == "add" and ROWS in term.axes:
+            for each in term.operands():
+                _add(scores, each, sign)
+        elif scores.bias or scores.soft_cap or sign < 0 or ROWS in term.axes:
+            raise Unproven("it adds a bias to its scores that no kernel takes") from None
+        else:
+            scores.bias = term
+    else:
+        scores.conditions += mask.conditions
+        scores.added += [sign * added for added in mask.outside]
+
+
+def _is_widening(op: Op) -> bool:
+    return _keeps_values(op) and op.name == "convert_element_type" and op.inputs[0].nbytes <= op.outputs[0].nbytes

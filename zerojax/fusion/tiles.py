@@ -157,12 +157,12 @@ class Tiles:
 
         def indices(dim: int) -> jax.Array:
             """Along one dim of the whole value, for each element of the part."""
-            own = jnp.arange(shape[dim]) + 0 * positions[0]  # or JAX would keep it, whole, outside the loop
+            along = jnp.arange(shape[dim]) + 0 * positions[0]  # or JAX would keep it, whole, outside the loop
             if dim == axis.dim:
                 starts = jnp.arange(0, part.value.shape[dim], axis.count * axis.inner)[:, None, None]
                 taken = jnp.minimum(positions + part.offset, axis.count - 1)[:, None]
-                own = (starts + taken * axis.inner + jnp.arange(axis.inner)).ravel()
-            return jax.lax.broadcast_in_dim(own, shape, (dim,))
+                along = (starts + taken * axis.inner + jnp.arange(axis.inner)).ravel()
+            return jax.lax.broadcast_in_dim(along, shape, (dim,))
 
         if op.name == "iota":
             return indices(op.params["dimension"]).astype(part.value.dtype)
@@ -180,8 +180,8 @@ class Tiles:
                 size = 0 if name == "start_indices" else arrays[0].shape[source.dim]
                 params[name] = (*params[name][: source.dim], size, *params[name][source.dim + 1 :])
         if source and source.dim in indexed_dims(op) and (ids := operands[1].axis):  # as in x[arange(len(x)), labels]
-            own = jax.lax.broadcasted_iota(arrays[1].dtype, arrays[1].shape[:-1], ids.dim)
-            arrays[1] = arrays[1].at[..., indexed_dims(op).index(source.dim)].set(own)
+            in_tile = jax.lax.broadcasted_iota(arrays[1].dtype, arrays[1].shape[:-1], ids.dim)
+            arrays[1] = arrays[1].at[..., indexed_dims(op).index(source.dim)].set(in_tile)
         return dataclasses.replace(op, params=params).apply(*arrays)[op.outputs.index(part.value)]
 
 

@@ -40,6 +40,7 @@ class Pattern(NamedTuple):
     lengths: tuple[jax.Array, jax.Array] | None = None  # [rows] each: how many leading queries and keys are used
     documents: Documents | None = None  # needs a GPU from Hopper on
     visible: jax.Array | None = None  # booleans [rows or 1, length, key_length]
+    bias: jax.Array | None = None  # [heads, length, key_length], in place of `visible`
 
 
 def forward(by_query: Group, by_key: Group, pattern: Pattern) -> tuple[Group, Group]:
@@ -64,6 +65,7 @@ def backward(by_query: Group, by_key: Group, pattern: Pattern) -> tuple[Group, G
     """Maps `(queries, outputs, log_sums, d_outputs)` and `(keys, values)` to `(d_queries,)` and `(d_keys, d_values)`.
 
     `outputs` and `log_sums` may come from attention over more keys. The result is then these keys' contribution.
+    The gradient of a pattern's bias follows that of the queries.
     """
     queries, outputs, log_sums, d_outputs = by_query
     has_query, has_key = _active_positions(by_query, by_key, pattern)
@@ -72,8 +74,9 @@ def backward(by_query: Group, by_key: Group, pattern: Pattern) -> tuple[Group, G
         log_sums = log_sums.reshape(-1, log_sums.shape[2]).at[positions].get(mode="clip")
     operands, parameters = _arguments(queries, by_key, pattern)
     operands += [log_sums.swapaxes(1, 2), outputs, d_outputs]
-    d_queries, *d_by_key = _bind(fused._dot_product_attention_bwd_p, operands, parameters)
-    return (_fill_inactive(has_query, d_queries, 0),), tuple(_fill_inactive(has_key, x, 0) for x in d_by_key)
+    d_queries, d_keys, d_values, *d_bias = _bind(fused._dot_product_attention_bwd_p, operands, parameters)
+    d_by_key = tuple(_fill_inactive(has_key, x, 0) for x in (d_keys, d_values))
+    return (_fill_inactive(has_query, d_queries, 0), *(x[0] for x in d_bias)), d_by_key
 
 
 def _bind(primitive: Any, operands: list[jax.Array], parameters: dict[str, Any]) -> Any:
@@ -85,7 +88,7 @@ def _arguments(queries: jax.Array, by_key: Group, pattern: Pattern) -> tuple[lis
     """Returns the operands and parameters that both primitives take."""
     (rows, _, _, head_width), (keys, values) = queries.shape, by_key
     unused = jnp.zeros(0, queries.dtype)
-    bias, lengths, offsets = unused, [unused] * 2, [unused] * 2
+    bias, lengths, offsets = unused if pattern.bias is None else pattern.bias[None], [unused] * 2, [unused] * 2
     if pattern.visible is not None:
         bias = jnp.where(pattern.visible[:, None], 0, fused.get_large_negative_number(queries.dtype))
     if pattern.lengths:
@@ -102,7 +105,7 @@ def _arguments(queries: jax.Array, by_key: Group, pattern: Pattern) -> tuple[lis
         "scale": head_width**-0.5,
         "seed": 0,
         "dropout_rate": 0.0,
-        "variadic_args": (pattern.visible is not None, False),  # a bias, and no gradient for it
+        "variadic_args": (bias.size > 0, pattern.bias is not None),  # whether there is a bias, and a gradient for it
         "mask_type": fused.MaskType["_".join(kind for kind in kinds if kinds[kind]) or "NO_MASK"],
         "layout": fused.AttentionLayout.BTNH.value,
         "sliding_window_length": pattern.window,
