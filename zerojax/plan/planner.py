@@ -30,7 +30,7 @@ from zerojax.plan.memory import step_memory
 from zerojax.plan.report import Plan, gpu_notes
 from zerojax.plan.speed import step_seconds
 from zerojax.plan.targets import Target, parse_target
-from zerojax.plan.traffic import overlap, traffic
+from zerojax.plan.traffic import traffic
 from zerojax.plan.workload import read_workload, trace_loss, with_true_groups
 from zerojax.runtime.compat import as_if_local, printing_in_stages
 from zerojax.sharding.mesh import abstract_mesh, make_mesh
@@ -127,7 +127,6 @@ def plan(
         bubble=float(spec.schedule.bubble) if spec.schedule else 0.0,
         advice=advise(program, advised, rows) if needed > hardware.capacity else [],
         hlo=hlo,
-        overlap=overlap(hlo, mesh.size) if hlo and hardware.card else {},
         missing=missing,
         versions={"zerojax": __version__, "jax": jax.__version__},
         **estimated,

@@ -1,14 +1,15 @@
-"""Reads from a compiled program's text what its collectives move, and how much of that overlaps with products."""
+"""Reads from a compiled program's text what its collectives move, and among which devices."""
 
 import collections
 import math
 import re
 from typing import NamedTuple
 
-from zerojax.compiler.hlo import Instruction, instructions
+import numpy as np
 
-_COLLECTIVE = re.compile(r"= (.+?) (all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(-start)?\(")
-_ARRAY = re.compile(r"\b(?:[a-z]+?(\d+)\w*|pred)\[([\d,]*)\]")
+from zerojax.compiler.hlo import Operation, instructions
+
+KINDS = ("all-gather", "all-reduce", "all-to-all", "reduce-scatter", "collective-permute")
 
 
 class Traffic(NamedTuple):
@@ -16,55 +17,66 @@ class Traffic(NamedTuple):
     bytes: int  # that each device sends, if the collective goes round a ring
 
 
+class Collective(NamedTuple):
+    kind: str
+    group: list[int]  # the devices of one of its groups
+    pairs: list[tuple[int, int]]  # those of a permutation
+    result_bytes: float
+
+    @property
+    def sent(self) -> float:
+        """The bytes that each device sends."""
+        n = len(self.group)
+        shares = {"all-reduce": 2 * (n - 1) / n, "reduce-scatter": n - 1, "collective-permute": 1}
+        return self.result_bytes * shares.get(self.kind, (n - 1) / n)
+
+
 def traffic(hlo: str, devices: int) -> dict[str, Traffic]:
-    return {
-        kind: Traffic(round(sum(call.runs for call, _ in calls)), round(sum(sent for _, sent in calls)))
-        for kind, calls in _collectives(hlo, devices).items()
-    }
-
-
-def overlap(hlo: str, devices: int) -> dict[str, float]:
-    """Of each kind of collective in a GPU's program, the share of the bytes that travel beside a matrix product."""
-    return {
-        kind: sum(sent for call, sent in calls if call.is_overlapped) / total
-        for kind, calls in _collectives(hlo, devices).items()
-        if (total := sum(sent for _, sent in calls))
-    }
-
-
-def _collectives(hlo: str, devices: int) -> dict[str, list[tuple[Instruction, float]]]:
-    """By kind, each collective with the bytes that a device sends for it in a step."""
-    by_kind, chains = collections.defaultdict(list), set()
+    calls, sent, chains = collections.defaultdict[str, float](float), collections.defaultdict[str, float](float), set()
     for instruction in instructions(hlo):
-        # A pipeline of one stage permutes between no pairs of devices.
-        if not (found := _COLLECTIVE.search(instruction.text)) or "source_target_pairs={}" in instruction.text:
+        if not (found := read_collective(instruction.operation, devices)):
             continue
-        result, kind, is_started = found.groups()
         # A TPU spreads one collective over a chain of fusions, each of which repeats the instruction.
         if chain := re.search(r'chain_id="(\d+)"', instruction.text):
-            if (kind, chain[1]) in chains:
+            if (found.kind, chain[1]) in chains:
                 continue
-            chains.add((kind, chain[1]))
-        sizes = [
-            math.prod(map(int, filter(None, dims.split(",")))) * int(bits or 8) / 8
-            for bits, dims in _ARRAY.findall(instruction.done or result)
-        ]
-        # A start's own type lists its operands too, so it serves only if the end lies in another computation.
-        size = max(sizes) if is_started and not instruction.done else sum(sizes)
-        n = _group_size(instruction.text, devices)
-        if kind == "all-reduce" and instruction.computation.startswith("all-reduce-scatter"):
-            kind, size = "reduce-scatter", size / n  # a TPU's fusion of an all-reduce and a slice
-        share = {"all-reduce": 2 * (n - 1) / n, "reduce-scatter": n - 1, "collective-permute": 1}.get(kind, (n - 1) / n)
-        by_kind[kind].append((instruction, instruction.runs * size * share))
-    return dict(sorted(by_kind.items()))
+            chains.add((found.kind, chain[1]))
+        if found.kind == "all-reduce" and instruction.computation.startswith("all-reduce-scatter"):  # a TPU's fusion
+            found = found._replace(kind="reduce-scatter", result_bytes=found.result_bytes / len(found.group))
+        calls[found.kind] += instruction.runs
+        sent[found.kind] += instruction.runs * found.sent
+    return {kind: Traffic(round(calls[kind]), round(sent[kind])) for kind in sorted(calls)}
 
 
-def _group_size(instruction: str, devices: int) -> int:
-    if listed := re.search(r"replica_groups=\{\{([\d,]+)\}", instruction):
-        return listed[1].count(",") + 1
-    if grid := re.search(r"replica_groups=\[\d+,(\d+)\]", instruction):
-        return int(grid[1])
-    if mesh := re.search(r"replica_groups=mesh\[([^]]*)\][^{]*\{([^}]*)\}", instruction):
-        sizes = dict(re.findall(r"'(\w+)'=(\d+)", mesh[1]))
-        return math.prod(int(part or sizes[axis]) for axis, part in re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", mesh[2]))
-    return devices
+def read_collective(op: Operation, devices: int) -> Collective | None:
+    """What `op` is, if it communicates. A pipeline of one stage permutes between no pairs of devices."""
+    if (kind := op.opcode.removesuffix("-start")) not in KINDS or "source_target_pairs={}" in op.text:
+        return None
+    # A start's own type lists its operands too, so it serves only if the end lies in another computation.
+    size = (op.end or op).nbytes if op.end or kind == op.opcode else max(array.nbytes for array in op.results)
+    listed = re.search(r"source_target_pairs=\{(\S*)\}", op.text)
+    pairs = [(int(source), int(target)) for source, target in re.findall(r"(\d+),(\d+)", listed[1] if listed else "")]
+    return Collective(kind, _first_group(op.text, devices), pairs, size)
+
+
+def _first_group(text: str, devices: int) -> list[int]:
+    """XLA prints groups as lists, as the rows of a transposed range, or as axes of a mesh and parts of them."""
+    if listed := re.search(r"replica_groups=\{\{([\d,]+)\}", text):
+        return [*map(int, listed[1].split(","))]
+    if rows := re.search(r"replica_groups=\[\d+,(\d+)\]<=(\S+)", text):
+        return _transposed_range(rows[2])[: int(rows[1])].tolist()
+    if not (mesh := re.search(r"replica_groups=mesh\[([^]]*)\](?:, device_ids=\((\S*)\))?[^{]*\{([^}]*)\}", text)):
+        return [*range(devices)]
+    sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", mesh[1])}
+    places = np.zeros(1, int)
+    for name, before, count in re.findall(r"'(\w+)'(?::\((\d+)\)(\d+))?", mesh[3]):
+        count = int(count or sizes[name])
+        stride = math.prod([*sizes.values()][[*sizes].index(name) :]) // (int(before or 1) * count)
+        places = np.add.outer(places, stride * np.arange(count)).ravel()
+    return (_transposed_range(mesh[2])[places] if mesh[2] else places).tolist()
+
+
+def _transposed_range(text: str) -> np.ndarray:
+    """The numbers that a text such as `[2,4]T(1,0)` stands for."""
+    shape, *order = ([*map(int, part.split(","))] for part in re.findall(r"[\[(]([\d,]+)[\])]", text))
+    return np.arange(math.prod(shape)).reshape(shape).transpose(order[0] if order else range(len(shape))).ravel()
