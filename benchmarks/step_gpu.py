@@ -19,7 +19,7 @@ from timing import compare, record
 import zerojax
 from zerojax.models import Llama, language_model_loss
 from zerojax.models.flops import flops_per_token
-from zerojax.train.peaks import peak_flops
+from zerojax.runtime.machines import peak_flops
 
 BILLION = {"layers": 16, "width": 2048, "heads": 16, "kv_heads": 4, "mlp_width": 8192, "vocab_size": 32768}
 

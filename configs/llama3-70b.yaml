@@ -10,7 +10,6 @@ model:
   vocab_size: 128256
   rope_theta: 500000
   rope_scaling: {name: llama3, factor: 8}
-  remat: full
 zero: {stage: 3}
 batch: {size: 128}
 data: {sequence_length: 8192}

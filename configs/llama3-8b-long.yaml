@@ -12,7 +12,6 @@ model:
   vocab_size: 128256
   rope_theta: 500000
   rope_scaling: {name: llama3, factor: 8}
-  remat: full
 mesh: {context: 8}
 zero: {stage: 3}
 compiler:

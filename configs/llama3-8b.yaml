@@ -11,7 +11,6 @@ model:
   vocab_size: 128256
   rope_theta: 500000
   rope_scaling: {name: llama3, factor: 8}
-  remat: full
 zero: {stage: 3}
 batch: {size: 16}
 data: {sequence_length: 8192}

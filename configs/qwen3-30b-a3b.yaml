@@ -15,7 +15,6 @@ model:
   vocab_size: 151936
   rope_theta: 1000000
   norm_eps: 1e-6
-  remat: full
 mesh: {expert: 8}
 batch: {size: 16}
 data: {sequence_length: 4096}

@@ -4,8 +4,8 @@ import json
 from tests.common import ROOT, finish, start_python
 
 LAYERS = [  # each imports only from itself and those after it. A few modules stand apart from their packages
-    "check", "plan", "train", "export", "tasks", "models", "data", "engine", "checkpoint", "frontends", "passes",
-    "backends", "engine.spec", "pipeline", "offload", "analysis", "backends.remat", "fusion", "microbatches",
+    "check", "plan", "train", "export", "tasks", "models", "data", "engine", "checkpoint", "frontends", "fitting",
+    "passes", "backends", "engine.spec", "pipeline", "offload", "analysis", "backends.remat", "fusion", "microbatches",
     "params.first_splits", "optim", "params", "loss", "metrics", "kernels", "graph", "shared", "sharding", "compiler",
     "config", "files", "runtime", "params.trees", "errors", "__version__",
 ]  # fmt: skip

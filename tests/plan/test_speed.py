@@ -14,8 +14,9 @@ from zerojax import attention
 from zerojax.plan import plan
 from zerojax.plan.__main__ import main
 from zerojax.plan.cards import CARDS
-from zerojax.plan.machines import MACHINES, Group
+from zerojax.plan.links import Group
 from zerojax.plan.targets import Target, parse_target
+from zerojax.runtime.machines import MACHINES
 
 WIDTH, ROWS, LENGTH = 4096, 16, 1024
 WEIGHTS = LAYERS * 8 * WIDTH**2

@@ -18,7 +18,7 @@ from zerojax import load_config
 from zerojax.engine.initialize import prepare
 from zerojax.export.__main__ import main as export
 from zerojax.models import Llama, flops, language_model_loss, load_pretrained
-from zerojax.train.peaks import peak_flops
+from zerojax.runtime.machines import peak_flops
 
 
 def scalars(folder):
@@ -38,7 +38,7 @@ def test_a_run_on_chats_reports_resumes_and_exports(train, tmp_path, monkeypatch
     chats = [[{"role": "user", "content": a}, {"role": "assistant", "content": a.upper()}] for a in words[:200]]
     json_lines(tmp_path / "train.jsonl", *({"messages": chat} for chat in chats))
     json_lines(tmp_path / "held.jsonl", *({"prompt": a, "completion": b} for a, b in itertools.pairwise(words[:38])))
-    monkeypatch.setattr("zerojax.train.peaks._PEAKS", {"cpu": 1e-3})
+    monkeypatch.setattr("zerojax.runtime.machines._PEAKS", {"cpu": 1e-3})
     settings = ["data.path=train.jsonl", "eval.path=held.jsonl", "data.tokenizer=t", "data.sequence_length=56"]
     settings += [
         "eval.every=2",

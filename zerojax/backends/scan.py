@@ -47,7 +47,7 @@ def group_into_scans(layers: list[Layer], params: ParamSpecs) -> Iterator[list[L
     """Groups consecutive layers that one scan can run. Frozen layers are apart, so they may need no backward pass."""
 
     def kind(layer: Layer) -> Hashable:
-        return layer.repeat, layer.body, *(is_trained(weight, params) for weight in layer.weights)
+        return layer.repeat, layer.body, layer.remat, *(is_trained(weight, params) for weight in layer.weights)
 
     for _, group in itertools.groupby(layers, key=kind):
         alike, length = list(group), 1
@@ -103,14 +103,14 @@ class _Runner:
             return self._scan(layers)
         (layer,), arrays = layers, self.outer(layers[0].inputs)
         run = functools.partial(self._alone, layer)
-        results = jax.checkpoint(run, policy=self._policy(layer))(arrays) if layer.remat else layer.body.run(arrays)
+        results = jax.checkpoint(run, policy=_policy(layer))(arrays) if layer.remat else layer.body.run(arrays)
         self.outer.learn(layer.outputs, results)
         return results.sums
 
     def _alone(self, layer: Layer, arrays: list[Any]) -> LayerResults:
         inputs, params = dict(enumerate(arrays)), self.spec.params
         flowing = [i for i, value in enumerate(layer.inputs) if value.is_activation and value.uses_weights]
-        inputs |= {i: layer_input(inputs[i], self.spec.layers.offload) for i in flowing}
+        inputs |= {i: layer_input(inputs[i], layer.offloads_input) for i in flowing}
         stored = {i: stored_at(value, params) for i, value in enumerate(layer.inputs) if value.sources}
         on_host = {
             i: self.masters[x.name]
@@ -134,7 +134,7 @@ class _Runner:
         if master is not None:
             fetched = param.cast(master, dtype) if index is None else read_layer(param, master, index, dtype)
             weight = with_grad_sink(fetched, weight)
-        elif param.update.trainable and not any(held.resident.axes) and any(held.accumulator.axes):
+        elif param.update.trainable and held.resident.axes != held.accumulator.axes:
             return weight  # behind a barrier, its gradient would be all-reduced and then sliced
         return jax.lax.optimization_barrier(
             (held.resident if index is None else held.resident.layer()).constrain(weight)
@@ -154,9 +154,9 @@ class _Runner:
         }
         kept = _stacked_results(layers, set(carried.values()))
 
-        @functools.partial(jax.checkpoint, policy=self._policy(first), prevent_cse=False)
+        @functools.partial(jax.checkpoint, policy=_policy(first), prevent_cse=False)
         def trip(carry: dict[int, Any], sliced: tuple[dict[int, Any], jax.Array]) -> tuple[dict[int, Any], Any]:
-            inputs = shared | sliced[0] | layer_input(carry, self.spec.layers.offload)
+            inputs = shared | sliced[0] | layer_input(carry, first.offloads_input)
             for i, (param, start) in from_masters.items():
                 assert param and start is not None
                 weight = read_layer(param, self.masters[param.name], start + sliced[1], self.spec.compute_dtype)
@@ -167,7 +167,7 @@ class _Runner:
         # On GPUs, XLA peels the first layer's backward pass off the loop. Fused into an embedding's gradient, it would
         # keep all the layers' inputs alive beside that gradient.
         start = {i: jax.lax.optimization_barrier(self.outer(first.inputs[i])) for i in carried}
-        carry, (stacks, sums) = jax.lax.scan(trip, start, (stacked, jnp.arange(len(layers))))
+        carry, (stacks, sums) = jax.lax.scan(trip, start, (stacked, jnp.arange(len(layers))), unroll=first.is_unrolled)
         for i, stack in stacks.items():
             self.outer.learn([layer.outputs[i] for layer in layers], jnp.unstack(stack))
         self.outer.learn({i: last.outputs[source] for i, source in carried.items()}, carry)
@@ -194,8 +194,9 @@ class _Runner:
         values = enumerate(layer.body.inputs)
         return layer.body.run([gather(x, inputs[i], self.spec) if x.sources else inputs[i] for i, x in values])
 
-    def _policy(self, layer: Layer) -> Any:
-        return remat_policy(layer.remat or "none", self.spec.layers.offload)
+
+def _policy(layer: Layer) -> Any:
+    return remat_policy(layer.remat, layer.offloads_input)
 
 
 def _stacked_results(layers: list[Layer], carried: set[int]) -> list[int]:

@@ -11,14 +11,17 @@ import jax.numpy as jnp
 
 from zerojax.backends.balance import with_backward_pass
 from zerojax.backends.cut import StageCut
+from zerojax.backends.remat import remat_policy
 from zerojax.backends.stage_stacks import StageStacks, has_gradient
 from zerojax.backends.weights import gather
 from zerojax.engine.spec import StepSpec
+from zerojax.graph.dataflow import Dataflow
 from zerojax.graph.graph import Evaluator, Graph, Layer, LayerResults, Value
+from zerojax.graph.products import RANKINGS
 from zerojax.graph.signatures import are_the_same
 from zerojax.loss import LossSums
 from zerojax.params.trees import Arrays, PyTree
-from zerojax.pipeline.executor import ResultShapes, Work
+from zerojax.pipeline.block import ResultShapes, Work
 from zerojax.pipeline.units import spread_per_row
 from zerojax.sharding.hints import shard_tokens
 from zerojax.shared import over_rows
@@ -46,7 +49,16 @@ class StageWork:
 
     def work(self) -> Work:
         """Each part is jitted so that it is traced once, though the executor calls it in several places."""
-        return Work(*(jax.jit(functools.partial(part)) for part in (self._before, self._layer, self._after)))
+        before, block, after = (jax.jit(functools.partial(part)) for part in (self._before, self._layer, self._after))
+        return Work(before, block, after, self._policy)
+
+    @property
+    def _policy(self) -> Any:
+        """Layers that differ keep only their inputs, or each would write zeros in place of what the others keep."""
+        remat = self.cut.layers[0].remat or "full"
+        is_plain = len(self._by_code()) == 1 and not any(layer.effects for layer in self.cut.layers)
+        has_rankings = any(op.name in RANKINGS for op in Dataflow(self.cut.layers[0].body, enters_all=True).ops)
+        return remat_policy(remat) if is_plain and (remat != "full" or has_rankings) else None
 
     def result_shapes(self) -> ResultShapes:
         by_slot = {slot: value for value, slot in self.cut.slot_of.items()}

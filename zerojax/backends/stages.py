@@ -82,7 +82,7 @@ def run_by_stages(
         StageWeights(weights, placements, frozenset(stacks.stacks), stacks.places, trained, lent),
         factor=factor,
         grad_dtype=spec.precision.accumulate,
-        offload=spec.layers.offload and not lockstep,  # `vmap` cannot index an array in host memory
+        offload=cut.layers[0].offloads_input and not lockstep,  # `vmap` cannot index an array in host memory
         lockstep=lockstep,
     )
     if not schedule.has_backward:

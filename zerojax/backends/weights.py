@@ -1,11 +1,13 @@
 """What both back ends need to know of a weight in a graph: where it is stored, and how a layer gathers it."""
 
 import jax
+from jax.sharding import PartitionSpec
 
 from zerojax.engine.spec import StepSpec
 from zerojax.graph.graph import Value, sliced_from
 from zerojax.params.spec import ParamSpec, ParamSpecs
-from zerojax.sharding.hints import gather_weight
+from zerojax.sharding.axes import PIPELINE
+from zerojax.sharding.hints import constrain, gather_weight
 
 
 def stored_at(value: Value, params: ParamSpecs) -> tuple[ParamSpec | None, int | None]:
@@ -23,8 +25,10 @@ def like_a_parameter(value: Value, params: ParamSpecs) -> ParamSpec | None:
 def gather(value: Value, weight: jax.Array, spec: StepSpec) -> jax.Array:
     """All-gathers a `weight` over the ZeRO group. If it has the dims of a parameter, it keeps their tensor split."""
     param = like_a_parameter(value, spec.params)
-    dims = param.last_dims(value.ndim) if param else ()
-    return gather_weight(weight, dims, is_float8=spec.precision.float8 and value.ndim > 1)
+    if not (param and value.ndim):
+        return constrain(weight)
+    summed = param.placements.accumulator.without(PIPELINE).axes[-value.ndim :]
+    return gather_weight(weight, param.last_dims(value.ndim), PartitionSpec(*(axes or None for axes in summed)))
 
 
 def is_trained(value: Value, params: ParamSpecs) -> bool:

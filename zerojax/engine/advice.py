@@ -6,9 +6,11 @@ from collections.abc import Iterator
 
 import jax
 
+from zerojax.engine.compiled import OverLimitError
 from zerojax.engine.program import Program
 from zerojax.engine.summary import format_bytes, summarize
 from zerojax.errors import DeviceMemoryError
+from zerojax.passes.spend import THRIFT, Spending
 from zerojax.sharding.axes import CONTEXT, DATA, PIPELINE, REPLICA, ZERO_AXES, axis_size
 from zerojax.sharding.memory import GPU_SHARE, gpu_share
 from zerojax.sharding.mesh import platform_of, row_shards
@@ -23,6 +25,14 @@ def explaining_memory(program: Program, doing: str, rows: int | None = None) -> 
     """Replaces XLA's report of exhausted memory with advice. `rows` is the size of the batch, if there is one."""
     try:
         yield
+    except OverLimitError as error:
+        built, limit = error.args[0], program.spec.memory.limit_gib
+        advice = advise(program, summarize(program).bytes_per_device | {"temporaries": built.temporaries}, rows or 0)
+        first = (
+            f"memory.limit_gib is {limit:g}, and the step takes {format_bytes(built.total)} on each device. Raise the "
+            "limit, or start again with some of these:"
+        )
+        raise DeviceMemoryError("\n  ".join([first, *advice])) from None
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises the second from its fast path
         first_line = str(error).partition("\n")[0]
         is_xlas = isinstance(error, jax.errors.JaxRuntimeError) or first_line.startswith("RESOURCE_EXHAUSTED")
@@ -38,6 +48,8 @@ def _explain(program: Program, doing: str, rows: int | None, report: str) -> str
     advice = advise(program, sizes | {"temporaries": (wanted or state) if rows else 0}, rows or 0)
     if platform_of(program.spec.mesh) == "gpu" and gpu_share() < 0.9:
         advice.insert(0, f"{GPU_SHARE}=0.92 in the environment lets JAX use more than {gpu_share():.0%} of each GPU")
+    if program.spending not in (THRIFT, Spending(offloads_inputs=True)):
+        advice.insert(0, "a lower memory.limit_gib leaves more of each device to the other arrays of your program")
     asked = f"XLA asked for {format_bytes(wanted)}, and " if wanted else ""
     return "\n".join(
         [
@@ -87,8 +99,9 @@ def advise(program: Program, sizes: dict[str, int], rows: int) -> list[str]:
 def _for_layers(program: Program) -> list[tuple[float, str]]:
     """What could change in the way the layers run, each with about the share of the temporaries that it would free."""
     spec = program.spec
-    advice = [] if spec.layers.offload else [(0.2, "layers.offload=true keeps each layer's input in host memory")]
-    if spec.remat != "full" and not spec.schedule:
+    offloads = spec.layers.offload or program.spending.offloads_inputs
+    advice = [] if offloads else [(0.2, "layers.offload=true keeps each layer's input in host memory")]
+    if spec.remat not in ("auto", "full"):
         advice.append((1.0, "layers.remat=full keeps only each layer's input"))
     if program.loss.front_end.can_chunk:
         advice.append((1 / 3, "a shorter data.sequence_length, or shorter rows of your own, shrink the activations"))

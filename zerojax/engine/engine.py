@@ -98,12 +98,14 @@ class Engine:
 
         Args:
             batch: as for `lower`. The loss is then read as the first step would read it, so that the summary can show
-                its layers, its kernels, the matrices that Muon trains and how the tensor axis splits it.
+                its layers, its kernels, the matrices that Muon trains and how the tensor axis splits it. Under
+                `layers.remat: auto` the step is compiled too, to show what it keeps.
         """
         if batch is not None:
             with jax.set_mesh(self.mesh):
                 batch = self._place_for_training(batch)
-                self._program.step.trace(self._state, batch)
+                program = self._program
+                (program.step.lower if program.spec.remat == "auto" else program.jit_step().trace)(self._state, batch)
         return summarize(self._program)
 
     def save(

@@ -1,5 +1,6 @@
 """A batch's loss and gradients, added up over its microbatches by a scan or by pipeline stages."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,8 +21,10 @@ from zerojax.loss import LossSums
 from zerojax.metrics import among_zeros, combine, neutral, over_per_row
 from zerojax.microbatches.division import Division
 from zerojax.params.adapters import ModelArrays
+from zerojax.params.held import held_form, hold, release
 from zerojax.params.trees import Arrays, PyTree
 from zerojax.passes.line import LINE, WithLine
+from zerojax.passes.spend import THRIFT, Spending
 from zerojax.pipeline.schedules import Schedule, make_schedule
 from zerojax.sharding.placement import Placement
 from zerojax.shared import over_rows, rows_of, with_rows
@@ -44,9 +47,12 @@ class _Work(NamedTuple):
     microbatches: PyTree  # a `WithLine` if there is a division
     keys: jax.Array
     has_backward: bool
+    spending: Spending
 
 
-def accumulate(loss: CompiledLoss, state: State, batch: PyTree, factor: Any, lockstep: bool) -> Accumulated:
+def accumulate(
+    loss: CompiledLoss, state: State, batch: PyTree, factor: Any, lockstep: bool, spending: Spending = THRIFT
+) -> Accumulated:
     """A loss for evaluation gets no gradients. `PerRow` metrics come in the batch's order."""
     spec = loss.spec
     run = functools.partial(_by_stages, lockstep=lockstep) if spec.schedule else _by_scans
@@ -59,11 +65,12 @@ def accumulate(loss: CompiledLoss, state: State, batch: PyTree, factor: Any, loc
             microbatches,
             keys,
             not loss.evaluating,
+            spending,
         )
         results = []
 
         def over_microbatches(work: _Work) -> tuple[LossSums, Arrays]:
-            results.append(result := run(work, state, batch, factor))
+            results.append(result := _holding(run, work, state, batch, factor))
             in_order = functools.partial(over_per_row, lambda array: in_batch_order(array, spec.batch))
             metrics = {name: x if name == LINE else in_order(x) for name, x in result.sums.metrics.items()}
             return result.sums._replace(metrics=metrics), result.grads
@@ -84,15 +91,26 @@ def accumulate(loss: CompiledLoss, state: State, batch: PyTree, factor: Any, loc
     return run_autocast(all_of_it, spec.autocast_dtype)
 
 
-def _by_scans(work: _Work, state: State, batch: PyTree, factor: Any) -> Accumulated:
-    loss, spec = work.loss, work.loss.spec
-    weights, written = _weights(spec, state), _written_weights(loss, state, batch)
+def _holding(run: Callable[..., Accumulated], work: _Work, state: State, batch: PyTree, factor: Any) -> Accumulated:
+    """What `run` gives, with the held weights gathered before it and their gradients reduced after it."""
+    stored, spending = work.loss.spec, work.spending
+    held = {name: held_form(stored.params[name], name in spending.unreduced) for name in sorted(spending.held)}
+    weights = _weights(stored, state)
+    weights |= {name: hold(weights[name], stored.params[name], form) for name, form in held.items()}
+    result = run(work, dataclasses.replace(stored, held=held) if held else stored, weights, state, batch, factor)
+    reduced = {name: release(result.grads[name], stored.params[name]) for name in held if name in result.grads}
+    return result._replace(grads=result.grads | reduced)
+
+
+def _by_scans(work: _Work, spec: StepSpec, weights: Arrays, state: State, batch: PyTree, factor: Any) -> Accumulated:
+    loss, written = work.loss, _written_weights(work.loss, state, batch)
 
     def one(model: ModelArrays, microbatch: PyTree, key: jax.Array) -> Accumulated:
         now = weights | model.params
 
         def total(trained: Arrays) -> tuple[jax.Array, LossOutputs]:
-            outputs = _run(loss, state, LossInputs(now | trained, model.state, microbatch, key), work.division)
+            inputs = LossInputs(now | trained, model.state, microbatch, key)
+            outputs = _run(loss, spec, state, inputs, work.division, work.spending)
             return factor * outputs.sums.total, outputs
 
         if work.has_backward:
@@ -105,21 +123,32 @@ def _by_scans(work: _Work, state: State, batch: PyTree, factor: Any) -> Accumula
     return _scan_microbatches(spec, one, ModelArrays(written, state.model), work.microbatches, work.keys)
 
 
-def _run(loss: CompiledLoss, state: State, inputs: LossInputs, division: Division | None = None) -> LossOutputs:
+def _run(
+    loss: CompiledLoss,
+    spec: StepSpec,
+    state: State,
+    inputs: LossInputs,
+    division: Division | None = None,
+    spending: Spending = THRIFT,
+) -> LossOutputs:
     """An earlier microbatch may have left behind the master weights of a parameter that the loss writes to."""
-    graph = loss.graph(inputs._replace(batch=inputs.batch.batch) if division else inputs, division, in_chunks=False)
-    masters = {name: master for name, master in state.params.items() if name not in graph.outputs.params}
-    return run_by_scans(graph, loss.spec, inputs, masters)
+    own = inputs._replace(batch=inputs.batch.batch) if division else inputs
+    graph = loss.graph(own, division, spending, in_chunks=False)
+    masters = {
+        name: x for name, x in state.params.items() if name not in graph.outputs.params and name not in spec.held
+    }
+    return run_by_scans(graph, spec, inputs, masters)
 
 
-def _by_stages(work: _Work, state: State, batch: PyTree, factor: Any, *, lockstep: bool) -> Accumulated:
-    loss, spec = work.loss, work.loss.spec
-    first = first_microbatch(spec, state, batch)
-    inputs = LossInputs(first.params, state.model, work.microbatches, work.keys)
+def _by_stages(
+    work: _Work, spec: StepSpec, weights: Arrays, state: State, batch: PyTree, factor: Any, *, lockstep: bool
+) -> Accumulated:
+    loss, first = work.loss, first_microbatch(work.loss.spec, state, batch)
+    inputs = LossInputs(weights, state.model, work.microbatches, work.keys)
     schedule = spec.schedule if work.has_backward else _evaluation_schedule(spec, len(inputs.key))
     assert schedule
     lent = _needed_again(spec) if schedule.has_backward and schedule.virtual_stages > 1 else []
-    graph_here = functools.partial(loss.graph, first, work.division)
+    graph_here = functools.partial(loss.graph, first, work.division, work.spending)
     sums, grads, model_state, returned = run_by_stages(
         graph_here, spec, schedule, inputs, factor=factor, lockstep=lockstep, needed_again=lent
     )
@@ -144,7 +173,8 @@ def batch_count(loss: CompiledLoss, state: State, batch: PyTree) -> jax.Array:
     microbatches = _microbatches(loss.spec, state, batch)
 
     def count(rows: PyTree) -> jax.Array:
-        return _run(loss, state, LossInputs(weights, state.model, *with_rows(microbatches, rows))).sums.count
+        inputs = LossInputs(weights, state.model, *with_rows(microbatches, rows))
+        return _run(loss, loss.spec, state, inputs).sums.count
 
     return jax.lax.map(count, rows_of(microbatches)).sum()
 

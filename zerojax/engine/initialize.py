@@ -38,6 +38,7 @@ from zerojax.params.spec import BALANCE, ParamSpecs
 from zerojax.pipeline.schedules import make_schedule
 from zerojax.runtime.compat import avoid_cached_programs_over_gloo
 from zerojax.sharding.axes import DATA, EXPERT, TENSOR, Dim, axis_size
+from zerojax.sharding.memory import device_capacity, step_limit
 from zerojax.sharding.mesh import make_mesh, platform_of
 
 
@@ -93,10 +94,12 @@ def prepare(
     optimizer: optax.GradientTransformation | None = None,
     devices: Sequence[jax.Device] | None = None,
     mesh: Any = None,
+    capacity: int | None = None,
 ) -> tuple[Program, Callable[[], ModelArrays]]:
     """All of `initialize` that allocates nothing, so `devices` may be ones that only a compiler knows.
 
-    A `mesh` takes their place, and may be an abstract one if nothing is to be compiled.
+    A `mesh` takes their place, and may be an abstract one if nothing is to be compiled. `capacity` is the
+    bytes that JAX can use on a device, if the devices cannot say.
     Returns the program, and the function that puts the model's arrays into their placements.
     """
     settings, eval_fn = load_config(config), loss_fn if eval_fn is None else eval_fn
@@ -104,6 +107,7 @@ def prepare(
     if mesh is None:
         mesh = make_mesh(settings.mesh, devices, settings.pipeline.stages)
         avoid_cached_programs_over_gloo(mesh)
+        capacity = device_capacity(mesh)
     batch, dtype = resolve_batch(settings.batch, mesh), compute_dtype(settings.precision, mesh)
     check_accumulator(settings.precision, batch.microbatches * settings.pipeline.sequence_chunks)
     with jax.set_mesh(mesh if isinstance(mesh, Mesh) else None), without_kernels():
@@ -138,6 +142,8 @@ def prepare(
             _warn_of_replaced_keys(settings.optimizer, settings.schedule)
             make_optimizer = functools.partial(from_optax, optimizer, source.adapter.param_tree)
 
+        limit = step_limit(settings.memory.limit_gib, capacity)
+        remat = training.remat if settings.layers.remat == AUTO else settings.layers.remat
         spec = StepSpec(
             mesh=mesh,
             adapter=source.adapter,
@@ -149,9 +155,11 @@ def prepare(
             compute_dtype=dtype,
             seed=settings.seed,
             layer_paths=group_by_path({path: info.shape for path, info in infos.items()}, settings.layers.path),
-            remat=training.remat if settings.layers.remat == AUTO else settings.layers.remat,
+            remat="none" if remat == AUTO and limit is None else remat,
+            memory_limit=limit,
             optimizer_config=settings.optimizer if optimizer is None else settings.optimizer.for_own_transformation(),
             layers=settings.layers,
+            memory=settings.memory,
             batch=batch,
             zero=settings.zero,
             ema=settings.ema,

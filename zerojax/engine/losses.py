@@ -9,6 +9,7 @@ from zerojax.frontends.base import FrontEnd
 from zerojax.graph.graph import Graph, LossInputs
 from zerojax.microbatches.division import Division, check_chunks, divide
 from zerojax.passes import prepare, run_passes
+from zerojax.passes.spend import THRIFT, Spending, spend
 from zerojax.shared import over_rows
 
 
@@ -19,6 +20,7 @@ class CompiledLoss:
         self.front_end, self.spec, self.evaluating = front_end, spec, front_end.evaluating
         self._prepare = functools.cache(lambda graph: prepare(graph, spec))
         self._finish = functools.cache(lambda graph, division: run_passes(graph, spec, division))
+        self._spend = functools.cache(lambda graph, spending: spend(graph, spec, spending))
         self._divisions: dict[tuple[Graph, int], Division | None] = {}
 
     def as_written(self, inputs: LossInputs, *, in_chunks: bool = True) -> Graph:
@@ -32,8 +34,17 @@ class CompiledLoss:
         chunks = spec.schedule.chunks if spec.schedule and in_chunks else 1
         return self.front_end.graph(inputs._replace(params=by_path), chunks, spec.autocast_dtype)
 
-    def graph(self, inputs: LossInputs, division: Division | None = None, *, in_chunks: bool = True) -> Graph:
-        return self._finish(self._prepare(self.as_written(inputs, in_chunks=in_chunks)), division)
+    def graph(
+        self,
+        inputs: LossInputs,
+        division: Division | None = None,
+        spending: Spending = THRIFT,
+        *,
+        in_chunks: bool = True,
+    ) -> Graph:
+        return self._spend(
+            self._finish(self._prepare(self.as_written(inputs, in_chunks=in_chunks)), division), spending
+        )
 
     def division(self, inputs: LossInputs, microbatches: int) -> Division | None:
         """How so many microbatches give the whole batch's loss, unless their sums simply add up to it."""

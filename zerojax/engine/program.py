@@ -10,8 +10,10 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from zerojax.checkpoint.arrays import StateArray
+from zerojax.compiler.builds import Build, build
 from zerojax.compiler.options import compiler_options, tracing_for
 from zerojax.engine.batches import count_microbatches, count_rows
+from zerojax.engine.compiled import CompiledByShape
 from zerojax.engine.gradients import first_microbatch
 from zerojax.engine.inspection import Findings, Inspection, before_inspection, inspect, read_findings
 from zerojax.engine.losses import CompiledLoss
@@ -19,6 +21,8 @@ from zerojax.engine.moves import rearranged
 from zerojax.engine.spec import StepSpec
 from zerojax.engine.state import State, describe_state, first_state, weights_of
 from zerojax.engine.step import Health, make_evaluation_step, make_train_step
+from zerojax.fitting.choice import describe, fit
+from zerojax.fitting.offers import find_offers
 from zerojax.frontends.base import FrontEnd
 from zerojax.graph.graph import Graph
 from zerojax.kernels.norm_backends import choose_kernel
@@ -26,7 +30,9 @@ from zerojax.kernels.selection import KernelSelection
 from zerojax.params.adapters import ModelArrays
 from zerojax.params.copies import model_copier
 from zerojax.params.trees import PyTree
-from zerojax.pipeline.lockstep import GuardedJit, can_deadlock
+from zerojax.passes.spend import THRIFT, Spending
+from zerojax.pipeline.lockstep import build_safely, can_deadlock
+from zerojax.runtime.hosts import Hosts
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.other_meshes import overriding_other_meshes
 from zerojax.sharding.stored import make_stored, pack, shardings, unpack, unpack_resident
@@ -44,12 +50,14 @@ class Program:
         kernels: which of them the step uses, as far as it has been traced.
         findings: what the loss shows about the parameters, once there has been a batch to read it with.
         inspection: what the passes make of the loss, or until then, what is expected.
+        spending: what `layers.remat: auto` has chosen for the last shape of batch. `memory_line` says it in words.
     """
 
     def __init__(self, spec: StepSpec, model_shapes: ModelArrays, training: FrontEnd, evaluation: FrontEnd) -> None:
         self.spec, self.model_shapes = spec, model_shapes
         self.loss, self._evaluation_loss = CompiledLoss(training, spec), CompiledLoss(evaluation, spec)
         self.findings: Findings | None = None
+        self.spending, self.memory_line = THRIFT, ""
         self.inspection: Inspection = before_inspection(spec, training.layer_count)
         stored = {name: jax.ShapeDtypeStruct(param.shape, param.dtype) for name, param in spec.params.items()}
         logical = jax.eval_shape(functools.partial(first_state, spec), model_shapes._replace(params=stored))  # type: ignore[arg-type]
@@ -68,18 +76,66 @@ class Program:
         self.evaluate_average = self._guarded(functools.partial(self._jit_evaluation, True))
 
     @functools.cached_property
-    def step(self) -> GuardedJit | jax.stages.Wrapped:
-        return self._guarded(self.jit_step)
+    def step(self) -> CompiledByShape | jax.stages.Wrapped:
+        if not self.is_fitted:
+            return self._guarded(self.jit_step)
+        hosts = Hosts.of(self.spec.mesh)
+
+        def fitted(state: State, batch: PyTree) -> Build:
+            def built(lockstep: bool, spending: Spending) -> Build:
+                return build(self.jit_step(lockstep, spending).lower(state, batch), self.state_bytes)
+
+            return self.fit(batch, built, lambda size: max(hosts.exchange("fit a step", size).values()))
+
+        return CompiledByShape(fitted, self.spec.memory.limit_gib and self.spec.memory_limit)  # type: ignore[arg-type]
 
     @functools.cached_property
-    def trial(self) -> GuardedJit | jax.stages.Wrapped:
+    def trial(self) -> CompiledByShape | jax.stages.Wrapped:
         return self._guarded(self._jit_trial)
 
     @property
-    def _options(self) -> dict[str, Any]:
+    def is_fitted(self) -> bool:
+        """Whether the compiler's figure for the step's memory decides anything."""
+        return self.spec.remat == "auto" or self.spec.memory.limit_gib is not None
+
+    @property
+    def state_bytes(self) -> int:
+        """On each device."""
+        arrays: list[StateArray] = jax.tree.leaves(self.arrays)
+        return sum(x.plain().placement.bytes_per_device(x.plain().dtype) for x in arrays if not x.placement.host)
+
+    def fit(
+        self, batch: PyTree, built: Callable[[bool, Spending], Build], largest: Callable[[int], int] = int
+    ) -> Build:
+        """The step for such a batch, with what `layers.remat: auto` can buy for it.
+
+        Args:
+            built: compiles the step, given whether it runs in lock-step.
+            largest: gives the largest of all the processes' values, so that all make the same choice.
+        """
+
+        @functools.cache
+        def safely(spending: Spending) -> Build:
+            result = build_safely(lambda lockstep: built(lockstep, spending), self.spec.mesh)
+            return result._replace(total=largest(result.total))
+
+        if self.spec.remat != "auto":
+            return safely(THRIFT)
+        graph, limit = self.graph(batch), -largest(-(self.spec.memory_limit or 0))
+        with self.tracing():
+            offers = find_offers(graph, self.spec, count_microbatches(count_rows(batch), self.spec.batch))
+        self.spending = fit(offers, self.state_bytes, limit, lambda spending: safely(spending).total)
+        self.memory_line = describe(self.spending, graph, safely(self.spending).total, limit)
+        return safely(self.spending)
+
+    def _options_for(self, spending: Spending) -> dict[str, Any]:
         """A layer outside a scan has a checkpoint's barrier, which may lie directly in the loop over microbatches."""
-        unrolls = not self.inspection.has_lone_layers or self.spec.batch.microbatches <= 2
+        unrolls = not (self.inspection.has_lone_layers or spending.unrolls) or self.spec.batch.microbatches <= 2
         return compiler_options(self.spec.compiler, platform_of(self.spec.mesh), unrolls=unrolls)
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return self._options_for(THRIFT)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -87,8 +143,15 @@ class Program:
         with tracing_for(self._options), self.kernels.in_force(), overriding_other_meshes(self.spec.mesh):
             yield
 
-    def _guarded(self, jit: Callable[[bool], jax.stages.Wrapped]) -> GuardedJit | jax.stages.Wrapped:
-        return GuardedJit(jit, self.spec.mesh) if can_deadlock(self.spec.mesh) else jit(False)
+    def _guarded(self, jit: Callable[[bool], jax.stages.Wrapped]) -> CompiledByShape | jax.stages.Wrapped:
+        """`jit` makes the jitted function, given whether its stages run in lock-step."""
+        if not can_deadlock(mesh := self.spec.mesh):
+            return jit(False)
+        return CompiledByShape(
+            lambda *arguments: build_safely(
+                lambda lockstep: build(jit(lockstep).lower(*arguments), self.state_bytes), mesh
+            )
+        )
 
     def with_spec(self, spec: StepSpec) -> "Program":
         """This program, unless `spec` changes how a parameter is laid out or trained."""
@@ -121,9 +184,9 @@ class Program:
         with self.tracing():
             return read(inputs)
 
-    def jit_step(self, lockstep: bool = False) -> jax.stages.Wrapped:
+    def jit_step(self, lockstep: bool = False, spending: Spending = THRIFT) -> jax.stages.Wrapped:
         """A bare jitted step, to trace or lower. To run one, use `step`, which knows when it needs `lockstep`."""
-        train_step = make_train_step(self.loss, self._norm_kernel, lockstep)
+        train_step = make_train_step(self.loss, self._norm_kernel, lockstep, spending)
 
         def step(state: State, batch: PyTree) -> tuple[State, dict[str, Any], Health]:
             with self.tracing():
@@ -132,11 +195,15 @@ class Program:
             return pack(self.placements, state), metrics, health
 
         outputs = shardings(self.placements), self._everywhere, self._everywhere
-        return jax.jit(step, out_shardings=outputs, donate_argnums=0, compiler_options=self._options or None)
+        return jax.jit(
+            step, out_shardings=outputs, donate_argnums=0, compiler_options=self._options_for(spending) or None
+        )
 
     def _jit_trial(self, lockstep: bool) -> jax.stages.Wrapped:
         """Whether a step would have a finite loss and be applied. The compiler drops the update itself."""
-        train_step = make_train_step(self.loss, self._norm_kernel, lockstep)
+        train_step = make_train_step(
+            self.loss, self._norm_kernel, lockstep, Spending(offloads_inputs=self.spending.offloads_inputs)
+        )
 
         def trial(state: State, batch: PyTree) -> jax.Array:
             with self.tracing():

@@ -15,6 +15,7 @@ from zerojax.config.schema import (
     CompilerConfig,
     EmaConfig,
     LayersConfig,
+    MemoryConfig,
     OptimizerConfig,
     PrecisionConfig,
     ReportConfig,
@@ -46,10 +47,13 @@ class StepSpec:
     compute_dtype: np.dtype
     seed: int
     layer_paths: LayerPaths
-    remat: str  # `layers.remat`, or else the model's own choice
+    remat: str  # `layers.remat`, or else the model's own choice. It is `auto` only if there is a `memory_limit`
+    memory_limit: int | None  # the bytes that a step is to take at most on a device
+    held: ParamSpecs = dataclasses.field(default_factory=dict)  # parameters that have another form for the microbatches
     roles: Roles | None = None  # from the loss, or from the run that is resumed; until then, the groups are guesses
     optimizer_config: OptimizerConfig
     layers: LayersConfig
+    memory: MemoryConfig
     batch: BatchConfig  # with `rows_per_device` resolved
     zero: ZeroConfig
     ema: EmaConfig
@@ -69,15 +73,15 @@ class StepSpec:
         like = stacks.group_like(self.by_path, layer_of, fewest=max(2, self.stages))
         stored = {name: self._complete(*stacks.stacked(name, members)) for name, members in like.items()}
         in_stacks = {path for stack in stored.values() for path in stack.members}
-        return {path: param for path, param in self.by_path.items() if path not in in_stacks} | stored
+        return {path: param for path, param in self.by_path.items() if path not in in_stacks} | stored | dict(self.held)
 
     @functools.cached_property
     def optimizer(self) -> Optimizer:
-        return self.make_optimizer(trained(self.params))
+        return self.make_optimizer(self.trained)
 
-    @property
+    @functools.cached_property
     def trained(self) -> ParamSpecs:
-        return self.optimizer.params
+        return trained(self.params)
 
     @property
     def size(self) -> int:

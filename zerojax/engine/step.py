@@ -22,6 +22,7 @@ from zerojax.optim.optimizer import update_all
 from zerojax.params.spec import ParamSpec, ParamSpecs
 from zerojax.params.stacks import unstacked
 from zerojax.params.trees import Arrays, PyTree
+from zerojax.passes.spend import Spending
 
 _STEP_METRICS = ("loss", "grad_norm", "lr", "skipped", "step", "loss_scale")
 _EVALUATION_METRICS = ("loss", "count")
@@ -39,7 +40,7 @@ class Health(NamedTuple):
 
 
 def make_train_step(
-    loss: CompiledLoss, norm_kernel: Kernel, lockstep: bool
+    loss: CompiledLoss, norm_kernel: Kernel, lockstep: bool, spending: Spending
 ) -> Callable[[State, PyTree], tuple[State, dict[str, Any], Health]]:
     spec, trained, scaling = loss.spec, loss.spec.trained, loss.spec.precision.loss_scale
     update = update_in_pieces if spec.offloads and not spec.has_own_optimizer else update_all
@@ -53,7 +54,7 @@ def make_train_step(
             factor = scale / jnp.where(count > 0, count, 1)
         elif spec.precision.accumulate == "float16":
             factor = float16_sum_factor(batch_count(loss, state, batch))
-        sums, grads, model, returned = accumulate(loss, state, batch, factor, lockstep)
+        sums, grads, model, returned = accumulate(loss, state, batch, factor, lockstep, spending)
         state = with_returned(state, returned)
         means, divisor = _metrics(sums, _STEP_METRICS), factor * sums.count
 

@@ -77,7 +77,7 @@ def summarize(program: Program) -> Summary:
     by_group = ", ".join(f"{group} {size:,}" for group, size in groups.items())
     by_kind = ", ".join(f"{kind.replace('_', ' ')} {format_bytes(size)}" for kind, size in sizes.items() if size)
     above = [f"mesh: {axes} ({platform}), ZeRO stage {stage}, {spec.compute_dtype.name} compute"]
-    above += program.inspection.lines
+    above += filter(None, (*program.inspection.lines, program.memory_line))
     if spec.has_guessed_groups:
         above.append("muon: the first step reads the loss to find the hidden matrices; until then, groups are guesses")
     above += program.kernels.describe() + describe_splits(spec)

@@ -24,7 +24,7 @@ class FrontEnd(abc.ABC):
     """
 
     stacked: frozenset[str] = frozenset()
-    layer_count, remat, can_chunk = 0, "none", False
+    layer_count, remat, can_chunk = 0, "auto", False
 
     def __init__(self, adapter: ModelAdapter, *, evaluating: bool) -> None:
         self.adapter, self.evaluating = adapter, evaluating

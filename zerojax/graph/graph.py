@@ -125,7 +125,9 @@ class Layer(Op):
     names: tuple[LayerName, ...]  # several if a block's modules are numbered apart
     repeat: int  # consecutive layers whose weights have the same shapes share this number
     weight_count: int  # the first inputs are the weights that are this layer's alone
-    remat: str | None = None  # what it keeps for the backward pass, if it may be run again
+    remat: Any = None  # what it keeps for the backward pass, as a `Remat`, if it may be run again
+    offloads_input: bool = False
+    is_unrolled: bool = False  # whether a scan over it becomes straight code
 
     @property
     def label(self) -> str:

@@ -27,3 +27,13 @@ def as_operation(name: str, function: Callable[..., T]) -> Callable[..., T]:
 def as_sum_over_rows(total: jax.Array, *by_rows: jax.Array) -> jax.Array:
     """`total`, declared to be a sum of terms that each read one row of these arrays, however it was computed."""
     return as_operation(ROW_SUM, lambda total, *_: total)(total, *map(jax.lax.stop_gradient, by_rows))
+
+
+def costly_name(label: str, flops_per_element: float) -> str:
+    """A `checkpoint_name` for a kernel's results, from which `layers.remat: auto` learns what keeping them saves."""
+    return f"{PREFIX}{label}:{flops_per_element:.0f}"
+
+
+def read_costly_name(name: Any) -> tuple[str, int] | None:
+    label, _, flops = str(name).partition(":")
+    return (label.removeprefix(PREFIX), int(flops)) if label.startswith(PREFIX) and flops else None

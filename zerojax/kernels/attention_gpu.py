@@ -86,7 +86,8 @@ def _forward(
 ) -> tuple[jax.Array, Any]:
     results, _ = _run(_FORWARD, (queries,), by_key, static._replace(start=start, segments=segments), settings)
     # A remat policy cannot save the outputs of a while loop, but it can save this named copy of them.
-    outputs, log_sums = jax.tree.map(lambda x: jax.ad_checkpoint.checkpoint_name(x, "attention"), results)
+    name = static.result_name(by_key[0].shape[1])
+    outputs, log_sums = (jax.ad_checkpoint.checkpoint_name(x, name) for x in results)
     return outputs, ((queries, outputs, log_sums), by_key, start, segments)
 
 

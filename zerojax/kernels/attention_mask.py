@@ -6,6 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from zerojax.graph.operations import costly_name
+
 
 class AttentionMask(NamedTuple):
     """Which keys each query attends to, given causality, packed documents and a sliding window.
@@ -36,6 +38,11 @@ class AttentionMask(NamedTuple):
         if self.segments is not None:
             visible &= self.segments[0][:, :, None] == self.segments[1][:, None]
         return visible
+
+    def result_name(self, key_length: int) -> str:
+        """The `checkpoint_name` of attention's results. Each element takes two products over the keys that it sees."""
+        seen = min(key_length / (1 + self.is_causal), (self.window or key_length) * (2 - self.is_causal))
+        return costly_name("attention", 4 * seen)
 
     def for_queries(self, start: jax.Array | int, length: int) -> "AttentionMask":
         """The mask for `length` queries from position `start` on, among the same keys."""

@@ -72,7 +72,7 @@ def attend(
         is_mqa=False,
         save_residuals=False,
         attn_logits_soft_cap=mask.soft_cap,
-        residual_checkpoint_name=None,
+        residual_checkpoint_name=mask.result_name(key_length),
         interpret=interpret,
     )
     ids = mask.segments and splash.SegmentIds(q=jnp.int32(mask.segments[0]), kv=jnp.int32(mask.segments[1]))

@@ -6,6 +6,7 @@ JAX differentiates it as it is written, which makes it the reference for the ker
 import functools
 
 import jax
+import jax.ad_checkpoint
 import jax.numpy as jnp
 
 from zerojax.kernels.attention_mask import AttentionMask, attend_in_pieces
@@ -23,7 +24,8 @@ def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: Attenti
     pieces = jnp.concatenate([queries[:, : (len(firsts) - 1) * size], queries[:, -size:]], axis=1)
     pieces = pieces.reshape(rows, -1, size, *rest)
     keys, values = keys.astype(jnp.float32), values.astype(jnp.float32)  # their gradients are sums over the blocks
-    return _joined(attend_in_pieces(_attend_to_span, pieces, mask.start + firsts, keys, values, mask), length)
+    outputs = _joined(attend_in_pieces(_attend_to_span, pieces, mask.start + firsts, keys, values, mask), length)
+    return jax.ad_checkpoint.checkpoint_name(outputs, mask.result_name(keys.shape[1]))
 
 
 def attend_with_dropout(

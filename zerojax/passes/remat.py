@@ -1,4 +1,7 @@
-"""Says of each layer what it keeps for its backward pass. The back ends act on that."""
+"""Says of each layer what it keeps for its backward pass. The back ends act on that.
+
+Under `auto` a layer keeps only its input here. `zerojax.passes.spend` then adds what there is room for.
+"""
 
 import itertools
 
@@ -15,15 +18,16 @@ def choose_remat(graph: Graph, spec: StepSpec) -> Graph:
         return graph.with_note("layers: not looked for, since layers.path is null")
     found = format_list((span(list(run)) for _, run in itertools.groupby(graph.layers, lambda x: x.repeat)), 8)
     if reason := _why_not_run_again(graph, spec):
-        is_asked_for = spec.remat != "none" or spec.layers.offload
+        is_asked_for = spec.remat not in ("auto", "none") or spec.layers.offload
         warning = f"layers.remat and layers.offload have no effect on this loss: {reason}" if is_asked_for else None
         return graph.with_note(
             f"layers: {found or 'none found'}; the loss runs as it is written, since {reason}", warning
         )
     # With `none`, the backward pass would keep every layer that was read from the host.
-    remat = "full" if spec.schedule else "dots" if spec.remat == "none" and spec.zero.offload_params else spec.remat
+    remat = "dots" if spec.remat == "none" and spec.zero.offload_params else spec.remat
+    fields = {"remat": "full" if remat == "auto" else remat, "offloads_input": spec.layers.offload}
     graph = replace(
-        graph, lambda op, build: build.copy(op, remat=remat) if isinstance(op, Layer) else None, inside_calls=False
+        graph, lambda op, build: build.copy(op, **fields) if isinstance(op, Layer) else None, inside_calls=False
     )
     offload = ", inputs in host memory" if spec.layers.offload else ""
     return graph.with_note(f"layers: {found}; remat {remat}{offload}")

@@ -1,13 +1,13 @@
 """Runs one stage's column of a schedule.
 
 It is one `scan` over the ticks with explicit `vjp`s, so the program's size does not depend on the number
-of microbatches, and only the units in flight hold memory. A forward keeps each layer's input, and the
-backward runs each layer again from it.
+of microbatches, and only the units in flight hold memory. A forward keeps each layer's input and the
+residuals that its remat policy names, and the backward computes the rest again.
 
 A stage that is idle, or has fewer layers, makes fewer trips through its layer loop, and only the first and last
 stage enter the loops that hold what comes before and after the blocks. Activations pass between stages outside all of
-those loops, at the end of each tick. With virtual stages they pass round a ring, and the table also says which of its
-runs of layers a stage takes a unit through.
+those loops: a forward's while the backward runs, and a backward's during the next forward. With virtual stages they
+pass round a ring, and the table also says which of its runs of layers a stage takes a unit through.
 """
 
 import functools
@@ -25,23 +25,9 @@ from zerojax.loss import LossSums
 from zerojax.metrics import combine, neutral
 from zerojax.params.trees import Arrays, PyTree
 from zerojax.pipeline.assignment import LayerAssignment
+from zerojax.pipeline.block import Block, ResultShapes, Work
 from zerojax.pipeline.schedules import IDLE, Schedule
 from zerojax.sharding.hints import constrain, shard_tokens, token_dims
-
-
-class Work(NamedTuple):
-    """A loss in parts, as functions of their weights and of a unit's number."""
-
-    before: Callable[..., PyTree]  # (weights, unit) -> x
-    block: Callable[..., tuple[PyTree, PyTree, LossSums | None]]  # (weights, x, past, layer, unit) -> (x, kept, sums)
-    after: Callable[..., LossSums]  # (weights, x, unit) -> sums
-
-
-class ResultShapes(NamedTuple):
-    x: PyTree  # what passes between blocks
-    kept: PyTree  # what a block keeps of a chunk for the later ones; None without chunks
-    sums: LossSums
-    block_sums: LossSums | None
 
 
 class Accumulators(NamedTuple):
@@ -70,9 +56,10 @@ class _Entry(NamedTuple):
 
 class _Carry(NamedTuple):
     x: PyTree  # from the stage before
-    dx: PyTree  # from the stage after
+    dx: PyTree  # for the stage before
     queues: tuple[PyTree, PyTree]  # [ticks, ...]: the last few x and dx, if any unit waits between two rounds
     inputs: PyTree  # [slots, layers of a run, ...]: each layer's input, for the units in flight
+    residuals: list[jax.Array]  # [slots, layers of a run, ...]
     d_outputs: PyTree  # [slots, ...]: on the last stage, the loss's gradient for the units in flight
     past: PyTree  # [slots, layers of a run, chunks, ...]: what the chunks of the microbatches in flight kept
     d_past: PyTree  # [layers, chunks, ...], float32: its gradient, for the one microbatch going backward in each layer
@@ -115,22 +102,24 @@ class Stage(NamedTuple):
         table = jnp.array(np.array(fields, np.int32))[..., self.number].T  # [ticks, forward and backward, `_Entry`]
 
         def tick(carry: _Carry, row: jax.Array) -> tuple[_Carry, None]:
-            carry = self._forward(carry, _Entry(*row[0]))
-            if schedule.has_backward:
-                carry = self._backward(carry, _Entry(*row[1]))
-            x, dx = jax.lax.optimization_barrier((carry.x, carry.dx))
-            return carry._replace(x=shard_tokens(shift(x, 1)), dx=shard_tokens(shift(dx, -1))), None
+            dx = shard_tokens(shift(carry.dx, -1))
+            carry = self._forward(carry, _Entry(*row[0]), block)
+            x, dx = jax.lax.optimization_barrier((carry.x, dx))
+            carry = carry._replace(x=shard_tokens(shift(x, 1)), dx=dx)
+            return self._backward(carry, _Entry(*row[1]), block) if schedule.has_backward else carry, None
 
         def zero_grads(weights: Arrays, specs: Mapping[str, PartitionSpec]) -> Arrays:
             return _sharded(_zeros({path: weights[path] for path in specs}, dtype=accumulators.dtype), specs)
 
         x, kept, sums, block_sums = shapes
         dx, d_kept = (x, kept) if schedule.has_backward else (None, None)
+        block = Block(self.work, self.stacked, accumulators.stacked, shapes, schedule, self.factor)
         first = _Carry(
             x=_zero_activations(x),
             dx=_zero_activations(dx),
             queues=_zero_activations((x, dx) if queue_length > 1 else (None, None), queue_length),
             inputs=self._moved(_zero_activations(dx, unit_slots, layers), jax.memory.Space.Host),
+            residuals=_zeros(block.residuals, unit_slots, layers),
             d_outputs=_zero_activations(dx, loss_slots),
             past=_zeros(kept, past_slots, layers, schedule.chunks),
             d_past=_zeros(d_kept, self.assignment.shard_size, schedule.chunks, dtype=jnp.float32),
@@ -142,7 +131,7 @@ class Stage(NamedTuple):
         last, _ = jax.lax.scan(tick, first, table)
         return last.sums, last.block_sums, last.d_outer, last.d_stacked
 
-    def _forward(self, carry: _Carry, entry: _Entry) -> _Carry:
+    def _forward(self, carry: _Carry, entry: _Entry, block: Block) -> _Carry:
         unit, slot, past_slot = entry[:3]
         work, chunk, has_backward = self.work, unit % self.schedule.chunks, self.schedule.has_backward
         x, queue = _through_queue(carry.x, carry.queues[0], entry)
@@ -151,14 +140,21 @@ class Stage(NamedTuple):
         to_host = functools.partial(self._moved, space=jax.memory.Space.Host)
 
         def layer(index: jax.Array, state: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
-            x, inputs, past, block_sums = state
+            x, inputs, residuals, past, block_sums = state
             earlier = self._earlier_chunks(past, past_slot, index, chunk)
             weights = jax.tree.map(_get, self.stacked, self._places(entry, index, self._place(entry, index)))
-            y, kept, sums = work.block(weights, x, earlier, self._layer(entry, index), unit)
+            y, kept, sums, own = block.forward(weights, x, earlier, self._layer(entry, index), unit)
             inputs = _put(inputs, x if has_backward else None, slot, index, move=to_host)
-            return y, inputs, _put(past, kept, past_slot, index, chunk), combine(block_sums, sums)
+            return (
+                y,
+                inputs,
+                _put(residuals, own, slot, index),
+                _put(past, kept, past_slot, index, chunk),
+                combine(block_sums, sums),
+            )
 
-        x, inputs, past, block_sums = self._over_layers(entry, layer, (x, carry.inputs, carry.past, carry.block_sums))
+        state = x, carry.inputs, carry.residuals, carry.past, carry.block_sums
+        x, inputs, residuals, past, block_sums = self._over_layers(entry, layer, state)
 
         def finish(inputs: tuple[PyTree, ...], state: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
             """The loss's own backward runs at once, so that nothing of it, such as logits, is kept."""
@@ -178,11 +174,11 @@ class Stage(NamedTuple):
         sums, d_outer, d_outputs = self._on_run(
             self._last_run, entry, finish, (self.outer, x, unit), (carry.sums, carry.d_outer, carry.d_outputs)
         )
-        return carry._replace(queues=(queue, carry.queues[1]))._replace(
+        return carry._replace(queues=(queue, carry.queues[1]), residuals=residuals)._replace(
             x=x, inputs=inputs, past=past, sums=sums, block_sums=block_sums, d_outer=d_outer, d_outputs=d_outputs
         )
 
-    def _backward(self, carry: _Carry, entry: _Entry) -> _Carry:
+    def _backward(self, carry: _Carry, entry: _Entry, block: Block) -> _Carry:
         unit, slot, past_slot = entry[:3]
         work, chunk, is_last = self.work, unit % self.schedule.chunks, self._run(entry) == self._last_run
         dx, queue = _through_queue(carry.dx, carry.queues[1], entry)
@@ -194,18 +190,15 @@ class Stage(NamedTuple):
             place = self._place(entry, index)
             places = self._places(entry, index, place)
             weights = jax.tree.map(_get, self.stacked, places)
-
-            def block(trained: Arrays, x: PyTree, earlier: PyTree) -> tuple[PyTree, PyTree, jax.Array]:
-                y, kept, sums = work.block(weights | trained, x, earlier, self._layer(entry, index), unit)
-                return y, kept, sums.total if sums else jnp.float32(0)
-
             x = _get(carry.inputs, slot, index, move=functools.partial(self._moved, space=jax.memory.Space.Device))
             earlier = self._earlier_chunks(carry.past, past_slot, index, chunk)
-            (_, kept, _), pull_back = jax.vjp(block, {path: weights[path] for path in d_stacked}, x, earlier)
             # What the later chunks of this microbatch have added up for what this one kept. The last has none.
             later = jax.tree.map(lambda d: jnp.where(chunk == self.schedule.chunks - 1, 0, d), _get(d_past, place))
-            d_kept = jax.tree.map(lambda d, like: d.astype(like.dtype), _get(later, chunk), kept)
-            grads, dx, d_earlier = pull_back((dx, d_kept, self.factor))
+            arguments, residuals = (
+                (weights, x, earlier, self._layer(entry, index), unit),
+                _get(carry.residuals, slot, index),
+            )
+            grads, dx, d_earlier = block.backward(arguments, residuals, dx, _get(later, chunk))
             d_past = _put(d_past, _add(later, d_earlier), place)
             return shard_tokens(dx), d_past, self._accumulate_layer(d_stacked, grads, places)
 

@@ -20,7 +20,8 @@ from zerojax.loss import LossSums, add_layer_sums
 from zerojax.metrics import combine_stacked
 from zerojax.params.trees import Arrays, PyTree
 from zerojax.pipeline.assignment import LayerAssignment
-from zerojax.pipeline.executor import Accumulators, ResultShapes, Stage, Work
+from zerojax.pipeline.block import ResultShapes, Work
+from zerojax.pipeline.executor import Accumulators, Stage
 from zerojax.pipeline.lockstep import STAGES_SCOPE
 from zerojax.pipeline.schedules import Schedule
 from zerojax.sharding.axes import PIPELINE

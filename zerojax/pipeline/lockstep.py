@@ -7,20 +7,17 @@ compiled program shows this. If it has such a permute, the step is compiled agai
 every instruction.
 """
 
-import functools
-import logging
 import re
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
+from zerojax.compiler.builds import Build
 from zerojax.compiler.hlo import Instruction, instructions
 from zerojax.graph.dataflow import Dataflow
 from zerojax.graph.graph import Graph
-from zerojax.params.trees import PyTree
 from zerojax.sharding.axes import CONTEXT, PIPELINE, TENSOR, axis_size
 
 STAGES_SCOPE = "pipeline_stages"
@@ -31,8 +28,6 @@ LOCKSTEP_NOTE = (
     "result is the same, but idle stages compute too, and layers.offload has no effect; docs/pipelines.md says how to "
     "avoid that"
 )
-
-_log = logging.getLogger("zerojax")
 
 
 def can_deadlock(mesh: Mesh | AbstractMesh) -> bool:
@@ -67,32 +62,9 @@ def needs_lockstep(hlo: str, mesh: Mesh | AbstractMesh) -> bool:
     return can_deadlock(mesh) and any(map(is_unsafe, instructions(hlo)))
 
 
-class GuardedJit:
-    """Stands in for a jitted function of `(state, batch)`, and compiles it in lock-step where it needs that."""
-
-    def __init__(self, jit: Callable[[bool], jax.stages.Wrapped], mesh: Mesh) -> None:
-        """`jit` makes the jitted function, given whether its stages run in lock-step."""
-        self._jit, self._mesh = functools.cache(jit), mesh
-        self._programs: dict[Any, tuple[jax.stages.Lowered, jax.stages.Compiled]] = {}
-
-    def __call__(self, state: PyTree, batch: PyTree) -> Any:
-        return self._program(state, batch)[1](state, batch)
-
-    def trace(self, state: PyTree, batch: PyTree) -> jax.stages.Traced:
-        return self._jit(False).trace(state, batch)
-
-    def lower(self, state: PyTree, batch: PyTree) -> jax.stages.Lowered:
-        return self._program(state, batch)[0]
-
-    def _program(self, state: PyTree, batch: PyTree) -> tuple[jax.stages.Lowered, jax.stages.Compiled]:
-        leaves, structure = jax.tree.flatten(batch)
-        signature = structure, *((leaf.shape, leaf.dtype, leaf.sharding) for leaf in leaves)
-        if signature not in self._programs:
-            compiled = (lowered := self._jit(False).lower(state, batch)).compile()
-            hlo = compiled.as_text()
-            if not hlo or needs_lockstep(hlo, self._mesh):
-                if jax.process_index() == 0:
-                    _log.warning("%s", LOCKSTEP_NOTE)
-                compiled = (lowered := self._jit(True).lower(state, batch)).compile()
-            self._programs[signature] = lowered, compiled
-        return self._programs[signature]
+def build_safely(build: Callable[[bool], Build], mesh: Mesh) -> Build:
+    """`build(lockstep)`, in lock-step only if the program needs that."""
+    built = build(False)
+    if not can_deadlock(mesh) or isinstance(built.compiled, Exception):
+        return built
+    return build(True)._replace(lockstep=True) if not (hlo := built.text) or needs_lockstep(hlo, mesh) else built

@@ -42,11 +42,11 @@ class Pipeline(Parts):
         after: `(model, x, unit) ->` whatever a loss function may return.
         keeps: `(layer, x) ->` a pytree shaped like what `block` keeps of a chunk for the later ones.
             Giving it declares that the parts are exact on chunks of the sequence.
-        remat: what a layer keeps for its backward pass unless `layers.remat` is set: `none` (all but elementwise
-            results), `dots` or `full` (its input). It may be a function of the model.
+        remat: what a layer keeps for its backward pass unless `layers.remat` is set: `auto` (what there is room
+            for), `none` (all but elementwise results), `dots` or `full` (its input). It may be a function of the model.
     """
 
-    remat: str | Callable[[Any], str] = "none"
+    remat: str | Callable[[Any], str] = "auto"
 
     def __call__(self, model: Any, batch: Any, key: jax.Array) -> Any:
         """What `after` returns, with the blocks' sums added to it."""
@@ -66,8 +66,8 @@ class Pipeline(Parts):
 
     def remat_of(self, model: Any) -> str:
         remat = self.remat(model) if callable(self.remat) else self.remat
-        if remat not in POLICIES:
-            raise ConfigError(f"Pipeline's remat should be one of {', '.join(POLICIES)}; got {remat!r}")
+        if remat not in ("auto", *POLICIES):
+            raise ConfigError(f"Pipeline's remat should be one of auto, {', '.join(POLICIES)}; got {remat!r}")
         return remat
 
     def run(self, model: Any, batch: PyTree, key: jax.Array) -> tuple[Any, LossSums | None]:
@@ -77,7 +77,11 @@ class Pipeline(Parts):
         outer, stacked = stack.divide(arrays.params)
         bound, unit = BoundParts(self, stack, arrays.state), Unit(batch, batch, key)
 
-        @functools.partial(jax.checkpoint, policy=remat_policy(self.remat_of(model), False), prevent_cse=False)
+        policy = remat_policy(
+            self.remat_of(model).replace("auto", "none")
+        )  # only an engine knows what there is room for
+
+        @functools.partial(jax.checkpoint, policy=policy, prevent_cse=False)
         def layer(x: PyTree, inputs: tuple[Arrays, jax.Array]) -> tuple[PyTree, LossSums | None]:
             y, _, sums = bound.block(inputs[0], x, dataclasses.replace(unit, layer=inputs[1]))
             return y, sums

@@ -12,10 +12,10 @@ from zerojax.backends.remat import POLICIES
 from zerojax.engine.program import Program
 from zerojax.errors import ConfigError, divisors
 from zerojax.graph.dataflow import Dataflow
-from zerojax.plan.gpu_compiler import gpus_in_a_host
 from zerojax.plan.layouts import Layout
 from zerojax.plan.targets import Target
 from zerojax.plan.workload import Trace, Workload
+from zerojax.runtime.machines import gpus_in_a_host
 
 _MOST_VIRTUAL_STAGES = 5
 _MOST_TENSOR_SHARDS = 16
@@ -44,7 +44,7 @@ def layouts(
     for mesh in _meshes(program, trace, workload, target, given.chunks, max(staged, 1)):
         whole, left_over = divmod(workload.rows, math.lcm(mesh.replicas * mesh.data, group))
         counts = [count for count in divisors(0 if left_over else whole) if microbatches in (None, count)]
-        remats = POLICIES if layers and not mesh.is_scheduled else [given.remat]
+        remats = POLICIES if layers else ["none"]
         runs = range(1, min(_MOST_VIRTUAL_STAGES, staged // mesh.stages) + 1) if mesh.stages > 1 else [1]
         # Stage 1 holds more than stage 2 and sends no less. Without a ZeRO group, any stage but 0 does the same.
         zeros = (3, 2) if mesh.zero_group > 1 else (3,)

@@ -14,9 +14,9 @@ import jaxlib
 from jax.experimental import topologies
 
 from zerojax.data.cache import cache_home
-from zerojax.errors import divisors
 from zerojax.plan.cards import Card
 from zerojax.runtime.compat import load_cuda_plugin
+from zerojax.runtime.machines import gpus_in_a_host
 
 CUDNN_WITHOUT_A_GPU = {"xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_ALWAYS"}
 """The compiler option for a program that calls cuDNN."""
@@ -47,11 +47,6 @@ def missing_for_cudnn() -> list[str]:
         f"JAX 0.12.1 and cuDNN 9.19 for the attention, where it has {found}: {_install_command()}",
         *_missing_driver(),
     ]
-
-
-def gpus_in_a_host(count: int) -> int:
-    """`count` GPUs are taken to be in equal hosts of at most eight."""
-    return max(size for size in divisors(count) if size <= 8)
 
 
 def devices(card: Card, count: int) -> list[Any]:

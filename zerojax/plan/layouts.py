@@ -60,8 +60,8 @@ class Layout(NamedTuple):
 
     @property
     def effective_remat(self) -> str:
-        """Stages always recompute a layer, and weights that come from the host are not kept."""
-        return "full" if self.is_scheduled else "dots" if self.remat == "none" and self.offload_params else self.remat
+        """Weights that come from the host are not kept."""
+        return "dots" if self.remat == "none" and self.offload_params else self.remat
 
     def rows_on_a_device(self, rows: int) -> float:
         """A device's share of one unit of a global batch of `rows`."""
@@ -74,8 +74,7 @@ class Layout(NamedTuple):
         """The `key=value`s that give `config` this layout and a global batch of `rows`."""
         is_interleaved = self.virtual_stages > 1
         always = {"mesh.tensor": self.tensor, "pipeline.stages": self.stages, "zero.stage": self.zero}
-        always |= {"batch.microbatches": self.microbatches}
-        remat = {} if self.is_scheduled else {"layers.remat": self.remat}
+        always |= {"batch.microbatches": self.microbatches, "layers.remat": "auto"}
         size = {"batch.size": rows, "batch.rows_per_device": None} if config.batch.rows_per_device else {}
         unless_alike = {
             "mesh.replicas": self.replicas,
@@ -94,5 +93,5 @@ class Layout(NamedTuple):
             given = getattr(config, section)
             return value == getattr(given, name) == type(given).model_fields[name].default
 
-        chosen = always | remat | size | {key: x for key, x in unless_alike.items() if not is_alike(key, x)}
+        chosen = always | size | {key: x for key, x in unless_alike.items() if not is_alike(key, x)}
         return [f"{key}={'null' if value is None else str(value).lower()}" for key, value in sorted(chosen.items())]

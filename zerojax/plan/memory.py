@@ -19,6 +19,14 @@ class Memory(NamedTuple):
         return self.state + self.temporaries
 
 
+def within_limit(workload: Workload, layout: Layout, limit: int) -> Layout:
+    """The layout with the setting that stands for `layers.remat: auto` in the estimates: the first that fits."""
+    if layout.remat != "auto":
+        return layout
+    tried = [layout._replace(remat=remat) for remat in ("none", "dots", "full")]
+    return next((x for x in tried if step_memory(workload, x).total <= limit), tried[-1]._replace(offload_layers=True))
+
+
 def step_memory(workload: Workload, layout: Layout) -> Memory:
     whole, part = (workload.on_a_device(layout, is_sharded=x) for x in (False, layout.zero > 0))
     narrow, layers = workload.itemsize, max(workload.layer_count, 1)
@@ -38,11 +46,12 @@ def step_memory(workload: Workload, layout: Layout) -> Memory:
 
     rows, work = layout.rows_on_a_device(workload.rows), workload.layers
     inputs = rows * work.inputs
-    outer_copies = 0.0
+    outer_copies, share = 0.0, 1.0
     if layout.is_scheduled:
         runs = layout.virtual_stages
         in_flight = min(layout.units * runs, (runs + 1) * layout.stages - 2 + layout.chunks)
-        inputs *= (layout.units if layout.is_gpipe else in_flight) * layout.longest_run(layers) / layers
+        share = (layout.units if layout.is_gpipe else in_flight) * layout.longest_run(layers) / layers
+        inputs *= share
         # Each stage has its own copy of the outer weights, and its own sums of their gradients.
         outer = workload.outer_weights.count / layout.tensor
         outer_copies = outer * narrow / (layout.zero_group if layout.zero == 3 else 1)
@@ -50,7 +59,7 @@ def step_memory(workload: Workload, layout: Layout) -> Memory:
     routed = (layout.tensor - 1) * work.routed
     # With the expert axis, the backward pass sorts the tokens and runs the experts again.
     without_remat = work.kept + routed if layout.expert == 1 else work.kept - work.grouped_results - work.routed
-    kept = rows * {"none": without_remat, "dots": work.kept_dots, "full": 0}[layout.effective_remat]
+    kept = share * rows * {"none": without_remat, "dots": work.kept_dots, "full": 0}[layout.effective_remat]
 
     # A running layer has its results and their gradients, its weights, the next layer's, and its weights' gradients.
     layer = workload.layer_weights.plus(workload.expert_weights, 1 / layout.expert).count / layers / layout.tensor

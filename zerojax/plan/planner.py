@@ -2,15 +2,15 @@
 
 import contextlib
 import dataclasses
-import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import optax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
 from zerojax import __version__
+from zerojax.compiler.builds import Build, build
 from zerojax.config import Config, ConfigSource, load_config
 from zerojax.engine import batches
 from zerojax.engine.advice import advise
@@ -22,28 +22,21 @@ from zerojax.errors import ConfigError
 from zerojax.kernels.gpus import half_dtype
 from zerojax.loss import LossFn
 from zerojax.params.trees import PyTree
-from zerojax.pipeline.lockstep import LOCKSTEP_NOTE, needs_lockstep
+from zerojax.passes.spend import Spending
+from zerojax.pipeline.lockstep import LOCKSTEP_NOTE
 from zerojax.plan import gpu_compiler
 from zerojax.plan.layouts import Layout
-from zerojax.plan.machines import MACHINES
-from zerojax.plan.memory import step_memory
+from zerojax.plan.memory import step_memory, within_limit
 from zerojax.plan.report import Plan, gpu_notes
 from zerojax.plan.speed import step_seconds
 from zerojax.plan.targets import Target, parse_target
+from zerojax.plan.timeline import play
 from zerojax.plan.traffic import traffic
 from zerojax.plan.workload import read_workload, trace_loss, with_true_groups
 from zerojax.runtime.compat import as_if_local, printing_in_stages
+from zerojax.runtime.machines import MACHINES
 from zerojax.sharding.mesh import abstract_mesh, make_mesh
 from zerojax.shared import over_rows
-
-_UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
-
-
-class _Compiled(NamedTuple):
-    total: int  # bytes per device
-    temporaries: int  # among them
-    text: str  # empty if the step is too large for the compiler to give a program
-    host_temporaries: int = 0  # bytes per device, besides the total
 
 
 def plan(
@@ -86,19 +79,17 @@ def plan(
     options: dict[str, Any] = {}
     notes = [*(program.inspection.lines if program.findings else ()), *describe_splits(spec)]
     if not missing:
-        lowered, calls_cudnn = _lower(program, batch)
-        notes += program.kernels.describe()
-        if calls_cudnn:
+        if _calls_cudnn(program, batch):
             missing, options = gpu_compiler.missing_for_cudnn(), gpu_compiler.CUDNN_WITHOUT_A_GPU
+        notes += program.kernels.describe()
     sizes, hlo = {kind: summary.bytes_per_device[kind] for kind in ("weights", "optimizer")}, ""
     if missing:
         sizes |= {"gradients": summary.bytes_per_device["gradients"], "other": summary.bytes_per_device["model_state"]}
         total = sum(sizes.values())
     else:
-        total, temporaries, hlo, host_temporaries = _compile(lowered, options, sum(sizes.values()), hardware)
-        if hlo and needs_lockstep(hlo, mesh):
-            lowered, notes = _lower(program, batch, lockstep=True)[0], [*notes, LOCKSTEP_NOTE]
-            total, temporaries, hlo, host_temporaries = _compile(lowered, options, sum(sizes.values()), hardware)
+        built = _compile(program, batch, options, hardware)
+        total, temporaries, hlo = built.total, built.temporaries, built.text
+        notes += filter(None, [program.memory_line, built.lockstep and LOCKSTEP_NOTE])
         sizes |= {"temporaries": temporaries, "other": max(0, total - temporaries - sum(sizes.values()))}
     try:
         estimated = estimates(program, batch, hardware, tokens_per_row)
@@ -108,9 +99,9 @@ def plan(
         estimated = {}  # as for a loss that calls cuDNN itself, or that expects a certain mesh
         where = "without the compiler" if missing else "for one device"
         notes.append(f"there is no estimate, since the loss cannot be traced {where}: {error!r:.200}")
-    needed, advised = total, sizes
+    needed, advised, capacity = total, sizes, hardware.within(settings.memory).capacity
     if not missing:
-        estimated["host_temporary_bytes"] = host_temporaries
+        estimated["host_temporary_bytes"] = built.host_temporaries
     if missing and estimated:
         needed = estimated["estimated_bytes_per_device"] = max(total, estimated["estimated_bytes_per_device"])
         advised = sizes | {"temporaries": needed - sizes["weights"] - sizes["optimizer"]}
@@ -120,13 +111,14 @@ def plan(
         parameters=sum(summary.groups.values()),
         compiled=not missing,
         bytes_per_device=total,
-        capacity=hardware.capacity,
+        capacity=capacity,
         bytes_by_kind=sizes,
         offloaded_bytes=summary.offloaded_bytes,
         collectives=traffic(hlo, mesh.size) if hlo else {},
         bubble=float(spec.schedule.bubble) if spec.schedule else 0.0,
-        advice=advise(program, advised, rows) if needed > hardware.capacity else [],
+        advice=advise(program, advised, rows) if needed > capacity else [],
         hlo=hlo,
+        timeline=play(hlo, hardware) if hlo and hardware.card else None,
         missing=missing,
         versions={"zerojax": __version__, "jax": jax.__version__},
         **estimated,
@@ -152,7 +144,7 @@ def prepare_for(
         )
         if config.precision.compute == "auto":  # an abstract mesh cannot say what its GPUs can do
             config = load_config(config, f"precision.compute={half_dtype(hardware.capability)}")
-    return prepare(model, loss_fn, config, optimizer=optimizer, mesh=mesh)[0]
+    return prepare(model, loss_fn, config, optimizer=optimizer, mesh=mesh, capacity=hardware.capacity)[0]
 
 
 def trace_step(program: Program, batch: PyTree) -> None:
@@ -167,6 +159,7 @@ def estimates(program: Program, batch: PyTree, hardware: Target, tokens_per_row:
     """The fields of a `Plan` that can be estimated."""
     rows, layout = batches.count_rows(batch), Layout.of(program.spec)
     workload = read_workload(program, trace_loss(program, batch, rows // layout.microbatches, hardware), rows)
+    layout = within_limit(workload, layout, program.spec.memory_limit or hardware.capacity)
     seconds, length = step_seconds(workload, layout, hardware), tokens_per_row or workload.length
     memory = step_memory(workload, layout)
     return {
@@ -196,31 +189,22 @@ def _batch_shapes(batch: PyTree, program: Program) -> PyTree:
     return over_rows(lambda leaf: shape(leaf, rows), all_shared)
 
 
-def _lower(program: Program, batch: PyTree, *, lockstep: bool = False) -> tuple[jax.stages.Lowered, bool]:
-    """The step, and whether it calls cuDNN's attention."""
+def _calls_cudnn(program: Program, batch: PyTree) -> bool:
     with _on_target(program):
-        traced = program.jit_step(lockstep).trace(program.abstract_state, _batch_shapes(batch, program))
-        return traced.lower(), "dot_product_attention_fwd" in str(traced.jaxpr)
+        traced = program.jit_step().trace(program.abstract_state, _batch_shapes(batch, program))
+    return "dot_product_attention_fwd" in str(traced.jaxpr)
 
 
-def _compile(lowered: jax.stages.Lowered, options: dict[str, Any], state_bytes: int, hardware: Target) -> _Compiled:
-    try:
-        compiled = lowered.compile(options)
-    except jax.errors.JaxRuntimeError as error:
-        return _read_refusal(str(error), state_bytes, hardware)
-    m: Any = compiled.memory_analysis()
-    total = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes + m.temp_size_in_bytes
-    return _Compiled(total, m.temp_size_in_bytes, compiled.as_text() or "", m.host_temp_size_in_bytes)
+def _compile(program: Program, batch: PyTree, options: dict[str, Any], hardware: Target) -> Build:
+    shapes = _batch_shapes(batch, program)
 
+    def built(lockstep: bool, spending: Spending) -> Build:
+        lowered = program.jit_step(lockstep, spending).lower(program.abstract_state, shapes)
+        try:
+            return build(lowered, program.state_bytes, options)
+        except jax.errors.JaxRuntimeError as error:
+            message = " ".join(str(error).split())[:600]
+            raise ConfigError(f"the compiler for {hardware.name} refuses this step: {message}") from None
 
-def _read_refusal(message: str, state_bytes: int, hardware: Target) -> _Compiled:
-    """A TPU's compiler gives no program that does not fit, but says what its temporaries, or all of it, would need."""
-    found = re.search(
-        r"(temporaries \(|Used )([\d.]+)([BKMGT])(?:\)| of \S+ hbm)|Allocation \(size=(\d+)\).*hbm", message
-    )
-    if not found:
-        raise ConfigError(f"the compiler for {hardware.name} refuses this step: {' '.join(message.split())[:600]}")
-    size = int(found[4] or float(found[2]) * _UNITS[found[3]])
-    if found[1] == "Used ":
-        return _Compiled(size, max(0, size - state_bytes), "")
-    return _Compiled(size + state_bytes, size, "")
+    with _on_target(program):
+        return program.fit(shapes, built)

@@ -1,6 +1,7 @@
 """Ranks all layouts by their estimated speed, and makes plans for the best few."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,13 +16,13 @@ from zerojax.loss import LossFn
 from zerojax.params.trees import PyTree
 from zerojax.plan import choices
 from zerojax.plan.layouts import Layout
-from zerojax.plan.machines import MACHINES
 from zerojax.plan.memory import Memory, step_memory
 from zerojax.plan.planner import plan, prepare_for, trace_step
 from zerojax.plan.report import Plan
 from zerojax.plan.speed import step_seconds
 from zerojax.plan.targets import Target, parse_target
 from zerojax.plan.workload import Workload, read_workload, trace_loss, with_true_groups
+from zerojax.runtime.machines import MACHINES
 from zerojax.sharding.mesh import abstract_mesh
 
 _WANTED, _MOST_PLANS = 3, 6
@@ -45,7 +46,8 @@ class Candidate(NamedTuple):
     def __str__(self) -> str:
         memory = f"{format_bytes(self.bytes_per_device)} {'as compiled' if self.plan.compiled else 'by estimate'}"
         host = f", and {format_bytes(self.plan.host_bytes)} on the host" if self.plan.host_bytes else ""
-        speed = f"an estimated {self.plan.speed}, limited by {self.plan.limited_by}"
+        kind = "a modelled" if self.plan.timeline else "an estimated"
+        speed = f"{kind} {self.plan.speed}, limited by {self.plan.limited_by}"
         return f"{speed}; {memory} of {format_bytes(self.plan.capacity)}{host}\n   {' '.join(self.settings)}"
 
 
@@ -88,7 +90,8 @@ def search(
     >>> found = search(model, loss_fn, config, batch=batch, target="h100-8")  # doctest: +SKIP
     >>> engine = initialize(model, loss_fn, [config, *found.candidates[0].settings])  # doctest: +SKIP
     """
-    hardware, config, batch = parse_target(target), load_config(config), batches.marked(batch)
+    config, batch = load_config(config), batches.marked(batch)
+    hardware = parse_target(target).within(config.memory)
     rows, count = batches.count_rows(batch), config.batch.microbatches
     if config.batch.rows_per_device:
         given_mesh = abstract_mesh(config.mesh, hardware.devices, config.pipeline.stages)
@@ -174,7 +177,7 @@ def _best(
             found.append(candidate)
         if len(found) == _WANTED or tried >= _MOST_PLANS * (1 if found else 2):
             break
-    return sorted(found, key=lambda candidate: -(candidate.plan.estimated_rows_per_second or 0))
+    return sorted(found, key=lambda candidate: candidate.plan.seconds or math.inf)
 
 
 def _overrun(memory: Memory, factor: float, hardware: Target) -> float:

@@ -6,9 +6,10 @@ from typing import Any
 
 from zerojax.engine.summary import format_bytes
 from zerojax.offload.limits import pinned_advice, pinned_limit
-from zerojax.plan.gpu_compiler import gpus_in_a_host
 from zerojax.plan.targets import Target
+from zerojax.plan.timeline import WAITING, Timeline
 from zerojax.plan.traffic import Traffic
+from zerojax.runtime.machines import gpus_in_a_host
 from zerojax.sharding.memory import GPU_SHARE, gpu_share
 
 
@@ -19,14 +20,13 @@ class Plan:
     Attributes:
         compiled: whether the figures are the compiler's. If not, they are the state's arithmetic alone.
         bytes_per_device: XLA's arguments + outputs - aliases + temporaries.
-        capacity: the bytes that JAX can use on a device.
+        capacity: the bytes that JAX can use on a device, or `memory.limit_gib` if that is less.
         bytes_by_kind: the parts of `bytes_per_device`.
         offloaded_bytes: the training state that each device keeps in host memory besides.
         collectives: by kind, the calls in a step and the bytes that each device sends.
         advice: keys to change, if it does not fit.
         hlo: the compiled program's text.
-        overlap: on GPUs, for each kind of collective, the share of its bytes that have a matrix product scheduled
-            between the collective's start and its end.
+        timeline: on GPUs, the compiled step as a model of them plays it.
         missing: the pieces of the compiler that are not installed, each with the command that gets it.
         notes: what else a run on the target should know.
         versions: of the packages that gave the figures.
@@ -49,7 +49,7 @@ class Plan:
     bubble: float
     advice: list[str]
     hlo: str = dataclasses.field(repr=False)
-    overlap: dict[str, float] = dataclasses.field(default_factory=dict)
+    timeline: Timeline | None = None
     missing: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -60,14 +60,29 @@ class Plan:
     estimated_bytes_per_device: int | None = None
 
     @property
+    def parts(self) -> dict[str, float]:
+        """The seconds of a step: the timeline's and the pipeline's bubble, or without a timeline, the estimate's."""
+        if not self.timeline:
+            return self.estimated_seconds
+        idle = {"the pipeline's bubble": self.timeline.total * self.bubble / (1 - self.bubble)} if self.bubble else {}
+        return {**self.timeline.seconds, **idle}
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.parts.values())
+
+    @property
     def limited_by(self) -> str | None:
-        """The largest part of the estimated time."""
-        return max(self.estimated_seconds, key=self.estimated_seconds.__getitem__, default=None)
+        """The largest of the `parts`."""
+        return max(self.parts, key=self.parts.__getitem__, default=None)
 
     @property
     def speed(self) -> str:
-        """The estimate in words."""
-        rate = self.estimated_tokens_per_second or self.estimated_rows_per_second or 0
+        """The rate that the `parts` give, in words."""
+        work = (self.estimated_tokens_per_second or self.estimated_rows_per_second or 0) * sum(
+            self.estimated_seconds.values()
+        )
+        rate = work / self.seconds if work else 0
         return f"{float(f'{rate:.3g}'):,.10g} {'tokens' if self.estimated_tokens_per_second else 'rows'}/s"
 
     @property
@@ -82,7 +97,13 @@ class Plan:
     def as_json(self) -> dict[str, Any]:
         fields = {name: value for name, value in vars(self).items() if name != "hlo"}
         collectives = {kind: calls._asdict() for kind, calls in self.collectives.items()}
-        return fields | {"fits": self.fits, "limited_by": self.limited_by, "collectives": collectives}
+        return fields | {
+            "fits": self.fits,
+            "limited_by": self.limited_by,
+            "collectives": collectives,
+            "timeline": self.timeline and vars(self.timeline),
+            "seconds": self.seconds,
+        }
 
     def __str__(self) -> str:
         spare = format_bytes(abs(self.capacity - self.bytes_per_device))
@@ -109,12 +130,8 @@ class Plan:
         if self.collectives:
             lines.append("collectives in a step, and what each device sends:")
         for kind, (calls, size) in self.collectives.items():
-            overlapped = f"  {self.overlap[kind]:6.1%} overlapped with products" if kind in self.overlap else ""
-            lines.append(f"  {kind:19} {calls:>6,} calls {format_bytes(size):>10}{overlapped}")
-        if seconds := sum(self.estimated_seconds.values()):
-            lines.append(f"estimated speed: {self.speed} in all, {seconds:.3g} s a step, limited by {self.limited_by}")
-            parts = sorted(self.estimated_seconds.items(), key=lambda part: -part[1])
-            lines += [f"  {name:23} {time / seconds:4.0%}" for name, time in parts if time >= 0.005 * seconds]
+            lines.append(f"  {kind:19} {calls:>6,} calls {format_bytes(size):>10}")
+        lines += self._describe_time() if self.seconds else []
         lines += [f"pipeline bubble: {self.bubble:.1%}", *self.notes] if self.bubble else self.notes
         if self.compiled:
             lines.append(f"compiled, not run, with {', '.join(map(' '.join, self.versions.items()))}")
@@ -123,6 +140,19 @@ class Plan:
         for heading, items in ("to make it fit:", self.advice), ("to compile it, this machine needs:", self.missing):
             lines += [heading, *(f"  {item}" for item in items)] if items else []
         return "\n".join(lines)
+
+    def _describe_time(self) -> list[str]:
+        speed = f"{self.speed} in all, " * bool(self.estimated_seconds)
+        kind = "modelled" if self.timeline else "estimated"
+        lines = [f"{kind} speed: {speed}{self.seconds:.3g} s a step, limited by {self.limited_by}"]
+        for name, time in sorted(self.parts.items(), key=lambda part: -part[1]):
+            if self.timeline:
+                waits = self.timeline.waiting if name == WAITING else {}
+                mostly = f", mostly for {max(waits, key=waits.__getitem__)}" if waits else ""
+                lines.append(f"  {name:23} {time / self.seconds:4.0%} {time * 1e3:9,.1f} ms{mostly}")
+            elif time >= 0.005 * self.seconds:
+                lines.append(f"  {name:23} {time / self.seconds:4.0%}")
+        return lines
 
 
 def gpu_notes(plan: Plan, target: Target) -> list[str]:

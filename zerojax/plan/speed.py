@@ -3,9 +3,10 @@
 from zerojax.analysis.work import Work
 from zerojax.kernels.dispatch import MARGIN
 from zerojax.plan.layouts import Layout
-from zerojax.plan.machines import MACHINES, Group, Machine, transfer_seconds
+from zerojax.plan.links import Group, transfer_seconds
 from zerojax.plan.targets import Target
 from zerojax.plan.workload import Weights, Workload
+from zerojax.runtime.machines import MACHINES, Machine
 
 _KERNEL_SECONDS = 4e-6  # to start a kernel
 # A step lies between the larger of its compute and the traffic that can overlap it, and their sum. This is the share

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from jax.experimental import topologies
 
+from zerojax.config.schema import MemoryConfig
 from zerojax.errors import ConfigError
 from zerojax.plan import gpu_compiler
 from zerojax.plan.cards import CARDS, Card
 from zerojax.runtime.compat import replacing
-from zerojax.sharding.memory import gpu_share
+from zerojax.sharding.memory import gpu_share, step_limit
 
 _GIB = 2**30
 # What the compiler may use of a chip's memory, and how many of the number in a slice's name make a chip.
@@ -35,6 +36,10 @@ class Target(NamedTuple):
     @property
     def card(self) -> Card | None:
         return CARDS.get(self.kind)
+
+    def within(self, memory: MemoryConfig) -> "Target":
+        """The same, with no more capacity than the config allows."""
+        return self._replace(capacity=step_limit(memory.limit_gib, self.capacity) or 0) if memory.limit_gib else self
 
     def missing_compiler(self) -> list[str]:
         """What this machine lacks to compile for the target, each with the way to get it."""

@@ -11,11 +11,10 @@ import functools
 from typing import NamedTuple, Self
 
 from zerojax.compiler.hlo import Module, Operation
-from zerojax.plan.gpu_compiler import gpus_in_a_host
 from zerojax.plan.kernel_work import Arithmetic, arithmetic, bytes_moved
-from zerojax.plan.machines import MACHINES
 from zerojax.plan.targets import Target
 from zerojax.plan.traffic import Collective, read_collective
+from zerojax.runtime.machines import MACHINES, gpus_in_a_host
 
 PRODUCTS, ATTENTION, OTHER_KERNELS, WAITING = "products", "attention", "other kernels", "waiting"
 
@@ -25,7 +24,7 @@ _WITHOUT_A_KERNEL = frozenset(
 _KERNEL_START, _TRANSFER_START = 3e-6, 20e-6  # seconds
 # The shares of their peaks that memory and links sustain. On an H100 they give 2.7 TB/s, 340 GB/s and 42 GB/s.
 _MEMORY_SHARE, _LINK_SHARE, _NETWORK_SHARE = 0.8055, 0.7556, 0.84
-# A product alone is faster than `Machine.flops`, which is a whole step's rate. On an H100 they give 660 and 500 TFLOP/s.
+# A product alone is faster than `Machine.flops`, a whole step's rate. On an H100 they give 660 and 500 TFLOP/s.
 _PRODUCT_SPEED, _ATTENTION_SPEED, _FLOAT8_SPEED = 1.2133, 0.7576, 1.818
 
 
@@ -113,7 +112,9 @@ class _Player:
         line.flops += sum(part.flops for part in parts)
 
     def _flops_per_second(self, part: Arithmetic) -> float:
-        by_dtype = 1 if part.dtype in ("bf16", "f16") else _FLOAT8_SPEED if "f8" in part.dtype else self._machine.float32
+        by_dtype = (
+            1 if part.dtype in ("bf16", "f16") else _FLOAT8_SPEED if "f8" in part.dtype else self._machine.float32
+        )
         return self._machine.flops * _PRODUCT_SPEED * (_ATTENTION_SPEED if part.is_attention else by_dtype)
 
     def _transfer(self, op: Operation) -> _Transfer | None:

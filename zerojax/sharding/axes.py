@@ -33,6 +33,7 @@ class Dim(enum.Enum):
     HIDDEN = enum.auto()  # the inner width of an MLP
     VOCABULARY = enum.auto()
     EXPERTS = enum.auto()
+    EXPERT_COPIES = enum.auto()  # the devices that hold the same experts and run other rows
 
 
 Dims = tuple[Dim | None, ...]
@@ -47,6 +48,7 @@ MESH_AXES: Mapping[Dim | None, tuple[str, ...]] = {
     Dim.HIDDEN: (TENSOR,),
     Dim.VOCABULARY: (TENSOR,),
     Dim.EXPERTS: (EXPERT,),
+    Dim.EXPERT_COPIES: (REPLICA, DATA),
     None: (),
 }
 """ZeRO is not in this table: it shards one of a parameter's dims that has no axis here."""

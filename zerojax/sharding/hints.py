@@ -35,16 +35,15 @@ def gather(weights: T) -> T:
     return jax.tree.unflatten(structure, map(gather_weight, leaves, dims))
 
 
-def gather_weight(weight: jax.Array, dims: Dims, *, is_float8: bool = False) -> jax.Array:
+def gather_weight(weight: jax.Array, dims: Dims, gradient: PartitionSpec | None = None) -> jax.Array:
     """All-gathers `weight` over every axis but those that the meanings of its `dims` give it.
 
-    Its gradient is whole too, until XLA scatters it. A float8 product scales the gradient before that, and XLA would
-    then all-reduce it, so with `is_float8` the gradient is left as the compiler likes.
+    Its gradient is reduced straight to the sharding `gradient`. Without one it is whole, until XLA scatters it.
     """
-    if not is_float8:
+    if gradient is None or not _is_in_step():
         return constrain(weight, *dims)
     gathered = jax.custom_jvp(lambda weight: constrain(weight, *dims))
-    gathered.defjvp(lambda weights, tangents: (constrain(weights[0], *dims), tangents[0]))
+    gathered.defjvp(lambda x, dx: (constrain(x[0], *dims), jax.lax.with_sharding_constraint(dx[0], gradient)))
     return gathered(weight)
 
 

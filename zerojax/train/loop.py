@@ -26,6 +26,7 @@ from zerojax.kernels.selection import without_kernels
 from zerojax.offload.limits import lift_pinned_limit
 from zerojax.pipeline.units import check_length
 from zerojax.runtime.hosts import PATIENCE, Hosts
+from zerojax.runtime.machines import peak_flops
 from zerojax.sharding.mesh import make_mesh
 from zerojax.tasks import BaseTask, TaskData, TaskSource, resolve_task
 from zerojax.train.compilation_cache import drop_unless_shared
@@ -34,7 +35,6 @@ from zerojax.train.data_changes import Earlier, RunData, check_evaluation, check
 from zerojax.train.evaluation import evaluate_held_out
 from zerojax.train.last_step import StopRequest
 from zerojax.train.loggers import Logger, find_loggers, weights_and_biases
-from zerojax.train.peaks import peak_flops
 from zerojax.train.profiler import Profiler
 from zerojax.train.progress import Progress
 from zerojax.train.reporter import Reporter

@@ -31,7 +31,7 @@ from zerojax.train.side_output import warning_on_failure
 
 # Keys that decide speed, memory or what is written, and never the result.
 _FREE_TO_CHANGE = (
-    *("mesh", "zero", "layers", "pipeline", "compiler", "run", "checkpoint", "report", "sample"),
+    *("mesh", "zero", "layers", "memory", "pipeline", "compiler", "run", "checkpoint", "report", "sample"),
     *("data.cache_dir", "batch.microbatches", "model.remat", "optimizer.norm_backend", "optimizer.muon.backend"),
 )
 # Keys that make it another model, whose checkpoint cannot be resumed.

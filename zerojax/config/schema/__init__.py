@@ -10,6 +10,7 @@ from zerojax.config.schema.engine import (
     CompilerConfig,
     LayersConfig,
     LossScaleConfig,
+    MemoryConfig,
     MeshConfig,
     PipelineConfig,
     PrecisionConfig,
@@ -33,6 +34,7 @@ __all__ = [
     "LayersConfig",
     "LoraConfig",
     "LossScaleConfig",
+    "MemoryConfig",
     "MeshConfig",
     "ModelConfig",
     "MuonConfig",
@@ -66,6 +68,7 @@ class Config(Section):
     mesh: MeshConfig = MeshConfig()
     zero: ZeroConfig = ZeroConfig()
     layers: LayersConfig = LayersConfig()
+    memory: MemoryConfig = MemoryConfig()
     batch: BatchConfig = BatchConfig()
     precision: PrecisionConfig = PrecisionConfig()
     pipeline: PipelineConfig = PipelineConfig()

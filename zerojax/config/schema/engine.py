@@ -64,9 +64,17 @@ class LayersConfig(Section):
     remat: Literal["auto", "none", "dots", "full"] = "auto"
     """Each layer keeps this for its backward pass, and computes the rest again: `none` keeps all but elementwise
     results, `dots` keeps only the products with its weights, and `full` keeps only its input. `auto` is the model's own
-    choice if it has one, such as `model.remat`, and otherwise `none`."""
+    choice if it has one, such as `model.remat`, and otherwise [spends spare memory on speed](memory.md)."""
     offload: bool = False
     """If true, each layer's input waits for the backward pass in host memory."""
+
+
+class MemoryConfig(Section):
+    """How much of a device's memory a step may take."""
+
+    limit_gib: Positive | None = None
+    """A step may take at most this many GiB on each device, with its weights and optimizer state, and one that cannot
+    is refused. If it is null, the limit is [what the device has](memory.md#the-limit)."""
 
 
 class BatchConfig(Section):

@@ -182,10 +182,9 @@ class ModelConfig(Section):
     this distance of 1. Only `mixtral` allows this."""
     tie_embeddings: bool = False
     """If true, the logits are computed with the embedding matrix, and there is no separate output projection."""
-    remat: Literal["none", "dots", "full"] = "none"
-    """This sets how much of a layer the backward pass recomputes to save memory (gradient checkpointing). `none`
-    recomputes only cheap elementwise operations, `dots` stores only the outputs of the projections, and `full` stores
-    only the layer's input. Pipeline stages and sequence chunks always use `full`."""
+    remat: Literal["auto", "none", "dots", "full"] = "auto"
+    """This is the model's own choice of how much of a layer the backward pass recomputes (gradient checkpointing). It
+    has the values of `layers.remat`, and holds unless that is set."""
     pretrained: NameOrFolder | None = None
     """Training starts from this [Hugging Face model](models.md#pretrained-models), given as a name on the hub or a
     local folder. It determines every `model` key except the dropout rates, `remat`, `lora`, a larger `vocab_size`,
