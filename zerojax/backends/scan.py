@@ -31,8 +31,16 @@ _LARGEST_COPY = 2**30
 
 
 def run_by_scans(graph: Graph, spec: StepSpec, inputs: LossInputs, masters: Arrays) -> LossOutputs:
-    """The graph's outputs. A layer may read its weights from `masters`, in place of the casts of them in `inputs`."""
-    runner = _Runner(spec, masters, Evaluator(graph.inputs, inputs))
+    """The graph's outputs. A layer may read its weights from `masters`, in place of the casts of them in `inputs`.
+
+    A stack of weights may come as the list of its layers, which unrolled layers then read without a copy.
+    """
+    apart = {name: layers for name, layers in inputs.params.items() if isinstance(layers, list)}
+    whole = inputs.params | {name: jnp.stack(layers) for name, layers in apart.items()}
+    runner = _Runner(spec, masters, Evaluator(graph.inputs, inputs._replace(params=whole)))
+    for op in graph.ops:
+        if op.name == "unstack" and op.params["axis"] == 0 and op.inputs[0].param in apart:
+            runner.outer.learn(op.outputs, apart[op.inputs[0].param or ""])
     groups, layer_sums = {group[0]: group for group in group_into_scans(graph.layers, spec.params)}, []
     for op in graph.ops:
         if isinstance(op, Layer):
@@ -148,13 +156,15 @@ class _Runner:
             dict(enumerate(_by_input(layers))),
         )
         shared = {i: self.outer(x[0]) for i, x in columns.items() if i not in carried and are_the_same(x)}
-        stacked = {i: self._stack(x) for i, x in columns.items() if i not in carried | shared}
+        own = {i: x for i, x in columns.items() if i not in carried | shared}
         from_masters = {
-            i: stored_at(columns[i][0], self.spec.params) for i in stacked if self._reads_master(first, columns[i])
+            i: stored_at(columns[i][0], self.spec.params) for i in own if self._reads_master(first, columns[i])
         }
         kept = _stacked_results(layers, set(carried.values()))
 
-        @functools.partial(jax.checkpoint, policy=_policy(first), prevent_cse=False)
+        # In straight code XLA would merge what is computed again with its first result, and keep that. It may do so
+        # only for the weights' gathers.
+        @functools.partial(jax.checkpoint, policy=_policy(first), prevent_cse=first.is_unrolled and (True, False))
         def trip(carry: dict[int, Any], sliced: tuple[dict[int, Any], jax.Array]) -> tuple[dict[int, Any], Any]:
             inputs = shared | sliced[0] | layer_input(carry, first.offloads_input)
             for i, (param, start) in from_masters.items():
@@ -167,11 +177,34 @@ class _Runner:
         # On GPUs, XLA peels the first layer's backward pass off the loop. Fused into an embedding's gradient, it would
         # keep all the layers' inputs alive beside that gradient.
         start = {i: jax.lax.optimization_barrier(self.outer(first.inputs[i])) for i in carried}
-        carry, (stacks, sums) = jax.lax.scan(trip, start, (stacked, jnp.arange(len(layers))), unroll=first.is_unrolled)
+        if first.is_unrolled:
+            carry, (stacks, sums) = self._unrolled(jax.jit(trip), start, own, len(layers))
+        else:
+            stacked = {i: self._stack(x) for i, x in own.items()}
+            carry, (stacks, sums) = jax.lax.scan(trip, start, (stacked, jnp.arange(len(layers))))
         for i, stack in stacks.items():
             self.outer.learn([layer.outputs[i] for layer in layers], jnp.unstack(stack))
         self.outer.learn({i: last.outputs[source] for i, source in carried.items()}, carry)
         return combine_stacked(sums)
+
+    def _unrolled(self, trip: Any, carry: dict[int, Any], columns: dict[int, tuple[Value, ...]], count: int) -> Any:
+        """What a scan gives, in straight code."""
+        trained = [i for i, values in columns.items() if is_trained(values[0], self.spec.params)]
+        inputs = [
+            {i: jnp.asarray(self.outer(x[index]), x[0].dtype) for i, x in columns.items()} for index in range(count)
+        ]
+        results, floats = [], [i for i, x in carry.items() if jnp.issubdtype(x.dtype, jnp.inexact)]
+        for index, own in enumerate(inputs):
+            # Transposed, this makes XLA finish a layer's weight gradients within the backward pass of the one before.
+            # It would otherwise put them all off, and keep what they are made of.
+            for following in inputs[index + 1 : index + 2]:
+                tied = jax.lax.optimization_barrier(({i: following[i] for i in trained}, {i: carry[i] for i in floats}))
+                following |= tied[0]
+                carry = carry | tied[1]
+            frozen = {i: jax.lax.stop_gradient(x) for i, x in own.items() if columns[i][0].sources and i not in trained}
+            carry, result = trip(carry, (own | frozen, jnp.int32(index)))
+            results.append(result)
+        return carry, jax.tree.map(lambda *each: jnp.stack(each), *results)
 
     def _stack(self, values: Sequence[Value]) -> jax.Array:
         stack, params = self.outer.stack(values), self.spec.params

@@ -20,9 +20,8 @@ _FOR_GPUS = {
     # Larger gathers leave fewer products to hide behind, and smaller ones leave more of them exposed.
     "xla_gpu_all_gather_combine_threshold_bytes": 2**27,
 }
-# XLA unrolls a loop twice and orders the two copies. If that order reaches the barrier of a `jax.checkpoint` in the
-# loop's body, JAX 0.12.1 later fails a check of its schedule.
-_NO_UNROLLING = {"xla_disable_hlo_passes": "loop-double-buffer-transformer"}
+# XLA overestimates a loop's memory, and would compute again, several times over, what a step has chosen to keep.
+_NO_REMATERIALIZATION = {"xla_disable_hlo_passes": "rematerialization"}
 # The first rules out atomic additions, and the second also kernels that are chosen by timing them.
 _DETERMINISTIC = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_deterministic_ops": True}
 _LEVELS = ("optimization_level", "memory_fitting_level")
@@ -30,12 +29,12 @@ _LEVELS = ("optimization_level", "memory_fitting_level")
 _options_are_deterministic = jax.make_user_context(False)
 
 
-def compiler_options(config: CompilerConfig, platform: str, *, unrolls: bool = True) -> dict[str, Any]:
+def compiler_options(config: CompilerConfig, platform: str, *, remats: bool = True) -> dict[str, Any]:
     """For `jax.jit`: the engine's own options, less those that the user has set for all of JAX, under the config's."""
     chosen: dict[str, Any] = {}
     if platform == "gpu":
         taken = {*_xla_flags(), *(name for name in _LEVELS if jax.config.values[f"jax_{name}"] != "UNKNOWN")}
-        wanted = _FOR_GPUS if unrolls else _FOR_GPUS | _NO_UNROLLING
+        wanted = _FOR_GPUS if remats else _FOR_GPUS | _NO_REMATERIALIZATION
         chosen = {name: value for name, value in wanted.items() if name not in taken}
         chosen |= _DETERMINISTIC if config.deterministic else {}
     return {

@@ -10,7 +10,6 @@ from zerojax.engine.compiled import OverLimitError
 from zerojax.engine.program import Program
 from zerojax.engine.summary import format_bytes, summarize
 from zerojax.errors import DeviceMemoryError
-from zerojax.passes.spend import THRIFT, Spending
 from zerojax.sharding.axes import CONTEXT, DATA, PIPELINE, REPLICA, ZERO_AXES, axis_size
 from zerojax.sharding.memory import GPU_SHARE, gpu_share
 from zerojax.sharding.mesh import platform_of, row_shards
@@ -48,7 +47,7 @@ def _explain(program: Program, doing: str, rows: int | None, report: str) -> str
     advice = advise(program, sizes | {"temporaries": (wanted or state) if rows else 0}, rows or 0)
     if platform_of(program.spec.mesh) == "gpu" and gpu_share() < 0.9:
         advice.insert(0, f"{GPU_SHARE}=0.92 in the environment lets JAX use more than {gpu_share():.0%} of each GPU")
-    if program.spending not in (THRIFT, Spending(offloads_inputs=True)):
+    if not program.spending.is_frugal:
         advice.insert(0, "a lower memory.limit_gib leaves more of each device to the other arrays of your program")
     asked = f"XLA asked for {format_bytes(wanted)}, and " if wanted else ""
     return "\n".join(

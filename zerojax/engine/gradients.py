@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from zerojax.backends.scan import run_by_scans
 from zerojax.backends.stages import run_by_stages
+from zerojax.compiler.loops import loop
 from zerojax.engine.batches import count_microbatches, count_rows, in_batch_order, split_microbatches
 from zerojax.engine.losses import CompiledLoss
 from zerojax.engine.spec import StepSpec
@@ -26,6 +27,7 @@ from zerojax.params.trees import Arrays, PyTree
 from zerojax.passes.line import LINE, WithLine
 from zerojax.passes.spend import THRIFT, Spending
 from zerojax.pipeline.schedules import Schedule, make_schedule
+from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.placement import Placement
 from zerojax.shared import over_rows, rows_of, with_rows
 
@@ -105,6 +107,9 @@ def _holding(run: Callable[..., Accumulated], work: _Work, state: State, batch: 
 def _by_scans(work: _Work, spec: StepSpec, weights: Arrays, state: State, batch: PyTree, factor: Any) -> Accumulated:
     loss, written = work.loss, _written_weights(work.loss, state, batch)
 
+    if work.spending.unrolls:  # or each microbatch would copy the held layers out of their stacks
+        weights = weights | {name: list(jnp.unstack(weights[name])) for name, x in spec.held.items() if x.is_stacked}
+
     def one(model: ModelArrays, microbatch: PyTree, key: jax.Array) -> Accumulated:
         now = weights | model.params
 
@@ -115,6 +120,7 @@ def _by_scans(work: _Work, spec: StepSpec, weights: Arrays, state: State, batch:
 
         if work.has_backward:
             grads, after = jax.grad(total, has_aux=True)({name: now[name] for name in spec.trained})
+            grads = {name: jnp.stack(grad) if isinstance(grad, list) else grad for name, grad in grads.items()}
         else:
             grads, after = {}, total({})[1]
         params = {name: spec.params[name].cast(x, _FLOAT32) for name, x in (model.params | after.params).items()}
@@ -255,17 +261,17 @@ def _scan_microbatches(
             for path, grad in grads.items()
         }
 
-    def for_microbatch(model: ModelArrays, inputs: tuple[PyTree, jax.Array, jax.Array]) -> Accumulated:
-        rows, key, index = inputs
-        own = function(model, with_rows(microbatches, rows), key)
+    def for_microbatch(model: ModelArrays, index: Any) -> Accumulated:
+        own = function(model, *over_rows(lambda leaf: leaf[index], (microbatches, keys)))
         return own._replace(sums=over_per_row(lambda array: among_zeros(array, index, len(keys)), own.sums))
 
-    def add(so_far: Accumulated, inputs: tuple[PyTree, jax.Array, jax.Array]) -> tuple[Accumulated, None]:
-        new = for_microbatch(so_far.model, inputs)
+    def add(index: jax.Array, so_far: Accumulated) -> Accumulated:
+        new = for_microbatch(so_far.model, index)
         sums, grads = combine((so_far.sums, placed(so_far.grads)), (new.sums, placed(new.grads)))
-        return Accumulated(sums, placed(grads), new.model), None
+        return Accumulated(sums, placed(grads), new.model)
 
-    inputs = rows_of(microbatches), keys, jnp.arange(len(keys))
-    start = neutral(jax.eval_shape(for_microbatch, model, jax.tree.map(lambda leaf: leaf[0], inputs)))
-    total, _ = jax.lax.scan(add, Accumulated(start.sums, placed(start.grads), model), inputs)
+    # If it knew their number, XLA for GPUs would overlap two trips, with a second copy of their code and residuals.
+    trips: Any = jax.lax.optimization_barrier(jnp.int32(len(keys))) if platform_of(spec.mesh) == "gpu" else len(keys)
+    start = neutral(jax.eval_shape(for_microbatch, model, jnp.int32(0)))
+    total = loop(trips, len(keys), add, Accumulated(start.sums, placed(start.grads), model))
     return total._replace(grads=placed(total.grads))

@@ -40,7 +40,6 @@ class Inspection(NamedTuple):
 
     lines: tuple[str, ...]  # for the summary
     staged_layers: int = 0  # how many layers the pipeline stages share out
-    has_lone_layers: bool = False  # whether any layer runs outside a scan
     run_lengths: tuple[int, ...] | None = None  # of the stages' runs of layers, if their arithmetic has decided them
 
 
@@ -75,7 +74,7 @@ def read_roles(graph: Graph, spec: StepSpec) -> Roles:
 def inspect(graph: Graph, spec: StepSpec, findings: Findings) -> Inspection:
     """Raises if the graph, which has been through the passes, cannot be cut into the pipeline's stages."""
     notes = sorted(graph.notes, key=lambda note: not note.startswith("layers:"))
-    (layers, *lines), staged, has_lone_layers = (*notes, *findings.lines), [], False
+    (layers, *lines), staged = (*notes, *findings.lines), []
     lengths, imbalance = None, None
     if spec.schedule:
         cut = StageCut(graph, spec.schedule.stages, spec.schedule.virtual_stages)
@@ -85,10 +84,9 @@ def inspect(graph: Graph, spec: StepSpec, findings: Findings) -> Inspection:
     elif graph.layers and graph.layers[0].remat:
         scanned = sum(len(group) for group in group_into_scans(graph.layers, spec.params) if len(group) > 1)
         layers = layers.replace("; remat ", f"; {scanned} of {len(graph.layers)} scanned, remat ")
-        has_lone_layers = scanned < len(graph.layers)
     for warning in filter(None, (*graph.warnings, imbalance)):
         warnings.warn(warning, stacklevel=1)
-    return Inspection((layers, *lines), len(staged), has_lone_layers, lengths)
+    return Inspection((layers, *lines), len(staged), lengths)
 
 
 def before_inspection(spec: StepSpec, declared_layers: int) -> Inspection:

@@ -27,7 +27,7 @@ class CompiledLoss:
         """The graph before any pass, whose parameters have the model's own paths."""
         spec = self.spec
         by_path = {
-            path: jax.ShapeDtypeStruct(spec.by_path[path].shape, weight.dtype)
+            path: jax.ShapeDtypeStruct(spec.by_path[path].shape, jax.tree.leaves(weight)[0].dtype)
             for name, weight in inputs.params.items()
             for path in spec.params[name].model_paths
         }

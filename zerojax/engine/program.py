@@ -129,9 +129,7 @@ class Program:
         return safely(self.spending)
 
     def _options_for(self, spending: Spending) -> dict[str, Any]:
-        """A layer outside a scan has a checkpoint's barrier, which may lie directly in the loop over microbatches."""
-        unrolls = not (self.inspection.has_lone_layers or spending.unrolls) or self.spec.batch.microbatches <= 2
-        return compiler_options(self.spec.compiler, platform_of(self.spec.mesh), unrolls=unrolls)
+        return compiler_options(self.spec.compiler, platform_of(self.spec.mesh), remats=spending.is_frugal)
 
     @property
     def _options(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Buys greedily from a step's offers, and lets the compiler's figure have the last word."""
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from zerojax.fitting.offers import Offer, Offers
 from zerojax.graph.graph import Graph
 from zerojax.passes.spend import THRIFT, Spending
 
-_WORTH_COMPILING = 0.03  # of the time that all the offers together would save
+_WORTH_COMPILING = 0.03  # of the time that all the offers together would save. Each further compilation must gain more
 _MOST_GUESSES = 3  # that turn out too large, before nothing is bought
 _MARGIN = 0.015  # of the limit, left free for each guess so far
 
@@ -58,31 +59,35 @@ def fit(offers: Offers, state_bytes: int, limit: int, measure: Callable[[Spendin
 
     `measure` compiles the step. It is called once if the first estimate is good, and usually twice otherwise.
     """
-    least, best = state_bytes + offers.least_temporaries, None
-    worthwhile = _WORTH_COMPILING * sum(offer.seconds for offer in offers.all)
+    left, worthwhile = offers.all, _WORTH_COMPILING * sum(offer.seconds for offer in offers.all)
+    least, ceiling, best = state_bytes + offers.least_temporaries, math.inf, None
     for guess in range(_MOST_GUESSES + 1):
-        basket = buy(offers.all, (1 - _MARGIN * (guess + 1)) * limit - least if guess < _MOST_GUESSES else -1)
-        if best and basket.seconds <= best.seconds + worthwhile:
+        room = min((1 - _MARGIN * max(guess, 0.3)) * limit - least, ceiling)
+        basket = buy(left, room if guess < _MOST_GUESSES or best else -math.inf)
+        if best and basket.seconds <= best.seconds + worthwhile * guess**2:
             break
         needed = measure(basket.spending)
-        least = needed - basket.nbytes
-        if needed > limit and basket.spending == THRIFT:
+        if needed <= limit:
+            best = basket
+        elif best:
+            break
+        elif basket.spending == THRIFT:
             offloading = Spending(offloads_inputs=True)
             return offloading if offers.can_offload and measure(offloading) < needed else THRIFT
-        if needed <= limit and guess:
-            return basket.spending
-        if best:
-            break
-        best = basket if needed <= limit else None
+        elif basket.spending.unrolls:  # what XLA keeps in straight code says little about the scans
+            left = [offer for offer in left if offer.kind != "unroll"]
+            continue
+        else:
+            ceiling = (1 - _MARGIN) * basket.nbytes
+        least = needed - basket.nbytes
     assert best
     return best.spending
 
 
 def _needs(offer: Offer, other: Offer) -> bool:
-    if offer.kind == "unreduced":
-        return other.kind == "hold" and offer.subject <= other.subject
-    # In straight code XLA would merge what a layer computes again with what it computed before, and keep that.
-    return other.kind in {"keep all": ("keep",), "unroll": ("keep all", "hold")}.get(offer.kind, ())
+    if other.kind == "hold":
+        return offer.kind in ("unreduced", "unroll") and not offer.subject.isdisjoint(other.subject)
+    return (offer.kind, other.kind) in (("keep all", "keep"), ("unroll", "keep all"))
 
 
 def _last_layers_within(sizes: tuple[float, ...], room: float) -> int:

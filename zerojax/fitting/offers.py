@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from zerojax.sharding.axes import CONTEXT, EXPERT, REPLICA, TENSOR, ZERO_AXES, D
 from zerojax.sharding.mesh import platform_of, row_shards
 
 _EXPOSED = 0.5  # the share of a collective's time that a step is taken to lose, though products run beside it
-_MOST_UNROLLED = 64  # layers, since straight code takes longer to compile
+_MOST_UNROLLED = 40  # layers, since straight code takes longer to compile
 
 
 class Offer(NamedTuple):
@@ -32,9 +32,7 @@ class Offer(NamedTuple):
     subject: Any  # a `Kind` of results, or the names of some parameters
     nbytes: float
     seconds: float
-    by_layer: tuple[
-        float, ...
-    ] = ()  # its bytes in each layer of the last scan, if a part of those can have it
+    by_layer: tuple[float, ...] = ()  # its bytes in each layer of the last scan, if a part of those can have it
 
 
 class Offers(NamedTuple):
@@ -70,18 +68,21 @@ class _Step:
         if schedule := spec.schedule:
             count, runs = max(len(self.layers), 1), schedule.stages * schedule.virtual_stages
             self._in_flight = schedule.slots(1)[0] * math.ceil(count / runs) / count
+        self._is_accumulated = self._units > 1 or bool(spec.schedule)
+        # Weights are cast a layer at a time, unless the layers keep everything or run more than once.
+        cast = (
+            x.placements for x in spec.params.values() if x.dtype != spec.compute_dtype and not x.placements.working
+        )
+        self._casts = sum(each.master.bytes_per_device(spec.compute_dtype) for each in cast if not each.master.host)
         self._kinds: dict[Graph, set[Kind]] = collections.defaultdict(set)
         self._measured: dict[Any, float] = {}
 
     def least_temporaries(self) -> float:
         spec, narrow = self._spec, self._spec.compute_dtype
-        is_accumulated = self._units > 1 or spec.schedule
-        dtypes = [narrow] * (not spec.schedule) + [spec.precision.accumulate] * bool(is_accumulated)
+        dtypes = [narrow] * (not spec.schedule) + [spec.precision.accumulate] * self._is_accumulated
         gradients = sum(
             x.placements.accumulator.bytes_per_device(dtype) for x in spec.trained.values() for dtype in dtypes
         )
-        cast = (x.placements for x in spec.params.values() if x.dtype != narrow and not x.placements.working)
-        casts = sum(each.master.bytes_per_device(narrow) for each in cast if not each.master.host)
         split = axis_size(spec.mesh, TENSOR, EXPERT)
         running = max(
             (2 * self._kept(x, "none") + 3 * sum(w.nbytes for w in x.weights) / split for x in self.layers),
@@ -89,7 +90,12 @@ class _Step:
         )
         outer = (x for op in self._graph.ops if not isinstance(op, Layer) and is_costly(op.name) for x in op.outputs)
         outside = 2 * sum(x.nbytes for x in outer if x.uses_batch) / self._shards
-        return gradients + casts + self._layer_inputs * (not spec.layers.offload) + running + outside
+        return (
+            gradients
+            + self._casts * self._is_accumulated
+            + self._layer_inputs * (not spec.layers.offload)
+            + max(running, outside)
+        )
 
     @property
     def _layer_inputs(self) -> float:
@@ -110,7 +116,12 @@ class _Step:
         if spec.zero.offload_params:  # the backward pass would keep every layer that was read from the host
             return
         rest = max(rest, 0)
-        yield Offer("keep all", None, self._in_flight * rest, runs * self._seconds_to_move(rest + everything / 100))
+        yield Offer(
+            "keep all",
+            None,
+            self._in_flight * rest + self._casts * (not self._is_accumulated),
+            runs * self._seconds_to_move(rest + everything / 100),
+        )
         is_scanned = len(self.layers) > len({layer.body for layer in self.layers}) and not spec.schedule
         if (
             is_scanned
@@ -118,9 +129,14 @@ class _Step:
             and len(self.layers) <= _MOST_UNROLLED
             and not spec.layers.offload
         ):
-            # In straight code XLA also keeps the gathered weights, unless they are held anyway.
-            gathered = self._bytes_to_hold(self._in_layers) * (self._units == 1)
-            yield Offer("unroll", None, gathered + everything / 10, runs * self._seconds_to_move(4 * everything))
+            # In straight code XLA also keeps the gathered weights, unless they are held anyway. It needs no room for
+            # the layers' gradients until their residuals are gone.
+            names = frozenset(self._in_layers)
+            summed = (spec.trained[name].placements.accumulator for name in names & spec.trained.keys())
+            nbytes = self._bytes_to_hold(names) * (self._units == 1) - sum(
+                x.bytes_per_device(spec.compute_dtype) for x in summed
+            )
+            yield Offer("unroll", names, nbytes, runs * self._seconds_to_move(4 * everything))
 
     def for_parameters(self) -> Iterator[Offer]:
         spec = self._spec
@@ -147,7 +163,7 @@ class _Step:
         read = {name for layer in self._graph.layers for weight in layer.weights for name in weight.sources}
         return read - set(self._graph.outputs.params)
 
-    def _bytes_to_hold(self, names: set[str]) -> float:
+    def _bytes_to_hold(self, names: Iterable[str]) -> float:
         params = [self._spec.params[name] for name in names]
         sizes = (_on_a_device(x, gathered=True) - _on_a_device(x, gathered=False) for x in params)
         return self._spec.compute_dtype.itemsize * sum(sizes)

@@ -26,8 +26,11 @@ class _Team(NamedTuple):
     groups: tuple[tuple[int, ...], ...] | None = None  # the members of each team, if it is only a part of the axes
     has_own_positions: bool = False  # whether the members bring different positions, and exchange each chunk of them
 
-    def gather(self, x: jax.Array, *, tiled: bool = False) -> jax.Array:
-        return jax.lax.all_gather(x, self.axes, axis_index_groups=self.groups, tiled=tiled)
+    def gather(self, x: jax.Array) -> jax.Array:
+        return jax.lax.all_gather(x, self.axes, axis_index_groups=self.groups, tiled=True)
+
+    def reduce(self, collective: Any, x: Any) -> jax.Array:
+        return collective(x, self.axes, axis_index_groups=self.groups)
 
     def scatter(self, x: jax.Array) -> jax.Array:
         return jax.lax.psum_scatter(x, self.axes, axis_index_groups=self.groups, tiled=True)
@@ -78,7 +81,7 @@ def _in_teams(head: jax.Array, hidden: jax.Array, targets: jax.Array, weights: j
     teams, across = (tuple(map(tuple, each.tolist())) for each in (members, members.T))
 
     def on_a_device(shard: jax.Array, *rest: jax.Array) -> jax.Array:
-        part = _Team(axes, across).gather(shard.T, tiled=True).T if len(teams) > 1 else shard
+        part = _Team(axes, across).gather(shard.T).T if len(teams) > 1 else shard
         shards = jnp.asarray(across)[jax.lax.axis_index(axes) % size]
         ids = (shards[:, None] * shard.shape[1] + jnp.arange(shard.shape[1])).ravel()
         return _total(_Team(axes, teams if len(teams) > 1 else None, has_own_positions=True), part, ids, *rest)[None]
@@ -100,7 +103,9 @@ def _over_split_tokens(head: jax.Array, hidden: jax.Array, targets: jax.Array, w
         # Transposed, this is the reduce-scatter of the parts of the hidden states' gradient.
         hidden = jax.lax.all_gather(hidden, TENSOR, axis=1, tiled=True)
         ids = jnp.arange(head.shape[1]) + jax.lax.axis_index(TENSOR) * head.shape[1]
-        return _total(_Team((TENSOR,)), head, jnp.where(ids < vocabulary, ids, -1), hidden, targets, weights)[None, None]
+        return _total(_Team((TENSOR,)), head, jnp.where(ids < vocabulary, ids, -1), hidden, targets, weights)[
+            None, None
+        ]
 
     tokens, length = (Dim.ROWS, Dim.TOKENS), (Dim.ROWS, Dim.LENGTH)
     mapped = map_shards(on_a_shard, [tokens, (None, Dim.VOCABULARY), length, length], tokens)
@@ -136,7 +141,7 @@ def _total_and_gradients(
     # The loss scale comes only in the backward pass, too late to keep small weights within float16's range.
     unit = jnp.abs(weights).max(initial=jnp.finfo(jnp.float32).tiny) if hidden.dtype == jnp.float16 else None
     exchange = team if team and team.has_own_positions else None
-    unit = exchange.gather(unit).max() if exchange and unit is not None else unit
+    unit = exchange.reduce(jax.lax.pmax, unit) if exchange and unit is not None else unit
 
     def cut(x: jax.Array) -> jax.Array:  # [rows, length, ...] -> [chunks, positions, ...]
         x = x.reshape(rows * length, *x.shape[2:])
@@ -147,16 +152,18 @@ def _total_and_gradients(
         return x.reshape(-1, *x.shape[2:])[: rows * length].reshape(rows, length, *x.shape[2:])
 
     def one_chunk(d_head: jax.Array, chunk: Any) -> tuple[jax.Array, Any]:
-        hidden, targets, weights = (exchange.gather(x, tiled=True) for x in chunk) if exchange else chunk
+        hidden, targets, weights = map(exchange.gather, chunk) if exchange else chunk
         logits = jnp.dot(hidden, head, preferred_element_type=jnp.float32)
         if team is None:
             log_sums = shard_log_sums = jax.nn.logsumexp(logits, axis=-1)
             is_target = jnp.arange(head.shape[1]) == targets[:, None]
         else:
             logits = jnp.where(ids >= 0, logits, -jnp.inf)
-            by_member = team.gather(jax.nn.logsumexp(logits, axis=-1))  # of the logits, only this number moves
-            log_sums = jax.nn.logsumexp(by_member, axis=0)
-            shard_log_sums, is_target = log_sums / len(by_member), (ids == targets[:, None]) & (ids >= 0)
+            # XLA would move an all-gather of these numbers to the trip before, and compute the logits there too.
+            own = jax.nn.logsumexp(logits, axis=-1)
+            largest = team.reduce(jax.lax.pmax, own)
+            log_sums = largest + jnp.log(team.reduce(jax.lax.psum, jnp.exp(own - largest)))
+            shard_log_sums, is_target = log_sums / team.reduce(jax.lax.psum, 1), (ids == targets[:, None]) & (ids >= 0)
         losses = shard_log_sums - jnp.sum(jnp.where(is_target, logits, 0.0), axis=-1)
         factors = weights if unit is None else weights / unit
         d_logits = (factors[:, None] * (jnp.exp(logits - log_sums[:, None]) - is_target)).astype(hidden.dtype)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from zerojax.compiler.loops import loop
 from zerojax.params.trees import PyTree
 from zerojax.sharding.placement import round_up
 
@@ -21,6 +22,7 @@ Experts = Callable[[PyTree, jax.Array, jax.Array, jax.Array], jax.Array]
 """`(weights, inputs [rows, width] sorted by expert, each row's factor, each expert's number of rows) -> outputs`."""
 
 MARGIN = 1.25
+_LATER_ROUNDS = 0.01  # in a layer on average, as a plan counts them. Balanced routing stays within the margin
 
 
 class _Order(NamedTuple):
@@ -88,28 +90,33 @@ _move.defvjp(
 )
 
 
-def _sum_of_rounds(order: _Order, rows: int, function: Callable[[_Round], PyTree], like: PyTree) -> PyTree:
+def _add_later_rounds(order: _Order, rows: int, function: Callable[[_Round], PyTree], first: PyTree) -> PyTree:
     def add(number: jax.Array, totals: PyTree) -> PyTree:
-        return jax.tree.map(jnp.add, totals, function(_round_of(order, number, rows)))
+        return jax.tree.map(jnp.add, totals, function(_round_of(order, number + 1, rows)))
 
-    return jax.lax.fori_loop(0, -(-order.bounds[-1] // rows), add, jax.tree.map(jnp.zeros_like, like))
+    return loop((order.bounds[-1] - 1) // rows, _LATER_ROUNDS, add, first)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _in_rounds(
-    experts: Experts, rows: int, order: _Order, weights: PyTree, x: jax.Array, factors: jax.Array
-) -> jax.Array:
-    """The number of rounds is known only as it runs, so the backward pass computes each round's hidden layer again."""
-    return _sum_of_rounds(order, rows, lambda current: _one_round(experts, current, weights, x, factors), x)
+def _in_rounds(experts: Experts, rows: int, order: _Order, *inputs: PyTree) -> jax.Array:
+    """The first round keeps its residuals as any code does. The backward pass computes the later ones again."""
+    first = _one_round(experts, _round_of(order, 0, rows), *inputs)
+    return _add_later_rounds(order, rows, lambda current: _one_round(experts, current, *inputs), first)
+
+
+def _forward(experts: Experts, rows: int, order: _Order, *inputs: PyTree) -> tuple[jax.Array, Any]:
+    first, pull_back = jax.vjp(functools.partial(_one_round, experts, _round_of(order, 0, rows)), *inputs)
+    total = _add_later_rounds(order, rows, lambda current: _one_round(experts, current, *inputs), first)
+    return total, (pull_back, order, inputs)
 
 
 def _backward(experts: Experts, rows: int, kept: tuple[Any, ...], d_result: jax.Array) -> tuple[Any, ...]:
-    order, *inputs = kept
+    pull_back, order, inputs = kept
 
     def gradients(current: _Round) -> tuple[Any, ...]:
         return jax.vjp(functools.partial(_one_round, experts, current), *inputs)[1](d_result)
 
-    return None, *_sum_of_rounds(order, rows, gradients, tuple(inputs))
+    return None, *_add_later_rounds(order, rows, gradients, pull_back(d_result))
 
 
-_in_rounds.defvjp(lambda experts, rows, *kept: (_in_rounds(experts, rows, *kept), kept), _backward)
+_in_rounds.defvjp(_forward, _backward)

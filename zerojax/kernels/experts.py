@@ -5,18 +5,23 @@ own experts on the tokens that chose them, and a reduce-scatter adds up the resu
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.ad_checkpoint
 import jax.numpy as jnp
 
-from zerojax.graph.operations import EXPERTS, as_operation
+from zerojax.graph.operations import EXPERTS, as_operation, costly_name
 from zerojax.kernels.dispatch import run_experts
 from zerojax.kernels.grouped import choose_kernel, proven_product
 from zerojax.params.trees import Arrays
 from zerojax.sharding.axes import EXPERT, TENSOR, Dim, partition_spec
 from zerojax.sharding.experts import ROUTED, expert_dims
 from zerojax.sharding.hints import can_run_per_shard, per_shard, shard_count
+
+_SHORTEST_HALF = 1024  # of a device's tokens. Each half reads all the weights, which costs too much for fewer
+_GATE_AND_UP = "gate and up"
 
 
 class ExpertOptions(NamedTuple):
@@ -111,27 +116,52 @@ def _on_a_device(
     choices, factors, by_row = route(x, router, bias, mask, options.active, options.renormalize)
     held, dtype = len(weights["up/kernel"]), weights["up/kernel"].dtype
     tokens = [array.reshape(-1, array.shape[-1]) for array in (x.astype(dtype), choices, factors)]
-    inputs, choices, factors = jax.lax.all_gather(tokens, group, tiled=True) if group else tokens
     first = jax.lax.axis_index(EXPERT) * held if EXPERT in group else 0
     experts = functools.partial(_routed, options)
-    y = run_experts(experts, weights, inputs, choices - first, factors, held, router.shape[1] // held)
-    y = jax.lax.psum_scatter(y, group, tiled=True) if group else y
+    if choices.size >= weights["up/kernel"].shape[2]:  # with fewer, as in sampling, the copy costs more than it saves
+        weights = dict(weights)
+        weights[_GATE_AND_UP] = jnp.concatenate([weights.pop("gate/kernel"), weights.pop("up/kernel")], axis=2)
+
+    def run(inputs: jax.Array, choices: jax.Array, factors: jax.Array) -> jax.Array:
+        return run_experts(experts, weights, inputs, choices - first, factors, held, router.shape[1] // held)
+
+    y = _exchanging(run, tokens, group) if group else run(*tokens)
     return y.reshape(x.shape), jax.tree.map(lambda sums: sums[:, None], by_row)
 
 
+def _exchanging(run: Callable[..., jax.Array], tokens: list[jax.Array], group: tuple[str, ...]) -> jax.Array:
+    """`run` on the whole group's `tokens`, in two halves, so that one travels while the experts work on the other."""
+    gather = functools.partial(jax.lax.all_gather, axis_name=group, tiled=True)
+    scatter = functools.partial(jax.lax.psum_scatter, axis_name=group, tiled=True)
+    if (half := len(tokens[0]) // 2) < _SHORTEST_HALF:
+        return scatter(run(*gather(tokens)))
+    # Without the barriers, XLA would combine the two halves' collectives into one, and their kernels too.
+    first, second = jax.lax.optimization_barrier((gather([x[:half] for x in tokens]), [x[half:] for x in tokens]))
+    first, second = jax.lax.optimization_barrier((run(*first), gather(second)))
+    first, second = jax.lax.optimization_barrier((scatter(first), run(*second)))
+    return jnp.concatenate([first, scatter(second)])
+
+
 def _routed(options: ExpertOptions, weights: Arrays, x: jax.Array, factors: jax.Array, sizes: jax.Array) -> jax.Array:
-    multiply = functools.partial(proven_product, options.kernel, sizes=sizes)
+    def multiply(rows: jax.Array, matrices: jax.Array) -> jax.Array:
+        result = proven_product(options.kernel, rows, matrices, sizes)
+        return jax.ad_checkpoint.checkpoint_name(result, costly_name("experts", 2 * rows.shape[1]))
+
     return swiglu(multiply, options.lora_scale, weights, x, factors)
 
 
 def swiglu(multiply: Any, lora_scale: float, weights: Arrays, x: jax.Array, factors: Any = 1.0) -> jax.Array:
     """The `factors` go before the last product, so that their gradient does not need its result."""
 
-    def project(name: str, x: jax.Array) -> jax.Array:
-        y = multiply(x, weights[f"{name}/kernel"])
+    def adapted(name: str, x: jax.Array, y: jax.Array) -> jax.Array:
         if f"{name}/lora/a/kernel" not in weights:
             return y
         thin = multiply(x, weights[f"{name}/lora/a/kernel"]) * lora_scale
         return y + multiply(thin, weights[f"{name}/lora/b/kernel"])
 
-    return project("down", (jax.nn.silu(project("gate", x)) * project("up", x) * factors).astype(x.dtype))
+    if _GATE_AND_UP in weights:  # one product reads the tokens once, and gives their gradient without a sum
+        gate, up = jnp.split(multiply(x, weights[_GATE_AND_UP]), 2, axis=-1)
+    else:
+        gate, up = (multiply(x, weights[f"{name}/kernel"]) for name in ("gate", "up"))
+    hidden = (jax.nn.silu(adapted("gate", x, gate)) * adapted("up", x, up) * factors).astype(x.dtype)
+    return adapted("down", hidden, multiply(hidden, weights["down/kernel"]))

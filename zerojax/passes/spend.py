@@ -20,6 +20,11 @@ class Spending(NamedTuple):
     held: frozenset[str] = frozenset()  # the parameters that stay gathered for all the microbatches
     unreduced: frozenset[str] = frozenset()  # those among them whose gradients are reduced only after the last
 
+    @property
+    def is_frugal(self) -> bool:
+        """Whether it buys nothing."""
+        return self._replace(offloads_inputs=False) == THRIFT
+
 
 THRIFT = Spending()
 """It leaves a graph as it is."""
