@@ -10,12 +10,13 @@ import numpy as np
 
 from zerojax.analysis.work import Tally, Work
 from zerojax.backends.cut import StageCut, spans
-from zerojax.backends.stage_stacks import has_gradient, layers_of_largest_stack, share_that_stays
+from zerojax.backends.stage_stacks import StageStacks, has_gradient, layers_of_largest_stack, share_that_stays
 from zerojax.engine.spec import StepSpec
 from zerojax.errors import divisors, format_list
 from zerojax.graph.graph import Layer, Op, Value
-from zerojax.pipeline.assignment import LayerAssignment
+from zerojax.pipeline.assignment import LayerAssignment, Residence
 
+_WORTH_PADDING = 1.04  # the least gain for which every stage gets as many places for layers as the fullest needs
 _UNBALANCED = 1.4  # the busiest stage's arithmetic over the mean
 _BEARABLE = 1.1  # the longest run's arithmetic, over the least that it could be
 _MOST = 0.5  # of the layers' weights
@@ -41,6 +42,23 @@ class Costs(NamedTuple):
         runs[0, 0] += self.before
         runs[-1, -1] += self.after
         return runs
+
+
+def choose_residence(cut: StageCut, spec: StepSpec, virtual_stages: int) -> Residence | None:
+    """Where the layers' stacks should stay between steps, unless that is where the model's order has them.
+
+    A user's own optimizer must see that order, and a stack in host memory may be too large to move.
+    """
+    assignment = share_out(cut, spec, virtual_stages)
+    if spec.has_own_optimizer or spec.offloads or spec.stages == 1:
+        return None
+    costs = count_costs(cut, spec)
+    even = dataclasses.replace(assignment, lengths=_even_lengths(costs, assignment.counts.size))
+    is_faster = _WORTH_PADDING * costs.of_runs(even).sum(1).max() < costs.of_runs(assignment).sum(1).max()
+    assignment = even if is_faster and share_that_stays(cut, spec, even) >= _MOST else assignment
+    stacks = (spec.params[name] for name in StageStacks(cut, spec, assignment).whole)
+    names = frozenset(x.name for x in stacks if x.is_stacked and not (x.update.matrix and 0 in x.update.matrix.dims))
+    return Residence(assignment, names) if names and assignment.moves_layers else None
 
 
 def share_out(cut: StageCut, spec: StepSpec, virtual_stages: int) -> LayerAssignment:
@@ -97,7 +115,13 @@ def count_costs(cut: StageCut, spec: StepSpec) -> Costs:
     backward = with_backward_pass(cut, spec)
     return Costs(
         flops(_needed(cut.slot_of, given), True),
-        np.array([flops([layer], True) if layer in backward else works[layer].forward for layer in cut.layers], float),
+        np.array(
+            [
+                flops([layer], spec.remat == "full") if layer in backward else works[layer].forward
+                for layer in cut.layers
+            ],
+            float,
+        ),
         flops(_needed(jax.tree.leaves(graph.outputs.sums), given), False),
     )
 

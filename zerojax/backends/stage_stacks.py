@@ -54,6 +54,11 @@ class StageStacks:
             if name in self.sent or len(stack) < assignment.layers
         }
 
+    @property
+    def whole(self) -> set[str]:
+        """The names of those that are parameters with a weight of every layer, which can be in running order."""
+        return self.stacks.keys() - self.places.keys()
+
     def first(self, name: str) -> Value:
         return next(iter(self.stacks[name].values()))
 

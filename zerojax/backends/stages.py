@@ -1,7 +1,7 @@
 """Runs a loss's graph across pipeline stages, and hands back the gradients of its parameters.
 
-A stack whose layers run where they are stored stays there. Any other weights of the layers are stacked and sent to
-their stages in each step.
+A stack whose layers run where they are stored, as a resident one's do, stays there. Any other weights of the layers
+are stacked and sent to their stages in each step.
 """
 
 import collections
@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from zerojax.backends.balance import share_out
+from zerojax.backends.balance import count_costs, share_out
 from zerojax.backends.cut import StageCut
 from zerojax.backends.stage_stacks import StageStacks, has_gradient
 from zerojax.backends.stage_work import StageWork
@@ -19,6 +19,7 @@ from zerojax.engine.spec import StepSpec
 from zerojax.graph.graph import Evaluator, Graph, LossInputs, Value
 from zerojax.loss import LossSums
 from zerojax.params.trees import Arrays, PyTree
+from zerojax.pipeline.assignment import Residence
 from zerojax.pipeline.launch import StageWeights, launch
 from zerojax.pipeline.lockstep import may_abort_partitioner
 from zerojax.pipeline.schedules import Schedule
@@ -35,22 +36,25 @@ def run_by_stages(
     *,
     factor: jax.Array | float,
     lockstep: bool,
-    needed_again: list[str],
-) -> tuple[LossSums, Arrays, Arrays, Arrays]:
-    """The sums, the gradients of `factor` times their total, the model's state after the batch, and `needed_again`.
+    residence: Residence | None,
+) -> tuple[LossSums, Arrays, Arrays]:
+    """The sums, the gradients of `factor` times their total, and the model's state after the batch.
 
     Args:
         graph_here: gives the graph for the mesh in context. A trace records which axes were manual, so the stages need
             one of their own.
         inputs: with a first dim of microbatches in the batch and the key.
         lockstep: whether idle stages compute too. `zerojax.pipeline.lockstep` says when they must.
-        needed_again: weights that the caller goes on with. `launch` says why those on the stages come back from there.
+        residence: the stacks that come in running order. Their gradients go back in it.
     """
     cut = StageCut(graph_here(), schedule.stages, schedule.virtual_stages)
     lockstep = lockstep or may_abort_partitioner(cut.graph)
     state_after, changing = _states(cut.graph, inputs)
-    assignment = share_out(cut, spec, schedule.virtual_stages)
-    stacks = StageStacks(cut, spec, assignment)
+    is_resident = residence and residence.assignment.layers == len(cut.layers)
+    assignment = residence.assignment if residence and is_resident else share_out(cut, spec, schedule.virtual_stages)
+    stacks, given = StageStacks(cut, spec, assignment), inputs.params
+    resident = stacks.whole & residence.names if residence and is_resident else set()
+    inputs = inputs._replace(params=residence.in_model_order(given)) if residence else inputs
     values = cut.outer | {name: cut.graph.inputs.params[name] for name in stacks.stacks if name not in stacks.sent}
     origins = [origin for name in stacks.sent for origin in stacks.origins(name)]
     derived = [value for value in dict.fromkeys([*values.values(), *origins]) if not value.param]
@@ -71,23 +75,24 @@ def run_by_stages(
     placements |= {name: stacks.placements(name) for name in stacks.stacks}
     trained = {name for name, value in cut.outer.items() if has_gradient(value, spec)}
     trained |= {name for name in stacks.stacks if any(has_gradient(x, spec) for x in stacks.origins(name))}
-    lent = [name for name in needed_again if name in stacks.stacks]
+    weights |= {name: given[name] for name in resident}
     shared = inputs.state, (inputs.batch, changing, inputs.key)
-    sums, grads, returned = launch(
+    sums, grads = launch(
         work,
         shared,
         StageWork(cut, stacks, spec, schedule.chunks, *shared).result_shapes(),
         schedule,
         assignment,
-        StageWeights(weights, placements, frozenset(stacks.stacks), stacks.places, trained, lent),
+        StageWeights(weights, placements, frozenset(stacks.stacks), stacks.places, trained, resident),
         factor=factor,
         grad_dtype=spec.precision.accumulate,
         offload=cut.layers[0].offloads_input and not lockstep,  # `vmap` cannot index an array in host memory
         lockstep=lockstep,
+        busiest=int(count_costs(cut, spec).of_runs(assignment).sum(1).argmax()),
     )
     if not schedule.has_backward:
-        return sums, {}, state_after, returned
-    parts = collections.defaultdict(list)
+        return sums, {}, state_after
+    parts, in_place = collections.defaultdict(list), {name: grads.pop(name) for name in resident & grads.keys()}
     for value, grad in [*((values[x], grads[x]) for x in grads if x in values), *stacks.to_origins(grads).items()]:
         parts[value].append(grad)
     # A gradient keeps the accumulator's dtype, unless it must pass through the code that derived its weight.
@@ -97,7 +102,11 @@ def run_by_stages(
             parts[cut.graph.inputs.params[name]].append(grad)
     params, dtype = cut.graph.inputs.params, spec.precision.accumulate
     grads = {name: _total(parts[params[name]], param.shape, dtype) for name, param in spec.trained.items()}
-    return sums, grads, state_after, returned
+    for name in residence.names & grads.keys() if residence else ():
+        assert residence
+        elsewhere = [residence.in_running_order(grads[name])] if parts[params[name]] else []
+        grads[name] = _total([in_place[name], *elsewhere] if name in in_place else elsewhere, given[name].shape, dtype)
+    return sums, grads, state_after
 
 
 def _total(parts: list[jax.Array], shape: tuple[int, ...], dtype: Any) -> jax.Array:

@@ -17,6 +17,7 @@ from zerojax.config import Config
 from zerojax.engine import batches
 from zerojax.engine.advice import explaining_memory
 from zerojax.engine.program import Program
+from zerojax.engine.residence import LiveState
 from zerojax.engine.saves import Saves
 from zerojax.engine.skips import SkipWatch
 from zerojax.engine.state import State, weights_of
@@ -39,7 +40,7 @@ class Engine:
     def __init__(self, program: Program, state: State, config: Config) -> None:
         self._config = config
         self._program = program
-        self._state = state
+        self._live = LiveState(state)
         self._rows_seen = 0
         self._shapes_run: set[tuple[Any, ...]] = set()  # of the batches that a step has been seen to fit for
         self._skips = self._new_watch()
@@ -68,7 +69,8 @@ class Engine:
                 self._skips.follow(None)
             with jax.set_mesh(self.mesh), printing_in_stages(), uninterrupted():
                 self._detach_params()
-                self._state, metrics, health = self._program.step(self._state, batch)
+                state = self._live.in_running_order(self._program.arrays, self._program.inspection.residence)
+                self._live.arrays, metrics, health = self._program.step(state, batch)
                 self._rows_seen += rows
             self._skips.follow(health)  # only now, so that the devices go from one step straight to the next
             if shapes not in self._shapes_run:
@@ -91,7 +93,7 @@ class Engine:
         """The step for batches like `batch`, which may hold `jax.ShapeDtypeStruct`s."""
         with jax.set_mesh(self.mesh), printing_in_stages():
             batch = self._place_for_training(batch)
-            return self._program.step.lower(self._state, batch)
+            return self._program.step.lower(self._program.abstract_state, batch)
 
     def summary(self, batch: PyTree = None) -> Summary:
         """A table of each leaf's shape, group, rate and placement, with bytes per device.
@@ -105,7 +107,9 @@ class Engine:
             with jax.set_mesh(self.mesh):
                 batch = self._place_for_training(batch)
                 program = self._program
-                (program.step.lower if program.spec.remat == "auto" else program.jit_step().trace)(self._state, batch)
+                (program.step.lower if program.spec.remat == "auto" else program.jit_step().trace)(
+                    program.abstract_state, batch
+                )
         return summarize(self._program)
 
     def save(
@@ -247,8 +251,8 @@ class Engine:
 
     @property
     def state(self) -> State:
-        """The live pytree of every array that the engine keeps, as stored; valid until the next step."""
-        return self._state
+        """The live pytree of every array that the engine keeps, as stored; valid until the next call."""
+        return self._live.arrays
 
     @property
     def update_specs(self) -> Mapping[str, UpdateSpec]:
@@ -270,6 +274,15 @@ class Engine:
     @property
     def mesh(self) -> Mesh:
         return self._program.spec.mesh
+
+    @property
+    def _state(self) -> State:
+        """In the model's order."""
+        return self._live.in_model_order()
+
+    @_state.setter
+    def _state(self, state: State) -> None:
+        self._live = LiveState(state)
 
     def _evaluate(self, batch: PyTree, ema: bool) -> dict[str, Any]:
         self._check_average(ema)

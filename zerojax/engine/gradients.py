@@ -26,6 +26,7 @@ from zerojax.params.held import held_form, hold, release
 from zerojax.params.trees import Arrays, PyTree
 from zerojax.passes.line import LINE, WithLine
 from zerojax.passes.spend import THRIFT, Spending
+from zerojax.pipeline.assignment import Residence
 from zerojax.pipeline.schedules import Schedule, make_schedule
 from zerojax.sharding.mesh import platform_of
 from zerojax.sharding.placement import Placement
@@ -34,11 +35,21 @@ from zerojax.shared import over_rows, rows_of, with_rows
 _FLOAT32 = jnp.dtype("float32")
 
 
+class Variant(NamedTuple):
+    """What is chosen about a step once the loss has been read, or compiled. None of it changes the result."""
+
+    lockstep: bool = False
+    spending: Spending = THRIFT
+    residence: Residence | None = None
+
+    def in_model_order(self, arrays: Arrays) -> Arrays:
+        return self.residence.in_model_order(arrays) if self.residence else arrays
+
+
 class Accumulated(NamedTuple):
     sums: LossSums
     grads: Arrays  # for the trained parameters, of `factor` times the loss's total
     model: ModelArrays  # the parameters that the loss has written to, and the whole state
-    returned: Arrays | None = None  # weights that virtual stages have moved away and back, for `with_returned`
 
 
 class _Work(NamedTuple):
@@ -49,15 +60,13 @@ class _Work(NamedTuple):
     microbatches: PyTree  # a `WithLine` if there is a division
     keys: jax.Array
     has_backward: bool
-    spending: Spending
+    variant: Variant
 
 
-def accumulate(
-    loss: CompiledLoss, state: State, batch: PyTree, factor: Any, lockstep: bool, spending: Spending = THRIFT
-) -> Accumulated:
+def accumulate(loss: CompiledLoss, state: State, batch: PyTree, factor: Any, variant: Variant) -> Accumulated:
     """A loss for evaluation gets no gradients. `PerRow` metrics come in the batch's order."""
     spec = loss.spec
-    run = functools.partial(_by_stages, lockstep=lockstep) if spec.schedule else _by_scans
+    run = _by_stages if spec.schedule else _by_scans
 
     def all_of_it() -> Accumulated:
         microbatches, keys = _microbatches(spec, state, batch)
@@ -67,7 +76,7 @@ def accumulate(
             microbatches,
             keys,
             not loss.evaluating,
-            spending,
+            variant,
         )
         results = []
 
@@ -84,7 +93,7 @@ def accumulate(
         if work.division:
             whole = LossInputs(_weights(spec, state), state.model, _cast(spec, batch), keys[0])
             sums, grads = over_whole_batch(
-                work.division, spec, whole, up_to_line, factor if work.has_backward else None
+                work.division, spec, whole, up_to_line, factor if work.has_backward else None, variant.in_model_order
             )
         else:
             sums, grads = over_microbatches(work)
@@ -95,7 +104,7 @@ def accumulate(
 
 def _holding(run: Callable[..., Accumulated], work: _Work, state: State, batch: PyTree, factor: Any) -> Accumulated:
     """What `run` gives, with the held weights gathered before it and their gradients reduced after it."""
-    stored, spending = work.loss.spec, work.spending
+    stored, spending = work.loss.spec, work.variant.spending
     held = {name: held_form(stored.params[name], name in spending.unreduced) for name in sorted(spending.held)}
     weights = _weights(stored, state)
     weights |= {name: hold(weights[name], stored.params[name], form) for name, form in held.items()}
@@ -107,7 +116,7 @@ def _holding(run: Callable[..., Accumulated], work: _Work, state: State, batch: 
 def _by_scans(work: _Work, spec: StepSpec, weights: Arrays, state: State, batch: PyTree, factor: Any) -> Accumulated:
     loss, written = work.loss, _written_weights(work.loss, state, batch)
 
-    if work.spending.unrolls:  # or each microbatch would copy the held layers out of their stacks
+    if work.variant.spending.unrolls:  # or each microbatch would copy the held layers out of their stacks
         weights = weights | {name: list(jnp.unstack(weights[name])) for name, x in spec.held.items() if x.is_stacked}
 
     def one(model: ModelArrays, microbatch: PyTree, key: jax.Array) -> Accumulated:
@@ -115,7 +124,7 @@ def _by_scans(work: _Work, spec: StepSpec, weights: Arrays, state: State, batch:
 
         def total(trained: Arrays) -> tuple[jax.Array, LossOutputs]:
             inputs = LossInputs(now | trained, model.state, microbatch, key)
-            outputs = _run(loss, spec, state, inputs, work.division, work.spending)
+            outputs = _run(loss, spec, state, inputs, work.division, work.variant.spending)
             return factor * outputs.sums.total, outputs
 
         if work.has_backward:
@@ -146,26 +155,15 @@ def _run(
     return run_by_scans(graph, spec, inputs, masters)
 
 
-def _by_stages(
-    work: _Work, spec: StepSpec, weights: Arrays, state: State, batch: PyTree, factor: Any, *, lockstep: bool
-) -> Accumulated:
+def _by_stages(work: _Work, spec: StepSpec, weights: Arrays, state: State, batch: PyTree, factor: Any) -> Accumulated:
     loss, first = work.loss, first_microbatch(work.loss.spec, state, batch)
     inputs = LossInputs(weights, state.model, work.microbatches, work.keys)
     schedule = spec.schedule if work.has_backward else _evaluation_schedule(spec, len(inputs.key))
     assert schedule
-    lent = _needed_again(spec) if schedule.has_backward and schedule.virtual_stages > 1 else []
-    graph_here = functools.partial(loss.graph, first, work.division, work.spending)
-    sums, grads, model_state, returned = run_by_stages(
-        graph_here, spec, schedule, inputs, factor=factor, lockstep=lockstep, needed_again=lent
-    )
-    return Accumulated(sums, grads, ModelArrays({}, model_state), returned)
-
-
-def with_returned(state: State, returned: Arrays | None) -> State:
-    """The same state, made of the arrays that came back from the stages."""
-    working = {path: weight for path, weight in (returned or {}).items() if path in state.working}
-    masters = {path: weight for path, weight in (returned or {}).items() if path not in working}
-    return state._replace(params=state.params | masters, working=state.working | working)
+    graph_here = functools.partial(loss.graph, first, work.division, work.variant.spending)
+    options: dict[str, Any] = {"lockstep": work.variant.lockstep, "residence": work.variant.residence}
+    sums, grads, model_state = run_by_stages(graph_here, spec, schedule, inputs, factor=factor, **options)
+    return Accumulated(sums, grads, ModelArrays({}, model_state))
 
 
 def first_microbatch(spec: StepSpec, state: State, batch: PyTree) -> LossInputs:
@@ -173,8 +171,9 @@ def first_microbatch(spec: StepSpec, state: State, batch: PyTree) -> LossInputs:
     return LossInputs(_weights(spec, state), state.model, microbatch, key)
 
 
-def batch_count(loss: CompiledLoss, state: State, batch: PyTree) -> jax.Array:
+def batch_count(loss: CompiledLoss, state: State, batch: PyTree, variant: Variant) -> jax.Array:
     """The loss's count over the batch. Unless it depends on the weights, XLA keeps nothing else of this pass."""
+    state = state._replace(params=variant.in_model_order(state.params), working=variant.in_model_order(state.working))
     weights = _weights(loss.spec, state) | _written_weights(loss, state, batch)
     microbatches = _microbatches(loss.spec, state, batch)
 
@@ -205,13 +204,6 @@ def _read_as_stored(spec: StepSpec) -> dict[str, Placement]:
         if param.is_stacked
         and (param.placements.working or (param.dtype == spec.compute_dtype and not param.placements.master.host))
     }
-
-
-def _needed_again(spec: StepSpec) -> list[str]:
-    """Those of `_read_as_stored` that outlast the last tick. The update replaces a trained weight's working copy."""
-    return [
-        path for path in _read_as_stored(spec) if not (path in spec.trained and spec.params[path].placements.working)
-    ]
 
 
 def _weights(spec: StepSpec, state: State) -> Arrays:

@@ -11,7 +11,7 @@ import jax
 from zerojax.analysis.matrices import find_roles
 from zerojax.analysis.splits import Splits
 from zerojax.analysis.uses import large_constants, scanned_inputs
-from zerojax.backends.balance import describe_stages, share_out
+from zerojax.backends.balance import choose_residence, describe_stages, share_out
 from zerojax.backends.cut import StageCut
 from zerojax.backends.scan import group_into_scans
 from zerojax.engine.spec import StepSpec
@@ -22,6 +22,7 @@ from zerojax.optim.roles import from_trace
 from zerojax.params.spec import Roles
 from zerojax.passes.float8 import describe_float8
 from zerojax.passes.indexing import indexed_layers
+from zerojax.pipeline.assignment import Residence
 from zerojax.sharding.axes import TENSOR, Dim, Dims, axis_size
 
 _log = logging.getLogger("zerojax")
@@ -41,6 +42,7 @@ class Inspection(NamedTuple):
     lines: tuple[str, ...]  # for the summary
     staged_layers: int = 0  # how many layers the pipeline stages share out
     run_lengths: tuple[int, ...] | None = None  # of the stages' runs of layers, if their arithmetic has decided them
+    residence: Residence | None = None
 
 
 def read_findings(graph: Graph, spec: StepSpec) -> Findings:
@@ -75,10 +77,11 @@ def inspect(graph: Graph, spec: StepSpec, findings: Findings) -> Inspection:
     """Raises if the graph, which has been through the passes, cannot be cut into the pipeline's stages."""
     notes = sorted(graph.notes, key=lambda note: not note.startswith("layers:"))
     (layers, *lines), staged = (*notes, *findings.lines), []
-    lengths, imbalance = None, None
+    lengths, imbalance, residence = None, None, None
     if spec.schedule:
         cut = StageCut(graph, spec.schedule.stages, spec.schedule.virtual_stages)
-        assignment = share_out(cut, spec, spec.schedule.virtual_stages)
+        residence = choose_residence(cut, spec, spec.schedule.virtual_stages)
+        assignment = residence.assignment if residence else share_out(cut, spec, spec.schedule.virtual_stages)
         (layers, *more), imbalance = describe_stages(cut, spec, assignment)
         lines, staged, lengths = [*more, *lines], cut.layers, assignment.lengths
     elif graph.layers and graph.layers[0].remat:
@@ -86,7 +89,7 @@ def inspect(graph: Graph, spec: StepSpec, findings: Findings) -> Inspection:
         layers = layers.replace("; remat ", f"; {scanned} of {len(graph.layers)} scanned, remat ")
     for warning in filter(None, (*graph.warnings, imbalance)):
         warnings.warn(warning, stacklevel=1)
-    return Inspection((layers, *lines), len(staged), lengths)
+    return Inspection((layers, *lines), len(staged), lengths, residence)
 
 
 def before_inspection(spec: StepSpec, declared_layers: int) -> Inspection:

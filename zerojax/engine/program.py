@@ -14,10 +14,11 @@ from zerojax.compiler.builds import Build, build
 from zerojax.compiler.options import compiler_options, tracing_for
 from zerojax.engine.batches import count_microbatches, count_rows
 from zerojax.engine.compiled import CompiledByShape
-from zerojax.engine.gradients import first_microbatch
+from zerojax.engine.gradients import Variant, first_microbatch
 from zerojax.engine.inspection import Findings, Inspection, before_inspection, inspect, read_findings
 from zerojax.engine.losses import CompiledLoss
 from zerojax.engine.moves import rearranged
+from zerojax.engine.residence import resident_arrays
 from zerojax.engine.spec import StepSpec
 from zerojax.engine.state import State, describe_state, first_state, weights_of
 from zerojax.engine.step import Health, make_evaluation_step, make_train_step
@@ -46,7 +47,6 @@ class Program:
     Attributes:
         arrays: a `StateArray` for each array of the state.
         placements: the `Placement` of each.
-        abstract_state: a `jax.ShapeDtypeStruct` for each, as it is stored.
         kernels: which of them the step uses, as far as it has been traced.
         findings: what the loss shows about the parameters, once there has been a batch to read it with.
         inspection: what the passes make of the loss, or until then, what is expected.
@@ -64,7 +64,6 @@ class Program:
         self.arrays = describe_state(spec, logical)
         self.placements: State = jax.tree.map(lambda array: array.placement, self.arrays)
         self.model_placements = ModelArrays(self.placements.params, self.placements.model)
-        self.abstract_state: State = jax.tree.map(StateArray.abstract, self.arrays)
         averaged = self.model_placements._replace(params=weights_of(self.placements, True))
         self.copy_model, self.copy_average = (
             model_copier(spec.adapter, each, spec.params, spec.by_path) for each in (self.model_placements, averaged)
@@ -99,9 +98,19 @@ class Program:
         return self.spec.remat == "auto" or self.spec.memory.limit_gib is not None
 
     @property
+    def step_arrays(self) -> State:
+        """The `arrays` as the step takes and returns them, with stacks of layers in running order."""
+        return resident_arrays(self.arrays, self.inspection.residence)
+
+    @property
+    def abstract_state(self) -> State:
+        """A `jax.ShapeDtypeStruct` for each of the `step_arrays`."""
+        return jax.tree.map(StateArray.abstract, self.step_arrays)
+
+    @property
     def state_bytes(self) -> int:
         """On each device."""
-        arrays: list[StateArray] = jax.tree.leaves(self.arrays)
+        arrays: list[StateArray] = jax.tree.leaves(self.step_arrays)
         return sum(x.plain().placement.bytes_per_device(x.plain().dtype) for x in arrays if not x.placement.host)
 
     def fit(
@@ -122,8 +131,9 @@ class Program:
         if self.spec.remat != "auto":
             return safely(THRIFT)
         graph, limit = self.graph(batch), -largest(-(self.spec.memory_limit or 0))
+        microbatches, residence = count_microbatches(count_rows(batch), self.spec.batch), self.inspection.residence
         with self.tracing():
-            offers = find_offers(graph, self.spec, count_microbatches(count_rows(batch), self.spec.batch))
+            offers = find_offers(graph, self.spec, microbatches, residence and residence.assignment)
         self.spending = fit(offers, self.state_bytes, limit, lambda spending: safely(spending).total)
         self.memory_line = describe(self.spending, graph, safely(self.spending).total, limit)
         return safely(self.spending)
@@ -177,22 +187,27 @@ class Program:
 
     def _read(self, read: Callable[[Any], Graph], batch: PyTree) -> Graph:
         inputs = jax.eval_shape(
-            lambda state, batch: first_microbatch(self.spec, self._unpack(state), batch), self.abstract_state, batch
+            lambda state, batch: first_microbatch(self.spec, self._unpack(state), batch),
+            jax.tree.map(StateArray.abstract, self.arrays),
+            batch,
         )
         with self.tracing():
             return read(inputs)
 
     def jit_step(self, lockstep: bool = False, spending: Spending = THRIFT) -> jax.stages.Wrapped:
         """A bare jitted step, to trace or lower. To run one, use `step`, which knows when it needs `lockstep`."""
-        train_step = make_train_step(self.loss, self._norm_kernel, lockstep, spending)
+        train_step = make_train_step(
+            self.loss, self._norm_kernel, Variant(lockstep, spending, self.inspection.residence)
+        )
+        placements = jax.tree.map(lambda array: array.placement, self.step_arrays)
 
         def step(state: State, batch: PyTree) -> tuple[State, dict[str, Any], Health]:
             with self.tracing():
-                state, metrics, health = train_step(self._unpack(state), batch)
+                state, metrics, health = train_step(self._unpack(state, placements), batch)
             self.kernels.finish_step()
-            return pack(self.placements, state), metrics, health
+            return pack(placements, state), metrics, health
 
-        outputs = shardings(self.placements), self._everywhere, self._everywhere
+        outputs = shardings(placements), self._everywhere, self._everywhere
         return jax.jit(
             step, out_shardings=outputs, donate_argnums=0, compiler_options=self._options_for(spending) or None
         )
@@ -200,7 +215,7 @@ class Program:
     def _jit_trial(self, lockstep: bool) -> jax.stages.Wrapped:
         """Whether a step would have a finite loss and be applied. The compiler drops the update itself."""
         train_step = make_train_step(
-            self.loss, self._norm_kernel, lockstep, Spending(offloads_inputs=self.spending.offloads_inputs)
+            self.loss, self._norm_kernel, Variant(lockstep, Spending(offloads_inputs=self.spending.offloads_inputs))
         )
 
         def trial(state: State, batch: PyTree) -> jax.Array:
@@ -219,8 +234,8 @@ class Program:
 
         return jax.jit(evaluate, out_shardings=self._everywhere, compiler_options=self._options or None)
 
-    def _unpack(self, stored: State) -> State:
-        state = unpack_resident(self.placements, stored)
+    def _unpack(self, stored: State, placements: State | None = None) -> State:
+        state = unpack_resident(placements or self.placements, stored)
         if not self.spec.has_own_optimizer:
             return state
         # The user's own optimizer cannot be updated in pieces, so all its state comes to the devices.

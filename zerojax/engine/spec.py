@@ -49,7 +49,7 @@ class StepSpec:
     layer_paths: LayerPaths
     remat: str  # `layers.remat`, or else the model's own choice. It is `auto` only if there is a `memory_limit`
     memory_limit: int | None  # the bytes that a step is to take at most on a device
-    held: ParamSpecs = dataclasses.field(default_factory=dict)  # parameters that have another form for the microbatches
+    held: ParamSpecs = dataclasses.field(default_factory=dict)  # parameters in another form, for a part of the step
     roles: Roles | None = None  # from the loss, or from the run that is resumed; until then, the groups are guesses
     optimizer_config: OptimizerConfig
     layers: LayersConfig

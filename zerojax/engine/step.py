@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from zerojax.engine.gradients import accumulate, batch_count, with_returned
+from zerojax.engine.gradients import Variant, accumulate, batch_count
 from zerojax.engine.losses import CompiledLoss
 from zerojax.engine.moving_average import next_average, with_averaged_weights
 from zerojax.engine.precision import float16_sum_factor, next_scale
+from zerojax.engine.residence import resident_spec
 from zerojax.engine.state import State, working_copies
 from zerojax.errors import ConfigError
 from zerojax.kernels.norm import power_sums
@@ -22,7 +23,6 @@ from zerojax.optim.optimizer import update_all
 from zerojax.params.spec import ParamSpec, ParamSpecs
 from zerojax.params.stacks import unstacked
 from zerojax.params.trees import Arrays, PyTree
-from zerojax.passes.spend import Spending
 
 _STEP_METRICS = ("loss", "grad_norm", "lr", "skipped", "step", "loss_scale")
 _EVALUATION_METRICS = ("loss", "count")
@@ -40,9 +40,10 @@ class Health(NamedTuple):
 
 
 def make_train_step(
-    loss: CompiledLoss, norm_kernel: Kernel, lockstep: bool, spending: Spending
+    loss: CompiledLoss, norm_kernel: Kernel, variant: Variant
 ) -> Callable[[State, PyTree], tuple[State, dict[str, Any], Health]]:
-    spec, trained, scaling = loss.spec, loss.spec.trained, loss.spec.precision.loss_scale
+    spec = resident_spec(loss.spec, variant.residence)
+    trained, scaling = spec.trained, spec.precision.loss_scale
     update = update_in_pieces if spec.offloads and not spec.has_own_optimizer else update_all
 
     def train_step(state: State, batch: PyTree) -> tuple[State, dict[str, Any], Health]:
@@ -50,12 +51,11 @@ def make_train_step(
         factor: Any = 1.0
         if spec.scales_loss:
             scale = state.loss_scale.get("scale", jnp.float32(scaling.initial))
-            count = batch_count(loss, state, batch)
+            count = batch_count(loss, state, batch, variant)
             factor = scale / jnp.where(count > 0, count, 1)
         elif spec.precision.accumulate == "float16":
-            factor = float16_sum_factor(batch_count(loss, state, batch))
-        sums, grads, model, returned = accumulate(loss, state, batch, factor, lockstep, spending)
-        state = with_returned(state, returned)
+            factor = float16_sum_factor(batch_count(loss, state, batch, variant))
+        sums, grads, model = accumulate(loss, state, batch, factor, variant)
         means, divisor = _metrics(sums, _STEP_METRICS), factor * sums.count
 
         # Take the norm. The kernel reads the sums as they lie; their divisor is fused into the update.
@@ -102,7 +102,9 @@ def make_train_step(
         if spec.scales_loss:
             metrics["loss_scale"] = scale
         if spec.report.leaf_grad_norms:
-            metrics |= {f"grad_norm/{path}": to_norm(x) for path, x in _by_path(squares, grads, trained).items()}
+            metrics |= {
+                f"grad_norm/{path}": to_norm(x) for path, x in _by_path(squares, grads, trained, variant).items()
+            }
         health = Health(~applied, after.skipped_in_a_row, after.step, sums.count, squares, loss_scale.get("scale"))
         return after, without_kinds(means) | metrics, health
 
@@ -113,18 +115,20 @@ def make_evaluation_step(loss: CompiledLoss, ema: bool, lockstep: bool) -> Calla
     spec = loss.spec
 
     def evaluation_step(state: State, batch: PyTree) -> dict[str, Any]:
-        sums = accumulate(loss, with_averaged_weights(spec, state) if ema else state, batch, 1.0, lockstep).sums
+        sums = accumulate(
+            loss, with_averaged_weights(spec, state) if ema else state, batch, 1.0, Variant(lockstep)
+        ).sums
         return _metrics(sums, _EVALUATION_METRICS) | {"count": sums.count}
 
     return evaluation_step
 
 
-def _by_path(squares: jax.Array, grads: Arrays, trained: ParamSpecs) -> Arrays:
+def _by_path(squares: jax.Array, grads: Arrays, trained: ParamSpecs, variant: Variant) -> Arrays:
     """The squared norm of each of the model's own parameters, given `squares` for the stored ones."""
     by_name = dict(zip(trained, squares, strict=True))
-    for name in (name for name, param in trained.items() if param.members):
-        by_name[name] = jnp.square(grads[name].astype(jnp.float32)).sum(tuple(range(1, grads[name].ndim)))
-    return unstacked(by_name, trained)
+    stacks = {name: grads[name].astype(jnp.float32) for name, param in trained.items() if param.members}
+    by_layer = {name: jnp.square(stack).sum(tuple(range(1, stack.ndim))) for name, stack in stacks.items()}
+    return unstacked(by_name | variant.in_model_order(by_layer), trained)
 
 
 def _kept(param: ParamSpec, written: jax.Array, master: jax.Array, applied: jax.Array) -> jax.Array:

@@ -45,7 +45,7 @@ class Summary(str):
 
 
 def summarize(program: Program) -> Summary:
-    spec, arrays = program.spec, program.arrays
+    spec, arrays = program.spec, program.step_arrays
     held: dict[str | None, int] = collections.Counter()
     for array in jax.tree.leaves(arrays):
         held[array.owner] += _bytes(array)

@@ -31,6 +31,7 @@ def over_whole_batch(
     inputs: LossInputs,
     run: Callable[[Stacks, Stacks, bool], tuple[LossSums, Arrays]],
     factor: Any,
+    in_model_order: Callable[[Arrays], Arrays],
 ) -> tuple[LossSums, Arrays]:
     """The sums, and unless `factor` is None, the gradients of that times their total.
 
@@ -43,7 +44,7 @@ def over_whole_batch(
     read = [name for name, param in spec.params.items() if not division.weights.isdisjoint(param.model_paths)]
 
     def evaluator(trained: Arrays, stacks: Stacks) -> Evaluator:
-        weights = unstacked({name: inputs.params[name] for name in read} | trained, spec.params)
+        weights = unstacked(in_model_order({name: inputs.params[name] for name in read} | trained), spec.params)
         tail = Evaluator(whole.inputs[1:], inputs[1:])
         tail.learn({path: whole.inputs.params[path] for path in weights}, weights)
         tail.learn([crossing.value for crossing in line], list(map(_joined, line, stacks)))

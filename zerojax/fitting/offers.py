@@ -17,6 +17,7 @@ from zerojax.graph.residuals import Linearized
 from zerojax.params.held import count_copies, held_form
 from zerojax.params.spec import ParamSpec
 from zerojax.passes.copies import can_have_copies
+from zerojax.pipeline.assignment import LayerAssignment
 from zerojax.runtime.machines import gpus_in_a_host, machine_like
 from zerojax.sharding.axes import CONTEXT, EXPERT, REPLICA, TENSOR, ZERO_AXES, Dim, axis_size
 from zerojax.sharding.mesh import platform_of, row_shards
@@ -41,16 +42,16 @@ class Offers(NamedTuple):
     can_offload: bool
 
 
-def find_offers(graph: Graph, spec: StepSpec, microbatches: int) -> Offers:
-    """For a `graph` that has been through the passes."""
-    step = _Step(graph, spec, microbatches)
+def find_offers(graph: Graph, spec: StepSpec, microbatches: int, assignment: LayerAssignment | None) -> Offers:
+    """For a `graph` that has been through the passes. An `assignment` is that of layers which stay on their stages."""
+    step = _Step(graph, spec, microbatches, assignment)
     found = [offer for offer in (*step.for_layers(), *step.for_parameters()) if offer.seconds > 0]
     found.sort(key=lambda offer: (-float(f"{offer.seconds / max(offer.nbytes, 1):.3g}"), offer.nbytes))
     return Offers(found, step.least_temporaries(), bool(step.layers) and not spec.layers.offload)
 
 
 class _Step:
-    def __init__(self, graph: Graph, spec: StepSpec, microbatches: int) -> None:
+    def __init__(self, graph: Graph, spec: StepSpec, microbatches: int, assignment: LayerAssignment | None) -> None:
         self._graph, self._spec, self._units = (
             graph,
             spec,
@@ -67,7 +68,10 @@ class _Step:
         self._in_flight = 1.0
         if schedule := spec.schedule:
             count, runs = max(len(self.layers), 1), schedule.stages * schedule.virtual_stages
-            self._in_flight = schedule.slots(1)[0] * math.ceil(count / runs) / count
+            self._in_flight = (
+                schedule.slots(1)[0] * (assignment.counts.max() if assignment else math.ceil(count / runs)) / count
+            )
+        self._layers_travel = bool(schedule and schedule.virtual_stages > 1 and not assignment)
         self._is_accumulated = self._units > 1 or bool(spec.schedule)
         # Weights are cast a layer at a time, unless the layers keep everything or run more than once.
         cast = (
@@ -140,7 +144,7 @@ class _Step:
 
     def for_parameters(self) -> Iterator[Offer]:
         spec = self._spec
-        if self._units == 1 or spec.zero.offload_params or (spec.schedule and spec.schedule.virtual_stages > 1):
+        if self._units == 1 or spec.zero.offload_params or self._layers_travel:
             return
         copyable = can_have_copies(self._graph, spec)
         experts = {name for name in self._in_layers if Dim.EXPERTS in spec.params[name].dims}

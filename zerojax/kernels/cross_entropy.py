@@ -125,7 +125,7 @@ class _Gradients(NamedTuple):
 def _total(
     team: _Team | None, head: jax.Array, ids: Any, hidden: jax.Array, targets: jax.Array, weights: jax.Array
 ) -> jax.Array:
-    """In a `team`, `head` has the columns with these `ids`, or -1 for padding, and the result is this device's share."""
+    """In a `team`, `head` has the columns with these `ids`, or -1 for padding, and the result is a device's share."""
     return _total_and_gradients(team, head, ids, hidden, targets, weights)[0]  # the compiler drops the gradients
 
 

@@ -39,9 +39,8 @@ def hold(weight: jax.Array, stored: ParamSpec, form: ParamSpec) -> jax.Array:
     weight = held_form(stored, False).placements.resident.constrain(weight)
     if form.shape == stored.shape:
         return weight
-    return form.placements.resident.constrain(
-        jnp.broadcast_to(jnp.expand_dims(weight, int(form.is_stacked)), form.shape)
-    )
+    copies = jnp.repeat(jnp.expand_dims(weight, at := int(form.is_stacked)), form.shape[at], at)
+    return form.placements.resident.constrain(copies)
 
 
 def release(gradient: jax.Array, stored: ParamSpec) -> jax.Array:

@@ -1,16 +1,14 @@
 """Which of the model's layers each stage runs, and how they get there from the stage that stores them.
 
-A stack is stored in its own order, as one shard of consecutive layers on each stage. With virtual stages, stage s runs
-the runs s, s + stages, ... instead. The layers then change places before the first tick, and their gradients change
-back after the last. Each move sends one layer and puts the one that arrives in its place, so that it needs room for
-one layer and not for a second stack.
+In the model's order, a stack is one shard of consecutive layers on each stage. With virtual stages, stage s runs the
+runs s, s + stages, ... instead, and stages that are balanced by cost run unequal numbers of layers. In running order,
+each stage's shard holds the layers that it runs. `exchange` goes from one order to the other.
 """
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +18,6 @@ from jax.sharding import PartitionSpec
 from zerojax.errors import ConfigError
 from zerojax.params.trees import Arrays
 from zerojax.sharding.axes import PIPELINE
-
-_STAYS = -1
-
-
-class _Moves(NamedTuple):
-    pairs: list[tuple[int, int]]  # (source, target) stages, among which each sends once and receives once
-    places: np.ndarray  # [moves, stages]: the place in its shard that each stage sends and fills, or `_STAYS`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +29,12 @@ class LayerAssignment:
 
     @property
     def shard_size(self) -> int:
-        """The places for layers on each stage. Padding fills those that are left."""
+        """The places for layers on each stage in running order. Padding fills those that are left."""
+        return int(self.counts.sum(1).max())
+
+    @property
+    def _stored_each(self) -> int:
+        """The same in the model's order."""
         return -(-self.layers // self.stages)
 
     @functools.cached_property
@@ -51,7 +47,7 @@ class LayerAssignment:
         if self.lengths:
             return np.array(self.lengths)[runs]
         if self.virtual_stages == 1:
-            return np.clip(self.layers - runs * self.shard_size, 0, self.shard_size)
+            return np.clip(self.layers - runs * self._stored_each, 0, self._stored_each)
         return self.layers // runs.size + (runs < self.layers % runs.size)
 
     @functools.cached_property
@@ -74,65 +70,80 @@ class LayerAssignment:
     def suits_storage(self, layers: Sequence[int]) -> bool:
         """Whether a stack of these layers is stored where they run, or `exchange` can take it there."""
         if self.virtual_stages > 1 or len(layers) == self.layers:
-            return len(layers) == self.layers and not self.lengths
+            return len(layers) == self.layers
         stored_on = np.arange(len(layers)) // -(-len(layers) // self.stages)
         return np.array_equal(self.stage_of[layers], stored_on)
 
     @functools.cached_property
     def places(self) -> np.ndarray:
-        """[layers]: where each layer lies in the shard of the stage that runs it, once `exchange` has brought it."""
-        places = np.arange(self.stages * self.shard_size).reshape(self.stages, -1)
-        for pairs, moves in self._moves:
-            sources, targets = np.transpose(pairs)
-            places[targets, moves[:, targets]] = places[sources, moves[:, sources]]
-        return np.argsort(places.ravel())[: self.layers] % self.shard_size
+        """[layers]: where each layer lies in a stack in running order, counting from the first stage's shard."""
+        before = [np.sum(self.stage_of[:layer] == stage) for layer, stage in enumerate(self.stage_of)]
+        return self.stage_of * self.shard_size + before
 
-    def exchange(self, by_stage: Arrays, specs: Mapping[str, PartitionSpec], *, back: bool = False) -> Arrays:
-        """Takes each layer from the stage that stores it to the one that runs it, or `back`.
+    @property
+    def moves_layers(self) -> bool:
+        """Whether the two orders differ."""
+        return self.shard_size != self._stored_each or not np.array_equal(self.places, np.arange(self.layers))
 
-        Args:
-            by_stage: arrays of [stages, shard size, ...].
-            specs: how each stage's [shard size, ...] is sharded over that stage's devices.
+    def exchange(self, stack: jax.Array, spec: PartitionSpec, *, back: bool = False) -> jax.Array:
+        """Takes a stack from the model's order to running order, or `back`. Both have equal shards, padded with zeros.
+
+        `spec` is how a stage's shard lies on that stage's devices.
         """
-        if self.virtual_stages == 1 or not by_stage:
-            return by_stage
+        ends = (np.arange(self.layers), self._stored_each), (self.places, self.shard_size)
+        (sources, old_size), (targets, new_size) = ends[::-1] if back else ends
+        distances = (targets // new_size - sources // old_size) % self.stages
+        sharded = functools.partial(jax.lax.with_sharding_constraint, shardings=spec)
 
-        def move(pairs: list[tuple[int, int]], shards: Arrays, place: jax.Array) -> tuple[Arrays, None]:
-            def swap(path: str) -> jax.Array:
-                sharded = functools.partial(jax.lax.with_sharding_constraint, shardings=specs[path])
-                own = sharded(jax.lax.dynamic_slice_in_dim(shards[path], place, 1))
-                new = jnp.where(place == _STAYS, own, sharded(jax.lax.ppermute(own, PIPELINE, pairs)))
-                return sharded(jax.lax.dynamic_update_slice_in_dim(shards[path], new, place, 0))
+        def on_a_stage(number: jax.Array, shard: jax.Array) -> jax.Array:
+            shard, new = sharded(shard), sharded(jnp.zeros((new_size, *shard.shape[1:]), shard.dtype))
+            for distance in np.unique(distances).tolist():
+                pairs = [(stage, (stage + distance) % self.stages) for stage in range(self.stages)]
 
-            return {path: swap(path) for path in shards}, None
+                def move(new: jax.Array, places: jax.Array, pairs: Any = pairs if distance else None) -> Any:
+                    layer = sharded(jax.lax.dynamic_slice_in_dim(shard, jnp.maximum(places[0], 0), 1))
+                    layer = sharded(jax.lax.ppermute(layer, PIPELINE, pairs)) if pairs else layer
+                    place = jnp.maximum(places[1], 0)
+                    layer = jnp.where(places[1] < 0, jax.lax.dynamic_slice_in_dim(new, place, 1), layer)
+                    return sharded(jax.lax.dynamic_update_slice_in_dim(new, layer, place, 0)), None
 
-        def on_a_stage(number: jax.Array, shards: Arrays) -> Arrays:
-            shards = {path: jax.lax.with_sharding_constraint(shard[0], specs[path]) for path, shard in shards.items()}
-            for pairs, places in self._moves:
-                pairs = [(target, source) for source, target in pairs] if back else pairs
-                shards, _ = jax.lax.scan(functools.partial(move, pairs), shards, jnp.asarray(places)[:, number[0]])
-            return {path: shard[None] for path, shard in shards.items()}
+                going = distances == distance
+                table = [self._by_stage(each[going], size) for each, size in ((sources, old_size), (targets, new_size))]
+                new, _ = jax.lax.scan(move, new, jnp.asarray(np.stack(table, -1))[number[0]])
+            return new
 
-        spec = PartitionSpec(PIPELINE)
-        mapped = jax.shard_map(on_a_stage, in_specs=spec, out_specs=spec, axis_names={PIPELINE}, check_vma=False)
-        return mapped(jnp.arange(self.stages), by_stage)
+        by_stage = PartitionSpec(PIPELINE)
+        mapped = jax.shard_map(
+            on_a_stage, in_specs=by_stage, out_specs=by_stage, axis_names={PIPELINE}, check_vma=False
+        )
+        return mapped(jnp.arange(self.stages), stack)
 
-    @functools.cached_property
-    def _moves(self) -> list[_Moves]:
-        """No place takes part in two moves, so they may run in any order."""
-        stages = np.arange(self.stages)
-        of_padding = np.repeat(stages, self.shard_size - self.counts.sum(1))
-        targets = np.concatenate([self.stage_of, of_padding]).reshape(self.stages, -1)
-        # [source][target]: the places that have yet to go. Each stage has as many to send as to receive.
-        left = [[list(np.flatnonzero(own == target)) for target in stages] for own in targets]
-        moves = []
-        while any(itertools.chain(*left)):
-            matched = _match([[target for target, places in enumerate(own) if places] for own in left])
-            count = min(len(left[source][target]) for source, target in matched)
-            places = np.array([[left[source][target].pop() for source, target in matched] for _ in range(count)])
-            if pairs := [(source, target) for source, target in matched if source != target]:
-                moves.append(_Moves(pairs, np.where([source == target for source, target in matched], _STAYS, places)))
-        return moves
+    def _by_stage(self, places: np.ndarray, size: int) -> np.ndarray:
+        """[stages, most]: those of the `places` that are in each stage's shard of this `size`, and then -1."""
+        own = [places[places // size == stage] % size for stage in range(self.stages)]
+        return np.array([np.pad(x, (0, max(map(len, own)) - len(x)), constant_values=-1) for x in own], np.int32)
+
+
+class Residence(NamedTuple):
+    """The stacks that stay in running order from step to step, with their gradients and their optimizer state."""
+
+    assignment: LayerAssignment
+    names: frozenset[str]
+
+    @property
+    def layer_at(self) -> np.ndarray:
+        """[places]: the layer in each, or the number of layers for padding."""
+        assignment = self.assignment
+        layers = np.full(assignment.stages * assignment.shard_size, assignment.layers)
+        layers[assignment.places] = np.arange(assignment.layers)
+        return layers
+
+    def in_model_order(self, arrays: Arrays) -> Arrays:
+        """For the rare code that reads such a stack outside the stages. The compiler drops what nothing reads."""
+        return arrays | {name: arrays[name][self.assignment.places] for name in self.names & arrays.keys()}
+
+    def in_running_order(self, stack: jax.Array) -> jax.Array:
+        return stack.at[self.layer_at].get(mode="fill", fill_value=0)
 
 
 def check_layer_count(layers: int, stages: int, virtual_stages: int) -> None:
@@ -148,20 +159,3 @@ def check_layer_count(layers: int, stages: int, virtual_stages: int) -> None:
             f"pipeline.stages {stages} x pipeline.virtual_stages {virtual_stages} = {stages * virtual_stages} is more "
             f"than the model's {layers} layers; set pipeline.virtual_stages to at most {layers // stages}{fewer}"
         )
-
-
-def _match(choices: list[list[int]]) -> list[tuple[int, int]]:
-    """Pairs each source, in order, with a different one of its `choices` of targets, by augmenting paths."""
-    source_of: dict[int, int] = {}
-
-    def assign(source: int, tried: set[int]) -> bool:
-        for target in (target for target in choices[source] if target not in tried):
-            tried.add(target)
-            if target not in source_of or assign(source_of[target], tried):
-                source_of[target] = source
-                return True
-        return False
-
-    for source in range(len(choices)):
-        assign(source, set())
-    return sorted((source, target) for target, source in source_of.items())

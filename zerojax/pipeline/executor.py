@@ -29,6 +29,8 @@ from zerojax.pipeline.block import Block, ResultShapes, Work
 from zerojax.pipeline.schedules import IDLE, Schedule
 from zerojax.sharding.hints import constrain, shard_tokens, token_dims
 
+_NEVER = 1e-6  # trips. With none at all, a label would look like a missing one
+
 
 class Accumulators(NamedTuple):
     """How the gradient of each trained weight is sharded within a stage, and the dtype in which it is added up."""
@@ -80,6 +82,7 @@ class Stage(NamedTuple):
     accumulators: Accumulators
     factor: jax.Array  # the gradients are of this times the loss's total
     offload: bool  # whether the layers' inputs wait for the backward pass in host memory
+    busiest: int  # the stage whose trips through the loops a plan counts
 
     def run(
         self, shapes: ResultShapes, shift: Callable[[PyTree, int], PyTree]
@@ -249,9 +252,8 @@ class Stage(NamedTuple):
 
     def _place(self, entry: _Entry, index: jax.Array) -> jax.Array:
         """Where the assignment puts that layer in a stack."""
-        if self._is_interleaved and not self.assignment.lengths:
-            return jnp.array(self.assignment.places, jnp.int32)[self._layer(entry, index)]
-        return index
+        places = jnp.array(self.assignment.places % self.assignment.shard_size, jnp.int32)
+        return places[self._layer(entry, index)] if self._is_interleaved else index
 
     def _places(self, entry: _Entry, index: jax.Array, place: jax.Array) -> Arrays:
         """Where that layer lies in each of `stacked`, given its `_place`."""
@@ -266,11 +268,12 @@ class Stage(NamedTuple):
     def _on_run(self, run: int, entry: _Entry, function: Callable[..., Any], inputs: Any, state: Any) -> Any:
         """`function(inputs, state)` if the entry takes a unit through that run of layers, and otherwise `state`."""
         is_there = (entry.unit != IDLE) & (self._run(entry) == run)
-        return run_if(is_there, function, inputs, state, probability=self._busy_share)
+        is_counted = run % self.schedule.stages == self.busiest
+        return run_if(is_there, function, inputs, state, probability=self._busy_share if is_counted else _NEVER)
 
     def _over_layers(self, entry: _Entry, layer: Callable[..., PyTree], state: PyTree) -> PyTree:
         trips = jnp.where(entry.unit == IDLE, 0, self._own_layers(entry))
-        return loop(trips, self._busy_share * self.assignment.shard_size, layer, state)
+        return loop(trips, self._busy_share * self.assignment.counts[self.busiest].sum(), layer, state)
 
     def _earlier_chunks(self, past: PyTree, slot: jax.Array, layer: jax.Array, chunk: jax.Array) -> PyTree:
         """What a layer kept of the chunks before this one, and zeros for the rest: a NaN under a mask still spreads."""

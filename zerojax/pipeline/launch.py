@@ -37,8 +37,7 @@ class StageWeights(NamedTuple):
     Attributes:
         places: for a stack that does not hold all the layers in their order, where each lies in its stage's part. Such
             a stack has the layers of each stage in turn, and needs no exchange.
-        lent: stacked ones to send back from the stages that ran them. A caller that goes on with those in place of its
-            own lets XLA move the layers within their array, and not within a copy of it.
+        resident: the stacks that come in running order, and whose gradients stay in it.
     """
 
     arrays: Arrays
@@ -46,7 +45,7 @@ class StageWeights(NamedTuple):
     stacked: frozenset[str]  # those with a first dim of layers
     places: Mapping[str, np.ndarray]
     trained: Collection[str]
-    lent: Collection[str]
+    resident: Collection[str]
 
     def divide(self, by_name: Mapping[str, PyTree]) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
         """The outer entries and the stacked ones."""
@@ -66,23 +65,28 @@ def launch(
     grad_dtype: DTypeLike,
     offload: bool,
     lockstep: bool,
-) -> tuple[LossSums, Arrays, Arrays]:
-    """The batch's sums, the gradient of `factor` times their total if there is a backward pass, and what was lent.
+    busiest: int,
+) -> tuple[LossSums, Arrays]:
+    """The batch's sums, and the gradient of `factor` times their total if there is a backward pass.
 
     Args:
         make_work: is called within a stage, with its copy of `shared`.
     """
 
-    def exchange(stacks: Arrays, specs: Mapping[str, PartitionSpec], back: bool = False) -> Arrays:
-        in_order = {name: stack for name, stack in stacks.items() if name not in weights.places}
-        return assignment.exchange(in_order, specs, back=back) | {x: stacks[x] for x in stacks if x not in in_order}
+    def exchanged(name: str, stack: jax.Array, placement: Placement, back: bool = False) -> jax.Array:
+        stays = name in weights.places or name in weights.resident or not assignment.moves_layers
+        return stack if stays else assignment.exchange(stack, placement.without(PIPELINE).sharding.spec, back=back)
 
     held = {name: each.resident for name, each in weights.placements.items()}
     outer, stacked = weights.divide(weights.arrays)
     outer = {name: held[name].without(PIPELINE).constrain(weight) for name, weight in outer.items()}
-    stacked = {name: _by_stage(weight, held[name], schedule.stages) for name, weight in stacked.items()}
-    held_specs = {name: held[name].without(PIPELINE).sharding.spec for name in stacked}
-    stacked = exchange(stacked, held_specs)
+    stacked = {
+        name: exchanged(name, _padded(x, held[name], schedule.stages), held[name]) for name, x in stacked.items()
+    }
+    stacked = {
+        name: stack.reshape(schedule.stages, len(stack) // schedule.stages, *stack.shape[1:])
+        for name, stack in stacked.items()
+    }
 
     summed = {name: weights.placements[name].accumulator for name in sorted(weights.trained) if schedule.has_backward}
     outer_specs, stacked_specs = weights.divide({name: x.without(PIPELINE).sharding.spec for name, x in summed.items()})
@@ -91,21 +95,17 @@ def launch(
     def on_a_stage(by_stage: tuple[jax.Array, Arrays], whole: tuple[Arrays, PyTree, jax.Array]) -> PyTree:
         (index, layers), (outer, shared, factor) = by_stage, whole
         work, places = make_work(shared), weights.places
-        stage = Stage(work, schedule, index, assignment, outer, layers, places, accumulators, factor, offload)
+        stage = Stage(work, schedule, index, assignment, outer, layers, places, accumulators, factor, offload, busiest)
         return stage.run(shapes, functools.partial(_shift, schedule, lockstep))
 
     with jax.named_scope(STAGES_SCOPE):
         by_stage, whole = (jnp.arange(schedule.stages), stacked), (outer, shared, jnp.float32(factor))
         *totals, d_stacked = _over_stages(on_a_stage, lockstep)(by_stage, whole)
-    returned = {name: stacked[name] for name in weights.lent}
-    if returned:  # not before the last tick has read them
-        returned, totals = jax.lax.optimization_barrier((returned, totals))
-    returned = exchange(returned, held_specs, back=True)
-    sums, layer_sums, d_outer = combine_stacked(totals)
-    d_stacked = exchange(d_stacked, stacked_specs, back=True)
-    d_stacked = {name: _from_stages(grad, summed[name]) for name, grad in d_stacked.items()}
-    grads = {name: summed[name].constrain(grad) for name, grad in (d_outer | d_stacked).items()}
-    return add_layer_sums(sums, layer_sums), grads, {name: _from_stages(x, held[name]) for name, x in returned.items()}
+    sums, layer_sums, grads = combine_stacked(totals)
+    for name, by_stage in d_stacked.items():
+        grad = exchanged(name, summed[name].constrain(jax.lax.collapse(by_stage, 0, 2)), summed[name], back=True)
+        grads[name] = grad[: len(weights.arrays[name])]
+    return add_layer_sums(sums, layer_sums), {name: summed[name].constrain(grad) for name, grad in grads.items()}
 
 
 def _over_stages(function: Callable[[PyTree, PyTree], PyTree], lockstep: bool) -> Callable[[PyTree, PyTree], PyTree]:
@@ -133,14 +133,7 @@ def _shift(schedule: Schedule, lockstep: bool, tree: PyTree, step: int) -> PyTre
     return jax.lax.ppermute(tree, _VMAPPED_STAGES if lockstep else PIPELINE, pairs)
 
 
-def _by_stage(stacked: jax.Array, placement: Placement, stages: int) -> jax.Array:
-    """[layers, ...] to [stages, layers_each, ...], with zeros after the last layer. No data moves."""
-    layers_each = -(-len(stacked) // stages)
-    padding = [(0, stages * layers_each - len(stacked))] + [(0, 0)] * (stacked.ndim - 1)
-    padded = placement.constrain(jnp.pad(placement.constrain(stacked), padding))
-    return padded.reshape(stages, layers_each, *stacked.shape[1:])
-
-
-def _from_stages(by_stage: jax.Array, placement: Placement) -> jax.Array:
-    padded = placement.constrain(jax.lax.collapse(by_stage, 0, 2))
-    return padded[: placement.shape[0]]
+def _padded(stack: jax.Array, placement: Placement, stages: int) -> jax.Array:
+    """With zeros after the last layer, so that the stages' shards are equal. No data moves."""
+    padding = [(0, -len(stack) % stages)] + [(0, 0)] * (stack.ndim - 1)
+    return placement.constrain(jnp.pad(placement.constrain(stack), padding))
