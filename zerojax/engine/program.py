@@ -26,6 +26,7 @@ from zerojax.fitting.choice import describe, fit
 from zerojax.fitting.offers import find_offers
 from zerojax.frontends.base import FrontEnd
 from zerojax.graph.graph import Graph
+from zerojax.kernels.grouped_float8 import experts_in_float8
 from zerojax.kernels.norm_backends import choose_kernel
 from zerojax.kernels.selection import KernelSelection
 from zerojax.params.adapters import ModelArrays
@@ -148,7 +149,12 @@ class Program:
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """Tells the kernels that are traced inside which of them may run, and how they will be compiled."""
-        with tracing_for(self._options), self.kernels.in_force(), overriding_other_meshes(self.spec.mesh):
+        with (
+            tracing_for(self._options),
+            self.kernels.in_force(),
+            overriding_other_meshes(self.spec.mesh),
+            experts_in_float8(self.spec.precision.float8),
+        ):
             yield
 
     def _guarded(self, jit: Callable[[bool], jax.stages.Wrapped]) -> CompiledByShape | jax.stages.Wrapped:

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 
 from zerojax.graph.operations import EXPERTS, as_operation, costly_name
 from zerojax.kernels.dispatch import run_experts
-from zerojax.kernels.grouped import choose_kernel, proven_product
+from zerojax.kernels.grouped import choose_kernel
+from zerojax.kernels.grouped_float8 import expert_product
 from zerojax.params.trees import Arrays
 from zerojax.sharding.axes import EXPERT, TENSOR, Dim, partition_spec
 from zerojax.sharding.experts import ROUTED, expert_dims
@@ -144,7 +145,7 @@ def _exchanging(run: Callable[..., jax.Array], tokens: list[jax.Array], group: t
 
 def _routed(options: ExpertOptions, weights: Arrays, x: jax.Array, factors: jax.Array, sizes: jax.Array) -> jax.Array:
     def multiply(rows: jax.Array, matrices: jax.Array) -> jax.Array:
-        result = proven_product(options.kernel, rows, matrices, sizes)
+        result = expert_product(options.kernel, rows, matrices, sizes)
         return jax.ad_checkpoint.checkpoint_name(result, costly_name("experts", 2 * rows.shape[1]))
 
     return swiglu(multiply, options.lora_scale, weights, x, factors)

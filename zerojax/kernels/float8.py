@@ -16,6 +16,8 @@ from jax.typing import DTypeLike
 
 from zerojax.kernels.trials import Sample, Trial, normal
 
+NARROWEST = 64  # inputs and outputs of a matrix that is worth float8
+
 _FORWARD, _GRADIENT = jnp.float8_e4m3fn, jnp.float8_e5m2
 _EXPONENT_BITS = 0x7F800000
 _SMALLEST = 2.0**-100  # stands for the largest magnitude among zeros
@@ -43,7 +45,7 @@ def _dot(lhs: jax.Array, rhs: jax.Array, count: int, unscaled: DTypeLike) -> jax
 
 def _forward(lhs: jax.Array, rhs: jax.Array, count: int, unscaled: DTypeLike) -> tuple[jax.Array, Any]:
     summed = tuple(range(lhs.ndim - count, lhs.ndim)), tuple(range(count))
-    left, right = _quantize(lhs, summed[0], _FORWARD), _quantize(rhs, summed[1], _FORWARD)
+    left, right = quantize(lhs, summed[0], _FORWARD), quantize(rhs, summed[1], _FORWARD)
     result = jax.lax.dot_general(
         left.values, right.values, dimension_numbers=(summed, ((), ())), preferred_element_type=unscaled
     )
@@ -60,8 +62,8 @@ def _backward(count: int, unscaled: DTypeLike, operands: Any, grad: jax.Array) -
         dims = (lhs_dims, rhs_dims), ((), ())
         return jax.lax.dot_general(lhs, rhs, dims, precision="highest", preferred_element_type=unscaled)
 
-    by_row = _quantize(grad * right.scales, columns, _GRADIENT)
-    by_column = _quantize(_times_rows(grad, left.scales), rows, _GRADIENT)
+    by_row = quantize(grad * right.scales, columns, _GRADIENT)
+    by_column = quantize(_times_rows(grad, left.scales), rows, _GRADIENT)
     return (
         _times_rows(dot(by_row.values, right.values, columns, range(count, right.values.ndim)), by_row.scales),
         dot(left.values, by_column.values, rows, rows).astype(jnp.float32) * by_column.scales,
@@ -71,7 +73,7 @@ def _backward(count: int, unscaled: DTypeLike, operands: Any, grad: jax.Array) -
 _dot.defvjp(fwd=_forward, bwd=_backward)
 
 
-def _quantize(array: jax.Array, dims: tuple[int, ...], dtype: DTypeLike) -> _Quantized:
+def quantize(array: jax.Array, dims: tuple[int, ...], dtype: DTypeLike) -> _Quantized:
     """A scale is a power of two, so it changes how a value is rounded only if the value underflows.
 
     An infinity or a NaN makes its scale infinite, and so reaches the result.

@@ -23,7 +23,7 @@ _MOSAIC_BLOCKS = {"block_m": 128, "block_n": 128, "block_k": 64, "max_concurrent
 
 
 class _Kernel(NamedTuple):
-    product: Callable[..., jax.Array]  # (rows [m, k], matrices [groups, k, n], sizes, transposed) -> [m, n]
+    product: Callable[..., jax.Array]  # (rows [m, k], matrices [groups, k, n], sizes, transposed, dtype) -> [m, n]
     outer: Callable[..., jax.Array]  # (rows [m, k], other rows [m, n], sizes) -> [groups, k, n]
 
 
@@ -81,25 +81,27 @@ def grouped_trial(kernel: str, shape: tuple[int, ...], dtype: np.dtype) -> Group
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def grouped_product(kernel: str, rows: jax.Array, matrices: jax.Array, sizes: jax.Array) -> jax.Array:
     """The first `sizes[0]` of `rows` times `matrices[0]`, and so on. The sizes must add up to the number of rows."""
-    return _unbatched(_KERNELS[kernel].product, transposed=False)(rows, matrices, sizes)
+    return unbatched(KERNELS[kernel].product, transposed=False)(rows, matrices, sizes)
 
 
 def _backward(kernel: str, inputs: tuple[jax.Array, ...], d_result: jax.Array) -> tuple[jax.Array | None, ...]:
-    (rows, matrices, sizes), (product, outer) = inputs, _KERNELS[kernel]
-    d_rows = _unbatched(product, transposed=True)(d_result, matrices, sizes)
-    return d_rows, _unbatched(outer)(rows, d_result, sizes), None
+    (rows, matrices, sizes), (product, outer) = inputs, KERNELS[kernel]
+    d_rows = unbatched(product, transposed=True)(d_result, matrices, sizes)
+    return d_rows, unbatched(outer)(rows, d_result, sizes), None
 
 
 grouped_product.defvjp(lambda kernel, *inputs: (grouped_product(kernel, *inputs), inputs), _backward)
 
 
-def _unbatched(function: Callable[..., jax.Array], **options: Any) -> Callable[..., jax.Array]:
+def unbatched(function: Callable[..., jax.Array], **options: Any) -> Callable[..., jax.Array]:
     """Stages in lock-step run under `vmap`, which the kernels do not support."""
     return jax.custom_batching.sequential_vmap(functools.partial(function, **options))
 
 
-def _ragged_product(rows: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool) -> jax.Array:
-    return jax.lax.ragged_dot(rows, matrices.mT if transposed else matrices, sizes)
+def _ragged_product(
+    rows: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool, dtype: Any = None
+) -> jax.Array:
+    return jax.lax.ragged_dot(rows, matrices.mT if transposed else matrices, sizes, preferred_element_type=dtype)
 
 
 def _ragged_outer(rows: jax.Array, others: jax.Array, sizes: jax.Array) -> jax.Array:
@@ -109,7 +111,12 @@ def _ragged_outer(rows: jax.Array, others: jax.Array, sizes: jax.Array) -> jax.A
     return jax.lax.ragged_dot_general(rows, others, sizes, ragged_dot_dimension_numbers=dims)
 
 
-def _mosaic_product(rows: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool) -> jax.Array:
+def _mosaic_product(
+    rows: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool, dtype: Any = None
+) -> jax.Array:
+    if dtype:  # JAX's kernel would round its result to the dtype of its operands
+        widening = importlib.import_module("zerojax.kernels.grouped_gpu").widening_product
+        return widening(_blocked(rows), _blocked(matrices), sizes, dtype)[: len(rows), : matrices.shape[1]]
     kernel = importlib.import_module("jax.experimental.pallas.ops.gpu.ragged_dot_mgpu").ragged_dot
     result = kernel(_blocked(rows), _blocked(matrices), group_sizes=sizes, transpose_rhs=transposed, **_MOSAIC_BLOCKS)
     return result[: len(rows), : matrices.shape[1 if transposed else 2]]
@@ -138,17 +145,20 @@ def _tiles(count: int, sizes: jax.Array) -> tuple[int, tuple[jax.Array, jax.Arra
     return size, (groups, starts, jnp.minimum(ends - starts, size))
 
 
-def _loop_product(rows: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool) -> jax.Array:
+def _loop_product(
+    rows: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool, dtype: Any = None
+) -> jax.Array:
     size, tiles = _tiles(len(rows), sizes)
     padded = jnp.pad(rows, [(0, size), (0, 0)])
 
     def one(result: jax.Array, tile: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         """What a tile writes beyond its own rows, a later one overwrites."""
         matrix, start = matrices[tile[0]], tile[1]
-        product = jax.lax.dynamic_slice_in_dim(padded, start, size) @ (matrix.T if transposed else matrix)
+        own = jax.lax.dynamic_slice_in_dim(padded, start, size)
+        product = jnp.dot(own, matrix.T if transposed else matrix, preferred_element_type=result.dtype)
         return jax.lax.dynamic_update_slice_in_dim(result, product, start, 0), None
 
-    result = jnp.zeros((len(padded), matrices.shape[1 if transposed else 2]), rows.dtype)
+    result = jnp.zeros((len(padded), matrices.shape[1 if transposed else 2]), dtype or rows.dtype)
     return jax.lax.scan(one, result, tiles)[0][: len(rows)]
 
 
@@ -167,7 +177,7 @@ def _loop_outer(rows: jax.Array, others: jax.Array, sizes: jax.Array) -> jax.Arr
     return jax.lax.scan(one, totals, tiles)[0].astype(rows.dtype)
 
 
-_KERNELS = {
+KERNELS = {
     "mosaic": _Kernel(_mosaic_product, _mosaic_outer),
     "ragged_dot": _Kernel(_ragged_product, _ragged_outer),
     "loop": _Kernel(_loop_product, _loop_outer),

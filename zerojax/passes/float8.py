@@ -14,14 +14,13 @@ from zerojax.graph.builder import Builder, bodies, replace
 from zerojax.graph.dataflow import Dataflow
 from zerojax.graph.graph import Graph, Layer, Op, Value
 from zerojax.graph.products import PRODUCTS, RANKINGS, Product, asks_for_precision, product_of
-from zerojax.kernels.float8 import Float8Trial, float8_dot
+from zerojax.kernels.float8 import NARROWEST, Float8Trial, float8_dot
 from zerojax.kernels.selection import kernel_platform, permits
 from zerojax.params.layer_paths import by_pattern
 from zerojax.passes.stacks import model_path
 from zerojax.sharding.axes import Dim
 from zerojax.sharding.mesh import platform_of
 
-_NARROWEST = 64  # inputs and outputs of a weight
 _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
@@ -43,9 +42,11 @@ def use_float8(graph: Graph, spec: StepSpec) -> Graph:
         share = sum(math.prod(spec.infos[path].shape) for path in paths) / spec.size
         names = format_list(by_pattern(paths, spec.infos), 24)
         return graph.with_note(describe_float8(spec, f"the products with {names}; {share:.1%} of the parameters"))
+    if _has_large_experts(spec):
+        return graph.with_note(describe_float8(spec, "no dense product"))
     reason = (
-        f"no layer multiplies by a matrix of at least {_NARROWEST} x {_NARROWEST}, other than routers, routed "
-        "experts and the rest that docs/layers.md leaves out"
+        f"no layer multiplies by a matrix of at least {NARROWEST} x {NARROWEST}, other than routers "
+        "and the rest that docs/layers.md leaves out"
         if graph.layers
         else "it applies only to layers, and none were found; set layers.path to a pattern that matches them"
     )
@@ -56,8 +57,11 @@ def use_float8(graph: Graph, spec: StepSpec) -> Graph:
 
 def describe_float8(spec: StepSpec, products: str) -> str:
     line = f"float8{', emulated on CPUs' if platform_of(spec.mesh) == 'cpu' else ''}: {products}"
-    has_experts = any(Dim.EXPERTS in param.dims for param in spec.params.values())
-    return f"{line}; the routed experts' products stay in {spec.compute_dtype}" if has_experts else line
+    return f"{line}; also the routed experts' products" if _has_large_experts(spec) else line
+
+
+def _has_large_experts(spec: StepSpec) -> bool:
+    return any(Dim.EXPERTS in param.dims and min(param.shape[-2:]) >= NARROWEST for param in spec.params.values())
 
 
 def _multiply(dot: Op, left: jax.Array, right: jax.Array) -> Sequence[jax.Array]:
@@ -82,7 +86,7 @@ def _is_large(product: Product) -> bool:
     params, operands = product.op.params, product.op.inputs
     sizes = (math.prod(product.weight.shape[dim] for dim in dims) for dims in (product.summed, product.columns))
     is_plain = not params["dimension_numbers"][1][0] and not asks_for_precision(params)
-    return is_plain and min(sizes) >= _NARROWEST and all(value.dtype in _DTYPES for value in operands)
+    return is_plain and min(sizes) >= NARROWEST and all(value.dtype in _DTYPES for value in operands)
 
 
 def _scores(flow: Dataflow) -> set[Value]:

@@ -35,8 +35,9 @@ def arithmetic(op: Operation, module: Module) -> list[Arithmetic]:
     if 'target="__cudnn$conv' in op.text:
         return [Arithmetic(_convolution_flops(op), operands[0].dtype)]
     matrices = sorted((x for x in (*operands, *op.results) if len(x.shape) > 1), key=lambda x: len(x.shape))
-    if 'target="mosaic_gpu' in op.text and [len(x.shape) for x in matrices] == [2, 2, 3]:  # a grouped product
-        return [Arithmetic(2 * matrices[0].shape[0] * math.prod(matrices[2].shape[1:]), matrices[0].dtype)]
+    if 'target="mosaic_gpu' in op.text and [len(x.shape) for x in matrices[1:]] in ([2, 3], [2, 2, 2, 3]):
+        # A grouped product, or the gradient of its matrices, whose first operand has all the rows.
+        return [Arithmetic(2 * matrices[0].shape[0] * math.prod(matrices[-1].shape[1:]), matrices[0].dtype)]
     return []
 
 
