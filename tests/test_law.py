@@ -198,7 +198,8 @@ def test_a_plain_model_in_any_layout_trains_as_it_is_written(seed):
     layout, devices = draw_layout(random, 1 if name in ("resnet", "unet", "for_pmap") else 4)
     layout |= {
         "pipeline.sequence_chunks": 1,
-        "layers.remat": str(random.choice(["none", "dots", "full"])),
+        "layers.remat": str(random.choice(["none", "dots", "full"])) if seed % 3 < 2 else "auto",
+        "memory.limit_gib": 8,
         "layers.offload": bool(random.random() < 0.25),
     }
     # These models are too narrow for float8. In bfloat16, the T5 is 14% off its float32 gradient even on one device.
@@ -240,6 +241,7 @@ def test_a_built_in_model_in_any_layout_trains_as_on_one_device(seed):
     shape = draw_decoder(random, length, has_experts=seed % 5 < 2, is_wide=precision is FLOAT8)
     layout, devices = draw_layout(random, shape["layers"], shape["heads"], shape.get("experts", 1))
     layout["layers.offload"] = bool(random.random() < 0.25)
+    layout |= {"model.remat": "auto", "memory.limit_gib": 8} if seed % 3 == 1 else {}
     print(shape, precision, layout, devices)
     optimizer = {"name": str(random.choice(["sgd", "adamw"])), "lr": 0.03, "eps": 1e-2}
     both = resolve([{"model": shape, "optimizer": optimizer}, precision and precision.config])

@@ -1,9 +1,8 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
-from zerojax.plan.traffic import Traffic, overlap, traffic
+from zerojax.plan.traffic import Traffic, traffic
 
 # As the GPU compiler prints a schedule, less the layouts and metadata.
 ON_A_GPU = """
@@ -64,12 +63,6 @@ def test_an_asynchronous_collective_counts_all_its_results_and_none_of_its_opera
         "all-to-all": Traffic(1, 120),
         "reduce-scatter": Traffic(4, 4 * 900),
     }
-
-
-def test_only_a_product_between_a_collectives_start_and_end_overlaps_it():
-    assert overlap(ON_A_GPU, 4) == pytest.approx(
-        {"all-gather": 0.5, "all-reduce": 1, "all-to-all": 1, "reduce-scatter": 0}
-    )
 
 
 def test_a_loop_with_no_recorded_length_is_counted_by_the_limit_in_its_fused_condition():

@@ -4,8 +4,8 @@
 |---|---|
 | chunks | one for each position below length 8; 8 up to length 8192; then one for each 1024; even or padded |
 | layout | one device; rows split; rows that do not divide; positions split; the vocabulary split too; each padded |
-| head | whole; in tiles from 2²⁸ elements, if a ZeRO group divides the vocabulary and no positions are split |
-| tiles | one; several, bounded by the width or by the positions; an overlapping last one; replicas; an expert axis |
+| head | whole; in teams from 2²⁸ elements, if a ZeRO group divides the vocabulary and no positions are split |
+| teams | one; several, from nine devices on; replicas; an expert axis |
 | dtype | float32; bfloat16; float16, which rescales the weights |
 """
 
@@ -17,10 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.common import normal
+from tests.common import ROOT, finish, normal, start_python
 from zerojax.config.schema import MeshConfig
-from zerojax.kernels.cross_entropy import cross_entropy
-from zerojax.kernels.cross_entropy_tiled import tiled_total
+from zerojax.kernels.cross_entropy import _in_teams, cross_entropy
 from zerojax.sharding.mesh import make_mesh
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -33,7 +32,7 @@ def on_devices(count, **axes):
 def inputs(rows, length, width=8, vocab=11, dtype=np.float32):
     """The first targets are the ends of the vocabulary, and a sixth of the weights are zero."""
     hidden, weights = normal(0, hidden=(rows, length, width), weights=(rows, length)).values()
-    # Drawing a large head would take longer than its test. With a prime period, no two tiles are alike.
+    # Drawing a large head would take longer than its test. With a prime period, no two shards are alike.
     head = np.resize((normal(1, head=100_003)["head"] / width**0.5).astype(dtype), (width, vocab))
     targets = np.random.default_rng(0).integers(vocab, size=(rows, length))
     targets.flat[:2] = vocab - 1, 0
@@ -78,8 +77,8 @@ def trips(lowered):
     return set(map(int, re.findall(r'"known_trip_count":\{"n":"(\d+)"', lowered.compile().as_text())))
 
 
-def in_tiles(hidden, head, targets, weights):
-    return tiled_total(head, hidden.reshape(-1, len(head)), targets.ravel(), weights.ravel())
+def in_teams(hidden, head, targets, weights):
+    return _in_teams(head, hidden, targets, weights)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +126,7 @@ def test_each_layout_gives_numpys_value_and_gradients(devices, axes, sizes):
 
 
 @pytest.mark.parametrize(
-    ("devices", "axes", "vocab", "is_tiled"),
+    ("devices", "axes", "vocab", "is_shared_out"),
     [
         pytest.param(2, {}, 2**16, True, id="at the threshold"),
         pytest.param(2, {}, 2**16 - 2, False, id="below it"),
@@ -136,11 +135,11 @@ def test_each_layout_gives_numpys_value_and_gradients(devices, axes, sizes):
         pytest.param(4, {"context": 2}, 2**16, False, id="split positions"),
     ],
 )
-def test_only_a_large_head_that_a_zero_group_divides_is_taken_in_tiles(devices, axes, vocab, is_tiled):
+def test_only_a_large_head_that_a_zero_group_divides_is_shared_out(devices, axes, vocab, is_shared_out):
     shapes = [((2, 2, 4096), np.float32), ((4096, vocab), np.float32), ((2, 2), np.int32), ((2, 2), np.float32)]
     with on_devices(devices, **axes):
         program = jax.make_jaxpr(cross_entropy)(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
-    assert ("tiled_total" in str(program)) == is_tiled
+    assert ("pmax" in str(program)) == is_shared_out
 
 
 @pytest.mark.parametrize(
@@ -151,25 +150,28 @@ def test_only_a_large_head_that_a_zero_group_divides_is_taken_in_tiles(devices, 
         slow(2, {}, jnp.float16, id="float16"),
     ],
 )
-def test_one_tile_gives_numpys_value_and_gradients(devices, axes, dtype):
+def test_one_team_gives_numpys_value_and_gradients(devices, axes, dtype):
     with on_devices(devices, **axes):
-        check(in_tiles, *inputs(8, 3, vocab=20, dtype=dtype))
+        check(in_teams, *inputs(8, 3, vocab=20, dtype=dtype))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("function", "sizes", "tiles"),
-    [
-        pytest.param(cross_entropy, {"length": 4, "width": 4096, "vocab": 2**16}, 4, id="the smallest tiled head"),
-        pytest.param(in_tiles, {"length": 8192, "width": 2, "vocab": 8194, "dtype": jnp.bfloat16}, 2, id="overlapping"),
-    ],
-)
-def test_several_tiles_give_numpys_value_and_gradients(function, sizes, tiles):
-    hidden, head, targets, weights = inputs(2, **sizes)
-    # Of a shard's 4097 ids, two tiles of 2056 both hold those from 2041 to 2055.
-    targets[1, :4], weights[1, :4] = (2041, 2055, 2056, 4097 + 2050), 1
+def test_the_smallest_head_that_is_shared_out_gives_numpys_value_and_gradients():
     with on_devices(2):
-        assert trips(check(function, hidden, head, targets, weights)) == {tiles}
+        check(cross_entropy, *inputs(2, 4, width=4096, vocab=2**16))
+
+
+@pytest.mark.slow
+def test_two_teams_give_numpys_value_and_gradients_also_in_lock_step():
+    code = """
+import jax; jax.config.update("jax_num_cpu_devices", 12)
+from tests.kernels.test_cross_entropy import check, in_teams, inputs, on_devices
+with on_devices(12):
+    check(in_teams, *inputs(12, 11, vocab=36))
+    check(lambda x, *rest: jax.vmap(lambda x: in_teams(x, *rest))(x[None])[0], *inputs(12, 11, vocab=36))
+"""
+    status, output = finish(start_python("-c", code, cwd=ROOT))
+    assert status == 0, output
 
 
 def test_the_gradient_in_the_weights_is_computed_only_if_it_is_asked_for():

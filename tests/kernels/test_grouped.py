@@ -15,6 +15,7 @@ from zerojax.kernels import grouped
 from zerojax.kernels.dispatch import run_experts
 from zerojax.kernels.gpus import compute_capability
 from zerojax.kernels.grouped import choose_kernel, grouped_product
+from zerojax.kernels.grouped_float8 import float8_product
 from zerojax.plan import gpu_compiler
 from zerojax.plan.cards import CARDS
 from zerojax.runtime.compat import as_if_local
@@ -37,8 +38,8 @@ def interpreter(monkeypatch, capsys):
     assert "RACE" not in capsys.readouterr().out
 
 
-def with_gradients(kernel, rows, matrices, d_result, sizes):
-    result, pull_back = jax.vjp(lambda *inputs: grouped_product(kernel, *inputs, sizes), rows, matrices)
+def with_gradients(kernel, rows, matrices, d_result, sizes, product=grouped_product):
+    result, pull_back = jax.vjp(lambda *inputs: product(kernel, *inputs, sizes), rows, matrices)
     return result, *pull_back(d_result)
 
 
@@ -127,6 +128,28 @@ def test_mosaic_products_and_their_gradients_agree_with_numpy_in_the_interpreter
     check_products(jax.jit(functools.partial(with_gradients, "mosaic")), inputs)
 
 
+def check_float8(kernel, sizes, inner, outer, dtype):
+    """Float8 holds these values exactly, each at its own scale, so only the results are rounded."""
+    *arrays, sizes = inputs_for(sizes, inner, outer, np.float32)
+    rows, matrices, d_result = (np.float32(x.astype(jnp.float8_e5m2)) * (np.abs(x) > 0.1) for x in arrays)
+    matrices *= 2.0 ** -np.arange(len(sizes))[:, None, None]
+    inputs = *(x.astype(dtype) for x in (rows, matrices, d_result)), sizes
+    check_products(jax.jit(functools.partial(with_gradients, kernel, product=float8_product)), inputs)
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), [("loop", jnp.bfloat16), ("ragged_dot", np.float32)])
+def test_float8_products_and_their_gradients_agree_with_numpy(kernel, dtype):
+    check_float8(kernel, AWKWARD, 64, 72, dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "inner"), [(jnp.bfloat16, [0, 128, 20, 0, 236, 0], 8), (np.float16, [9, 70], 520)]
+)
+def test_the_float8_mosaic_kernel_agrees_with_numpy_in_the_interpreter(interpreter, dtype, sizes, inner):
+    check_float8("mosaic", sizes, inner, 136, dtype)
+
+
 def test_a_matrixs_gradient_takes_all_of_its_own_rows_and_no_others_in_the_interpreter(interpreter):
     """Only the rows are padded. An overflow in one group must not reach its neighbours, as 0 times infinity would."""
     rows, matrices, d_result, sizes = inputs_for(AWKWARD, 128, 256, np.float16)
@@ -144,8 +167,9 @@ def test_mosaic_products_and_their_gradients_lower_for_cuda():
 
 
 @pytest.mark.gpu_compiler
+@pytest.mark.parametrize("product", [grouped_product, float8_product])
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
-def test_mosaic_products_and_their_gradients_compile_for_an_h100(dtype):
+def test_mosaic_products_and_their_gradients_compile_for_an_h100(dtype, product):
     (device,) = gpu_compiler.devices(CARDS["h100"], 1)
     sharding = NamedSharding(Mesh([device], "data"), PartitionSpec())
     shapes = [
@@ -153,7 +177,7 @@ def test_mosaic_products_and_their_gradients_compile_for_an_h100(dtype):
         for array in inputs_for(AWKWARD, 200, 640, dtype)
     ]
     with as_if_local(device):
-        program = jax.jit(functools.partial(with_gradients, "mosaic")).lower(*shapes).compile()
+        program = jax.jit(functools.partial(with_gradients, "mosaic", product=product)).lower(*shapes).compile()
     assert program.as_text().count('custom_call_target="mosaic_gpu') == 3
 
 

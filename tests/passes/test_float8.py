@@ -200,7 +200,7 @@ def test_the_built_in_model_with_experts_takes_the_same_step_on_four_devices():
     one, four = llama(*EXPERTS), llama(*EXPERTS, "mesh.expert=2", "mesh.tensor=2", devices=4)
     (loss, grads), (sharded_loss, sharded_grads) = gradients(one, TOKENS), gradients(four, TOKENS)
     assert projections(one) == projections(four) == ATTENTION | {f"shared_experts/{name}" for name in MLP}
-    assert float8_line(four).endswith("the routed experts' products stay in float32")
+    assert float8_line(four).endswith("also the routed experts' products")
     assert sharded_loss == pytest.approx(loss, rel=1e-5)
     assert distance(sharded_grads, {path: grad for path, grad in grads.items() if grad.any()}) < 1e-3
 

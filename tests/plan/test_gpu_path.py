@@ -51,9 +51,18 @@ def test_the_plain_step():
     # Each gradient is scattered once, in bfloat16.
     assert result.collectives["reduce-scatter"].bytes == pytest.approx(2 * result.parameters * 3 / 4, rel=0.02)
     assert matching(program, '"is_pipelined":true')
-    assert min(result.overlap["all-gather"], result.overlap["reduce-scatter"]) > 0.4
-    assert "overlapped with products" in str(result)
+    assert set(result.timeline.seconds) == {"products", "attention", "other kernels", "waiting"}
+    assert result.as_json()["seconds"] == result.timeline.total
+    assert re.search(r"modelled speed: .*\n(.*\n)*  attention +\d+% +[\d.]+ ms", str(result))
     assert matching(program, 'custom_call_target="mosaic_gpu')
+
+
+def test_by_default_a_step_keeps_its_residuals_and_its_weights_travel_once():
+    settings = [*PLAIN_ROWS, "batch.size=16", "batch.microbatches=4"]
+    (full, _), (auto, _) = (compiled("h100-4", *settings, f"model.remat={remat}") for remat in ("full", "auto"))
+    assert "unrolled; weights stay gathered for all the microbatches; gradients are reduced once" in str(auto)
+    assert auto.timeline.flops < 0.85 * full.timeline.flops
+    assert auto.timeline.sent["within a host"] < 0.4 * full.timeline.sent["within a host"]
 
 
 def test_without_the_engines_options_no_collective_moves_to_another_layer():

@@ -22,6 +22,7 @@ from zerojax.kernels.cross_entropy import cross_entropy
 from zerojax.kernels.float8 import Float8Trial
 from zerojax.kernels.gpus import compute_capability, half_dtype
 from zerojax.kernels.grouped import grouped_trial
+from zerojax.kernels.grouped_float8 import float8_trial
 from zerojax.kernels.norm_backends import lack_of_triton, norm_trial
 from zerojax.kernels.selection import KernelSelection, kernel_platform
 from zerojax.kernels.symmetric import symmetric_trial
@@ -66,6 +67,8 @@ def kernel_checks() -> Checks:
         trial = grouped_trial(kernel, (128, 2048, 768), dtype)
         add(trial.name, lack, dataclasses.replace, trial)
     add("float8 product", _lack_of_float8(capability), Float8Trial, dtype=dtype)
+    trial = float8_trial("mosaic", (128, 2048, 768), dtype)
+    add(trial.name, lack_of_hopper, dataclasses.replace, trial)
     add("tiled loss", None, _LossTrial, dtype=dtype)
     return checks
 
