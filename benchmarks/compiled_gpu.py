@@ -1,4 +1,4 @@
-"""Memory and overlap of Llama 3.1 8B as compiled for GPUs. It needs the gpu-compiler extra and libcuda, but no GPU.
+"""Memory of Llama 3.1 8B with full remat, compiled for GPUs. It needs the gpu-compiler extra and libcuda, but no GPU.
 
     python benchmarks/compiled_gpu.py [ROW...]
 
@@ -16,12 +16,12 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 from zerojax.plan.__main__ import plan_training
 from zerojax.train.settings import trainer_config
 
-BASE = ["llama3-8b", "batch.size=8", "data.path=packed.jsonl"]
+BASE = ["llama3-8b", "batch.size=8", "data.path=packed.jsonl", "layers.remat=full"]
 NO_OPTIONS = {"compiler.options": {"optimization_level": None, "xla_gpu_all_gather_combine_threshold_bytes": None}}
 WINDOW = ["model.architecture=mistral", "model.sliding_window=4096", "model.rope_scaling=null"]
 STAGES = ["pipeline.stages=4", "batch.size=16", "batch.microbatches=8"]
 OFFLOAD = ["batch.size=1", "zero.offload_optimizer=true", "zero.offload_params=true"]
-LEAST_OVERLAP = {"all-gather": 0.9, "reduce-scatter": 0.85}
+MOST_WAITING = 0.03  # of the modelled time, for the transfers of weights and gradients
 ROWS = {  # the target, the settings, and the most GiB if the row has targets
     "adamw": ("h100-8", [], 18),
     "muon": ("h100-8", ["optimizer.name=muon"], 14.5),
@@ -41,24 +41,23 @@ ROWS = {  # the target, the settings, and the most GiB if the row has targets
 def misses(result, most):
     if result.bytes_per_device > most * 2**30:
         yield f"takes more than {most} GiB"
-    for kind, least in LEAST_OVERLAP.items():
-        if result.overlap[kind] < least:
-            yield f"overlaps less than {least:.0%} of its {kind} bytes"
+    if sum(result.timeline.waiting.get(x, 0) for x in ("all-gather", "reduce-scatter")) > MOST_WAITING * result.seconds:
+        yield f"waits for gathers and scatters for more than {MOST_WAITING:.0%} of its time"
     if re.search(r"NO_MASK|\[[\d,]*8192,8192\]", result.hlo):
         yield "has a dense attention mask"
 
 
 def main(names):
     missed = []
-    print("| row | target | GiB a device | gathered bytes overlapped | scattered bytes overlapped |")
+    print("| row | target | GiB a device | modelled ms | of which waiting |")
     print("|---|---|---|---|---|")
     for name in names:
         target, settings, most = ROWS[name]
         result = plan_training(trainer_config([*BASE, *settings]), target)
         if not result.compiled:
             sys.exit("\n  ".join(["error: this machine needs", *result.missing]))
-        shares = " | ".join(f"{result.overlap[kind]:.1%}" if result.overlap else "" for kind in LEAST_OVERLAP)
-        print(f"| `{name}` | {target} | {result.bytes_per_device / 2**30:.2f} | {shares} |", flush=True)
+        times = f"{result.seconds * 1e3:,.0f} | {result.parts.get('waiting', 0) * 1e3:,.0f}"
+        print(f"| `{name}` | {target} | {result.bytes_per_device / 2**30:.2f} | {times} |", flush=True)
         missed += [f"{name} {miss}" for miss in misses(result, most)] if most else []
     print(result.versions)
     sys.exit("\n".join(missed) or 0)

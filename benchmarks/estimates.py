@@ -128,7 +128,7 @@ HELD_OUT = [  # which had no part in choosing the efficiencies, and must not get
 def estimate(run):
     """The tokens a second for each device, and the parts of the step's time."""
     given = {"model": MODELS[run.model], "batch.size": run.rows, "data.sequence_length": run.length}
-    config = load_config(given, "optimizer.name=adamw", run.settings.split())
+    config = load_config(given, "optimizer.name=adamw", "model.remat=none", run.settings.split())
     config, task = resolve_task(config, for_shapes_only=True)
     target = parse_target(run.target)
     program = prepare_for(target, task.builder(needs_values=False), task.loss_fn, config, None)

@@ -19,13 +19,14 @@ from zerojax.train.settings import trainer_config
 
 
 def main(settings):
-    config = trainer_config(["qwen3-30b-a3b", "data.path=packed.jsonl", *settings])
+    config = trainer_config(["qwen3-30b-a3b", "model.remat=full", "data.path=packed.jsonl", *settings])
     result, model = plan_training(config, "h100-16"), config.model
     if not result.compiled:
         sys.exit("\n  ".join(["error: this machine needs", *result.missing]))
     print(result)
     held = model.experts // config.mesh.expert
-    matrices = rf"\[(\d+),(?:{model.width},{model.mlp_width}|{model.mlp_width},{model.width})\]"
+    hidden = f"(?:{model.mlp_width}|{2 * model.mlp_width})"
+    matrices = rf"\[(\d+),(?:{model.width},{hidden}|{model.mlp_width},{model.width})\]"
     products, most = collections.Counter(), 0
     for instruction in instructions(result.hlo):
         if "optimizer" not in instruction.text and (counts := re.findall(f"bf16{matrices}", instruction.text)):
@@ -33,7 +34,7 @@ def main(settings):
         # A dense product over the experts would have the hidden features of each expert for each row.
         if kind := re.search(r'custom_call_target="(mosaic_gpu|__cublas)| (dot)\(', instruction.text):
             shapes = [list(map(int, dims.split(","))) for dims in re.findall(r"bf16\[([\d,]+)\]", instruction.text)]
-            if any(model.mlp_width in shape or held * model.mlp_width in shape for shape in shapes):
+            if any(count * model.mlp_width in shape for shape in shapes for count in (1, 2, held, 2 * held)):
                 products["grouped" if kind[1] == "mosaic_gpu" else "dense"] += 1
     print(f"products with experts: {dict(products)}; a device holds at most {most} of {model.experts} experts")
     sys.exit(not result.fits or set(products) != {"grouped"} or most > held)

@@ -25,7 +25,9 @@ ROWS = [(2**20, []), (40 * STEP, INPUTS), (47 * STEP, EVERYTHING)]
 
 def fits(length, settings):
     """Compiles the step, and prints its line of the table."""
-    config = trainer_config(["llama3-8b-long", "data.path=packed.jsonl", f"data.sequence_length={length}", *settings])
+    config = trainer_config(
+        ["llama3-8b-long", "model.remat=full", "data.path=packed.jsonl", f"data.sequence_length={length}", *settings]
+    )
     result = plan_training(config, "h100-8")
     if not result.compiled:
         sys.exit("\n  ".join(["error: this machine needs", *result.missing]))

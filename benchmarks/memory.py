@@ -31,4 +31,6 @@ ROWS = {
 if __name__ == "__main__":
     for name in sys.argv[1:] or ROWS:
         target, sources, peer = ROWS[name]
-        print(f"== {name}: {peer}\n{plan_training(trainer_config(sources), target)}", flush=True)
+        print(
+            f"== {name}: {peer}\n{plan_training(trainer_config([*sources, 'layers.remat=full']), target)}", flush=True
+        )

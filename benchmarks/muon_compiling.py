@@ -26,7 +26,9 @@ from zerojax.train.settings import trainer_config
 
 
 def llama(optimizer):
-    config = trainer_config(["llama3-8b", "batch.size=8", "data.path=packed.jsonl", f"optimizer.name={optimizer}"])
+    config = trainer_config(
+        ["llama3-8b", "batch.size=8", "model.remat=full", "data.path=packed.jsonl", f"optimizer.name={optimizer}"]
+    )
     return plan_training(config, "h100-8")
 
 

@@ -69,7 +69,7 @@ def on_h100s(name, build, loss_fn, settings, batch):
     products = re.findall(r"= \(?(\w+)\[[^=]*(?: dot\(|custom_call_target=\"__cublas)", result.hlo)
     print(
         f"{name}: {gib:.2f} GiB, {moved:.2f} GB sent by each device, {products.count('bf16')} of {len(products)} "
-        f"products in bfloat16, {result.overlap['all-gather']:.0%} of the gathered bytes overlapped",
+        f"products in bfloat16, a modelled {result.seconds * 1e3:.1f} ms",
         flush=True,
     )
     return gib, moved

@@ -111,7 +111,7 @@ def compiled(name, folder, attend=None, dtype=None, shape=(8, 8192), most=None, 
     if not result.compiled:
         sys.exit("\n  ".join(["error: this machine needs", *result.missing]))
     gib, sent = result.bytes_per_device / 2**30, sum(each.bytes for each in result.collectives.values()) / 1e9
-    print(f"{name}: {gib:.2f} GiB, {sent:.1f} GB sent by each device", flush=True)
+    print(f"{name}: {gib:.2f} GiB, {sent:.1f} GB sent, a modelled {result.seconds * 1e3:.0f} ms", flush=True)
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{name}.hlo").write_text(result.hlo, "utf-8")

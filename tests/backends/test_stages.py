@@ -256,11 +256,11 @@ def test_layers_run_where_the_largest_stack_stores_them():
 
 
 def test_an_imbalance_is_reported_with_its_figures_and_a_number_of_stages_that_has_none():
-    """A layer's two products run twice forward and twice backward, and the head's once and twice."""
-    layer, head = 4 * 2 * 60, 3 * 6 * 80
-    first, total = 2 * layer - 60, 8 * layer - 60 + head  # the batch needs no gradient
+    """Each product runs once forward and twice backward. No way of sharing out the layers can balance this head."""
+    layer, head = 3 * 2 * 60, 3 * 6 * 80
+    first, total = 3 * layer - 60, 8 * layer - 60 + head  # the batch needs no gradient
     model = {"h": blocks(8)} | weights(0, head=(6, 80))
-    shares = ", ".join(f"{x / total:.0%}" for x in (first, 2 * layer, 2 * layer, 2 * layer + head))
+    shares = ", ".join(f"{x / total:.0%}" for x in (first, 2 * layer, 2 * layer, layer + head))
     with pytest.warns(UserWarning, match=f"unbalanced: they do {shares} of .* {head / total:.0%} after .*stages to 2"):
         assert f"unbalanced: they do {shares}" in summary(model, tower, "pipeline.stages=4", devices=4)
     with warnings.catch_warnings():

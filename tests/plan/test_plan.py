@@ -56,7 +56,18 @@ def test_a_gpus_capacity_is_the_share_that_jax_takes(no_gpu_compiler, monkeypatc
 
 
 def test_offload_beyond_jaxs_limit_on_pinned_memory_is_pointed_out(no_gpu_compiler, capsys):
-    assert main(["llama3-8b", "--target=h100", "zero.offload_optimizer=true", "zero.offload_params=true"]) == 0
+    assert (
+        main(
+            [
+                "llama3-8b",
+                "--target=h100",
+                "model.remat=full",
+                "zero.offload_optimizer=true",
+                "zero.offload_params=true",
+            ]
+        )
+        == 0
+    )
     assert "pins 89.75 GiB, and JAX stops at 64 GiB" in capsys.readouterr().out
 
 

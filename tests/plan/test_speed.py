@@ -51,7 +51,7 @@ def test_a_slow_link_limits_the_step():
 
 
 def test_the_bubble_is_that_of_the_schedule():
-    result = estimated("h100-4", "pipeline.stages=4", "batch.microbatches=8")
+    result = estimated("h100-4", "pipeline.stages=4", "batch.microbatches=8", "layers.remat=full")
     busy = sum(result.estimated_seconds[name] for name in ("arithmetic", "recomputation", "memory traffic"))
     idle = result.estimated_seconds["the pipeline's bubble"]
     assert idle / (idle + busy) == pytest.approx(3 / 11, rel=0.05)

@@ -15,6 +15,7 @@ from zerojax.graph.graph import Graph, Op, Value
 from zerojax.graph.operations import ATTENTION, as_operation
 from zerojax.graph.products import DOTS, PRODUCTS
 from zerojax.kernels.attention_mask import AttentionMask
+from zerojax.sharding.axes import axes_by_dim, axis_size
 
 
 @dataclasses.dataclass
@@ -26,7 +27,6 @@ class Work:
     last_product: float = 0  # among them. No gradient needs a layer's last result, so remat leaves it out
     grouped: float = 0  # the experts' products, which are not among those, in the forward pass
     grouped_gradients: float = 0
-    grouped_results: float = 0
     routed: float = 0  # a copy of each token for each of its experts, which every tensor shard holds whole
     mixing: float = 0  # products of two activations in the forward pass, as in attention that is written out
     fused: float = 0  # in attention's kernel, in the forward pass
@@ -128,7 +128,6 @@ class Tally:
         work, flops, gradients = self.work, _product_flops(op), sum(value in self.trained for value in op.inputs[:2])
         if op.name == "ragged_dot_general":
             work.grouped += flops
-            work.grouped_results += size
             work.routed = size  # of a layer's three products, the last gives this
             work.grouped_gradients += gradients * flops
             work.last_product, self._last_result = 0, 0
@@ -145,7 +144,8 @@ class Tally:
         """A loop's body counts once for each trip, and a conditional as the mean of its branches."""
         trips = op.params["length"] if op.name == "scan" else labelled_trips(op.scope) if op.name == "while" else 1
         if op.name == "shard_map":  # whose body is one shard's work
-            trips = math.prod(op.params["mesh"].shape[axis] for axis in op.params["newly_manual_axes"])
+            split = {axis for spec in op.params["in_specs"] for axes in axes_by_dim(spec, 0) for axis in axes}
+            trips = axis_size(op.params["mesh"], *split)
         for body in bodies(op):
             inner = self.inside(op, body)
             work, peak = inner.work, self.work.peak + inner.work.peak

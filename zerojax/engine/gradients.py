@@ -117,7 +117,8 @@ def _by_scans(work: _Work, spec: StepSpec, weights: Arrays, state: State, batch:
     loss, written = work.loss, _written_weights(work.loss, state, batch)
 
     if work.variant.spending.unrolls:  # or each microbatch would copy the held layers out of their stacks
-        weights = weights | {name: list(jnp.unstack(weights[name])) for name, x in spec.held.items() if x.is_stacked}
+        apart: dict[str, Any] = {name: [*jnp.unstack(weights[name])] for name, x in spec.held.items() if x.is_stacked}
+        weights = weights | apart
 
     def one(model: ModelArrays, microbatch: PyTree, key: jax.Array) -> Accumulated:
         now = weights | model.params

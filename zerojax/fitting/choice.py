@@ -1,11 +1,12 @@
 """Buys greedily from a step's offers, and lets the compiler's figure have the last word."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from zerojax.backends.remat import Kind, Remat
+from zerojax.backends.remat import Remat
 from zerojax.fitting.offers import Offer, Offers
 from zerojax.graph.graph import Graph
 from zerojax.passes.spend import THRIFT, Spending
@@ -24,10 +25,10 @@ class Basket(NamedTuple):
 def buy(offers: list[Offer], room: float) -> Basket:
     """The offers that fit in `room` bytes, in their order. One that needs others waits for them."""
     bought: list[Offer] = []
-    nbytes, last = 0.0, dict[Kind, int]()
+    nbytes, last = 0.0, dict[Offer, int]()
 
     def is_open(offer: Offer) -> bool:
-        return offer not in bought and all(each in bought for each in offers if _needs(offer, each))
+        return offer not in (*bought, *last) and all(each in bought for each in offers if _needs(offer, each))
 
     for _ in offers:
         for offer in filter(is_open, offers):
@@ -35,7 +36,7 @@ def buy(offers: list[Offer], room: float) -> Basket:
                 bought, nbytes = [*bought, offer], nbytes + offer.nbytes
                 break
             if not last and (count := _last_layers_within(offer.by_layer, room - nbytes)):
-                last[offer.subject], nbytes = count, nbytes + sum(offer.by_layer[-count:])
+                last[offer], nbytes = count, nbytes + sum(offer.by_layer[-count:])
                 break
 
     def subjects(kind: str) -> list[Any]:
@@ -47,9 +48,9 @@ def buy(offers: list[Offer], room: float) -> Basket:
         remat, unrolls=bool(subjects("unroll")), held=unreduced.union(*subjects("hold")), unreduced=unreduced
     )
     seconds = sum(offer.seconds for offer in bought)
-    for offer in (offer for offer in offers if offer.subject in last):
-        count = last[offer.subject]
-        spending = spending._replace(last_remat=frozenset([*subjects("keep"), offer.subject]), last_layers=count)
+    for offer, count in last.items():
+        more = "none" if offer.kind == "keep all" else frozenset([*subjects("keep"), offer.subject])
+        spending = spending._replace(last_remat=more, last_layers=count)
         seconds += offer.seconds * sum(offer.by_layer[-count:]) / offer.nbytes
     return Basket(spending, nbytes, seconds)
 
@@ -74,9 +75,8 @@ def fit(offers: Offers, state_bytes: int, limit: int, measure: Callable[[Spendin
         elif basket.spending == THRIFT:
             offloading = Spending(offloads_inputs=True)
             return offloading if offers.can_offload and measure(offloading) < needed else THRIFT
-        elif basket.spending.unrolls:  # what XLA keeps in straight code says little about the scans
+        elif basket.spending.unrolls:  # the scans may well take less than straight code
             left = [offer for offer in left if offer.kind != "unroll"]
-            continue
         else:
             ceiling = (1 - _MARGIN) * basket.nbytes
         least = needed - basket.nbytes
@@ -92,7 +92,7 @@ def _needs(offer: Offer, other: Offer) -> bool:
 
 def _last_layers_within(sizes: tuple[float, ...], room: float) -> int:
     """How many of the last layers fit. One layer by itself would leave its scan, so at least two go and two stay."""
-    count = min(sum(total <= room for total in itertools.accumulate(reversed(sizes))), len(sizes) - 2)
+    count = min(bisect.bisect([*itertools.accumulate(reversed(sizes))], room), len(sizes) - 2)
     return count if count >= 2 and sum(sizes[-count:]) else 0
 
 

@@ -69,7 +69,7 @@ class _Step:
         if schedule := spec.schedule:
             count, runs = max(len(self.layers), 1), schedule.stages * schedule.virtual_stages
             self._in_flight = (
-                schedule.slots(1)[0] * (assignment.counts.max() if assignment else math.ceil(count / runs)) / count
+                schedule.slots(1)[0] * (int(assignment.counts.max()) if assignment else math.ceil(count / runs)) / count
             )
         self._layers_travel = bool(schedule and schedule.virtual_stages > 1 and not assignment)
         self._is_accumulated = self._units > 1 or bool(spec.schedule)
@@ -108,24 +108,22 @@ class _Step:
 
     def for_layers(self) -> Iterator[Offer]:
         spec, runs = self._spec, self._units / self._spec.stages
-        last_scan = [[], *group_into_scans(self._graph.layers, spec.params)][-1]
-        rest = everything = sum(self._kept(layer, "none") for layer in self.layers)
+        last_scan = [] if spec.schedule else [[], *group_into_scans(self._graph.layers, spec.params)][-1]
+
+        def to_keep(kind: str, subject: Kind | None, sizes: dict[Layer, float], seconds_a_byte: float) -> Offer:
+            total, by_layer = sum(sizes.values()), tuple(sizes.get(layer, 0) for layer in last_scan)
+            return Offer(kind, subject, self._in_flight * total, runs * total * seconds_a_byte, by_layer)
+
+        rest = {layer: self._kept(layer, "none") for layer in self.layers}
+        everything = sum(rest.values())
         for kind in sorted(set().union(*self._kinds.values())):
             sizes = {x: self._kept(x, frozenset([kind])) - self._kept(x, "full") for x in self.layers}
-            total, by_layer = sum(sizes.values()), tuple(sizes.get(layer, 0) for layer in last_scan)
-            # A kept result is written to a stack and read from it.
-            seconds = runs * total * (kind.flops_per_byte / self._machine.flops - self._seconds_to_move(2))
-            yield Offer("keep", kind, self._in_flight * total, seconds, () if spec.schedule else by_layer)
-            rest -= total * (seconds > 0)
+            yield to_keep("keep", kind, sizes, kind.flops_per_byte / self._machine.flops)
+            rest = {layer: max(size - sizes[layer], 1) for layer, size in rest.items()}
         if spec.zero.offload_params:  # the backward pass would keep every layer that was read from the host
             return
-        rest = max(rest, 0)
-        yield Offer(
-            "keep all",
-            None,
-            self._in_flight * rest + self._casts * (not self._is_accumulated),
-            runs * self._seconds_to_move(rest + everything / 100),
-        )
+        casts = self._casts * (not self._is_accumulated) / max(len(rest), 1)
+        yield to_keep("keep all", None, {x: size + casts for x, size in rest.items()}, self._seconds_to_move(0.1))
         is_scanned = len(self.layers) > len({layer.body for layer in self.layers}) and not spec.schedule
         if (
             is_scanned
@@ -159,6 +157,8 @@ class _Step:
             added = whole - sum(x.placements.accumulator.bytes_per_device("int8") for x in params)
             wide, narrow = jnp.dtype(spec.precision.accumulate).itemsize, spec.compute_dtype.itemsize
             seconds = (self._units - 1) * whole * narrow * seconds_a_byte
+            if spec.schedule:  # where adding to a whole gradient takes kernels of its own
+                seconds -= self._units * self._seconds_to_move(whole * (narrow + 2 * wide))
             nbytes = added * (wide + narrow * (not spec.schedule))
             yield Offer("unreduced", frozenset(x.name for x in params), nbytes, seconds)
 

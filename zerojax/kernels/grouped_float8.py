@@ -74,4 +74,4 @@ class _Float8Trial(GroupedTrial):
 
 def float8_trial(kernel: str, shape: tuple[int, ...], dtype: np.dtype) -> GroupedTrial:
     plain = grouped_trial(kernel, shape, dtype)
-    return _Float8Trial(**vars(plain) | {"name": f"float8 {plain.name}"})
+    return dataclasses.replace(_Float8Trial(**vars(plain)), name=f"float8 {plain.name}")

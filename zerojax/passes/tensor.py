@@ -103,7 +103,7 @@ class _Splitter:
         )
 
         def multiply(x: jax.Array, weight: jax.Array) -> jax.Array:
-            weight = _split_only(weight, cut.dim if cut else None, product.op.name == "float8_dot")
+            weight = _split_only(weight, cut.dim if cut else None)
             return product.op.apply(*((x, weight) if product.side else (weight, x)))[0]
 
         def by_rows(x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -199,9 +199,11 @@ def _constrain(array: jax.Array, meanings: _Meanings) -> jax.Array:
     return jax.lax.with_sharding_constraint(array, PartitionSpec(*spec))
 
 
-def _split_only(weight: jax.Array, dim: int | None, is_float8: bool = False) -> jax.Array:
+def _split_only(weight: jax.Array, dim: int | None) -> jax.Array:
     """Gathers a weight over every axis, except for the tensor axis along `dim`."""
-    return gather_weight(weight, split_dims(weight.ndim, dim), is_float8=is_float8)
+    split = axes_of(Dim.HIDDEN, jax.sharding.get_abstract_mesh()) or None
+    gradient = (split if i == dim else PartitionSpec.UNCONSTRAINED for i in range(weight.ndim))
+    return gather_weight(weight, split_dims(weight.ndim, dim), PartitionSpec(*gradient))
 
 
 def _take_apart(weight: jax.Array, dim: int, sections: tuple[int, ...]) -> list[jax.Array]:

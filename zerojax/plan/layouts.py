@@ -73,7 +73,11 @@ class Layout(NamedTuple):
     def settings(self, config: Config, rows: int) -> list[str]:
         """The `key=value`s that give `config` this layout and a global batch of `rows`."""
         is_interleaved = self.virtual_stages > 1
-        always = {"mesh.tensor": self.tensor, "pipeline.stages": self.stages, "zero.stage": self.zero}
+        always: dict[str, object] = {
+            "mesh.tensor": self.tensor,
+            "pipeline.stages": self.stages,
+            "zero.stage": self.zero,
+        }
         always |= {"batch.microbatches": self.microbatches, "layers.remat": "auto"}
         size = {"batch.size": rows, "batch.rows_per_device": None} if config.batch.rows_per_device else {}
         unless_alike = {

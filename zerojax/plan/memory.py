@@ -57,9 +57,7 @@ def step_memory(workload: Workload, layout: Layout) -> Memory:
         outer_copies = outer * narrow / (layout.zero_group if layout.zero == 3 else 1)
         outer_copies += outer * workload.accumulator_itemsize / (layout.zero_group if layout.zero >= 2 else 1)
     routed = (layout.tensor - 1) * work.routed
-    # With the expert axis, the backward pass sorts the tokens and runs the experts again.
-    without_remat = work.kept + routed if layout.expert == 1 else work.kept - work.grouped_results - work.routed
-    kept = share * rows * {"none": without_remat, "dots": work.kept_dots, "full": 0}[layout.effective_remat]
+    kept = share * rows * {"none": work.kept + routed, "dots": work.kept_dots, "full": 0}[layout.effective_remat]
 
     # A running layer has its results and their gradients, its weights, the next layer's, and its weights' gradients.
     layer = workload.layer_weights.plus(workload.expert_weights, 1 / layout.expert).count / layers / layout.tensor

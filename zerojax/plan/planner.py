@@ -89,7 +89,7 @@ def plan(
     else:
         built = _compile(program, batch, options, hardware)
         total, temporaries, hlo = built.total, built.temporaries, built.text
-        notes += filter(None, [program.memory_line, built.lockstep and LOCKSTEP_NOTE])
+        notes += filter(None, [program.memory_line, LOCKSTEP_NOTE * built.lockstep])
         sizes |= {"temporaries": temporaries, "other": max(0, total - temporaries - sum(sizes.values()))}
     try:
         estimated = estimates(program, batch, hardware, tokens_per_row)

@@ -38,9 +38,7 @@ def step_seconds(workload: Workload, layout: Layout, target: Target) -> dict[str
     parts["the pipeline's bubble"] = (ticks - runs * layout.units) * tick
     stages = Group(target, layout.stages, layout.zero_group * layout.tensor)
     passed = 2 * ticks * layout.rows_on_a_device(workload.rows) * workload.layers.inputs / layers
-    # Virtual stages send the layers to the stages that run them, and both they and their gradients come back.
-    moved = 2 * workload.itemsize * workload.on_a_device(layout, is_sharded=layout.zero == 3).count * (runs > 1)
-    parts["traffic between stages"] = stages.shift(passed + 2 * moved)
+    parts["traffic between stages"] = stages.shift(passed)
 
     update = workload.on_a_device(layout, is_sharded=layout.zero > 0)
     moments = 2 * (4 * update.trained + update.optimizer_bytes) + 2 * workload.itemsize * update.trained
@@ -64,10 +62,10 @@ def _compute_seconds(
     needed += (work.fused + work.fused_gradients) / (flops * machine.attention)
     again = (work.recomputed + repeats_all * (work.products - work.last_product)) / weight_flops
     again += repeats_mixing * (work.mixing + work.fused / machine.attention) / flops
-    # With the expert axis, a device multiplies a margin of spare rows, and never keeps its experts' hidden layer.
+    # With the expert axis, a device multiplies a margin of spare rows.
     grouped_flops = flops * machine.grouped / (MARGIN if layout.expert > 1 else 1)
     needed += (work.grouped + work.grouped_gradients) / grouped_flops
-    again += (repeats_mixing or (has_backward and layout.expert > 1)) * work.grouped * 2 / 3 / grouped_flops
+    again += repeats_mixing * work.grouped * 2 / 3 / grouped_flops
 
     # Between products, each pass writes and reads each result once. Float8 reads it twice more, to scale and to cast.
     passes = 1 + 2 * has_backward + repeats_all
@@ -117,8 +115,9 @@ def _zero_seconds(workload: Workload, layout: Layout, target: Target, stage_shar
         group = Group(target, layout.zero_group // apart, layout.tensor * apart)
         size = workload.itemsize * share / (layout.tensor * apart)
         gradients = group.gather(size * weights.trained, calls)
-        if layout.zero >= 2 and layout.replicas == 1:
-            each_unit += gradients
+        if layout.zero >= 2:  # only shards pass between replicas
+            replicas = Group(target, layout.replicas, inner * layout.stages)
+            each_unit += gradients + 2 * replicas.gather(size * weights.trained / group.size, calls)
         else:  # XLA all-reduces them whole, and not shard by shard
             each_unit += 2 * group._replace(size=group.size * layout.replicas).gather(size * weights.trained, calls)
         each_unit += 2 * group.gather(size * weights.count, calls) * (layout.zero == 3)

@@ -40,7 +40,7 @@ def _train(arguments: argparse.Namespace) -> None:
     if arguments.print_config:
         print(as_yaml(resolve_task(config, arguments.task)[0], has_task=has_task), end="")
         return
-    lift_pinned_limit(config.zero, offloads_layers=config.layers.offload)
+    lift_pinned_limit(config.zero, offloads_layers=config.layers.offload or config.layers.remat == "auto")
     try:
         cluster.join(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.timeout)
         from zerojax.train.loop import run  # Grain takes seconds to import, and a typo should not wait for it

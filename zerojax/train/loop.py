@@ -53,7 +53,7 @@ def run(
     """Runs or resumes `config` on every process, each waiting at most `seconds` for the others."""
     if source is None:  # before any download
         check_length(config.data.sequence_length, config.pipeline.sequence_chunks)
-    lift_pinned_limit(config.zero, offloads_layers=config.layers.offload)
+    lift_pinned_limit(config.zero, offloads_layers=config.layers.offload or config.layers.remat == "auto")
     hosts = Hosts.of(seconds=seconds)
     given = config.model_dump(mode="json", exclude={"data": {"path", "cache_dir"}, "eval": {"path"}})
     # The same text may lie elsewhere on each host.
