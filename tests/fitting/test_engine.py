@@ -71,6 +71,7 @@ def test_a_limit_that_cannot_be_met_is_refused_with_advice_and_the_weights_stay(
     assert_close(engine.params, by_path(MODEL), 0)
 
 
+@pytest.mark.slow
 def test_with_room_weights_and_gradients_travel_once_whatever_the_number_of_microbatches():
     def sent(*settings):
         engine = make(MODEL, loss_fn, SGD, *settings, devices=4)
@@ -123,3 +124,12 @@ def test_a_ranking_is_never_computed_again():
     for stages in (1, 2):
         engine = make(MODEL, routed, SGD, "layers.remat=full", f"pipeline.stages={stages}", devices=stages)
         assert engine.lower(np.ones((4, WIDTH), np.float32)).compile().as_text().count('target="TopK"') == 1
+
+
+@pytest.mark.slow
+def test_the_summary_says_when_stages_cannot_keep_residuals():
+    rules = {"optimizer.rules": [{"match": "h/0/*", "lr_scale": 0}]}
+    model = MODEL | {"h": [MODEL["h"][0] | normal(0, up=(WIDTH, 8), down=(8, WIDTH)), *MODEL["h"][1:]]}
+    summary = make(model, loss_fn, SGD, ROOMY, rules, "pipeline.stages=2", devices=2).summary(batch_of(4, 4))
+    assert "remat full, since the stages' layers differ" in summary
+    assert "layers keep only their inputs" in summary

@@ -53,12 +53,15 @@ class StageWork:
         return Work(before, block, after, self._policy)
 
     @property
+    def can_keep_residuals(self) -> bool:
+        """Layers that differ cannot, or each would write zeros in place of what the others keep."""
+        return len(self._by_code()) == 1 and not any(layer.effects for layer in self.cut.layers)
+
+    @property
     def _policy(self) -> Any:
-        """Layers that differ keep only their inputs, or each would write zeros in place of what the others keep."""
         remat = self.cut.layers[0].remat or "full"
-        is_plain = len(self._by_code()) == 1 and not any(layer.effects for layer in self.cut.layers)
         has_rankings = any(op.name in RANKINGS for op in Dataflow(self.cut.layers[0].body, enters_all=True).ops)
-        return remat_policy(remat) if is_plain and (remat != "full" or has_rankings) else None
+        return remat_policy(remat) if self.can_keep_residuals and (remat != "full" or has_rankings) else None
 
     def result_shapes(self) -> ResultShapes:
         by_slot = {slot: value for value, slot in self.cut.slot_of.items()}

@@ -88,7 +88,11 @@ def advise(program: Program, sizes: dict[str, int], rows: int) -> list[str]:
             "positions on each device",
         ),
         (spec.precision.compute == "float32", temporaries / 2, "precision.compute=bfloat16 halves the activations"),
-        (not zero.offload_optimizer, moments, f"zero.offload_optimizer=true moves {format_bytes(moments)} to the host"),
+        (
+            not zero.offload_optimizer and moments > weights / 100,
+            moments,
+            f"zero.offload_optimizer=true moves {format_bytes(moments)} to the host",
+        ),
         (not zero.offload_params, weights, f"zero.offload_params=true moves {format_bytes(weights)} to the host"),
         (True, 0, "more devices, or devices with more memory"),
     ]
@@ -98,7 +102,7 @@ def advise(program: Program, sizes: dict[str, int], rows: int) -> list[str]:
 def _for_layers(program: Program) -> list[tuple[float, str]]:
     """What could change in the way the layers run, each with about the share of the temporaries that it would free."""
     spec = program.spec
-    offloads = spec.layers.offload or program.spending.offloads_inputs
+    offloads = spec.layers.offload or (spec.remat == "auto" and program.spending.is_frugal and program.memory_line)
     advice = [] if offloads else [(0.2, "layers.offload=true keeps each layer's input in host memory")]
     if spec.remat not in ("auto", "full"):
         advice.append((1.0, "layers.remat=full keeps only each layer's input"))

@@ -14,6 +14,8 @@ from zerojax.analysis.uses import large_constants, scanned_inputs
 from zerojax.backends.balance import choose_residence, describe_stages, share_out
 from zerojax.backends.cut import StageCut
 from zerojax.backends.scan import group_into_scans
+from zerojax.backends.stage_stacks import StageStacks
+from zerojax.backends.stage_work import StageWork
 from zerojax.engine.spec import StepSpec
 from zerojax.errors import format_list
 from zerojax.graph.dataflow import Dataflow
@@ -43,6 +45,7 @@ class Inspection(NamedTuple):
     staged_layers: int = 0  # how many layers the pipeline stages share out
     run_lengths: tuple[int, ...] | None = None  # of the stages' runs of layers, if their arithmetic has decided them
     residence: Residence | None = None
+    can_keep_residuals: bool = True
 
 
 def read_findings(graph: Graph, spec: StepSpec) -> Findings:
@@ -77,19 +80,24 @@ def inspect(graph: Graph, spec: StepSpec, findings: Findings) -> Inspection:
     """Raises if the graph, which has been through the passes, cannot be cut into the pipeline's stages."""
     notes = sorted(graph.notes, key=lambda note: not note.startswith("layers:"))
     (layers, *lines), staged = (*notes, *findings.lines), []
-    lengths, imbalance, residence = None, None, None
+    lengths, imbalance, residence, can_keep = None, None, None, True
     if spec.schedule:
         cut = StageCut(graph, spec.schedule.stages, spec.schedule.virtual_stages)
         residence = choose_residence(cut, spec, spec.schedule.virtual_stages)
         assignment = residence.assignment if residence else share_out(cut, spec, spec.schedule.virtual_stages)
         (layers, *more), imbalance = describe_stages(cut, spec, assignment)
+        can_keep = StageWork(cut, StageStacks(cut, spec, assignment), spec, 1, {}, None).can_keep_residuals
+        if not can_keep and spec.remat != "full":
+            more.append(
+                "remat full, since the stages' layers differ in code or in what is frozen, or have side effects"
+            )
         lines, staged, lengths = [*more, *lines], cut.layers, assignment.lengths
     elif graph.layers and graph.layers[0].remat:
         scanned = sum(len(group) for group in group_into_scans(graph.layers, spec.params) if len(group) > 1)
         layers = layers.replace("; remat ", f"; {scanned} of {len(graph.layers)} scanned, remat ")
     for warning in filter(None, (*graph.warnings, imbalance)):
         warnings.warn(warning, stacklevel=1)
-    return Inspection((layers, *lines), len(staged), lengths, residence)
+    return Inspection((layers, *lines), len(staged), lengths, residence, can_keep)
 
 
 def before_inspection(spec: StepSpec, declared_layers: int) -> Inspection:

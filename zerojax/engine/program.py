@@ -135,6 +135,8 @@ class Program:
         microbatches, residence = count_microbatches(count_rows(batch), self.spec.batch), self.inspection.residence
         with self.tracing():
             offers = find_offers(graph, self.spec, microbatches, residence and residence.assignment)
+        if not self.inspection.can_keep_residuals:
+            offers = offers._replace(all=[offer for offer in offers.all if not offer.kind.startswith("keep")])
         self.spending = fit(offers, self.state_bytes, limit, lambda spending: safely(spending).total)
         self.memory_line = describe(self.spending, graph, safely(self.spending).total, limit)
         return safely(self.spending)
