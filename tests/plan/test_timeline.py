@@ -68,3 +68,14 @@ def test_the_experts_kernels_count_their_products(operands):
     arrays = f"%stack = bf16[4,{N},{N}] parameter(1)", f"%edges = bf16[512,{N}] parameter(2)"
     call = f'%b = {result} custom-call({operands}), custom_call_target="mosaic_gpu_v2"'
     assert played(*arrays, call).flops == 2 * N**3
+
+
+@pytest.mark.parametrize(("scope", "products"), [("", 2), ("rare_branch", 1)])
+def test_a_conditional_takes_its_slowest_branch_unless_that_is_rare(scope, products):
+    second = f'{DOT.replace("%dot", "%again")}, op_name="cond/{scope}/dot"'
+    branches = "".join(
+        f"%{name} (a: {MATRIX}) -> {MATRIX} {{\n  %a = {MATRIX} parameter(0)\n  {DOT}\n  {more}\n}}\n"
+        for name, more in (("one", ""), ("two", second))
+    )
+    line = played(f"%b = {MATRIX} conditional(%a), branch_computations={{%one, %two}}", before=branches)
+    assert line.total == close(products * DOT_SECONDS)

@@ -9,6 +9,9 @@ import jax.numpy as jnp
 
 T = TypeVar("T")
 
+RARE_BRANCH = "rare_branch"
+"""A `jax.named_scope` for a branch of a conditional that ordinary batches never take. A plan leaves its time out."""
+
 
 def loop(trips: jax.Array, expected_trips: float, body: Callable[[jax.Array, T], T], carry: T) -> T:
     """`fori_loop` from 0 to `trips`. `expected_trips` is its mean length on the busiest device."""

@@ -16,6 +16,7 @@ import jax
 import jax.ad_checkpoint
 import jax.numpy as jnp
 
+from zerojax.compiler.loops import RARE_BRANCH
 from zerojax.errors import divisors
 from zerojax.kernels import cudnn
 from zerojax.kernels.attention_mask import AttentionMask
@@ -114,7 +115,8 @@ def _run(direction: _Pass, by_query: Group, by_key: Group, mask: AttentionMask, 
     direct = functools.partial(_own_keys_and_past if is_chunk else _own_keys, *arguments, by_offsets)
     if mask.segments is None or not (is_chunk or by_offsets):
         return direct()
-    return jax.lax.cond(_are_sorted(mask.segments[1]), direct, functools.partial(_in_bands, *arguments))
+    unsorted = jax.named_scope(RARE_BRANCH)(lambda: _in_bands(*arguments))
+    return jax.lax.cond(_are_sorted(mask.segments[1]), direct, unsorted)
 
 
 def _by_heads(

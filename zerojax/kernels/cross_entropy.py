@@ -137,10 +137,11 @@ def _total_and_gradients(
     The backward pass then only scales them, and no logits are stored or computed twice.
     """
     rows, length = targets.shape
-    chunks = max(min(_FEWEST_CHUNKS, length), -(-length // _LONGEST_CHUNK))
+    exchange = team if team and team.has_own_positions else None
+    longest = _LONGEST_CHUNK // 2 if exchange else _LONGEST_CHUNK  # a head that is shared out is a large one
+    chunks = max(min(_FEWEST_CHUNKS, length), -(-length // longest))
     # The loss scale comes only in the backward pass, too late to keep small weights within float16's range.
     unit = jnp.abs(weights).max(initial=jnp.finfo(jnp.float32).tiny) if hidden.dtype == jnp.float16 else None
-    exchange = team if team and team.has_own_positions else None
     unit = exchange.reduce(jax.lax.pmax, unit) if exchange and unit is not None else unit
 
     def cut(x: jax.Array) -> jax.Array:  # [rows, length, ...] -> [chunks, positions, ...]

@@ -11,6 +11,7 @@ import functools
 from typing import NamedTuple, Self
 
 from zerojax.compiler.hlo import Module, Operation
+from zerojax.compiler.loops import RARE_BRANCH
 from zerojax.plan.kernel_work import Arithmetic, arithmetic, bytes_moved
 from zerojax.plan.targets import Target
 from zerojax.plan.traffic import Collective, read_collective
@@ -66,7 +67,7 @@ class _Transfer(NamedTuple):
 
 
 def play(hlo: str, target: Target) -> Timeline:
-    """The timeline of a program's text. A conditional takes its slowest branch."""
+    """The timeline of a program's text. A conditional takes its slowest branch that is not marked as rare."""
     player = _Player(Module(hlo), target)
     return player.play(player.module.entry)
 
@@ -89,7 +90,7 @@ class _Player:
             if op.opcode.endswith("-done"):
                 line.wait_until(*under_way.pop(op, (0, "")))
             elif op.opcode in ("while", "conditional", "call"):
-                slowest = max(map(self.play, self.module.callees(op)), key=lambda inner: inner.total)
+                slowest = max(map(self.play, self._usual_callees(op)), key=lambda inner: inner.total)
                 line.add(slowest, self.module.trips(op) if op.opcode == "while" else 1)
             elif transfer := self._transfer(op):
                 seconds = _TRANSFER_START + max(size / self._rates[link] for link, size in transfer.sent.items())
@@ -102,6 +103,11 @@ class _Player:
             else:
                 self._run_kernel(op, line)
         return line
+
+    def _usual_callees(self, op: Operation) -> list[str]:
+        callees = self.module.callees(op)
+        usual = [name for name in callees if not any(RARE_BRANCH in x.text for x in self.module.computations[name])]
+        return usual if op.opcode == "conditional" and usual else callees
 
     def _run_kernel(self, op: Operation, line: Timeline) -> None:
         parts = arithmetic(op, self.module)
