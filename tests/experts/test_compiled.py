@@ -11,6 +11,6 @@ pytestmark = pytest.mark.gpu_compiler
 def test_a_device_holds_only_its_own_experts_and_multiplies_no_token_by_all_of_them(target, is_mosaic):
     _, program = compiled(target, *EXPERTS, "model.layers=2", "data.path=null", "model.routing_bias=true")
     assert matching(program, rf"bf16\[3,{WIDTH},384\]")
-    assert not matching(program, rf"\b6,({WIDTH},384|384,{WIDTH})\]")
+    assert not matching(program, rf"\b6,({WIDTH},384|{WIDTH},768|384,{WIDTH})\]")
     assert not matching(program, r"\[(3,\d{4,},384|\d{4,},3,384|\d{4,},1152)\]")
-    assert bool(matching(program, rf'\[3,{WIDTH},384\].*custom_call_target="mosaic_gpu')) == is_mosaic
+    assert bool(matching(program, rf'\[3,{WIDTH},768\].*custom_call_target="mosaic_gpu')) == is_mosaic

@@ -36,7 +36,7 @@ def multiplications(program):
 
 
 def test_h100s_multiply_by_all_the_llamas_projections_in_float8_and_exchange_no_activation():
-    result, program = compiled("h100-4", *FLOAT8, "model.layers=2", "model.remat=none", "model.vocab_size=8192")
+    result, program = compiled("h100-4", *FLOAT8, "model.layers=2", "model.remat=none")
     one_pass = LENGTH * 2 * 13 * WIDTH**2
     assert multiplications(program) == {"forward": one_pass, "backward": 2 * one_pass}
     assert result.collectives["reduce-scatter"].bytes == pytest.approx(2 * result.parameters * 3 / 4, rel=0.02)

@@ -147,14 +147,12 @@ def test_float16_with_a_working_copy_gives_what_it_gives_under_1f1b():
 
 
 @pytest.mark.gpu_compiler
-def test_on_gpus_the_layers_change_stages_once_and_without_a_second_stack():
-    settings = ["data.path=null", "data.sequence_length=128", "model.layers=16", "optimizer.norm_backend=xla"]
-    settings += ["pipeline.stages=2", "batch.microbatches=4", "zero.stage=1"]
-    plain, ours = (compiled("h100-2", *settings, f"pipeline.schedule={name}")[0] for name in ("1f1b", "interleaved"))
-    assert ours.bytes_per_device <= plain.bytes_per_device
-    assert ours.bubble == pytest.approx(1 / 9)
-    # Half of a stage's layers move: in bfloat16 one way, and their gradients in float32 the other.
-    assert ours.collectives["collective-permute"].bytes == pytest.approx((2 + 4) * ours.parameters / 4, rel=0.1)
+def test_on_gpus_only_activations_change_stages():
+    settings = ["data.path=null", "data.sequence_length=128", "model.layers=8", "optimizer.norm_backend=xla"]
+    settings += ["pipeline.stages=2", "batch.microbatches=4", "pipeline.schedule=interleaved", "zero.stage=1"]
+    result, _ = compiled("h100-2", *settings)
+    assert result.bubble == pytest.approx(1 / 9)
+    assert result.collectives["collective-permute"] == (2 * 12, 2 * 12 * 128 * 512 * 2)  # each way in each tick
 
 
 def test_virtual_stages_belong_to_the_interleaved_schedule():
