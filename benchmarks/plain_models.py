@@ -81,7 +81,7 @@ def gpt():
         return on_h100s(f"670M GPT, {name}", build, next_token_loss, settings, texts(8, 1024))[0]
 
     row("as written", *AS_WRITTEN)
-    row("remat none")
+    row("remat auto")
     row("remat dots", "layers.remat=dots")
     if row("remat full", "layers.remat=full") > 1.9:
         yield "the GPT takes more than 1.9 GiB"

@@ -182,7 +182,7 @@ def test_unlike_layers_give_the_same_in_lock_step(caplog):
             x = block(layer, jnp.roll(x, 1, axis=0))
         return jnp.mean(jnp.sin(x))
 
-    check_step(adapted(0, 1, 3, layers=5), loss_fn, "layers.offload=true")
+    check_step(adapted(0, 1, 3, layers=5), loss_fn, "layers.offload=true", "batch.microbatches=1")
     assert "lock-step" in caplog.text
 
 

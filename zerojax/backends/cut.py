@@ -63,7 +63,8 @@ class StageCut:
             self._refuse(
                 "no layers were found in the loss",
                 "set layers.path to a pattern that matches each layer, as 'body/*' does, or pass a zerojax.Pipeline as "
-                "the loss, or if the model has no run of layers, set pipeline.stages to 1",
+                "the loss, or if the model has no run of layers, set pipeline.stages to 1. Layers that run after the "
+                "loss has combined its rows do not count; for those, set batch.group, or batch.microbatches to 1",
             )
         chosen, runs = find_main_run(graph), collections.Counter(use for layer in graph.layers for use in _uses(layer))
         again = {name: None for layer in chosen for name, source in _uses(layer) if runs[name, source] > 1}

@@ -195,9 +195,9 @@ class _Runner:
         ]
         results, floats = [], [i for i, x in carry.items() if jnp.issubdtype(x.dtype, jnp.inexact)]
         for index, own in enumerate(inputs):
-            # Transposed, this makes XLA finish a layer's weight gradients within the backward pass of the one before.
+            # Transposed, this makes XLA finish a layer's weight gradients within the backward pass of the two before.
             # It would otherwise put them all off, and keep what they are made of.
-            for following in inputs[index + 1 : index + 2]:
+            for following in inputs[index + 2 : index + 3]:
                 tied = jax.lax.optimization_barrier(({i: following[i] for i in trained}, {i: carry[i] for i in floats}))
                 following |= tied[0]
                 carry = carry | tied[1]
