@@ -93,7 +93,7 @@ def _needs(offer: Offer, other: Offer) -> bool:
 def _last_layers_within(sizes: tuple[float, ...], room: float) -> int:
     """How many of the last layers fit. One layer by itself would leave its scan, so at least two go and two stay."""
     count = min(bisect.bisect([*itertools.accumulate(reversed(sizes))], room), len(sizes) - 2)
-    return count if count >= 2 and sum(sizes[-count:]) else 0
+    return count if count >= 2 and any(sizes[-count:]) else 0
 
 
 def describe(spending: Spending, graph: Graph, nbytes: int, limit: int) -> str:
