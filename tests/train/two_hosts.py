@@ -40,6 +40,7 @@ def loss_fn(model, batch, key):
 
 def engine(seed, devices=None):
     config = {"zero": {"min_shard_size": 0}, "optimizer": {"lr": 0.02}, "checkpoint": {"timeout_seconds": 5}}
+    config |= {"memory": {"limit_gib": 1 + rank}}  # the hosts agree on the lower one
     return zerojax.initialize(normal(seed, w=(9, 13), bias=13), loss_fn, config, devices=devices)
 
 
@@ -56,6 +57,7 @@ assert sum(float(result["loss"]) * float(result["count"]) for result in results)
 
 assert float(together.step(own[0])["loss"]) == pytest.approx(float(alone.step(batches[0])["loss"]))
 assert_close(together.params, alone.params)
+assert " of 1 GiB as compiled" in together.summary()
 
 # A folder is refused if one host does not see what the other writes there.
 probe.check_writable_and_shared("shared", Hosts.of(), 60)

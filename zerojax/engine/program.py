@@ -41,6 +41,8 @@ from zerojax.sharding.stored import make_stored, pack, shardings, unpack, unpack
 
 T = TypeVar("T")
 
+_PATIENCE = 3600  # seconds by which one host may finish compiling later than another
+
 
 class Program:
     """The step and the evaluation for one `StepSpec`. It holds no arrays.
@@ -72,6 +74,7 @@ class Program:
         self._norm_kernel = choose_kernel(spec.optimizer_config.norm_backend, spec.mesh)
         self.kernels = KernelSelection(spec.compiler.kernels, spec.mesh, self._options)
         self._everywhere = NamedSharding(spec.mesh, PartitionSpec())
+        self._jit_variant = functools.cache(self._jit_step)
         self.evaluate = self._guarded(functools.partial(self._jit_evaluation, False))
         self.evaluate_average = self._guarded(functools.partial(self._jit_evaluation, True))
 
@@ -79,7 +82,7 @@ class Program:
     def step(self) -> CompiledByShape | jax.stages.Wrapped:
         if not self.is_fitted:
             return self._guarded(self.jit_step)
-        hosts = Hosts.of(self.spec.mesh)
+        hosts = Hosts.of(self.spec.mesh, seconds=_PATIENCE)
 
         def fitted(state: State, batch: PyTree) -> Build:
             def built(lockstep: bool, spending: Spending) -> Build:
@@ -204,9 +207,10 @@ class Program:
 
     def jit_step(self, lockstep: bool = False, spending: Spending = THRIFT) -> jax.stages.Wrapped:
         """A bare jitted step, to trace or lower. To run one, use `step`, which knows when it needs `lockstep`."""
-        train_step = make_train_step(
-            self.loss, self._norm_kernel, Variant(lockstep, spending, self.inspection.residence)
-        )
+        return self._jit_variant(Variant(lockstep, spending, self.inspection.residence))
+
+    def _jit_step(self, variant: Variant) -> jax.stages.Wrapped:
+        train_step = make_train_step(self.loss, self._norm_kernel, variant)
         placements = jax.tree.map(lambda array: array.placement, self.step_arrays)
 
         def step(state: State, batch: PyTree) -> tuple[State, dict[str, Any], Health]:
@@ -217,7 +221,7 @@ class Program:
 
         outputs = shardings(placements), self._everywhere, self._everywhere
         return jax.jit(
-            step, out_shardings=outputs, donate_argnums=0, compiler_options=self._options_for(spending) or None
+            step, out_shardings=outputs, donate_argnums=0, compiler_options=self._options_for(variant.spending) or None
         )
 
     def _jit_trial(self, lockstep: bool) -> jax.stages.Wrapped:

@@ -51,12 +51,11 @@ def find_offers(graph: Graph, spec: StepSpec, microbatches: int, assignment: Lay
 
 
 class _Step:
+    """Makes the estimates. Sizes are bytes on a device, and times are for the whole step."""
+
     def __init__(self, graph: Graph, spec: StepSpec, microbatches: int, assignment: LayerAssignment | None) -> None:
-        self._graph, self._spec, self._units = (
-            graph,
-            spec,
-            microbatches * (spec.schedule.chunks if spec.schedule else 1),
-        )
+        self._graph, self._spec = graph, spec
+        self._units = microbatches * (spec.schedule.chunks if spec.schedule else 1)
         self._machine = machine_like(spec.mesh.devices.flat[0].device_kind)
         self._shards = row_shards(spec.mesh) * axis_size(spec.mesh, CONTEXT, TENSOR)
         self._varying = {graph.inputs.params[name] for name in spec.trained}
@@ -68,9 +67,8 @@ class _Step:
         self._in_flight = 1.0
         if schedule := spec.schedule:
             count, runs = max(len(self.layers), 1), schedule.stages * schedule.virtual_stages
-            self._in_flight = (
-                schedule.slots(1)[0] * (int(assignment.counts.max()) if assignment else math.ceil(count / runs)) / count
-            )
+            longest = int(assignment.counts.max()) if assignment else math.ceil(count / runs)
+            self._in_flight = schedule.slots(1)[0] * longest / count
         self._layers_travel = bool(schedule and schedule.virtual_stages > 1 and not assignment)
         self._is_accumulated = self._units > 1 or bool(spec.schedule)
         # Weights are cast a layer at a time, unless the layers keep everything or run more than once.
@@ -94,17 +92,9 @@ class _Step:
         )
         outer = (x for op in self._graph.ops if not isinstance(op, Layer) and is_costly(op.name) for x in op.outputs)
         outside = 2 * sum(x.nbytes for x in outer if x.uses_batch) / self._shards
-        return (
-            gradients
-            + self._casts * self._is_accumulated
-            + self._layer_inputs * (not spec.layers.offload)
-            + max(running, outside)
-        )
-
-    @property
-    def _layer_inputs(self) -> float:
         inputs = (x for layer in self.layers for x in layer.inputs if x.uses_batch and x.uses_weights)
-        return self._in_flight * sum(x.nbytes for x in inputs) / self._shards
+        waiting = 0 if spec.layers.offload else self._in_flight * sum(x.nbytes for x in inputs) / self._shards
+        return gradients + self._casts * self._is_accumulated + waiting + max(running, outside)
 
     def for_layers(self) -> Iterator[Offer]:
         spec, runs = self._spec, self._units / self._spec.stages
@@ -123,21 +113,17 @@ class _Step:
         if spec.zero.offload_params:  # the backward pass would keep every layer that was read from the host
             return
         casts = self._casts * (not self._is_accumulated) / max(len(rest), 1)
+        # The rest takes no products to compute, so it comes after all that does.
         yield to_keep("keep all", None, {x: size + casts for x, size in rest.items()}, self._seconds_to_move(0.1))
         is_scanned = len(self.layers) > len({layer.body for layer in self.layers}) and not spec.schedule
-        if (
-            is_scanned
-            and platform_of(spec.mesh) == "gpu"
-            and len(self.layers) <= _MOST_UNROLLED
-            and not spec.layers.offload
-        ):
+        may_unroll = platform_of(spec.mesh) == "gpu" and len(self.layers) <= _MOST_UNROLLED and not spec.layers.offload
+        if is_scanned and may_unroll:
             # In straight code XLA also keeps the gathered weights, unless they are held anyway. It needs no room for
             # the layers' gradients until their residuals are gone.
             names = frozenset(self._in_layers)
             summed = (spec.trained[name].placements.accumulator for name in names & spec.trained.keys())
-            nbytes = self._bytes_to_hold(names) * (self._units == 1) - sum(
-                x.bytes_per_device(spec.compute_dtype) for x in summed
-            )
+            freed = sum(each.bytes_per_device(spec.compute_dtype) for each in summed)
+            nbytes = self._bytes_to_hold(names) * (self._units == 1) - freed
             yield Offer("unroll", names, nbytes, runs * self._seconds_to_move(4 * everything))
 
     def for_parameters(self) -> Iterator[Offer]:
