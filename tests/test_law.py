@@ -192,7 +192,8 @@ _BY_TURNS = itertools.zip_longest(*(each.items() for each in (CASES, UNEVEN_CASE
 PLAIN_MODELS = [case for turn in _BY_TURNS for case in turn if case]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in range(1, 2 * DRAWS))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2 * DRAWS))
 def test_a_plain_model_in_any_layout_trains_as_it_is_written(seed):
     random, (name, case) = np.random.default_rng([seed, 1]), PLAIN_MODELS[seed % len(PLAIN_MODELS)]
     layout, devices = draw_layout(random, 1 if name in ("resnet", "unet", "for_pmap") else 4)

@@ -124,6 +124,7 @@ save_steps(engine, ".", 1, keep=1)
 """
 
 
+@pytest.mark.slow
 def test_after_a_kill_while_writing_step_4_step_2_loads_and_step_4_can_be_saved(original, tmp_path):
     shutil.copytree(original[1], tmp_path, dirs_exist_ok=True)
     assert finish(start_python("-c", KILLED, cwd=tmp_path, devices=2))[0] == -signal.SIGKILL

@@ -73,6 +73,7 @@ def test_no_token_is_dropped_when_all_choose_one_expert():
     assert metrics["expert_load"].tolist() == [[0, batch["mask"].sum(), 0, 0]]
 
 
+@pytest.mark.slow
 def test_muon_takes_each_expert_where_it_lies_and_leaves_idle_and_frozen_ones_alone():
     model, batch = to_one_expert(build(), batch_of(8, 9))
     model.blocks[0].router.kernel[...] = model.blocks[0].router.kernel[...].at[:, 3].set(-0.1)

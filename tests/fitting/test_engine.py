@@ -83,8 +83,8 @@ def test_with_room_weights_and_gradients_travel_once_whatever_the_number_of_micr
 
 LAYOUTS = [
     ["batch.microbatches=2", "mesh.replicas=2"],
-    ["batch.microbatches=2", "pipeline.stages=2"],
     ["batch.microbatches=4", "mesh.tensor=2", "zero.stage=2"],
+    ["batch.microbatches=2", "pipeline.stages=2"],
     ["batch.microbatches=2", "pipeline.stages=2", "pipeline.schedule=interleaved", "zero.stage=1"],
     ["batch.microbatches=2", "mesh.context=2", "zero.offload_optimizer=true"],
     ["batch.microbatches=2", "zero.stage=0", "layers.offload=true"],

@@ -71,6 +71,7 @@ def break_splash(setattr=setattr):
     setattr(attention_tpu, "attend", broken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("length", "settings", "devices"),
     [
@@ -128,8 +129,8 @@ def test_xla_turns_off_a_kernel_that_the_config_names(mode, has_kernel):
 
 def test_wrong_products_give_way_to_their_plain_paths(monkeypatch):
     monkeypatch.setattr(symmetric_gpu, "in_tiles", lambda left, right: jnp.triu(symmetric.in_blocks(left, right)))
-    outer_of_nans = grouped._KERNELS["loop"]._replace(outer=lambda *x: grouped._loop_outer(*x).at[1, 0, 0].set(np.nan))
-    monkeypatch.setitem(grouped._KERNELS, "mosaic", outer_of_nans)
+    outer_of_nans = grouped.KERNELS["loop"]._replace(outer=lambda *x: grouped._loop_outer(*x).at[1, 0, 0].set(np.nan))
+    monkeypatch.setitem(grouped.KERNELS, "mosaic", outer_of_nans)
     x, sizes = jnp.ones((4, 4), jnp.bfloat16), np.array([1, 3])
     with KernelSelection().in_force():
         with pytest.warns(UserWarning, match="symmetric product is turned off.* its result is off by"):

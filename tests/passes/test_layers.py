@@ -80,6 +80,7 @@ def check(loss_fn, *config, devices):
     return engine
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("stages", [1, 2])
 def test_the_gradient_is_that_of_the_loss_as_it_is_written(name, stages):
@@ -142,6 +143,7 @@ def test_layers_reach_their_stages_without_being_whole_on_the_way(layers, zero, 
     assert "Involuntary" not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_pattern_names_layers_that_have_no_numbers():
     model = {"lift": MODEL["lift"], "body": dict(zip(["a", "b", "c", "d"], MODEL["h"], strict=True))}
 

@@ -131,6 +131,7 @@ def test_bfloat16_chunks_stay_near_float32():
     assert all(np.linalg.norm(ours[path] - grad) < 0.1 * np.linalg.norm(grad) for path, grad in grads.items())
 
 
+@pytest.mark.slow
 def test_the_compiler_leaves_the_head_where_only_the_last_stage_runs_it():
     engine = make(model_of(2, False), language_model_loss, SGD, layout(2, 2), devices=2)
     hlo = engine.lower(batch_of(2, 64)).compile().as_text()

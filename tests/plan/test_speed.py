@@ -101,6 +101,7 @@ def test_the_estimate_is_near_a_run_that_it_was_tuned_on(run):
     assert PUBLISHED["estimate"](run)[0] == pytest.approx(run.published, rel=0.2)
 
 
+@pytest.mark.slow
 def test_the_estimate_is_near_the_runs_that_it_was_not_tuned_on():
     """`HELD_OUT` has 12 runs of torchtitan and LLM Foundry on A100s and H100s, listed after the constants were chosen.
 

@@ -77,6 +77,7 @@ def test_all_the_axes_together_work_across_processes(tmp_path, train):
     assert ours[-1]["grad_norm"] == pytest.approx(theirs[-1]["grad_norm"], rel=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [5, 4])
 def test_processes_with_different_configs_all_say_so(tmp_path, version):
     port = free_port()
@@ -93,6 +94,7 @@ def test_a_process_that_nobody_joins_gives_up(tmp_path):
     assert (status, "did not all join within 1 s" in output) == (1, True)
 
 
+@pytest.mark.slow
 def test_the_engine_works_across_processes(tmp_path):
     port = free_port()
     pair = [start_python("-m", "tests.train.two_hosts", port, rank, cwd=tmp_path, devices=2) for rank in range(2)]
