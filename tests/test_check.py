@@ -1,6 +1,7 @@
 """`python -m zerojax.check`."""
 
 import json
+import re
 
 import jax
 import pytest
@@ -90,6 +91,7 @@ def test_on_two_hosts_all_that_cpus_have_is_right_and_the_checkpoint_is_removed(
     assert (status, other_status) == (0, 0), output + other_output
     found = statuses(output[output.index("{") : output.rindex("}") + 1])
     assert "checks" not in other_output
-    assert {name.split()[0] for name, status in found.items() if status != "right"} == {"cuDNN", "Mosaic", "Triton"}
+    for_gpus = {name for name in found if re.search("cuDNN|Mosaic|Triton", name)}
+    assert {name for name, status in found.items() if status != "right"} == for_gpus
     assert {"splash attention, packed", "Llama training", "offload", "checkpoint save and load"} <= found.keys()
     assert not [*tmp_path.iterdir()]

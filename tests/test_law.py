@@ -173,7 +173,7 @@ def update_errors(first, actual, expected):
     return {path: np.linalg.norm(actual[path] - expected[path]) / max(changes[path], least) for path in first}
 
 
-def assert_same_training(engine, alone, batches, precision, float32_tolerance):
+def assert_same_training(engine, alone, batches, precision, float32_tolerance, in_float32=None):
     first = dict(alone.params)
     steps = [jax.device_get((engine.step(batch), alone.step(batch))) for batch in batches]
     if precision is FLOAT32:
@@ -181,7 +181,16 @@ def assert_same_training(engine, alone, batches, precision, float32_tolerance):
             assert_close(actual, expected, float32_tolerance)
         return
     errors = update_errors(first, dict(engine.params), dict(alone.params))
-    of_metrics = np.max([abs(ours[name] / one[name] - 1) for ours, one in steps for name in ("loss", "grad_norm")])
+
+    def distance(pairs):
+        return np.max([abs(ours[name] / one[name] - 1) for ours, one in pairs for name in ("loss", "grad_norm")])
+
+    of_metrics = distance(steps)
+    if in_float32 and of_metrics >= precision.metrics:
+        # A CPU sums a bias's gradient in 16 bits, so one device, which has all the rows, can be the one that is off.
+        exact = jax.device_get([*map(in_float32().step, batches)])
+        of_metrics, of_one_device = (distance(zip(each, exact, strict=True)) for each in zip(*steps, strict=True))
+        assert of_metrics < of_one_device
     print(f"errors: {of_metrics:.2g} in the metrics, {max(errors.values()):.2g} in {max(errors, key=errors.get)}")
     assert of_metrics < precision.metrics
     assert all(error < precision.updates for error in errors.values()), errors
@@ -211,7 +220,8 @@ def test_a_plain_model_in_any_layout_trains_as_it_is_written(seed):
     both |= precision.config if precision else {}
     engine = make(case.build, case.loss_fn, both, layout, devices=devices)
     alone = make(case.build, case.loss_fn, both, "layers.path=null")
-    assert_same_training(engine, alone, [case.batch(step, ROWS) for step in range(2)], precision, 1e-4)
+    exact = functools.partial(make, case.build, case.loss_fn, both, "precision.compute=float32")
+    assert_same_training(engine, alone, [case.batch(step, ROWS) for step in range(2)], precision, 1e-4, exact)
 
 
 def draw_decoder(random, length, *, has_experts, is_wide):

@@ -200,10 +200,9 @@ def test_it_lowers_for_cuda_without_a_partitioning_rule_or_a_gradient_for_the_ma
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("layout", "passes"),
-    [(["model.remat=none"], 1), (["pipeline.stages=2", "pipeline.sequence_chunks=2", "batch.microbatches=2"], 2)],
+    "layout", [["layers.remat=none"], ["pipeline.stages=2", "pipeline.sequence_chunks=2", "batch.microbatches=2"]]
 )
-def test_the_llama_takes_the_step_of_the_plain_path_on_several_devices(work, monkeypatch, layout, passes):
+def test_the_llama_takes_the_step_of_the_plain_path_on_several_devices(work, monkeypatch, layout):
     model = {"architecture": "mistral", "sliding_window": 12, "layers": 2, "width": 32, "heads": 2, "kv_heads": 1}
     config = zerojax.load_config({"model": model}, SGD, "precision.compute=float16", "precision.loss_scale.initial=8")
     random = np.random.default_rng(0)
@@ -226,7 +225,7 @@ def test_the_llama_takes_the_step_of_the_plain_path_on_several_devices(work, mon
         assert np.linalg.norm(actual - expected[path]) < 0.02 * np.linalg.norm(expected[path]), path
     # Without remat, the backward pass does not run the forward kernel again.
     visible = AttentionMask(0, (batch["segments"],) * 2, 12).mask(16, 16)
-    assert work["pairs"] // (2 * visible.sum()) == passes
+    assert work["pairs"] // (2 * visible.sum()) == 1
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+import zerojax
 from tests.common import ROOT, SGD, assert_close, make
 from tests.microbatches.losses import (
     BATCH,
@@ -225,6 +226,15 @@ def test_the_built_in_models_need_one_pass(settings, is_hidden):
     )
     (found,) = engine._program.loss._divisions.values()
     assert found is None or (is_hidden and found.passes is division.Passes.LINEAR and not found.weights)
+
+
+def test_attention_in_blocks_does_not_combine_rows():
+    def loss_fn(model, x, key):
+        heads = (x @ model["w"])[:, :, None]
+        return jnp.mean(zerojax.attention(heads, heads, heads))
+
+    engine = make({"w": np.ones((4, 4), np.float32)}, loss_fn, SGD, "batch.microbatches=2")
+    assert "microbatches:" not in engine.summary(np.ones((4, 1024, 4), np.float32))
 
 
 def test_a_shared_teacher_runs_in_microbatches():

@@ -130,6 +130,17 @@ def test_what_needs_float32_keeps_its_value(name):
     np.testing.assert_allclose(values, jax.jit(DELICATE[name])(KERNEL, x), rtol=1e-4, atol=1e-3)
 
 
+def test_a_linen_head_beside_an_accuracy_keeps_its_float32_result():
+    def loss_fn(model, x, key):
+        hidden = jnp.tanh(jnp.float32(x @ model["up"]))
+        logits = jax.lax.dot(hidden, jnp.float32(model["head"])) + 1.0  # with no preferred_element_type, as in Dense
+        return jnp.mean(jax.lax.mul(logits, jnp.ones(logits.shape))), {"first": jnp.mean(logits.argmax(1) == 0)}
+
+    model = normal(0, up=(6, 8), head=(8, 5))
+    loss = make(model, loss_fn, SGD, BFLOAT16).evaluate(BATCH)["loss"]
+    assert loss == pytest.approx(float(loss_fn(model, BATCH, None)[0]), abs=0.02)
+
+
 def test_a_head_beside_an_accuracy_and_a_shared_teacher_stay_narrow():
     def logits(model, x):
         return jnp.tanh(x @ model["up"]) @ model["head"]

@@ -35,7 +35,7 @@ def test_layers_are_found_and_the_step_is_that_of_a_plain_loop(name, config, fou
     ("name", "stages", "config", "counts"),
     [
         ("gpt", 2, [], "2+2"),
-        ("vit", 3, ["zero.stage=1"], "2+2+0"),
+        ("vit", 3, ["zero.stage=1"], "1+2+1"),
         ("dit", 2, ["layers.offload=true"], "2+2"),
         ("nnx_scanned", 2, [], "2+2"),
         ("encoder_decoder", 2, ["pipeline.schedule=gpipe"], "5+2"),

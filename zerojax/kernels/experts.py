@@ -118,7 +118,7 @@ def _on_a_device(
     held, dtype = len(weights["up/kernel"]), weights["up/kernel"].dtype
     tokens = [array.reshape(-1, array.shape[-1]) for array in (x.astype(dtype), choices, factors)]
     first = jax.lax.axis_index(EXPERT) * held if EXPERT in group else 0
-    experts = functools.partial(_routed, options)
+    experts = functools.partial(_routed, options, TENSOR in group)
     if choices.size >= weights["up/kernel"].shape[2]:  # with fewer, as in sampling, the copy costs more than it saves
         weights = dict(weights)
         weights[_GATE_AND_UP] = jnp.concatenate([weights.pop("gate/kernel"), weights.pop("up/kernel")], axis=2)
@@ -143,26 +143,31 @@ def _exchanging(run: Callable[..., jax.Array], tokens: list[jax.Array], group: t
     return jnp.concatenate([first, scatter(second)])
 
 
-def _routed(options: ExpertOptions, weights: Arrays, x: jax.Array, factors: jax.Array, sizes: jax.Array) -> jax.Array:
-    def multiply(rows: jax.Array, matrices: jax.Array) -> jax.Array:
-        result = expert_product(options.kernel, rows, matrices, sizes)
+def _routed(
+    options: ExpertOptions, is_split: bool, weights: Arrays, x: jax.Array, factors: jax.Array, sizes: jax.Array
+) -> jax.Array:
+    def multiply(rows: jax.Array, matrices: jax.Array, hidden_dim: int | None) -> jax.Array:
+        result = expert_product(options.kernel, rows, matrices, sizes, hidden_dim if is_split else None)
         return jax.ad_checkpoint.checkpoint_name(result, costly_name("experts", 2 * rows.shape[1]))
 
     return swiglu(multiply, options.lora_scale, weights, x, factors)
 
 
 def swiglu(multiply: Any, lora_scale: float, weights: Arrays, x: jax.Array, factors: Any = 1.0) -> jax.Array:
-    """The `factors` go before the last product, so that their gradient does not need its result."""
+    """The `factors` go before the last product, so that their gradient does not need its result.
+
+    `multiply` also gets the dim of a stack of matrices that is their hidden features, or None for an adapter's.
+    """
 
     def adapted(name: str, x: jax.Array, y: jax.Array) -> jax.Array:
         if f"{name}/lora/a/kernel" not in weights:
             return y
-        thin = multiply(x, weights[f"{name}/lora/a/kernel"]) * lora_scale
-        return y + multiply(thin, weights[f"{name}/lora/b/kernel"])
+        thin = multiply(x, weights[f"{name}/lora/a/kernel"], None) * lora_scale
+        return y + multiply(thin, weights[f"{name}/lora/b/kernel"], None)
 
     if _GATE_AND_UP in weights:  # one product reads the tokens once, and gives their gradient without a sum
-        gate, up = jnp.split(multiply(x, weights[_GATE_AND_UP]), 2, axis=-1)
+        gate, up = jnp.split(multiply(x, weights[_GATE_AND_UP], 2), 2, axis=-1)
     else:
-        gate, up = (multiply(x, weights[f"{name}/kernel"]) for name in ("gate", "up"))
+        gate, up = (multiply(x, weights[f"{name}/kernel"], 2) for name in ("gate", "up"))
     hidden = (jax.nn.silu(adapted("gate", x, gate)) * adapted("up", x, up) * factors).astype(x.dtype)
-    return adapted("down", hidden, multiply(hidden, weights["down/kernel"]))
+    return adapted("down", hidden, multiply(hidden, weights["down/kernel"], 1))

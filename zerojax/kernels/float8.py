@@ -73,12 +73,14 @@ def _backward(count: int, unscaled: DTypeLike, operands: Any, grad: jax.Array) -
 _dot.defvjp(fwd=_forward, bwd=_backward)
 
 
-def quantize(array: jax.Array, dims: tuple[int, ...], dtype: DTypeLike) -> _Quantized:
+def quantize(array: jax.Array, dims: tuple[int, ...], dtype: DTypeLike, axis: str | None = None) -> _Quantized:
     """A scale is a power of two, so it changes how a value is rounded only if the value underflows.
 
-    An infinity or a NaN makes its scale infinite, and so reaches the result.
+    An infinity or a NaN makes its scale infinite, and so reaches the result. If `array` is one device's shard, `axis`
+    is the mesh axis that splits the `dims`.
     """
     largest = jnp.maximum(jnp.abs(array).max(dims), _SMALLEST)
+    largest = jax.lax.pmax(largest, axis) if axis else largest
     rounded_down = (largest.view(jnp.int32) & _EXPONENT_BITS).view(jnp.float32)
     scales = rounded_down * 2.0 ** (2 - jnp.finfo(dtype).maxexp)  # the format's last binade is incomplete
     return _Quantized((array * jnp.expand_dims(1 / scales, dims)).astype(dtype), scales)

@@ -17,39 +17,46 @@ from zerojax.kernels.float8 import NARROWEST, quantize
 from zerojax.kernels.grouped import KERNELS, GroupedTrial, grouped_trial, proven_product, unbatched
 from zerojax.kernels.selection import kernel_platform, permits, stand_in
 from zerojax.kernels.trials import Sample
+from zerojax.sharding.axes import TENSOR
 
 experts_in_float8 = jax.make_user_context(False)
 """Whether the loss that is being traced runs under `precision.float8`. No pass can see inside the experts' layer."""
 
 
-def expert_product(kernel: str, rows: jax.Array, matrices: jax.Array, sizes: jax.Array) -> jax.Array:
-    """`proven_product`, in float8 if the step asks for that and the kernel passes its trial."""
-    is_wanted = experts_in_float8.value and min(matrices.shape[1:]) >= NARROWEST and not stand_in.value
+def expert_product(kernel: str, rows: jax.Array, matrices: jax.Array, sizes: jax.Array, split: int | None) -> jax.Array:
+    """`proven_product`, in float8 if the step asks for that and the kernel passes its trial.
+
+    `split` is the dim of the `matrices` of which this device has only its share of the tensor axis.
+    """
+    shape = [size * (jax.lax.axis_size(TENSOR) if dim == split else 1) for dim, size in enumerate(matrices.shape)]
+    is_wanted = experts_in_float8.value and min(shape[1:]) >= NARROWEST and not stand_in.value
     if is_wanted and (kernel_platform() == "cpu" or permits(float8_trial(kernel, matrices.shape, rows.dtype))):
-        return float8_product(kernel, rows, matrices, sizes)
+        return float8_product(kernel, rows, matrices, sizes, split)
     return proven_product(kernel, rows, matrices, sizes)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def float8_product(kernel: str, rows: jax.Array, matrices: jax.Array, sizes: jax.Array) -> jax.Array:
-    return _by_transposed(kernel, rows, matrices.mT, sizes)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 4))
+def float8_product(
+    kernel: str, rows: jax.Array, matrices: jax.Array, sizes: jax.Array, split: int | None = None
+) -> jax.Array:
+    return _by_transposed(kernel, rows, matrices.mT, sizes, TENSOR if split == 1 else None)
 
 
-def _backward(kernel: str, inputs: tuple[jax.Array, ...], d_result: jax.Array) -> tuple[jax.Array | None, ...]:
+def _backward(kernel: str, split: int | None, inputs: tuple[jax.Array, ...], d_result: jax.Array) -> tuple[Any, ...]:
     rows, matrices, sizes = inputs
     return (
-        _by_transposed(kernel, d_result, matrices, sizes),
+        _by_transposed(kernel, d_result, matrices, sizes, TENSOR if split == 2 else None),
         unbatched(KERNELS[kernel].outer)(rows, d_result, sizes),
         None,
     )
 
 
-float8_product.defvjp(lambda kernel, *inputs: (float8_product(kernel, *inputs), inputs), _backward)
+float8_product.defvjp(lambda kernel, *inputs: (float8_product(kernel, *inputs), inputs[:3]), _backward)
 
 
-def _by_transposed(kernel: str, rows: jax.Array, matrices: jax.Array, sizes: jax.Array) -> jax.Array:
-    """`rows` [m, k] times `matrices` [groups, n, k]."""
-    left, right = (quantize(x.astype(jnp.float32), (x.ndim - 1,), jnp.float8_e4m3fn) for x in (rows, matrices))
+def _by_transposed(kernel: str, rows: jax.Array, matrices: jax.Array, sizes: jax.Array, axis: str | None) -> jax.Array:
+    """`rows` [m, k] times `matrices` [groups, n, k], where the mesh `axis` may split k."""
+    left, right = (quantize(x.astype(jnp.float32), (x.ndim - 1,), jnp.float8_e4m3fn, axis) for x in (rows, matrices))
     unscaled = jnp.bfloat16 if rows.dtype == jnp.bfloat16 else jnp.float32  # float16 would overflow
     result = unbatched(KERNELS[kernel].product, transposed=True, dtype=unscaled)(left.values, right.values, sizes)
     groups = (sizes.cumsum()[:-1] <= jnp.arange(len(rows))[:, None]).sum(1)

@@ -81,6 +81,9 @@ class Dependences:
         self.of.update(zip(jax.tree.leaves(graph.inputs), inputs, strict=True))
         for op in graph.ops:
             given = [self(value, op) for value in op.inputs]
+            if op.name == "optimization_barrier":
+                self.of.update(zip(op.outputs, given, strict=True))
+                continue
             is_heavy, is_statistic = any(x.is_heavy for x in given), any(x.is_statistic for x in given)
             for value, new in zip(op.outputs, self._outputs(op, given), strict=True):
                 new = new._replace(is_statistic=new.is_pooled and (is_statistic or new.is_statistic))

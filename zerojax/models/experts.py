@@ -115,7 +115,9 @@ class MixtureOfExperts(nnx.Module):
             y = with_load_as_gradient(y, bias.astype(jnp.float32), routing.load)
         if self.shared_experts is not None:
             shared = by_path(nnx.state(self.shared_experts))
-            y += swiglu(jnp.dot, self.lora_scale, shared, tokens.astype(shared["up/kernel"].dtype))
+            y += swiglu(
+                lambda x, w, _: jnp.dot(x, w), self.lora_scale, shared, tokens.astype(shared["up/kernel"].dtype)
+            )
         return y.reshape(x.shape).astype(x.dtype), routing
 
     def kept(self, x: jax.Array) -> jax.Array:

@@ -3,6 +3,7 @@
 Such a product asks for the highest precision, since accelerators otherwise round the operands of a float32 product.
 """
 
+import dataclasses
 import enum
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -38,7 +39,8 @@ def keep_float32(graph: Graph, spec: StepSpec) -> Graph:
         if needs.get(op) is _Need.ALL:
             return build.copy(op, params={**op.params, "precision": HIGHEST})
         if op in needs:
-            return build.call(lambda a, b, *x: op.apply(a.astype(dtype), b.astype(dtype), *x), *build.new(op.inputs))
+            wide = dataclasses.replace(op, params={**op.params, "preferred_element_type": op.outputs[0].dtype})
+            return build.call(lambda a, b, *x: wide.apply(a.astype(dtype), b.astype(dtype), *x), *build.new(op.inputs))
         inside = [] if op.name in REWRITABLE else [each.equation for each in _inside(op) if each in needs]
         return build.copy(op, params=with_highest_precision(op.equation, inside)) if inside else None
 

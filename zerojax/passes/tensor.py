@@ -207,10 +207,16 @@ def _split_only(weight: jax.Array, dim: int | None) -> jax.Array:
 
 
 def _take_apart(weight: jax.Array, dim: int, sections: tuple[int, ...]) -> list[jax.Array]:
-    """The sections of a fused weight. It is split along another dim meanwhile, so it moves by all-to-alls."""
+    """The sections of a fused weight. It is split along another dim meanwhile, so it moves by all-to-alls.
+
+    Its gradient is whole over the ZeRO group until it is back. Otherwise the two axes would swap dims by a
+    collective-permute, which forces pipeline stages into lock-step.
+    """
     sizes = ((index, size) for index, size in enumerate(weight.shape) if index != dim)
     other = next((index for index, size in sizes if size % shard_count(Dim.HIDDEN) == 0), None)
-    return [_split_only(each, other) for each in jax.lax.split(_split_only(weight, other), sections, dim)]
+    usual, meanwhile = (split_dims(weight.ndim, each) for each in (dim, other))
+    moved = constrain(constrain(weight, *usual), *meanwhile)
+    return [constrain(each, *meanwhile) for each in jax.lax.split(moved, sections, dim)]
 
 
 def _reshape_sections(fused: _Sections, before: tuple[int, ...], after: tuple[int, ...]) -> list[Any] | None:
