@@ -1,4 +1,5 @@
 # Trains adapters of rank 8 on SmolLM2-135M, whose own weights stay frozen, in bfloat16. The export has them merged.
+# Add precision.frozen=nf4 to store those weights in 4 bits.
 model: {pretrained: HuggingFaceTB/SmolLM2-135M, lora: {rank: 8, alpha: 16}}
 precision: {frozen: bfloat16}
 data: {sequence_length: 128}

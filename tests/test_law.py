@@ -255,7 +255,8 @@ def test_a_built_in_model_in_any_layout_trains_as_on_one_device(seed):
     layout |= {"model.remat": "auto", "memory.limit_gib": 8} if seed % 3 == 1 else {}
     print(shape, precision, layout, devices)
     optimizer = {"name": str(random.choice(["sgd", "adamw"])), "lr": 0.03, "eps": 1e-2}
-    both = resolve([{"model": shape, "optimizer": optimizer}, precision and precision.config])
+    frozen = {"precision.frozen": ["nf4", "int8"][seed % 2]} if "lora" in shape else None
+    both = resolve([{"model": shape, "optimizer": optimizer}, precision and precision.config, frozen])
     model = Llama(both.model, nnx.Rngs(seed))
     engine = make(model, language_model_loss, both, layout, devices=devices)
     alone = make(model, language_model_loss, both)

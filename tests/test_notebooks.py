@@ -54,7 +54,7 @@ def test_the_second_fine_tunes_resumes_exports_and_samples(tmp_path, monkeypatch
     assert "resuming from step 4" in text
     assert "already finished" in text
     assert "A: Arr, that" in text
-    assert (tmp_path / "exported/model.safetensors").exists()
+    assert (tmp_path / "adapters/adapter_model.safetensors").exists()
 
 
 @pytest.mark.hub

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.common import SGD, assert_close, assert_same_bits, make
+from tests.common import SGD, assert_close, assert_same_bits, make, normal
 from tests.models.recording import write_recorded
 from tests.models.test_families import load, logits, updates_of, weights
 from tests.models.test_llama import build
@@ -73,9 +73,10 @@ def test_some_experts_train_with_muon_and_the_run_goes_on_in_another_layout(tmp_
 
 def test_each_experts_adapter_is_merged_into_an_export_that_is_read_into_shards(tmp_path):
     model = build(MIXTRAL, "model.lora={rank: 2, targets: [up, down]}")
-    assert weights(model)[UP.replace("kernel", "lora/a/kernel")].shape == (2, 4, 16, 2)
-    save_pretrained(model, tmp_path)
-    np.testing.assert_allclose(logits(load(tmp_path)), logits(model), atol=1e-4)
+    engine = make(model, language_model_loss)
+    engine.set_params(normal(0, **{UP.replace("kernel", "lora/b/kernel"): (2, 4, 2, 20)}))
+    save_pretrained(engine, tmp_path)
+    np.testing.assert_allclose(logits(load(tmp_path)), logits(engine.model), atol=1e-4)
     spread = make(lambda: load_pretrained(tmp_path), language_model_loss, "mesh={expert: 2, tensor: 2}", devices=8)
     assert_close(spread.params, weights(load(tmp_path)), 0)
     assert spread.state.params[UP].addressable_shards[0].data.shape == (2, 2, 8, 10)

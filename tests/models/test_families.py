@@ -88,8 +88,11 @@ def test_a_multimodal_gemma_gives_its_language_model_and_is_exported_whole(tmp_p
 
 def test_an_adapter_is_merged_into_its_share_of_gpt2s_fused_projection(tmp_path):
     model = build(GPT2, "model.lora={rank: 2, targets: [key, down]}")
-    save_pretrained(model, tmp_path / "out")
-    np.testing.assert_allclose(logits(load(tmp_path / "out"), TOKENS[:, :9]), logits(model, TOKENS[:, :9]), atol=1e-4)
+    engine = make(model, language_model_loss)
+    engine.set_params({path: np.ones_like(b) for path, b in engine.params.items() if "lora/b" in path})
+    save_pretrained(engine, tmp_path / "out")
+    expected = logits(engine.model, TOKENS[:, :9])
+    np.testing.assert_allclose(logits(load(tmp_path / "out"), TOKENS[:, :9]), expected, atol=1e-4)
 
 
 @pytest.mark.slow

@@ -11,8 +11,15 @@ from flax import nnx
 from tests.common import SGD, assert_close, make, normal
 from tests.models.test_llama import BATCH, TOKENS, build, numpy_llama
 from zerojax import ConfigError
-from zerojax.models import folder_writer, generate, language_model_loss, load_pretrained, pretrained, resolve
-from zerojax.models.conventions import to_hugging_face
+from zerojax.models import (
+    folder_writer,
+    generate,
+    language_model_loss,
+    load_pretrained,
+    pretrained,
+    resolve,
+    save_pretrained,
+)
 from zerojax.params.trees import by_path
 
 CONFIG = {"model_type": "llama", "num_hidden_layers": 3, "hidden_size": 16, "num_attention_heads": 4}
@@ -102,9 +109,7 @@ def test_lora_trains_adapters_alone_over_bfloat16_weights_and_is_merged_on_expor
 def test_each_architecture_comes_back_from_its_export_and_generates_what_its_logits_say(tmp_path, model):
     model = build({"model": model})
     weights = by_path(nnx.state(model))
-    (tmp_path / "config.json").write_text(json.dumps(to_hugging_face(model.config, 64)))
-    tensors = folder_writer.tensors(model.config, weights, weights.get, "float32")
-    folder_writer.write_folder(tensors, tmp_path, tmp_path.with_suffix(".out"), "float32")
+    save_pretrained(model, tmp_path.with_suffix(".out"))
     loaded = load_pretrained(tmp_path.with_suffix(".out"), devices=jax.devices()[:1])
     assert loaded.config.model_copy(update={"pretrained": None}).model_dump() == model.config.spelled_out().model_dump()
     assert_close(by_path(nnx.state(loaded)), weights, 0)
@@ -142,11 +147,6 @@ def test_damaged_and_missing_files_are_named(tmp_path):
     weights.rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(ConfigError, match=r"pytorch_model.bin is missing or damaged"):
         load_pretrained(tmp_path)
-
-
-def test_lora_without_the_rule_that_freezes_the_base_is_refused(tmp_path):
-    with pytest.raises(ConfigError, match=r"pass zerojax.models.resolve\(config\)"):
-        load_pretrained(write(tmp_path), "model.lora=2")
 
 
 def test_dynamic_rotary_scaling_is_refused_only_at_the_lengths_that_it_changes(tmp_path):

@@ -14,7 +14,7 @@ from zerojax.params.trees import PyTree
 
 # Computing these again costs less than storing and reading their results, since they fuse into whatever uses them.
 _ARITHMETIC = "add sub mul div neg max min square one_minus_square integer_pow rsqrt logistic tanh"
-_LOGIC = "and or not eq ne lt le gt ge select_n"
+_LOGIC = "and or not eq ne lt le gt ge select_n shift_left shift_right_logical bitcast_convert_type"
 _COPIES = (
     "convert_element_type broadcast_in_dim reshape squeeze transpose slice split concatenate tile iota stack unstack"
 )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from zerojax.checkpoint.arrays import MODEL_STATE, StateArray, training
 from zerojax.checkpoint.counts import count_names
+from zerojax.checkpoint.forms import logical_shapes, saved_forms
 from zerojax.checkpoint.manifest import STATE, WEIGHTS, ArrayRecord, Training, differences
 from zerojax.checkpoint.names import Selection, saved_keys
 from zerojax.checkpoint.reader import CheckpointReader
@@ -18,6 +19,7 @@ class Match(NamedTuple):
     fresh: list[StateArray]  # made again, as before a first step; an array in neither list stays as it is
     counts: dict[str, str]  # the names of the step counts to read, by parameter
     notes: list[str]
+    converted: set[StateArray]  # the loaded weights that are, or were, quantised in another way
 
 
 def match_arrays(
@@ -29,6 +31,14 @@ def match_arrays(
     records: dict[str, dict[str, ArrayRecord]] = {WEIGHTS: {}, STATE: {}}
     for (item, name), (saved_item, saved_name) in keys.items():
         records[item][name] = manifest.arrays[saved_item][saved_name]
+    forms, shapes, converted = saved_forms(manifest), logical_shapes(manifest), set()
+    for array in (x for x in arrays if x.item == WEIGHTS and x.name in records[WEIGHTS]):
+        param, (_, name) = params[array.name], keys[WEIGHTS, array.name]
+        if forms.get(name) != param.quantised and shapes[name] == param.logical.shape:
+            converted.add(array)
+            records[WEIGHTS][array.name] = array.record
+        elif forms.get(name) != param.quantised:
+            records[WEIGHTS][array.name] = ArrayRecord(shape=shapes[name], dtype="float32")
     notes += _check_model(reader.folder, records, arrays, selection)
     groups = {path: saved.group for path, saved in manifest.training.items()}
     same_group = {path for path, param in params.items() if groups.get(path) == param.update.group}
@@ -51,12 +61,14 @@ def match_arrays(
     narrowed = {x.name: x.dtype.name for x in loaded if x.item == WEIGHTS and x.dtype != "float32"}
     if rounded := [path for path in narrowed if records[WEIGHTS][path].dtype == "float32"]:
         notes.append(f"rounded to precision.frozen {narrowed[rounded[0]]}: {format_list(rounded, 12)}")
+    if expanded := [array.name for array in loaded if array in converted and keys[WEIGHTS, array.name][1] in forms]:
+        notes.append(f"saved quantised, so that their values are rounded: {format_list(expanded, 12)}")
     if not any(array.item == WEIGHTS for array in loaded):
         raise CheckpointError(
             f"{reader.folder} has none of the model's weights; {'; '.join(notes)}; replace the start of the saved "
             "paths with rename={'old/': 'new/'}"
         )
-    return Match({array: keys[str(array.item), array.name] for array in loaded}, fresh, counts, notes)
+    return Match({array: keys[str(array.item), array.name] for array in loaded}, fresh, counts, notes, converted)
 
 
 def _check_model(

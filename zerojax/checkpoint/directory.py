@@ -11,7 +11,7 @@ import logging
 import os
 import pathlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from etils import epath
 
@@ -82,17 +82,30 @@ def find(root: epath.Path, step: int | None) -> epath.Path:
 
 def open_folder(folder: epath.Path) -> Manifest:
     """Reads a step's manifest, and checks that every file that it lists is there with the right size."""
-    found = _file_sizes(folder)
-    if MANIFEST not in found:
+    if MANIFEST not in list_names(folder):
         raise CheckpointError(f"{folder / MANIFEST} is missing; {REPAIR}")
     manifest = manifests.parse((folder / MANIFEST).read_bytes(), folder / MANIFEST)
     if folder.name.partition(".")[0] != str(manifest.step):
         raise CheckpointError(f"{folder} holds step {manifest.step}; give it its own name back, or move it away")
-    for name, size in manifest.files.items():
-        if found.get(name) != size:
-            fault = f"has {found[name]} bytes, not {size}" if name in found else "is missing"
-            raise CheckpointError(f"{folder / name} {fault}; {REPAIR}")
+    if fault := first_fault(folder, manifest.files):
+        raise CheckpointError(f"{fault}; {REPAIR}")
+    if (frozen := manifest.frozen) and (fault := first_fault(folder.parent / frozen.folder, frozen.files)):
+        raise CheckpointError(
+            f"{folder} keeps its frozen weights in the folder {frozen.folder} beside it, and {fault}; copy that folder "
+            "from where the checkpoint was saved"
+        )
     return manifest
+
+
+def first_fault(folder: epath.Path, sizes: Mapping[str, int]) -> str | None:
+    """Says which of the files is missing, or has another size."""
+    if folder.name not in list_names(folder.parent):
+        return f"{folder} is missing"
+    found = _file_sizes(folder)
+    for name, size in sizes.items():
+        if found.get(name) != size:
+            return f"{folder / name} " + (f"has {found[name]} bytes, not {size}" if name in found else "is missing")
+    return None
 
 
 def begin(root: epath.Path, step: int) -> epath.Path:
@@ -119,14 +132,19 @@ def has_marker(folder: epath.Path) -> bool:
 
 def commit(folder: epath.Path, manifest: Manifest) -> None:
     """Flushes the folder to disk, writes its manifest, and removes the marker, which makes the checkpoint visible."""
+    write_durably(folder / MANIFEST, manifests.serialize(manifest.model_copy(update={"files": flush(folder)})))
+    _marker(folder).unlink()
+    _sync(folder.parent)
+
+
+def flush(folder: epath.Path) -> dict[str, int]:
+    """Makes all in `folder` durable, and returns the size of each file."""
     sizes = _file_sizes(folder)
     if not is_remote(folder):
         parents = {str(parent) for file in sizes for parent in epath.Path(file).parents}
         for name in [*sizes, *parents]:
             _sync(folder / name)
-    write_durably(folder / MANIFEST, manifests.serialize(manifest.model_copy(update={"files": sizes})))
-    _marker(folder).unlink()
-    _sync(folder.parent)
+    return sizes
 
 
 def abandon_after(root: epath.Path, step: int) -> list[epath.Path]:

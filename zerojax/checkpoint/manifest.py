@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 
@@ -13,6 +13,7 @@ FORMAT_VERSION = 2
 WEIGHTS = "weights"
 STATE = "state"
 ATTACHMENTS = "attachments"
+FROZEN_FOLDER = "frozen-[0-9a-f]{16}"
 REPAIR = "restore it from a copy, or delete that step's folder to fall back on an earlier one"
 
 Lineage = tuple[tuple[str, int], ...]
@@ -44,6 +45,31 @@ class MatrixRecord(pydantic.BaseModel, frozen=True):
     is_hidden: bool
 
 
+class AdapterRecord(pydantic.BaseModel, frozen=True):
+    """A LoRA adapter, which adds `scale` · A · B to the matrix that these dims of its weight form."""
+
+    in_dims: tuple[pydantic.NonNegativeInt, ...]
+    out_dims: tuple[pydantic.NonNegativeInt, ...]
+    rank: pydantic.PositiveInt
+    scale: float
+
+
+class QuantisedRecord(pydantic.BaseModel, frozen=True):
+    """The fields of a `zerojax.params.quantised.Quantised`."""
+
+    code: Literal["nf4", "int8"]
+    shape: tuple[pydantic.PositiveInt, ...]
+    in_dims: tuple[pydantic.NonNegativeInt, ...]
+
+
+class FrozenRecord(pydantic.BaseModel, frozen=True):
+    """The weights that several steps share, in a folder beside theirs, and the sizes of its files."""
+
+    folder: str = pydantic.Field(pattern=f"^{FROZEN_FOLDER}$")
+    paths: tuple[str, ...]
+    files: dict[str, int] = {}
+
+
 class Manifest(pydantic.BaseModel, frozen=True):
     """A checkpoint's table of contents.
 
@@ -62,6 +88,11 @@ class Manifest(pydantic.BaseModel, frozen=True):
         roles: the matrices as the run's first step found them, before any rule. None if the loss had not been read,
             or if an older version saved it.
         tables: what an older version recorded in place of `roles`: the parameters that the loss used as embeddings.
+        adapters: LoRA's, by the paths of their weights. None if an older version saved it.
+        references: the parameters of whose first values it has a copy.
+        quantised: the form of each weight that is stored as blocks of bytes.
+        frozen: where the frozen weights are, unless they are in `weights`.
+        architecture: the `model` keys of a built-in model.
         attachments: the SHA-256 of each file that the caller passed to `Engine.save`.
         files: the size in bytes of every other file.
         digest: the SHA-256 of all the other fields. None if an older version saved it.
@@ -81,6 +112,11 @@ class Manifest(pydantic.BaseModel, frozen=True):
     training: dict[str, Training]
     roles: dict[str, MatrixRecord] | None = None
     tables: tuple[str, ...] = ()
+    adapters: dict[str, AdapterRecord] | None = None
+    references: tuple[str, ...] = ()
+    quantised: dict[str, QuantisedRecord] = {}
+    frozen: FrozenRecord | None = None
+    architecture: dict[str, Any] | None = None
     attachments: dict[str, str] = {}
     files: dict[str, int] = {}
     digest: str | None = None

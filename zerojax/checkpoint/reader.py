@@ -1,9 +1,10 @@
 """Reads each process's shards of a checkpoint into host memory, and verifies their checksums across processes."""
 
+import collections
 import dataclasses
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from etils import epath
 
 from zerojax.checkpoint import background, checksums, directory
 from zerojax.checkpoint.lineage import lineage_of
-from zerojax.checkpoint.manifest import ATTACHMENTS, REPAIR, Lineage, Manifest
+from zerojax.checkpoint.manifest import ATTACHMENTS, REPAIR, WEIGHTS, Lineage, Manifest
 from zerojax.checkpoint.writer import TRANSFER_SECONDS
 from zerojax.errors import CheckpointError, format_list
 from zerojax.runtime.hosts import Hosts
@@ -69,6 +70,10 @@ class CheckpointReader:
 
         return background.submit(read_together).result()
 
+    def read_whole(self, item: str, name: str) -> np.ndarray:
+        whole = tuple((0, size) for size in self.manifest.arrays[item][name].shape)
+        return self.read({item: {name: {whole: self.hosts.is_leader}}})[item][name][whole]
+
     def attachments(self, prefix: str = "") -> dict[str, bytes]:
         """The attached files whose names start with `prefix`, by the rest of their names. One process may call it."""
         found = {}
@@ -93,16 +98,24 @@ class CheckpointReader:
         for item, regions in request.items():
             records = self.manifest.arrays[item]
             stored = {name: parts for name, parts in regions.items() if math.prod(records[name].shape)}
-            with directory.as_checkpoint_error(f"{self.folder / item} is damaged"):
-                values[item] = {
-                    name: {region: piece.view(jnp.dtype(records[name].dtype)) for region, piece in read.values.items()}
-                    for name, read in orbax_io.read(self.folder / item, stored).items()
-                }
+            values[item] = {}
+            for folder, names in self._by_folder(item, stored).items():
+                with directory.as_checkpoint_error(f"{folder} is damaged"):
+                    for name, read in orbax_io.read(folder, {name: stored[name] for name in names}).items():
+                        dtype = jnp.dtype(records[name].dtype)
+                        values[item][name] = {region: piece.view(dtype) for region, piece in read.values.items()}
             for name in regions.keys() - stored.keys():
                 values[item][name] = dict.fromkeys(
                     regions[name], np.zeros(records[name].shape, jnp.dtype(records[name].dtype))
                 )
         return values
+
+    def _by_folder(self, item: str, names: Iterable[str]) -> dict[epath.Path, list[str]]:
+        frozen, found = self.manifest.frozen, collections.defaultdict(list)
+        shared = set(frozen.paths if frozen and item == WEIGHTS else ())
+        for name in names:
+            found[self.folder.parent / frozen.folder if frozen and name in shared else self.folder / item].append(name)
+        return found
 
     def _own_parts(self, request: Request, values: Values) -> dict[str, dict[str, int]]:
         """What this process adds to each array's checksum."""
@@ -128,8 +141,8 @@ class CheckpointReader:
         for item, names in own.items():
             records = self.manifest.arrays[item]
             found = {name: checksums.combine((part[item][name] for part in parts), records[name]) for name in names}
-            if bad := [name for name in names if found[name] != records[name].checksum]:
+            for folder, bad in self._by_folder(item, (x for x in names if found[x] != records[x].checksum)).items():
                 raise CheckpointError(
-                    f"{self.folder / item} is damaged: the checksum of {format_list(bad)} is wrong; "
+                    f"{folder} is damaged: the checksum of {format_list(bad)} is wrong; "
                     "restore it from a copy, or load an earlier step"
                 )

@@ -1,7 +1,7 @@
 """Loads a checkpoint into a state of any layout: it matches, reads and verifies, and only then swaps the arrays."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +10,11 @@ import numpy as np
 from zerojax.checkpoint.arrays import APPLIED, StateArray
 from zerojax.checkpoint.counts import count_names, from_count
 from zerojax.checkpoint.differences import match_arrays
+from zerojax.checkpoint.forms import saved_forms
 from zerojax.checkpoint.manifest import STATE, WEIGHTS
 from zerojax.checkpoint.names import Selection
 from zerojax.checkpoint.reader import CheckpointReader
-from zerojax.params.spec import CUSTOM, ParamSpecs
+from zerojax.params.spec import CUSTOM, ParamSpec, ParamSpecs
 from zerojax.sharding.layers import with_layers
 from zerojax.sharding.placement import replicated
 from zerojax.sharding.transfer import Region, from_regions, local_regions, slices
@@ -43,16 +44,21 @@ def restore(
     """
     match = match_arrays(reader, [part for array in records for part in array.parts], params, selection)
     request: dict[str, dict[str, Any]] = {WEIGHTS: {}, STATE: {}}
+    converted: dict[str, dict[Region, np.ndarray]] = {}
     loaded = [array for array in records if not match.loaded.keys().isdisjoint(array.parts)]
     for array in loaded:
         by_part = array.by_part(local_regions(array.plain().placement), lambda is_first, _: is_first)
-        for part in by_part.keys() & match.loaded.keys():
+        for part in (part for part in array.parts if part in match.loaded):
             item, name = match.loaded[part]
-            request[item][name] = by_part[part]
+            if part in match.converted:
+                converted[name] = _converted(reader, name, params[part.name], by_part[part])
+            else:
+                request[item][name] = by_part[part]
     for path, name in match.counts.items():
         mesh = params[path].placements.master.sharding.mesh
         request[STATE][name] = local_regions(replicated(reader.manifest.arrays[STATE][name].shape, mesh))
     read = reader.read({item: dict(sorted(named.items())) for item, named in request.items()})
+    read[WEIGHTS] |= converted
     since = {}
     if not selection.weights_only:
         counts = {path: next(iter(read[STATE][name].values())) for path, name in match.counts.items()}
@@ -85,6 +91,17 @@ def restore(
     for note in match.notes if reader.hosts.is_leader else ():
         _log.warning("%s", note)
     return Restored(arrays, since)
+
+
+def _converted(
+    reader: CheckpointReader, name: str, param: ParamSpec, regions: Iterable[Region]
+) -> dict[Region, np.ndarray]:
+    """Regions of a weight in the form that `param` has. Every process reads all of it."""
+    saved, form = reader.read_whole(WEIGHTS, name), saved_forms(reader.manifest).get(name)
+    logical = form.expand(saved) if form else saved
+    if param.quantised:
+        return {region: param.quantised.streamed(logical).read(region) for region in regions}
+    return {region: logical[slices(region)].astype(param.dtype) for region in regions}
 
 
 def _delete(value: jax.Array | None) -> None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from zerojax.checkpoint.manifest import WEIGHTS, Manifest, MatrixRecord
+from zerojax.checkpoint.forms import logical_shapes
+from zerojax.checkpoint.manifest import Manifest, MatrixRecord
 from zerojax.optim.roles import guess
 from zerojax.params.spec import Matrix, ParamInfo, Role, Roles
 
@@ -17,7 +18,7 @@ def recorded(roles: Roles) -> dict[str, MatrixRecord]:
 
 def saved_roles(manifest: Manifest, parameters: Mapping[str, ParamInfo]) -> Roles | None:
     """The roles of a run that has taken a step. None if it is of another model, which the load goes on to refuse."""
-    shapes = {path: record.shape for path, record in manifest.arrays[WEIGHTS].items()}
+    shapes = logical_shapes(manifest)
     if any(shapes.get(path) != parameter.shape for path, parameter in parameters.items()):
         return None
     if manifest.roles is None:

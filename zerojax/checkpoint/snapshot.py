@@ -30,10 +30,14 @@ def snapshot(
     mesh: Mesh,
     attachments: Mapping[str, bytes],
     *,
+    written: Mapping[str, ArrayRecord],
     extra: Any,
     **fields: Any,
 ) -> tuple[Manifest, dict[str, dict[str, Pieces]]]:
-    """Returns once the next step may overwrite `arrays`. The keywords are fields of the manifest."""
+    """Returns once the next step may overwrite `arrays`.
+
+    Weights that are `written` already stay on the devices. The other keywords are fields of the manifest.
+    """
     try:
         extra = json.loads(json.dumps(extra, default=_as_number))
     except (TypeError, ValueError) as error:
@@ -43,7 +47,9 @@ def snapshot(
             raise CheckpointError(f"attachments should map relative file names to bytes, and {name!r} does not")
     applied = next(int(value) for array, value in arrays.items() if (array.item, array.name) == (STATE, APPLIED))
     plain = {array.plain(): array.to_plain(value) for array, value in arrays.items() if array.item}
+    plain = {x: value for x, value in plain.items() if x.item != WEIGHTS or any(y.name not in written for y in x.parts)}
     items = _on_the_host(plain, params, mesh, applied)
+    items[WEIGHTS] = {name: pieces for name, pieces in items[WEIGHTS].items() if name not in written}
     manifest = Manifest(
         applied_updates=applied,
         attachments={name: hashlib.sha256(contents).hexdigest() for name, contents in attachments.items()},
@@ -52,6 +58,7 @@ def snapshot(
             item: {
                 name: ArrayRecord(shape=x.shape, dtype=x.dtype.name, shard=x.shard_shape) for name, x in named.items()
             }
+            | dict(written if item == WEIGHTS else {})
             for item, named in items.items()
         },
         training={path: training(param.update) for path, param in params.items()},

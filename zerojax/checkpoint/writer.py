@@ -2,13 +2,13 @@
 
 import concurrent.futures
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 from etils import epath
 
-from zerojax.checkpoint import background, checksums, directory, ownership, retention
+from zerojax.checkpoint import background, checksums, directory, frozen, ownership, retention
 from zerojax.checkpoint.manifest import ATTACHMENTS, WEIGHTS, Lineage, Manifest
 from zerojax.checkpoint.shards import Pieces
 from zerojax.errors import CheckpointError
@@ -21,7 +21,7 @@ TRANSFER_SECONDS = 3600.0
 _log = logging.getLogger("zerojax")
 
 Items = Mapping[str, Mapping[str, Pieces]]
-"""The arrays to save, by item (`weights` or `state`) and then by name."""
+"""The arrays to write, by item (`weights` or `state`) and then by name. Frozen weights may have been written before."""
 
 
 class Claim(NamedTuple):
@@ -54,13 +54,13 @@ class Save:
         """Checks that the save can begin, waiting up to `seconds` for the other processes to make the same call."""
         return background.submit(lambda: self._claim(seconds, is_new_run)).result()
 
-    def start(self, trials: retention.Trials) -> concurrent.futures.Future[None]:
-        """Leaves the writing to the background thread."""
+    def start(self, trials: retention.Trials, done: Callable[[Manifest], None]) -> concurrent.futures.Future[None]:
+        """Leaves the writing to the background thread, which gives the final manifest to `done`."""
 
         def write() -> None:
             try:
                 with directory.as_checkpoint_error(f"{self._failure}, whose earlier checkpoints are unharmed"):
-                    self._write(trials)
+                    done(self._write(trials))
             except CheckpointError as error:
                 _log.error("%s", error)  # the caller may not look at the future until much later
                 raise
@@ -111,28 +111,34 @@ class Save:
 
         trained = (self._items[WEIGHTS][path] for path, how in manifest.training.items() if how.group != FROZEN)
         own = {
-            "parts": {item: {name: own_part(item, name) for name in named} for item, named in manifest.arrays.items()},
+            "parts": {item: {name: own_part(item, name) for name in named} for item, named in self._items.items()},
             "has_blown_up": any(retention.has_blown_up(piece) for each in trained for piece in each.values.values()),
         }
         found = self._hosts.exchange(self._topic, own, TRANSFER_SECONDS).values()
         arrays = {item: dict(records) for item, records in manifest.arrays.items()}
         for item, records in arrays.items():
-            for name, record in records.items():
-                checksum = checksums.combine((theirs["parts"][item][name] for theirs in found), record)
-                records[name] = record.model_copy(update={"checksum": checksum})
+            for name in self._items[item]:
+                checksum = checksums.combine((theirs["parts"][item][name] for theirs in found), records[name])
+                records[name] = records[name].model_copy(update={"checksum": checksum})
         return manifest.model_copy(update={"arrays": arrays, "has_blown_up": any(x["has_blown_up"] for x in found)})
 
-    def _write(self, trials: retention.Trials) -> None:
+    def _write(self, trials: retention.Trials) -> Manifest:
         from zerojax.checkpoint import orbax_io  # Orbax takes a second to import
 
-        root, items, hosts, topic = self._root, self._items, self._hosts, self._topic
-        leader = hosts.processes[0]
+        root, hosts, topic, shared = self._root, self._hosts, self._topic, self._manifest.frozen
+        leader, is_shared_new = hosts.processes[0], bool(shared and not shared.files)
+
+        def by_folder(folder: epath.Path) -> dict[epath.Path, Mapping[str, Pieces]]:
+            trees = {folder / item: dict(named) for item, named in self._items.items()}
+            if shared and is_shared_new:
+                trees[root / shared.folder] = {path: trees[folder / WEIGHTS].pop(path) for path in shared.paths}
+            return dict(trees)
 
         def begin() -> str:
             folder = directory.begin(root, self._manifest.step)
             try:
-                for item in items:
-                    orbax_io.create(folder / item)
+                for tree in by_folder(folder):
+                    orbax_io.create(tree)
             except Exception:
                 directory.discard(folder)
                 raise
@@ -144,15 +150,20 @@ class Save:
                     f"process {jax.process_index()} does not see {folder}, which process {leader} made; "
                     "checkpoints need a file system that all hosts share, or a gs:// path"
                 )
-            with concurrent.futures.ThreadPoolExecutor(len(items)) as pool:  # so that the items' disk waits overlap
-                list(pool.map(lambda item: orbax_io.write(folder / item, items[item], leader), items))
+            trees = by_folder(folder)
+            with concurrent.futures.ThreadPoolExecutor(len(trees)) as pool:  # so that their disk waits overlap
+                list(pool.map(lambda tree: orbax_io.write(tree, trees[tree], leader), trees))
 
-        def commit() -> None:
+        def finalize() -> dict[str, int]:
+            """Returns the sizes of the shared files."""
             for name, contents in self._attachments.items():
                 (folder / ATTACHMENTS / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / ATTACHMENTS / name).write_bytes(contents)
-            for item in items:
-                orbax_io.finalize(folder / item, leader)
+            for tree in by_folder(folder):
+                orbax_io.finalize(tree, leader)
+            return shared.files or directory.flush(root / shared.folder) if shared else {}
+
+        def commit() -> None:
             is_best = manifest.is_best or ownership.replaces_best(root, manifest)
             directory.commit(folder, manifest.model_copy(update={"is_best": is_best}))
 
@@ -163,13 +174,17 @@ class Save:
         folder: epath.Path = root / hosts.from_leader(topic, begin, TRANSFER_SECONDS)
         try:
             hosts.all_succeed(topic, write_local_pieces, TRANSFER_SECONDS)
-            manifest = self._measured()
+            manifest, files = self._measured(), hosts.from_leader(topic, finalize, TRANSFER_SECONDS)
+            manifest = manifest.model_copy(update={"frozen": shared and shared.model_copy(update={"files": files})})
             hosts.from_leader(topic, commit, TRANSFER_SECONDS)
         except Exception:
             if hosts.is_leader and folder not in directory.complete_folders(root).values():
                 directory.discard(folder)  # frees the space, in case the disk is full
+                frozen.remove_unused(root)
             raise
         hosts.from_leader(topic, clear_up, TRANSFER_SECONDS)
+        return manifest
 
     def _prune(self, trials: retention.Trials) -> None:
         retention.prune(self._root, self._manifest, self._keep, trials, overwrite=self._overwrite)
+        frozen.remove_unused(self._root)

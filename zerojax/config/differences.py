@@ -3,6 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from zerojax.config.schema.model import PROJECTIONS
+
+_RENAMED = ("model.lora.targets", list(PROJECTIONS), None)  # a run of format version 1 spells this default out
+
 
 class Change(NamedTuple):
     key: str  # dotted, such as `optimizer.lr`
@@ -23,7 +27,7 @@ def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any], prefix: st
     for key in after:
         if key in before and isinstance(before[key], Mapping) and isinstance(after[key], Mapping):
             changes += changed_keys(before[key], after[key], f"{prefix}{key}.")
-        elif key in before and _differ(before[key], after[key]):
+        elif key in before and _differ(before[key], after[key]) and (prefix + key, before[key], after[key]) != _RENAMED:
             changes.append(Change(prefix + key, before[key], after[key]))
     return changes
 

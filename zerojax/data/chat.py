@@ -30,6 +30,10 @@ class ChatTemplate:
     def render(self, messages: Sequence[Mapping[str, Any]], *, tools: Any = None, open_reply: bool = False) -> str:
         return self._render(Conversation([dict(message) for message in messages], tools), open_reply)
 
+    def render_prompt(self, conversation: Conversation) -> str:
+        """What comes before the replies that count."""
+        return self._render(conversation.before(conversation.first_counted), True)
+
     def encode(self, conversation: Conversation, note: Note) -> tuple[np.ndarray, np.ndarray, frozenset[int]]:
         """Returns the token ids, the loss mask, and the tokens with which the model ends its turn."""
         conversation, text, missing = self._best_spelling(conversation)

@@ -13,15 +13,17 @@ Message = dict[str, Any]
 Note = Callable[[str], None]  # reports a fault of the current record
 
 MESSAGE_FIELDS = ("messages", "conversations", "conversation")
-_INSTRUCTION_FIELDS = ("instruction", "prompt", "question", "query")
+PAIR_FIELDS = ("chosen", "rejected")
+INSTRUCTION_FIELDS = ("instruction", "prompt", "question", "query")
 _REPLY_FIELDS = ("output", "response", "answer", "completion")
 FORMS = [
     ("prompt", "completion"),
+    PAIR_FIELDS,
     *((field,) for field in MESSAGE_FIELDS),
-    *itertools.product(_INSTRUCTION_FIELDS, _REPLY_FIELDS),
+    *itertools.product(INSTRUCTION_FIELDS, _REPLY_FIELDS),
 ]
 FIELDS = (
-    *(*MESSAGE_FIELDS, *_INSTRUCTION_FIELDS, *_REPLY_FIELDS),
+    *(*MESSAGE_FIELDS, *INSTRUCTION_FIELDS, *_REPLY_FIELDS, *PAIR_FIELDS),
     *("input", "context", "history", "system", "system_prompt"),
     *("tools", "functions", "documents", "chat_template_kwargs"),
 )
@@ -59,7 +61,7 @@ def from_messages(record: Mapping[str, Any], field: str) -> Conversation:
 
 def from_prompt(record: Mapping[str, Any]) -> Conversation | None:
     """Returns None if the prompt and the completion are both text."""
-    prompt, completion = _as_messages(record["prompt"]), _as_messages(record["completion"])
+    prompt, completion = as_messages(record["prompt"]), as_messages(record["completion"])
     if prompt is None and completion is None:
         return None
     prompt = prompt or [{"role": "user", "content": record["prompt"]}]
@@ -74,7 +76,7 @@ def from_instruction(record: Mapping[str, Any]) -> tuple[list[str], Conversation
         present = [field for field in fields if record.get(field) is not None]
         return [field for field in present if not is_blank(record[field])] or present[:1]
 
-    instructions, replies = given(_INSTRUCTION_FIELDS), given(_REPLY_FIELDS)
+    instructions, replies = given(INSTRUCTION_FIELDS), given(_REPLY_FIELDS)
     asked = instructions[:1] + [field for field in ("input", "context") if record.get(field) is not None]
     if not asked or not replies:
         return None
@@ -209,7 +211,7 @@ def _is_message(entry: Any) -> bool:
     return len(entry) > 1
 
 
-def _as_messages(value: Any) -> list[Any] | None:
+def as_messages(value: Any) -> list[Any] | None:
     """The messages in a prompt or a completion, or None if it is text. Text may well be JSON, so it is not parsed."""
     entries = value if isinstance(value, list) else [value]
     return entries if any(map(_is_message, entries)) else None

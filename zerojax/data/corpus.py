@@ -22,7 +22,7 @@ from zerojax.data.sequences import CachedText, Part, Summary, Tokenized, blocks,
 from zerojax.data.token_files import TokenFile
 from zerojax.errors import ConfigError
 
-_CACHE_VERSION = 5  # increase this when the same files would give other tokens
+_CACHE_VERSION = 6  # increase this when the same files would give other tokens
 
 
 class Corpus(NamedTuple):
@@ -33,6 +33,7 @@ class Corpus(NamedTuple):
     has_boundaries: bool = False  # whether a part can contain several documents
     has_prompts: bool = False  # whether the loss leaves out some tokens
     has_chats: bool = False
+    has_pairs: bool = False  # whether its documents are preference pairs
     stop_tokens: Sequence[int] = ()  # those that end the assistant's turn in its chats
     notes: Sequence[str] = ()  # what was left out of it
     cache: Path | None = None  # the folder with the tokens of its text
@@ -65,6 +66,11 @@ def read_corpus(
         [_CACHE_VERSION, [stamp(path) for path in text_files]],
         lambda draft: _build(draft, text_files, reader, dtype, limit),
     )
+    if facts["pairs"] and (others := facts["documents"] - facts["pairs"] + len(token_files)):
+        raise ConfigError(
+            f"{name} has {facts['pairs']:,} records with 'chosen' and 'rejected', and {others:,} other documents; "
+            "a run trains on one kind, so keep them in separate files"
+        )
     check_examples_fit(facts["longest_example"], config.sequence_length)
     for note in facts["notes"]:
         warnings.warn(note, stacklevel=1)
@@ -90,6 +96,7 @@ def read_corpus(
         has_boundaries=facts["documents"] > 1 or any(file.has_boundaries for file in token_files),
         has_prompts=facts["uncounted"] > 0,
         has_chats=facts["chats"] > 0,
+        has_pairs=facts["pairs"] > 0,
         stop_tokens=facts["stop_tokens"],
         notes=facts["notes"],
         cache=folder,

@@ -1,6 +1,7 @@
 """Splits a run's data into training rows and held-out rows."""
 
 import os
+import warnings
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from zerojax.config.schema import DataConfig, EvalConfig
 from zerojax.config.schema.fields import as_list
 from zerojax.data import remote
 from zerojax.data.corpus import Corpus, python_documentation, read_corpus
-from zerojax.data.documents import DocumentReader
+from zerojax.data.documents import DocumentReader, starts_with_pair
 from zerojax.data.globs import file_key, find_files
 from zerojax.data.held_out import Split, apply_split, choose_split
 from zerojax.data.identity import DataIdentity
@@ -60,15 +61,21 @@ def open_dataset(
     written = [Path(folder) for folder in (*outputs, config.cache_dir) if folder]
     held_files = find_files(as_list(evaluation.path or ()), "eval.path", written)
 
+    corpora: list[Corpus] = []
+
     def read(key: str, paths: Sequence[str], found: list[DataFile]) -> Corpus:
         places = [path if path.startswith(remote.PREFIX) else Path(path).expanduser().absolute() for path in paths]
-        return read_corpus(f"{key} {', '.join(paths)}", [key, places, held_files], found, config, reader, vocab_size)
+        corpus = read_corpus(f"{key} {', '.join(paths)}", [key, places, held_files], found, config, reader, vocab_size)
+        if any(other.has_pairs != corpus.has_pairs for other in corpora):
+            raise ConfigError(f"only one of {corpora[0].name} and {corpus.name} has preference pairs; use one kind")
+        return corpus
 
     if config.path is None:
         corpora = [python_documentation(reader, vocab_size)]
     else:
         groups = [[path] for path in as_list(config.path)] if config.weights else [as_list(config.path)]
-        corpora = [read("data.path", *source) for source in _find_sources(groups, held_files, written)]
+        for source in _find_sources(groups, held_files, written):
+            corpora.append(read("data.path", *source))
     sources = [_whole_rows(corpus, length) for corpus in corpora]
 
     def mixed(subsets: Sequence[Subset]) -> Subset | Mixture:
@@ -82,6 +89,13 @@ def open_dataset(
         return Dataset(mixed(training), Subset(others, len(others)), reader, split)
     held_out = held_out if evaluation.every else tuple(rows._replace(size=0) for rows in held_out)
     return Dataset(mixed(training), mixed(held_out), reader, split)
+
+
+def has_pairs(config: DataConfig, outputs: Sequence[str]) -> bool:
+    """Whether the data is preference pairs, by its first record. `open_dataset` repeats the warnings of this."""
+    with warnings.catch_warnings(action="ignore"):
+        written = [Path(folder) for folder in (*outputs, config.cache_dir) if folder]
+        return starts_with_pair(find_files(as_list(config.path or ()), "data.path", written), config)
 
 
 def _find_sources(
@@ -109,7 +123,7 @@ def _find_sources(
 
 def _whole_rows(corpus: Corpus, length: int) -> Rows:
     rows = Rows(corpus, length)
-    if corpus.tokens <= length:
+    if corpus.tokens <= length and not corpus.has_pairs:
         raise ConfigError(
             f"{corpus.name} has {corpus.tokens} tokens, too few for one row of data.sequence_length "
             f"{length} and its last target; use more text or a shorter sequence"

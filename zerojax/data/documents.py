@@ -17,7 +17,7 @@ from zerojax.data.chat import ChatTemplate
 from zerojax.data.columns import Fields
 from zerojax.data.conversations import Conversation
 from zerojax.data.delimited import read_delimited
-from zerojax.data.forms import read_record
+from zerojax.data.forms import Completion, Pair, is_pair, read_record
 from zerojax.data.records import first_keys, read_records
 from zerojax.data.remote import DataFile
 from zerojax.data.tables import read_table
@@ -41,6 +41,7 @@ class Span(NamedTuple):
         context: the text just before it, so that the tokenizer does not treat it as the start of a text.
         starts_file: whether it is the empty span that comes before each file's.
         stop_tokens: in a chat, the tokens with which the model ends its turn.
+        starts_rejected: whether it begins the second half of a preference pair, which is one document.
         example: if it is part of a chat, or of a prompt and its completion, that record's place in its file.
     """
 
@@ -50,6 +51,7 @@ class Span(NamedTuple):
     context: str = ""
     starts_file: bool = False
     stop_tokens: frozenset[int] = frozenset()
+    starts_rejected: bool = False
     example: str = ""
 
 
@@ -70,6 +72,26 @@ class Notes:
             f"in {count:,} {unit}{'s' if count > 1 else ''} (first: {self._first_places[unit, fault]}), {fault}"
             for (unit, fault), count in self._counts.items()
         ]
+
+
+def _records(path: DataFile, fields: Fields, advance: Callable[[int], None], notes: Notes) -> Iterator[Any] | None:
+    """Each record after its place, or None if the file is not made of records."""
+    if (suffix := files.suffix(path)) in files.RECORD_SUFFIXES:
+        return read_records(path, advance)
+    if suffix in files.CSV_SUFFIXES:
+        return read_delimited(path, fields, advance, functools.partial(notes.add, "file", str(path)))
+    return read_table(path, fields, advance) if suffix in files.TABLE_SUFFIXES else None
+
+
+def starts_with_pair(paths: Iterable[DataFile], config: DataConfig) -> bool:
+    """Whether the first record of these files is a preference pair."""
+    fields = Fields(config.text_field, config.ignore_fields)
+    for path in paths:
+        if (records := _records(path, fields, lambda _: None, Notes())) is None:
+            return False
+        for _, record in records:
+            return is_pair(record, fields)
+    return False
 
 
 class DocumentReader:
@@ -98,13 +120,7 @@ class DocumentReader:
 
     def _read_file(self, path: DataFile, advance: Callable[[int], None], notes: Notes) -> Iterator[Span]:
         yield Span([], starts_file=True)
-        if (suffix := files.suffix(path)) in files.RECORD_SUFFIXES:
-            records = read_records(path, advance)
-        elif suffix in files.CSV_SUFFIXES:
-            records = read_delimited(path, self._fields, advance, functools.partial(notes.add, "file", str(path)))
-        elif suffix in files.TABLE_SUFFIXES:
-            records = read_table(path, self._fields, advance)
-        else:
+        if (records := _records(path, self._fields, advance, notes)) is None:
             blocks = files.read_blocks(path, advance)
             if self._fields.has_form(first_keys(first := next(blocks, ""))):
                 raise ConfigError(f"{path} holds JSON records, but is named like plain text; end its name in .jsonl")
@@ -126,11 +142,40 @@ class DocumentReader:
             return self._with_special_tokens(_split_text([content]))
         if isinstance(content, Conversation):
             return self._read_chat(content, place, note)
+        if isinstance(content, Pair):
+            return self._read_pair(content, place, note)
         prompt, completion = content
         if not prompt:
             return self._with_special_tokens([Span(completion)], start_in_loss=False)
         spans = [Span(prompt, loss_mask=False), Span(completion, context="\n")]
         return (span._replace(example=place) for span in self._with_special_tokens(spans, start_in_loss=False))
+
+    def _read_pair(self, pair: Pair, place: str, note: Callable[[str], None]) -> Iterator[Span]:
+        """As in TRL, an answer is all the tokens from the first that is not the prompt's."""
+
+        def encode(side: Completion | Conversation) -> tuple[np.ndarray, np.ndarray, frozenset[int]]:
+            if isinstance(side, Completion):
+                prompt, whole = (
+                    self._encode([*self._with_special_tokens([Span(x)])]) for x in (side[0], "".join(side))
+                )
+                return (
+                    np.concatenate([x.content for x in prompt[:2]]),
+                    np.concatenate([x.content for x in whole]),
+                    frozenset(),
+                )
+            ids, _, stop_tokens = self.chat.encode(side, note)
+            return self.tokenizer.encode_all([self.chat.render_prompt(side)])[0], ids, stop_tokens
+
+        sides = [*map(encode, pair)]
+        if min(len(ids) for _, ids, _ in sides) < 2:
+            raise ConfigError("'chosen' or 'rejected' has no token to predict; give the pair a 'prompt', or remove it")
+        size = min(len(sides[0][0]), *(len(ids) - 1 for _, ids, _ in sides))
+        differs = np.any([ids[:size] != prompt[:size] for prompt, ids, _ in sides], axis=0)
+        start = max(1, int(np.append(differs, True).argmax()))
+        for is_rejected, (_, ids, stop_tokens) in enumerate(sides):
+            yield Span(ids[:start], not is_rejected, False, starts_rejected=bool(is_rejected), example=place)
+            mask = True if isinstance(pair.chosen, Completion) else np.ones(len(ids) - start, bool)
+            yield Span(ids[start:], loss_mask=mask, stop_tokens=stop_tokens, example=place)
 
     def _read_chat(self, conversation: Conversation, place: str, note: Callable[[str], None]) -> Iterator[Span]:
         roles = {message["role"] for message in conversation.messages}

@@ -49,6 +49,8 @@ def check_examples_fit(longest: tuple[int, str], length: int) -> None:
 def _last_target(example: list[Span]) -> int:
     """The position of the last token that the loss counts, which is the number of tokens that it is predicted from."""
     start = last = 0
+    if later := [index for index, span in enumerate(example) if span.starts_rejected and index]:
+        return max(_last_target(example[: later[0]]), _last_target(example[later[0] :]))  # each has a row's length
     for span in example:
         if isinstance(span.loss_mask, np.ndarray):
             last = start + int(np.flatnonzero(span.loss_mask).max(initial=0))

@@ -1,5 +1,6 @@
 """Decides which form a record has, and refuses one that has more parts than its form can hold."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -19,7 +20,24 @@ class Completion(NamedTuple):
     completion: str
 
 
-Content = str | Completion | Conversation
+class Pair(NamedTuple):
+    """Two answers to one prompt. Both are chats, or neither."""
+
+    chosen: Completion | Conversation
+    rejected: Completion | Conversation
+
+
+Content = str | Completion | Conversation | Pair
+
+
+def is_pair(record: dict[str, Any], fields: Fields) -> bool:
+    return fields.text == "text" and _has_pair(fields.select(record))
+
+
+def _has_pair(record: dict[str, Any]) -> bool:
+    """Elsewhere these names may be labels, such as a flag on an example."""
+    answers = [record.get(field) for field in conversations.PAIR_FIELDS]
+    return all(isinstance(answer, str | list | dict) for answer in answers) and not all(map(is_blank, answers))
 
 
 def read_record(record: dict[str, Any], fields: Fields, has_template: bool, note: Note) -> Content:
@@ -39,6 +57,7 @@ def read_record(record: dict[str, Any], fields: Fields, has_template: bool, note
     if not others:
         return content
     seen = "\n".join(_strings(content))
+    others = [field for field in others if field not in conversations.PAIR_FIELDS or _is_prose(record[field])]
     missing = [field for field in others if field in fields.known and not _is_within(record[field], seen)]
     body = content.messages if isinstance(content, Conversation) else content
     if "text" in missing and _is_within(body, record["text"]):
@@ -61,6 +80,8 @@ def _first_form(record: dict[str, Any], has_template: bool) -> tuple[list[str], 
     def has(field: str) -> bool:
         return not is_blank(record.get(field))
 
+    if _has_pair(record):
+        return _pair(record)
     if has("messages"):
         return ["messages"], conversations.from_messages(record, "messages")
     if None not in (record.get("prompt"), record.get("completion")) and (has("prompt") or has("completion")):
@@ -79,12 +100,36 @@ def _first_form(record: dict[str, Any], has_template: bool) -> tuple[list[str], 
     return ["text"], _plain(record, "text")
 
 
+def _pair(record: dict[str, Any]) -> tuple[list[str], Pair]:
+    """Without a prompt, or if chats repeat it, the prompt is all that the two answers start with."""
+    asked = [field for field in conversations.INSTRUCTION_FIELDS if not is_blank(record.get(field))][:1]
+    prompt, given = record[asked[0]] if asked else "", [record[field] for field in conversations.PAIR_FIELDS]
+    chats = [conversations.as_messages(answer) for answer in given]
+    if any(chats) != all(chats):
+        raise ConfigError("'chosen' and 'rejected' should both be strings, or both be lists of messages")
+    answers: list[Any] = chats if all(chats) else [text_of(record, field) for field in conversations.PAIR_FIELDS]
+    shared = len([*itertools.takewhile(lambda both: both[0] == both[1], zip(*answers, strict=False))])
+    if all(chats) and (shared := min(shared, min(map(len, answers)) - 1)):
+        start, answers = answers[0][:shared], [answer[shared:] for answer in answers]
+        is_repeated = not asked or _is_within(prompt, "\n".join(_strings(start)))
+        earlier = conversations.as_messages(prompt) or [{"role": "user", "content": prompt}]
+        prompt = start if is_repeated else earlier + start
+    elif all(chats) and not asked:
+        raise ConfigError("'chosen' and 'rejected' start with different messages, and there is no 'prompt'; add one")
+    elif not asked:
+        shared -= answers[0][:shared].endswith(" ")  # which belongs to the next word
+        prompt, answers = answers[0][:shared], [answer[shared:] for answer in answers]
+    sides = ({**record, "prompt": prompt, "completion": answer} for answer in answers)
+    return [*conversations.PAIR_FIELDS, *asked], Pair(*(conversations.from_prompt(x) or _completion(x) for x in sides))
+
+
 def _plain(record: dict[str, Any], field: str) -> str:
     if field not in record:
         fields = format_list(f"{key!r}{' (null)' if value is None else ''}" for key, value in record.items())
         raise ConfigError(
-            f"a record needs '{field}', 'prompt' and 'completion', 'instruction' and 'output', 'messages' "
-            f"or 'conversations', and this has {fields or 'nothing'}; set data.text_field to the one with the text"
+            f"a record needs '{field}', 'prompt' and 'completion', 'instruction' and 'output', 'chosen' and "
+            f"'rejected', 'messages' or 'conversations', and this has {fields or 'nothing'}; set "
+            "data.text_field to the one with the text"
         )
     if not isinstance(text := record[field], str):
         raise ConfigError(f"'{field}' should be a string; got {json.dumps(text)[:60]}")

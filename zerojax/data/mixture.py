@@ -41,7 +41,7 @@ class Mixture:
         return self.sources[source].row(index - self.first_rows[source])
 
     def read(self, indices: np.ndarray) -> Batch:
-        return make_batch(self, indices, self.sources[0].rows.length, self.corpus.has_boundaries)
+        return make_batch(self, indices, self.sources[0].rows.length, self.corpus)
 
 
 def _joined(corpora: Sequence[Corpus], shares: Sequence[Fraction]) -> Corpus:
@@ -53,6 +53,7 @@ def _joined(corpora: Sequence[Corpus], shares: Sequence[Fraction]) -> Corpus:
         has_boundaries=any(corpus.has_boundaries for corpus in corpora),
         has_prompts=any(corpus.has_prompts for corpus in corpora),
         has_chats=any(corpus.has_chats for corpus in corpora),
+        has_pairs=corpora[0].has_pairs,
         stop_tokens=sorted({token for corpus in corpora for token in corpus.stop_tokens}),
         shares=[str(share) for share in shares],
     )

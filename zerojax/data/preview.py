@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from zerojax.data.conversations import PAIR_FIELDS
 from zerojax.data.mixture import Mixture
 from zerojax.data.rows import Subset
-from zerojax.data.sequences import STARTS_DOCUMENT
+from zerojax.data.sequences import STARTS_DOCUMENT, STARTS_REJECTED
 
 
 def show_rows(source: Subset | Mixture, count: int, seed: int, decode: Callable[[Sequence[int]], str]) -> str:
@@ -20,10 +21,11 @@ def show_rows(source: Subset | Mixture, count: int, seed: int, decode: Callable[
         ids, flags = source.row(order[number])
         is_counted = flags == 0
         is_counted[0] = False  # nothing in the row comes before it
-        starts = np.flatnonzero(flags[1:] & STARTS_DOCUMENT) + 1
+        starts = np.flatnonzero(flags[1:] & (STARTS_DOCUMENT | STARTS_REJECTED)) + 1
         documents = zip(np.split(ids, starts), np.split(is_counted, starts), strict=True)
         for document, (tokens, counted) in enumerate(documents, start=1):
-            lines.append(f"--- row {number + 1}, document {document}: {len(tokens)} tokens, {counted.sum()} counted")
+            name = PAIR_FIELDS[document - 1] if source.corpus.has_pairs else f"document {document}"
+            lines.append(f"--- row {number + 1}, {name}: {len(tokens)} tokens, {counted.sum()} counted")
             lines.append(_marked(tokens.tolist(), counted, decode))
     return "\n".join(lines)
 

@@ -1,6 +1,7 @@
 """Cuts a corpus into rows of next-token examples, and holds some of them out."""
 
 import array
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 
 from zerojax.data.cache import cached
 from zerojax.data.corpus import Corpus
-from zerojax.data.sequences import STARTS_DOCUMENT, Part
+from zerojax.data.sequences import BLOCK, STARTS_DOCUMENT, STARTS_REJECTED, Part, blocks
 from zerojax.errors import ConfigError
 
 Batch = dict[str, np.ndarray]
@@ -19,7 +20,7 @@ class Rows:
     """A corpus as rows of `length` tokens. Every token that the loss counts is a target in exactly one row.
 
     Plain text is split wherever a row ends. If the corpus has prompts, a document that does not fit starts the next
-    row instead.
+    row instead. A preference pair has a row to itself, with that length for each of its halves.
     """
 
     def __init__(self, corpus: Corpus, length: int) -> None:
@@ -45,19 +46,25 @@ class Rows:
         return self.corpus.parts[part].read(start, start + self.length + 1)
 
 
-def make_batch(source: Any, indices: np.ndarray, length: int, has_segments: bool) -> Batch:
+def make_batch(source: Any, indices: np.ndarray, length: int, corpus: Corpus) -> Batch:
     """Returns `tokens`, `targets`, `mask` and perhaps `segments` for these rows of a `Subset` or a mixture.
 
-    Indices past the end give rows of padding, which the loss ignores.
+    Indices past the end give rows of padding, which the loss ignores. For pairs, the arrays are [rows, 2, length].
     """
-    tokens = np.zeros((len(indices), length + 1), np.int32)
+    tokens = np.zeros((len(indices), 1 + corpus.has_pairs, length + 1), np.int32)
     flags = np.full(tokens.shape, STARTS_DOCUMENT, np.uint8)
     for number in np.flatnonzero(np.less(indices, source.size)):
         ids, marks = source.row(indices[number])
-        tokens[number, : len(ids)], flags[number, : len(ids)] = ids, marks
+        bounds = [0, *np.flatnonzero(marks & STARTS_REJECTED), len(ids)]
+        for half, (start, stop) in enumerate(itertools.pairwise(bounds)):
+            tokens[number, half, : stop - start], flags[number, half, : stop - start] = (
+                ids[start:stop],
+                marks[start:stop],
+            )
+    tokens, flags = (array if corpus.has_pairs else array[:, 0] for array in (tokens, flags))
     # A document's first token is not a target, since it would be predicted from another document.
-    batch = {"tokens": tokens[:, :-1], "targets": tokens[:, 1:], "mask": flags[:, 1:] == 0}
-    if has_segments:
+    batch = {"tokens": tokens[..., :-1], "targets": tokens[..., 1:], "mask": flags[..., 1:] == 0}
+    if corpus.has_boundaries and not corpus.has_pairs:
         batch["segments"] = np.cumsum(flags[:, :-1] & STARTS_DOCUMENT, axis=1, dtype=np.int32)
     return batch
 
@@ -78,7 +85,7 @@ class Subset(NamedTuple):
         return self.rows.row(self.pick(index))
 
     def read(self, indices: np.ndarray) -> Batch:
-        return make_batch(self, indices, self.rows.length, self.rows.corpus.has_boundaries)
+        return make_batch(self, indices, self.rows.length, self.rows.corpus)
 
 
 def hold_out(rows: Rows, count: int) -> tuple[Subset, Subset]:
@@ -92,12 +99,21 @@ def _packed_rows(corpus: Corpus, length: int) -> np.ndarray:
     """Returns the start and stop of each row of the corpus's text, as an array [rows, 2]. Packing is cached."""
 
     def build(draft: Path) -> None:
-        (draft / "bounds").write_bytes(_pack(corpus.parts[0], length))
+        (draft / "bounds").write_bytes(
+            _documents(corpus.parts[0]) if corpus.has_pairs else _pack(corpus.parts[0], length)
+        )
 
     assert corpus.cache
     entry = corpus.cache.parent
     folder, _ = cached(str(entry.parent), ["rows", entry.name, length], corpus.cache.name, build)
     return np.fromfile(folder / "bounds", np.int64).reshape(-1, 2)
+
+
+def _documents(part: Part) -> array.array:
+    """Returns the start and stop of each."""
+    starts = (np.flatnonzero(flags & STARTS_DOCUMENT) for _, flags in blocks(part, 0, len(part)))
+    bounds = [int(start) + BLOCK * number for number, some in enumerate(starts) for start in some]
+    return array.array("q", itertools.chain.from_iterable(itertools.pairwise([*bounds, len(part)])))
 
 
 def _pack(part: Part, length: int) -> array.array:

@@ -13,7 +13,7 @@ import numpy as np
 from zerojax.data.documents import Span
 from zerojax.errors import DataError
 
-STARTS_DOCUMENT, NOT_IN_LOSS = 1, 2
+STARTS_DOCUMENT, NOT_IN_LOSS, STARTS_REJECTED = 1, 2, 4
 BLOCK = 2**20  # tokens that are read at a time in a pass over a whole part
 
 
@@ -98,9 +98,10 @@ def write_spans(spans: Iterable[Span], dtype: np.dtype, tokens: BinaryIO, flags:
     """Writes the tokens and their flags.
 
     Returns:
-        The numbers of `documents`, `chats` and `uncounted` tokens, the chats' `stop_tokens`, and the `file_starts`.
+        The numbers of `documents`, `pairs`, `chats` and `uncounted` tokens, the chats' `stop_tokens`, and the
+        `file_starts`.
     """
-    documents, chats, uncounted, starts = 0, 0, 0, False
+    documents, pairs, chats, uncounted, starts = 0, 0, 0, 0, False
     stop_tokens: set[int] = set()
     file_starts = []
     for span in spans:
@@ -114,9 +115,9 @@ def write_spans(spans: Iterable[Span], dtype: np.dtype, tokens: BinaryIO, flags:
             if span.loss_mask is not True:
                 np.frombuffer(span_flags, np.uint8)[:] = np.where(span.loss_mask, 0, NOT_IN_LOSS)
                 uncounted += span_flags.count(NOT_IN_LOSS)
-            span_flags[0] |= STARTS_DOCUMENT * starts
+            span_flags[0] |= STARTS_DOCUMENT * starts | STARTS_REJECTED * span.starts_rejected
             tokens.write(np.asarray(span.content, dtype).tobytes())
             flags.write(span_flags)
-            documents, starts = documents + starts, False
-    counts = {"documents": documents, "chats": chats, "uncounted": uncounted}
+            documents, pairs, starts = documents + starts, pairs + span.starts_rejected, False
+    counts = {"documents": documents, "pairs": pairs, "chats": chats, "uncounted": uncounted}
     return counts | {"stop_tokens": sorted(stop_tokens), "file_starts": file_starts}

@@ -67,6 +67,8 @@ def advise(program: Program, sizes: dict[str, int], rows: int) -> list[str]:
     state, zero, axes, microbatches = weights + moments, spec.zero, spec.mesh.shape, spec.batch.microbatches
     rows_per_device = rows // row_shards(spec.mesh) // microbatches
     is_gpipe = spec.schedule and spec.schedule.name == "gpipe" and axes[PIPELINE] > 1
+    frozen = sum(x.placements.master.bytes_per_device(x.dtype) for x in spec.params.values() if not x.update.trainable)
+    is_pretrained = not spec.adapter.architecture or spec.adapter.architecture.pretrained  # as far as is known
     options = [  # whether it applies, about how many bytes it frees, and what to say
         (
             zero.stage < 3 and axis_size(spec.mesh, *ZERO_AXES) > 1,
@@ -92,6 +94,16 @@ def advise(program: Program, sizes: dict[str, int], rows: int) -> list[str]:
             not zero.offload_optimizer and moments > weights / 100,
             moments,
             f"zero.offload_optimizer=true moves {format_bytes(moments)} to the host",
+        ),
+        (
+            not spec.quantised and frozen > weights / 4,
+            0.7 * frozen,
+            "precision.frozen=nf4 stores the layers' frozen matrices in 4.5 bits a value",
+        ),
+        (
+            not spec.additions.adapters and is_pretrained,
+            0.9 * state + sizes.get("gradients", 0),
+            "model.lora=16 with precision.frozen=nf4 trains only adapters, on 4-bit weights",
         ),
         (not zero.offload_params, weights, f"zero.offload_params=true moves {format_bytes(weights)} to the host"),
         (True, 0, "more devices, or devices with more memory"),

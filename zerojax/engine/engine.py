@@ -1,6 +1,5 @@
 """`Engine` holds the training state and delegates."""
 
-import functools
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,13 +8,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from zerojax.checkpoint import restore
+from zerojax.checkpoint.adapters_file import read_adapters
 from zerojax.checkpoint.directory import PathLike
 from zerojax.checkpoint.names import Selection
-from zerojax.checkpoint.roles import saved_roles
 from zerojax.config import Config
 from zerojax.engine import batches
+from zerojax.engine.additions import check_merge, check_none_is_lost
 from zerojax.engine.advice import explaining_memory
+from zerojax.engine.loading import load_checkpoint, spec_for_adapters
 from zerojax.engine.program import Program
 from zerojax.engine.residence import LiveState
 from zerojax.engine.saves import Saves
@@ -159,7 +159,7 @@ class Engine:
     ) -> int:
         """Loads a checkpoint saved under any layout, by default the newest, and returns its step.
 
-        Every process must call it.
+        Every process must call it. Given an export of a model's adapters by path, it loads just those.
 
         Args:
             weights_only: loads the parameters and the model's state, and leaves the optimizer, the step and the data
@@ -172,28 +172,22 @@ class Engine:
         """
         selection = Selection(weights_only, strict, rename or {}, self._program.spec.adapter.former_parameters)
         selection.check()
+        if saved := read_adapters(directory):
+            spec = spec_for_adapters(self._program.spec, saved, directory)
+            with jax.set_mesh(self.mesh):
+                self._move_to(self._program.with_spec(spec))
+            self.set_params(saved.arrays)
+            return saved.step
         reader = self._saves.open(directory, step, Hosts.of(self.mesh))
         with jax.set_mesh(self.mesh), uninterrupted():
             self._detach_params()
-            manifest, old = reader.manifest, self._program
-            spec = old.spec
-            if not weights_only:
-                # A run keeps the groups of its first step. Until it has taken one, the loss decides them.
-                found = old.findings.roles if old.findings else None
-                spec = spec.with_roles(saved_roles(manifest, spec.adapter.parameters) if manifest.step else found)
-            program = old if spec.updates == old.spec.updates else old.with_spec(spec)
-            jax.block_until_ready(self._state)
-            records = jax.tree.leaves(program.arrays)
-            present = functools.partial(program.take_over, old, self._state)
-            arrays, since = restore.restore(reader, records, present, spec.by_path, program.first_values, selection)
-            # When each parameter's moments began is a constant of the step, which compiles again if that has changed.
-            program = program if weights_only else program.with_spec(spec.trained_since(since))
-            self._program, self._state = program, program.from_records(arrays)
-            if not weights_only:
-                self._rows_seen, self._skips = manifest.rows_seen, self._new_watch()
-                self._saves.resume(reader)
-            else:
+            self._program, self._state = load_checkpoint(reader, self._program, self._state, selection)
+            if weights_only:
+                self._saves.forget_frozen()
                 self._start_average_anew()
+            else:
+                self._rows_seen, self._skips = reader.manifest.rows_seen, self._new_watch()
+                self._saves.resume(reader)
         return reader.manifest.step
 
     def set_params(self, values: Mapping[str, Any]) -> None:
@@ -209,6 +203,8 @@ class Engine:
             with uninterrupted():
                 self._detach_params()
                 self._state = state._replace(params=masters, working=working)
+                if not all(spec.updates[path].trainable for path in checked):
+                    self._saves.forget_frozen()
                 self._start_average_anew()
 
     def local_rows(self, rows: int) -> np.ndarray:
@@ -222,7 +218,7 @@ class Engine:
         return self._rows_seen
 
     @property
-    def params(self) -> Mapping[str, np.ndarray]:
+    def params(self) -> Params:
         """Every parameter by path, in float32 and its logical shape, as it is now.
 
         Each look-up makes a NumPy copy; with several processes, all must make the same look-ups.
@@ -230,13 +226,13 @@ class Engine:
         return self._view(ema=False)
 
     @property
-    def ema_params(self) -> Mapping[str, np.ndarray]:
+    def ema_params(self) -> Params:
         """Like `params`, but the moving average that `ema.decay` asks for."""
         return self._view(ema=True)
 
     @property
     def model(self) -> Any:
-        """A copy of the model in the form it came in."""
+        """A copy of the model in the form it came in, with any adapters merged into its weights."""
         return self._copy(ema=False)
 
     @property
@@ -297,7 +293,8 @@ class Engine:
         self._check_average(ema)
         if (view := self._views.get(ema)) is None:
             stored, placements = weights_of(self._state, ema), weights_of(self._program.placements, ema)
-            view = self._views[ema] = Params(stored, placements, self._program.spec.params)
+            spec = self._program.spec
+            view = self._views[ema] = Params(stored, placements, spec.params, spec.additions)
         return view
 
     def _copy(self, *, ema: bool) -> Any:
@@ -307,6 +304,7 @@ class Engine:
                 "pass it in the batch, as in {'x': x, 'teacher': zerojax.Shared(other_engine.model)}"
             )
         self._check_average(ema)
+        check_merge(self._program.spec)
         with jax.set_mesh(self.mesh):
             copy = self._program.copy_average if ema else self._program.copy_model
             return copy(ModelArrays(weights_of(self._state, ema), self._state.model))
@@ -327,17 +325,15 @@ class Engine:
         batches.check_rows(batches.global_rows(batch, self.config.batch, self.mesh), self.config.batch, self.mesh)
         batch = batches.place(batch, self.config.batch, self.mesh)
         if (program := self._program.for_batch(batch)) is not self._program:
-            with uninterrupted():
-                self._move_to(program)
+            check_none_is_lost(self._program.spec, program.spec, lambda path: self.params[path])
+            self._move_to(program)
         return batch
 
     def _move_to(self, program: Program) -> None:
-        self._detach_params()
-        arrays = program.take_over(self._program, self._state)
-        if missing := [array for array, value in arrays.items() if value is None]:
-            arrays |= zip(missing, program.first_values(arrays, missing), strict=True)
-        self._program, self._state = program, program.from_records(arrays)
-        self._skips = self._new_watch()
+        with uninterrupted():
+            self._detach_params()
+            self._program, self._state = program, program.moved_from(self._program, self._state)
+            self._skips = self._new_watch()
 
     def _detach_params(self) -> None:
         for view in self._views.values():

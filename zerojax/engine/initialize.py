@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from zerojax.compiler.options import check_options
 from zerojax.config import ConfigSource, load_config
 from zerojax.config.schema import OptimizerConfig, ScheduleConfig
+from zerojax.engine.additions import first_additions
 from zerojax.engine.advice import explaining_memory
 from zerojax.engine.batches import resolve_batch
 from zerojax.engine.engine import Engine
@@ -30,14 +31,15 @@ from zerojax.offload.limits import check_pinned_limit, lift_pinned_limit
 from zerojax.optim import groups, roles
 from zerojax.optim.optimizer import from_config, from_optax
 from zerojax.optim.schedules import run_schedule
+from zerojax.optim.targets import Targets
 from zerojax.params.adapters import ModelArrays
+from zerojax.params.additions import Additions, with_lora_rule
 from zerojax.params.construction import open_model, signature_mismatch
-from zerojax.params.first_splits import with_first_splits
-from zerojax.params.layer_paths import AUTO, group_by_path
-from zerojax.params.spec import BALANCE, ParamSpecs
+from zerojax.params.layer_paths import AUTO
+from zerojax.params.spec import BALANCE, FROZEN, ParamSpecs
 from zerojax.pipeline.schedules import make_schedule
 from zerojax.runtime.compat import avoid_cached_programs_over_gloo
-from zerojax.sharding.axes import DATA, EXPERT, TENSOR, Dim, axis_size
+from zerojax.sharding.axes import DATA, EXPERT, Dim, axis_size
 from zerojax.sharding.memory import device_capacity, step_limit
 from zerojax.sharding.mesh import make_mesh, platform_of
 
@@ -102,7 +104,7 @@ def prepare(
     bytes that JAX can use on a device, if the devices cannot say.
     Returns the program, and the function that puts the model's arrays into their placements.
     """
-    settings, eval_fn = load_config(config), loss_fn if eval_fn is None else eval_fn
+    settings, eval_fn = with_lora_rule(load_config(config)), loss_fn if eval_fn is None else eval_fn
     _check_functions(loss_fn, eval_fn, optimizer)
     if mesh is None:
         mesh = make_mesh(settings.mesh, devices, settings.pipeline.stages)
@@ -128,12 +130,15 @@ def prepare(
                 pipeline.runs_per_stage,
             )
 
-        infos, stacked = source.adapter.parameters, training.stacked | evaluation.stacked
+        own = source.adapter.parameters
+        targets = Targets(own, training.stacked | evaluation.stacked, source.seeds, settings)
+        lora, adapters = targets.lora, targets.adapters()
+        additions = Additions(adapters, (), lora.dropout if lora else 0.0, is_guess=bool(lora and not source.seeds))
+        infos = additions.parameters(own)
         updates = groups.assign(infos, settings.optimizer, roles.first_guess(infos), custom=optimizer is not None)
-        infos = with_first_splits(
-            infos, settings.optimizer, axis_size(mesh, TENSOR), stacked, settings.zero.min_shard_size
-        )
-        infos |= {path: dataclasses.replace(infos[path], dims=(Dim.LAYERS, *infos[path].dims[1:])) for path in stacked}
+        if training.has_reference:
+            additions = dataclasses.replace(additions, references=[path for path in own if updates[path].trainable])
+        quantised = targets.quantised([path for path in own if updates[path].group == FROZEN])
         if optimizer is None:
             rates = run_schedule(settings.schedule, settings.run)
             # All the devices of a replica share Muon's work.
@@ -147,14 +152,14 @@ def prepare(
         spec = StepSpec(
             mesh=mesh,
             adapter=source.adapter,
-            infos=infos,
-            updates=updates,
+            targets=targets,
+            additions=Additions(),
+            quantised=quantised,
             make_optimizer=make_optimizer,
             has_own_optimizer=optimizer is not None,
             schedule=schedule,
             compute_dtype=dtype,
             seed=settings.seed,
-            layer_paths=group_by_path({path: info.shape for path, info in infos.items()}, settings.layers.path),
             remat="none" if remat == AUTO and limit is None else remat,
             memory_limit=limit,
             optimizer_config=settings.optimizer if optimizer is None else settings.optimizer.for_own_transformation(),
@@ -166,11 +171,19 @@ def prepare(
             precision=settings.precision,
             compiler=settings.compiler,
             report=settings.report,
-        )
+        ).with_additions(additions)
         _check_experts(spec.by_path, mesh, settings.precision.accumulate)
         program = Program(spec, source.shapes, training, evaluation)
-    placements = ModelArrays({path: x.placements.master for path, x in spec.by_path.items()}, program.placements.model)  # type: ignore[misc]
-    return program, lambda: source.materialize(placements, {path: x.dtype for path, x in spec.by_path.items()})
+
+    def materialize() -> ModelArrays:
+        params = {path: spec.by_path[path] for path in own}
+        placements: Any = {path: param.placements.master for path, param in params.items()}
+        forms = {path: param.stored_as for path, param in params.items()}
+        arrays = source.materialize(ModelArrays(placements, program.placements.model), forms)
+        added = first_additions(spec, additions.origins, arrays.params, source.seed_keys())
+        return arrays._replace(params=arrays.params | added)
+
+    return program, materialize
 
 
 def _warn_of_replaced_keys(optimizer: OptimizerConfig, schedule: ScheduleConfig) -> None:

@@ -35,6 +35,7 @@ class Findings(NamedTuple):
 
     roles: Roles
     dims: Mapping[str, Dims]  # with the splits that it suggests, and the layers of the stacks that it scans over
+    written: frozenset[str]  # the parameters that it writes to
     lines: tuple[str, ...]  # for the summary
 
 
@@ -64,22 +65,27 @@ def read_findings(graph: Graph, spec: StepSpec) -> Findings:
             lines.append(note)
             if jax.process_index() == 0:
                 _log.warning("%s", note)
+    for path in looped_stacks(graph, spec):
+        if dims[path][0] is None and spec.infos[path].shape[0] >= spec.stages:
+            dims[path] = (Dim.LAYERS, *dims[path][1:])
+    return Findings(read_roles(graph, spec), dims, frozenset(graph.outputs.params), (*graph.notes, *lines))
+
+
+def looped_stacks(graph: Graph, spec: StepSpec) -> set[str]:
+    """The parameters that the loss scans over, or indexes in a loop."""
     stacks = [value for op in graph.ops for value in scanned_inputs(op)]
     stacks += [x.value for run in indexed_layers(graph, spec.layer_paths, lambda value: value.param)[1] for x in run]
-    for stack in (value for value in stacks if value.param in spec.layer_paths.may_be_stacked):
-        if stack.param and dims[stack.param][0] is None and stack.shape[0] >= spec.stages:
-            dims[stack.param] = (Dim.LAYERS, *dims[stack.param][1:])
-    return Findings(read_roles(graph, spec), dims, tuple(lines))
+    return {value.param for value in stacks if value.param and value.param in spec.layer_paths.may_be_stacked}
 
 
 def read_roles(graph: Graph, spec: StepSpec) -> Roles:
-    return from_trace(spec.adapter.parameters, find_roles(graph))
+    return from_trace(spec.parameters, find_roles(graph))
 
 
 def inspect(graph: Graph, spec: StepSpec, findings: Findings) -> Inspection:
     """Raises if the graph, which has been through the passes, cannot be cut into the pipeline's stages."""
     notes = sorted(graph.notes, key=lambda note: not note.startswith("layers:"))
-    (layers, *lines), staged = (*notes, *findings.lines), []
+    (layers, *lines), staged = dict.fromkeys((*notes, *findings.lines)), []
     lengths, imbalance, residence, can_keep = None, None, None, True
     if spec.schedule:
         cut = StageCut(graph, spec.schedule.stages, spec.schedule.virtual_stages)

@@ -13,7 +13,13 @@ from zerojax.sharding.transfer import move
 
 def rearranged(arrays: Mapping[StateArray, jax.Array], wanted: Iterable[StateArray]) -> dict[StateArray, Any]:
     """The `wanted` arrays, with None for those that `arrays` lack. Those copied or not wanted are deleted."""
-    records, wanted = {array: array for array in arrays}, list(wanted)
+    wanted = list(wanted)
+    shapes = {part: part.placement.shape for array in wanted for part in array.parts}
+    reshaped = [x for x in arrays if any(shapes.get(y, y.placement.shape) != y.placement.shape for y in x.parts)]
+    for array in reshaped:  # as an adapter is, if the loss shows another matrix than was guessed
+        arrays[array].delete()
+    arrays = {array: value for array, value in arrays.items() if array not in reshaped}
+    records = {array: array for array in arrays}
     homes = {part: (array, index) for array in arrays for index, part in enumerate(array.parts)}
     regrouped = [array for array in wanted if array not in arrays and all(part in homes for part in array.parts)]
     readers = collections.Counter(homes[part][0] for array in regrouped for part in array.parts)

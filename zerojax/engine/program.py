@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from zerojax.checkpoint.arrays import StateArray
 from zerojax.compiler.builds import Build, build
 from zerojax.compiler.options import compiler_options, tracing_for
+from zerojax.engine.additions import first_additions, with_traced_adapters
 from zerojax.engine.batches import count_microbatches, count_rows
 from zerojax.engine.compiled import CompiledByShape
 from zerojax.engine.gradients import Variant, first_microbatch
@@ -31,7 +32,7 @@ from zerojax.kernels.norm_backends import choose_kernel
 from zerojax.kernels.selection import KernelSelection
 from zerojax.params.adapters import ModelArrays
 from zerojax.params.copies import model_copier
-from zerojax.params.trees import PyTree
+from zerojax.params.trees import Arrays, PyTree
 from zerojax.passes.spend import THRIFT, Spending
 from zerojax.pipeline.lockstep import build_safely, can_deadlock
 from zerojax.runtime.hosts import Hosts
@@ -69,7 +70,8 @@ class Program:
         self.model_placements = ModelArrays(self.placements.params, self.placements.model)
         averaged = self.model_placements._replace(params=weights_of(self.placements, True))
         self.copy_model, self.copy_average = (
-            model_copier(spec.adapter, each, spec.params, spec.by_path) for each in (self.model_placements, averaged)
+            model_copier(spec.adapter, each, spec.params, spec.by_path, spec.additions)
+            for each in (self.model_placements, averaged)
         )
         self._norm_kernel = choose_kernel(spec.optimizer_config.norm_backend, spec.mesh)
         self.kernels = KernelSelection(spec.compiler.kernels, spec.mesh, self._options)
@@ -174,7 +176,7 @@ class Program:
 
     def with_spec(self, spec: StepSpec) -> "Program":
         """This program, unless `spec` changes how a parameter is laid out or trained."""
-        if (spec.infos, spec.updates) == (self.spec.infos, self.spec.updates):
+        if (spec.infos, spec.updates, spec.additions) == (self.spec.infos, self.spec.updates, self.spec.additions):
             self.spec = spec
             return self
         program = Program(spec, self.model_shapes, self.loss.front_end, self._evaluation_loss.front_end)
@@ -185,9 +187,10 @@ class Program:
         """The program that reading the loss for a batch like this one leads to. It is read once, and not compiled."""
         if self.findings:
             return self
-        findings = read_findings(self._read(self.loss.as_written, batch), self.spec)
-        spec = self.spec.with_dims(findings.dims)
-        program = self.with_spec(spec.with_roles(findings.roles) if spec.roles is None else spec)
+        program = self.with_spec(with_traced_adapters(self.spec, self._read(self.loss.traced, batch)))
+        findings = read_findings(program._read(program.loss.as_written, batch), program.spec)
+        spec = program.spec.with_dims(findings.dims)
+        program = program.with_spec(spec.with_roles(findings.roles) if spec.roles is None else spec)
         program.inspection, program.findings = inspect(program.graph(batch), program.spec, findings), findings
         return program
 
@@ -261,19 +264,35 @@ class Program:
 
     def first_state(self, model: ModelArrays) -> State:
         """The state before any step, from the arrays of `model`, which are stored by path as `spec.by_path` says."""
-        stored: list[StateArray] = jax.tree.leaves(self.arrays.params)
-        alone = {
-            dataclasses.replace(part, placement=self.spec.by_path[part.name].placements.master): model.params[part.name]
-            for array in stored
-            for part in array.parts
-        }
-        params = {array.name: value for array, value in rearranged(alone, stored).items()}
+        stored = self._stacked(model.params, jax.tree.leaves(self.arrays.params))
+        params = {array.name: value for array, value in stored.items()}
         rest = self._first(ModelArrays(params, model.state), lambda state: state._replace(params={}, model={}))
         return rest._replace(params=dict(sorted(params.items())), model=model.state)
 
+    def _stacked(self, params: Arrays, wanted: list[StateArray]) -> dict[StateArray, jax.Array]:
+        alone = {
+            dataclasses.replace(part, placement=self.spec.by_path[part.name].placements.master): params[part.name]
+            for array in wanted
+            for part in array.parts
+        }
+        return rearranged(alone, wanted)
+
     def take_over(self, other: "Program", state: State) -> dict[StateArray, Any]:
-        """The arrays of another program's `state` by this one's records, with None for those that it lacks."""
-        return rearranged(other.by_record(state), jax.tree.leaves(self.arrays))
+        """The arrays of another program's `state` by this one's records, with None for those that it lacks.
+
+        Adapters that it lacks get their first values.
+        """
+        arrays = rearranged(other.by_record(state), jax.tree.leaves(self.arrays))
+        new = [array for array in jax.tree.leaves(self.arrays.params) if arrays[array] is None]
+        added = first_additions(self.spec, [part.name for array in new for part in array.parts], {}, {})
+        return arrays | self._stacked(added, new)
+
+    def moved_from(self, other: "Program", state: State) -> State:
+        """Another program's `state` as this one's, with first values for what it lacks."""
+        arrays = self.take_over(other, state)
+        if missing := [array for array, value in arrays.items() if value is None]:
+            arrays |= zip(missing, self.first_values(arrays, missing), strict=True)
+        return self.from_records(arrays)
 
     def first_values(self, arrays: dict[StateArray, jax.Array], wanted: Iterable[StateArray]) -> list[jax.Array]:
         """The values that the `wanted` arrays would start with, for the weights and model state among `arrays`."""

@@ -24,9 +24,13 @@ from zerojax.config.schema import (
 from zerojax.optim import groups
 from zerojax.optim.optimizer import Optimizer
 from zerojax.optim.roles import first_guess
+from zerojax.optim.targets import Targets
 from zerojax.params import stacks
 from zerojax.params.adapters import ModelAdapter
-from zerojax.params.layer_paths import LayerPaths
+from zerojax.params.additions import Additions
+from zerojax.params.first_splits import with_first_splits
+from zerojax.params.layer_paths import LayerPaths, group_by_path
+from zerojax.params.quantised import Quantised
 from zerojax.params.spec import FROZEN, ParamInfo, ParamSpec, ParamSpecs, Roles, UpdateSpec, trained
 from zerojax.pipeline.schedules import Schedule
 from zerojax.sharding.axes import CONTEXT, TENSOR, Dim, Dims, axis_size
@@ -39,14 +43,17 @@ class StepSpec:
 
     mesh: Mesh
     adapter: ModelAdapter
-    infos: Mapping[str, ParamInfo]  # by path, with the dims that have been decided or guessed so far
-    updates: Mapping[str, UpdateSpec]  # by path
+    targets: Targets
+    additions: Additions
+    quantised: Mapping[str, Quantised]  # by path
+    # By path, with the dims that have been decided or guessed so far.
+    infos: Mapping[str, ParamInfo] = dataclasses.field(default_factory=dict)
+    updates: Mapping[str, UpdateSpec] = dataclasses.field(default_factory=dict)  # by path
     make_optimizer: Callable[[ParamSpecs], Optimizer]
     has_own_optimizer: bool  # which must see the model's own tree, so that no parameters are stacked
     schedule: Schedule | None  # with stages or sequence chunks
     compute_dtype: np.dtype
     seed: int
-    layer_paths: LayerPaths
     remat: str  # `layers.remat`, or else the model's own choice. It is `auto` only if there is a `memory_limit`
     memory_limit: int | None  # the bytes that a step is to take at most on a device
     held: ParamSpecs = dataclasses.field(default_factory=dict)  # parameters in another form, for a part of the step
@@ -62,8 +69,17 @@ class StepSpec:
     report: ReportConfig
 
     @functools.cached_property
+    def parameters(self) -> dict[str, ParamInfo]:
+        """The model's own and the added ones, before any config is applied."""
+        return self.additions.parameters(self.adapter.parameters)
+
+    @functools.cached_property
+    def layer_paths(self) -> LayerPaths:
+        return group_by_path({path: info.shape for path, info in self.parameters.items()}, self.layers.path)
+
+    @functools.cached_property
     def by_path(self) -> ParamSpecs:
-        """The model's own parameters, each with the placements that it would have by itself."""
+        """The parameters, each with the placements that it would have by itself."""
         return {path: self._complete(self.infos[path], update) for path, update in self.updates.items()}
 
     @functools.cached_property
@@ -116,11 +132,22 @@ class StepSpec:
     def autocast_dtype(self) -> np.dtype | None:
         return self.compute_dtype if self.precision.autocast and self.compute_dtype.itemsize == 2 else None
 
+    def with_additions(self, additions: Additions) -> "StepSpec":
+        """The same step with these added parameters. Those that are new have guesses for their groups and dims."""
+        parameters, config = additions.parameters(self.adapter.parameters), self.optimizer_config
+        new = {x: info for x, info in parameters.items() if x not in self.infos or info != self.parameters[x]}
+        stacked = {path for path in new if additions.origins.get(path, path) in self.targets.stacked}
+        updates = {**self.updates, **groups.update_specs(new, config, first_guess(new), custom=self.has_own_optimizer)}
+        new = with_first_splits(new, config, axis_size(self.mesh, TENSOR), stacked, self.zero.min_shard_size)
+        new |= {path: dataclasses.replace(new[path], dims=(Dim.LAYERS, *new[path].dims[1:])) for path in stacked}
+        infos, updates = ({path: table[path] for path in parameters} for table in ({**self.infos, **new}, updates))
+        return dataclasses.replace(self, additions=additions, infos=infos, updates=updates)
+
     def with_roles(self, roles: Roles | None) -> "StepSpec":
         """The same step, with Muon on the hidden matrices among these `roles` unless a rule says otherwise."""
         if self.has_own_optimizer:
             return dataclasses.replace(self, roles=roles)
-        parameters, config = self.adapter.parameters, self.optimizer_config
+        parameters, config = self.parameters, self.optimizer_config
         updates = groups.update_specs(parameters, config, first_guess(parameters) if roles is None else roles)
         if roles is not None:
             groups.check_split_rules(parameters, updates, config)
@@ -146,8 +173,21 @@ class StepSpec:
     def _complete(self, info: ParamInfo, update: UpdateSpec) -> ParamSpec:
         """Adds a parameter's dtype and placements to its record."""
         dims = info.dims if math.prod(info.shape) else (None,) * len(info.shape)  # an empty array has nothing to split
-        dtype = jnp.dtype(self.precision.frozen if update.group == FROZEN and not info.stays_float32 else "float32")
+        logical = dataclasses.replace(info, dims=dims)
+        if form := self.quantised.get(info.model_paths[0]):
+            dims = form.stored_dims(dims, axis_size(self.mesh, TENSOR))
+        shape = form.stored_shape(info.shape) if form else info.shape
+        dtype = jnp.dtype("uint8" if form else self._master_dtype(info, update))
         needs_cast = dtype == jnp.float32 and self.compute_dtype != jnp.float32 and not info.stays_float32
-        placements = zero_placements(info.shape, self.mesh, self.zero, dims=dims, needs_cast=needs_cast)
-        fields: dict[str, Any] = vars(info) | {"dims": dims}
+        placements = zero_placements(shape, self.mesh, self.zero, dims=dims, needs_cast=needs_cast)
+        fields: dict[str, Any] = vars(info) | {"shape": shape, "dims": dims, "quantised": form, "logical": logical}
         return ParamSpec(**fields, dtype=dtype, update=update, placements=placements)
+
+    def _master_dtype(self, info: ParamInfo, update: UpdateSpec) -> Any:
+        if update.group != FROZEN or info.stays_float32:
+            return "float32"
+        if info.is_reference:  # so that the loss gets the very values that it first got of the trained weight
+            return self.compute_dtype
+        if self.quantised:  # a cast from the other kind of 16 bits would copy the embedding and the head
+            return "float16" if self.scales_loss else "bfloat16"
+        return self.precision.frozen

@@ -54,14 +54,15 @@ def summarize(program: Program) -> Summary:
     stored = {path: param for param in spec.params.values() for path in param.model_paths}
     for path, param in spec.by_path.items():
         update, home = param.update, stored[path]
-        groups[update.group] += math.prod(param.shape)
+        groups[update.group] += math.prod(update.shape)
         placement, moments = (
             _placement(x, bool(home.members)) for x in (home.placements.master, home.placements.moments)
         )
         if update.trainable and moments != placement:
             placement += f"; moments {moments}"
         size = format_bytes(held[home.name] / len(home.model_paths))
-        rows.append((" = ".join(param.paths), str(param.shape), update.group, _rate(update), placement, size))
+        group = f"{update.group}, {param.quantised.code}" if param.quantised else update.group
+        rows.append((" = ".join(param.paths), str(update.shape), group, _rate(update), placement, size))
     sizes = {
         "weights": _bytes((arrays.params, arrays.working)),
         "optimizer": _bytes((arrays.optimizer, arrays.ema)),
@@ -80,6 +81,8 @@ def summarize(program: Program) -> Summary:
     above += filter(None, (*program.inspection.lines, program.memory_line))
     if spec.has_guessed_groups:
         above.append("muon: the first step reads the loss to find the hidden matrices; until then, groups are guesses")
+    if spec.additions.is_guess:
+        above.append("lora: the first step reads the loss to find the matrices; until then, the adapters are guesses")
     above += program.kernels.describe() + describe_splits(spec)
     above += _pipeline(spec, program.inspection.staged_layers, program.inspection.run_lengths)
     clipping = f"; gradients clipped to norm {limit:g}" if (limit := spec.optimizer_config.clip_norm) else ""
@@ -100,7 +103,7 @@ def describe_splits(spec: StepSpec) -> list[str]:
     sources = {"rule": "optimizer.rules", "annotation": "Flax's annotations", "trace": "the traced loss"}
     lines = []
     for source, name in sources.items():
-        dims = {path: split_dim(param.dims) for path, param in spec.by_path.items() if param.split_by == source}
+        dims = {path: split_dim(info.dims) for path, info in spec.infos.items() if info.split_by == source}
         shown = [
             f"{pattern} {'whole' if dim is None else f'dim {dim}'}"
             for dim in set(dims.values())
@@ -110,7 +113,7 @@ def describe_splits(spec: StepSpec) -> list[str]:
         lines += [f"tensor: by {name}, {format_list(sorted(shown), 24)}"] if shown else []
     if spec.has_guessed_splits:
         return [*lines, "tensor: the first step reads the loss to choose splits; until then, the table has guesses"]
-    sizes = [(math.prod(param.shape), split_dim(param.dims) is not None) for param in spec.params.values()]
+    sizes = [(math.prod(info.shape), split_dim(info.dims) is not None) for info in spec.infos.values()]
     share = sum(size for size, is_split in sizes if is_split) / sum(size for size, _ in sizes)
     return [*lines, f"tensor: {share:.1%} of the parameters are split"]
 

@@ -46,7 +46,8 @@ def over_whole_batch(
     def evaluator(trained: Arrays, stacks: Stacks) -> Evaluator:
         weights = unstacked(in_model_order({name: inputs.params[name] for name in read} | trained), spec.params)
         tail = Evaluator(whole.inputs[1:], inputs[1:])
-        tail.learn({path: whole.inputs.params[path] for path in weights}, weights)
+        values = {path: whole.inputs.params[path] for path in weights}
+        tail.learn(values, {path: weight.astype(values[path].dtype) for path, weight in weights.items()})
         tail.learn([crossing.value for crossing in line], list(map(_joined, line, stacks)))
         return tail
 

@@ -1,6 +1,7 @@
 """Exports a run from its checkpoints."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import shutil
@@ -8,20 +9,22 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from zerojax.checkpoint import directory
-from zerojax.checkpoint.arrays import AVERAGE, MODEL_STATE
-from zerojax.checkpoint.manifest import STATE, WEIGHTS
+from zerojax.checkpoint.arrays import MODEL_STATE
+from zerojax.checkpoint.forms import saved_weights
+from zerojax.checkpoint.manifest import STATE, Manifest
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError, ZerojaxError
-from zerojax.export.sources import ASSETS, assets_of, check_not_diverged, open_checkpoint, read_whole
+from zerojax.export.sources import ASSETS, assets_of, check_not_diverged, open_checkpoint
 from zerojax.export.target import check_target, write_origin
 from zerojax.files import hub
 from zerojax.files.paths import local_folder
+from zerojax.models import adapters_writer
 from zerojax.models.assets import OTHER_TENSORS
 from zerojax.models.folder_writer import check_dtype, tensors, unknown_to_transformers, write_folder, write_plain
+from zerojax.models.llama import parameter_shapes
+from zerojax.params.weights import Weights
 from zerojax.tasks import BaseTask, Task, saved_kind
 
 _log = logging.getLogger("zerojax")
@@ -36,11 +39,13 @@ def export(
     overwrite: bool = False,
     ema: bool = False,
     best: bool = False,
+    adapters: bool = False,
 ) -> int:
     """Writes the model of a trainer's run, by default at its newest checkpoint, and returns that step.
 
-    `run_dir` may also be the folder of the run's checkpoints, or one step's folder. One process does it, a parameter
-    at a time. An earlier export of the same run is replaced; any other contents of `out_dir` need `overwrite`.
+    `run_dir` may also be any folder of checkpoints, or one step's folder. One process does it, a parameter at a time.
+    An earlier export of the same run is replaced; any other contents of `out_dir` need `overwrite`. With `adapters`,
+    it writes only what LoRA has trained.
     With `ema`, it writes the moving average of the weights. With `best`, it takes the checkpoint with the lowest
     held-out loss. The newest checkpoint of a run that has diverged is exported only if `step` names it.
     """
@@ -51,37 +56,50 @@ def export(
     reader = open_checkpoint(run_dir, step, best=best)
     if step is None and not best and reader.folder != directory.resolve(run_dir):
         check_not_diverged(reader)
-    return export_checkpoint(reader, Path(run_dir).expanduser(), out, dtype, overwrite, ema)
+    return export_checkpoint(
+        reader, Path(run_dir).expanduser(), out, dtype, overwrite=overwrite, ema=ema, adapters=adapters
+    )
 
 
 def export_checkpoint(
-    reader: CheckpointReader, run: Path, out: Path, dtype: str = "float32", overwrite: bool = False, ema: bool = False
+    reader: CheckpointReader,
+    run: Path,
+    out: Path,
+    dtype: str = "float32",
+    *,
+    overwrite: bool = False,
+    ema: bool = False,
+    adapters: bool = False,
 ) -> int:
     check_target(run, reader.lineage, out, overwrite)
-    records = reader.manifest.arrays[WEIGHTS]
-    averaged = {path for path in records if ema and AVERAGE + path in reader.manifest.arrays[STATE]}
-    if ema and not averaged:
-        raise ConfigError(f"{reader.folder} has no moving average, since its run had no ema.decay; leave out --ema")
-
-    def read(path: str) -> np.ndarray:
-        item, name = (STATE, AVERAGE + path) if path in averaged else (WEIGHTS if path in records else STATE, path)
-        return read_whole(reader, item, name)
-
-    model = None if saved_kind(reader.manifest) == Task.kind else _model_for_transformers(reader)
-    with assets_of(reader, run) if model else contextlib.nullcontext(None) as assets, _naming_in_disk_errors(out):
+    weights, step = saved_weights(reader, ema=ema), reader.manifest.step
+    if adapters:
+        adapters_writer.check_has_adapters(weights)
+    built_in = _built_in_model(reader.manifest, weights)
+    model = built_in if built_in and fits_transformers(built_in) else None
+    for_peft = adapters_writer.for_peft(model, weights, dtype) if model and adapters else None
+    with assets_of(reader, run, model) if model else contextlib.nullcontext() as assets, _naming_in_disk_errors(out):
         out.mkdir(parents=True, exist_ok=True)
         write_origin(run, reader.lineage, out)
-        if model and assets:
-            write_folder(tensors(model, records, read, dtype), assets, out, dtype)
+        if for_peft and assets:
+            adapters_writer.write_peft(*for_peft, assets, out)
+        elif model and assets:
+            write_folder(tensors(model, weights.own, weights, dtype), assets, out, dtype)
+        elif adapters:
+            adapters_writer.write_by_path(adapters_writer.by_path(weights, dtype), weights, step, out)
         else:
             names = [name for name in reader.manifest.arrays[STATE] if name.startswith(MODEL_STATE)]
-            write_plain(records, read, {name.removeprefix(MODEL_STATE): read(name) for name in names}, out, dtype)
-    return reader.manifest.step
+            state = {name.removeprefix(MODEL_STATE): reader.read_whole(STATE, name) for name in names}
+            write_plain(dataclasses.replace(weights, adapters={}) if built_in else weights, state, out, dtype)
+    return step
 
 
-def _model_for_transformers(reader: CheckpointReader) -> ModelConfig | None:
-    model = ModelConfig.model_validate(reader.manifest.config["model"])
-    return model if fits_transformers(model) else None
+def _built_in_model(manifest: Manifest, weights: Weights) -> ModelConfig | None:
+    """Its config, if the checkpoint has just that model's parameters."""
+    if saved_kind(manifest) == Task.kind:
+        return None
+    model = ModelConfig.model_validate(manifest.architecture or manifest.config.get("model"))
+    return model if parameter_shapes(model) == {path: weights.shapes[path] for path in weights.own} else None
 
 
 def fits_transformers(model: ModelConfig) -> bool:

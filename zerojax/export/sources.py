@@ -14,8 +14,10 @@ from zerojax.checkpoint import best_step, directory
 from zerojax.checkpoint.manifest import STATE, WEIGHTS
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config import load_config
+from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError
 from zerojax.models.assets import ATTACHED
+from zerojax.models.engine_export import write_model_assets
 from zerojax.params.spec import FROZEN
 from zerojax.runtime.hosts import Hosts
 from zerojax.tasks import resolve_task
@@ -46,7 +48,8 @@ def open_checkpoint(source: directory.PathLike, step: int | None, *, best: bool 
             "if the checkpoints have moved, give their folder"
         )
     raise ConfigError(
-        f"{source} is not a run of python -m zerojax.train; give the folder that was its run.dir or its checkpoint.dir"
+        f"{source} is not a run of python -m zerojax.train, and holds no checkpoint; give the run.dir, or the "
+        "directory that was saved to"
     )
 
 
@@ -59,17 +62,12 @@ def find_best(checkpoints: directory.PathLike) -> int:
     return step
 
 
-def read_whole(reader: CheckpointReader, item: str, name: str) -> np.ndarray:
-    whole = tuple((0, size) for size in reader.manifest.arrays[item][name].shape)
-    return reader.read({item: {name: {whole: True}}})[item][name][whole]
-
-
 def check_not_diverged(reader: CheckpointReader) -> None:
     """Raises for ruined weights. That takes two signs, since a large weight or one bad batch may mean nothing."""
     manifest = reader.manifest
-    trained = (read_whole(reader, WEIGHTS, path) for path, how in manifest.training.items() if how.group != FROZEN)
+    trained = (reader.read_whole(WEIGHTS, path) for path, how in manifest.training.items() if how.group != FROZEN)
     has_count = "skipped_in_a_row" in manifest.arrays[STATE]
-    skips = int(read_whole(reader, STATE, "skipped_in_a_row")) if has_count else 0
+    skips = int(reader.read_whole(STATE, "skipped_in_a_row")) if has_count else 0
     overflows = manifest.has_blown_up and not all((np.abs(weight) < _RUINED).all() for weight in trained)
     signs = {
         "a weight is huge or not finite": manifest.has_blown_up + overflows,
@@ -91,8 +89,8 @@ def as_attachments(run: Path) -> dict[str, bytes]:
 
 
 @contextlib.contextmanager
-def assets_of(reader: CheckpointReader, run: Path) -> Iterator[Path]:
-    """A folder with the checkpoint's assets. Older checkpoints have none, so the run's folder or the config serves."""
+def assets_of(reader: CheckpointReader, run: Path, model: ModelConfig) -> Iterator[Path]:
+    """A folder with the checkpoint's assets. If it has none, the run's folder or the config serves."""
     attached = reader.attachments(ATTACHED)
     around = [Path(reader.folder).parents[1]] if reader.folder.parent.name == "checkpoints" else []
     if not attached and (kept := [folder / ASSETS for folder in (run, *around) if (folder / ASSETS).is_dir()]):
@@ -103,12 +101,13 @@ def assets_of(reader: CheckpointReader, run: Path) -> Iterator[Path]:
             Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
             Path(scratch, name).write_bytes(contents)
         if not attached:
-            _rebuild_assets(reader, Path(scratch))
+            _rebuild_assets(reader, model, Path(scratch))
         yield Path(scratch)
 
 
-def _rebuild_assets(reader: CheckpointReader, folder: Path) -> None:
+def _rebuild_assets(reader: CheckpointReader, model: ModelConfig, folder: Path) -> None:
     if "data" not in reader.manifest.trainer_record:
-        raise ConfigError(f"{reader.folder} is not a run of python -m zerojax.train, so its model is unknown")
+        write_model_assets(folder, model)
+        return
     _log.warning("%s holds no tokenizer, so the one that its config names is used", reader.folder)
     resolve_task(load_config(reader.manifest.config))[1].write_assets(folder)

@@ -10,6 +10,7 @@ from zerojax.errors import ConfigError
 
 # Patterns for the files that a model has beside its weights.
 CONFIGS = ("config.json", "generation_config.json")
+ADAPTERS = ("adapter_config.json", "adapter_model.safetensors")  # peft's
 TEMPLATES = "additional_chat_templates"
 TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -54,14 +55,14 @@ def copy_files(source: Path, patterns: Iterable[str], out: Path) -> None:
 def move_files(draft: Path, out: Path, earlier: Iterable[str] = ()) -> None:
     """Moves a model's files into `out`, in place of its configs, its tokenizer and the files that match `earlier`.
 
-    `config.json` comes last, and is the first to go if `earlier` starts with it.
+    A config comes last, and is the first to go if `earlier` starts with it.
     """
     new = [file.relative_to(draft) for file in draft.rglob("*") if file.is_file()]
     replaced = [file for pattern in earlier for file in out.glob(pattern)]
     others = (file for pattern in (*CONFIGS, *TOKENIZER, *PROCESSOR) for file in out.glob(pattern))
     for file in [*replaced, *(file for file in others if file.relative_to(out) not in new)]:
         file.unlink(missing_ok=True)
-    for name in sorted(new, key=lambda name: name == Path("config.json")):
+    for name in sorted(new, key=lambda name: str(name) in (CONFIGS[0], ADAPTERS[0])):
         (out / name).parent.mkdir(parents=True, exist_ok=True)
         (draft / name).replace(out / name)
 

@@ -72,9 +72,8 @@ class _Step:
         self._layers_travel = bool(schedule and schedule.virtual_stages > 1 and not assignment)
         self._is_accumulated = self._units > 1 or bool(spec.schedule)
         # Weights are cast a layer at a time, unless the layers keep everything or run more than once.
-        cast = (
-            x.placements for x in spec.params.values() if x.dtype != spec.compute_dtype and not x.placements.working
-        )
+        narrowed = (x.placements for x in spec.params.values() if x.dtype != x.dtype_in_step(spec.compute_dtype))
+        cast = (each for each in narrowed if not each.working)
         self._casts = sum(each.master.bytes_per_device(spec.compute_dtype) for each in cast if not each.master.host)
         self._kinds: dict[Graph, set[Kind]] = collections.defaultdict(set)
         self._measured: dict[Any, float] = {}
@@ -154,9 +153,9 @@ class _Step:
         return read - set(self._graph.outputs.params)
 
     def _bytes_to_hold(self, names: Iterable[str]) -> float:
-        params = [self._spec.params[name] for name in names]
-        sizes = (_on_a_device(x, gathered=True) - _on_a_device(x, gathered=False) for x in params)
-        return self._spec.compute_dtype.itemsize * sum(sizes)
+        params, dtype = [self._spec.params[name] for name in names], self._spec.compute_dtype
+        added = ((x, _on_a_device(x, gathered=True) - _on_a_device(x, gathered=False)) for x in params)
+        return sum(size * x.dtype_in_step(dtype).itemsize for x, size in added)
 
     def _kept(self, layer: Layer, remat: Remat) -> float:
         """The bytes of a layer's residuals on a device, without its inputs."""

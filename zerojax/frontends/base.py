@@ -21,13 +21,15 @@ class FrontEnd(abc.ABC):
         layer_count: the number of those layers, or 0 if the layers are left to be found.
         remat: the model's own choice.
         can_chunk: whether the loss is exact on chunks of the sequence.
+        has_reference: whether the loss reads the model `as_reference` too. Its adapters then have no dropout.
     """
 
     stacked: frozenset[str] = frozenset()
     layer_count, remat, can_chunk = 0, "auto", False
 
-    def __init__(self, adapter: ModelAdapter, *, evaluating: bool) -> None:
+    def __init__(self, loss_fn: Any, adapter: ModelAdapter, *, evaluating: bool) -> None:
         self.adapter, self.evaluating = adapter, evaluating
+        self.has_reference = getattr(loss_fn, "has_reference", False)
         self._graphs: dict[Any, Graph] = {}
 
     def graph(self, arrays: LossInputs, chunks: int, autocast_dtype: Any) -> Graph:

@@ -15,7 +15,7 @@ from zerojax.shared import rows_in, unwrapped
 
 class FunctionFrontEnd(FrontEnd):
     def __init__(self, loss_fn: LossFn, adapter: ModelAdapter, *, evaluating: bool) -> None:
-        super().__init__(adapter, evaluating=evaluating)
+        super().__init__(loss_fn, adapter, evaluating=evaluating)
         self._loss_fn = loss_fn
 
     def _trace(self, build: Builder, inputs: LossInputs, chunks: int) -> tuple[LossInputs, LossOutputs]:

@@ -23,7 +23,7 @@ from zerojax.shared import rows_in
 
 class PipelineFrontEnd(FrontEnd):
     def __init__(self, pipeline: Pipeline, adapter: ModelAdapter, shapes: ModelArrays, *, evaluating: bool) -> None:
-        super().__init__(adapter, evaluating=evaluating)
+        super().__init__(pipeline, adapter, evaluating=evaluating)
         self._pipeline, self._stack = pipeline, LayerStack.of(pipeline.layers, adapter, shapes.params)
         self.stacked, self.layer_count, self.can_chunk = self._stack.stacked, self._stack.layers, bool(pipeline.keeps)
         jax.eval_shape(self._read_model, shapes)

@@ -14,7 +14,7 @@ import jax
 from zerojax.graph.dims import is_reshape
 from zerojax.graph.graph import Graph, Op, Value
 from zerojax.graph.moves import Fate, move, moved_from
-from zerojax.graph.products import PRODUCTS, free_dims
+from zerojax.graph.products import PRODUCTS, free_dims, product_of
 from zerojax.graph.rows import Digit, Rows
 
 LEAST_SIZE = 2**24  # elements
@@ -66,7 +66,7 @@ def find_regions(graph: Graph, rows: Rows) -> Iterator[Region]:
 def _orientations(product: Op, rows: Rows) -> Iterator[tuple[Digit, Digit]]:
     """The long and wide axes that the result may have. They come from different operands."""
     (out,), by_side = product.outputs, [list(dims.values()) for dims in free_dims(product)]
-    summed = math.prod(product.inputs[0].shape[dim] for dim in product.params["dimension_numbers"][0][0])
+    summed = _input_width(product)
     of_rows = {digit.dim: digit for digit in rows.digits.get(out, ())}
 
     def positions(dim: int) -> Digit:
@@ -78,6 +78,17 @@ def _orientations(product: Op, rows: Rows) -> Iterator[tuple[Digit, Digit]]:
         wide = max((Digit(dim, 1, out.shape[dim]) for dim in by_side[1 - side]), key=lambda x: x.count)
         if product.inputs[side].uses_batch and wide.count >= summed * (1 if product.inputs[1 - side].uses_batch else 2):
             yield long, wide
+
+
+def _input_width(product: Op) -> int:
+    """How many features it sums over. After a bottleneck, as in a LoRA adapter, they are those before that."""
+    widths = [math.prod(product.inputs[0].shape[dim] for dim in product.params["dimension_numbers"][0][0])]
+    op = found.x.producer if (found := product_of(product)) else None
+    while op and op.name == "mul" and not op.inputs[1].shape:
+        op = op.inputs[0].producer
+    if (before := product_of(op)) and before.result.shape[-1] == widths[0]:
+        widths.append(math.prod(before.weight.shape[dim] for dim in before.summed))
+    return max(widths)
 
 
 def _region(graph: Graph, position: Mapping[Op, int], products: dict[Op, tuple[Digit, Digit]]) -> Region | None:

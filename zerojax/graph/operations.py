@@ -9,7 +9,7 @@ from zerojax.runtime.compat import is_tracing
 
 PREFIX = "zerojax_"
 ATTENTION, EXPERTS = f"{PREFIX}attention", f"{PREFIX}experts"
-ROW_SUM = f"{PREFIX}row_sum"
+ROW_SUM, REFERENCE = f"{PREFIX}row_sum", f"{PREFIX}reference"
 
 T = TypeVar("T")
 
@@ -27,6 +27,16 @@ def as_operation(name: str, function: Callable[..., T]) -> Callable[..., T]:
 def as_sum_over_rows(total: jax.Array, *by_rows: jax.Array) -> jax.Array:
     """`total`, declared to be a sum of terms that each read one row of these arrays, however it was computed."""
     return as_operation(ROW_SUM, lambda total, *_: total)(total, *map(jax.lax.stop_gradient, by_rows))
+
+
+def as_reference(model: T) -> T:
+    """A copy that has the weights which the run began with, and no adapters. Its loss must have `has_reference`."""
+
+    def mark(leaf: Any) -> Any:
+        is_weight = isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.numpy.floating)
+        return as_operation(REFERENCE, jax.lax.stop_gradient)(leaf) if is_weight else leaf
+
+    return jax.tree.map(mark, model)
 
 
 def costly_name(label: str, flops_per_element: float) -> str:

@@ -9,6 +9,7 @@ import jax
 import jax.ad_checkpoint
 import jax.numpy as jnp
 
+from zerojax.graph.operations import ATTENTION
 from zerojax.kernels.attention_mask import AttentionMask, attend_in_pieces
 
 _BLOCK_LENGTH = 256  # queries
@@ -24,7 +25,8 @@ def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: Attenti
     pieces = jnp.concatenate([queries[:, : (len(firsts) - 1) * size], queries[:, -size:]], axis=1)
     pieces = pieces.reshape(rows, -1, size, *rest)
     keys, values = keys.astype(jnp.float32), values.astype(jnp.float32)  # their gradients are sums over the blocks
-    outputs = _joined(attend_in_pieces(_attend_to_span, pieces, mask.start + firsts, keys, values, mask), length)
+    with jax.named_scope(ATTENTION):  # which no pass needs to tile again
+        outputs = _joined(attend_in_pieces(_attend_to_span, pieces, mask.start + firsts, keys, values, mask), length)
     return jax.ad_checkpoint.checkpoint_name(outputs, mask.result_name(keys.shape[1]))
 
 

@@ -5,6 +5,7 @@ own experts on the tokens that chose them, and a reduce-scatter adds up the resu
 """
 
 import functools
+import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ import jax
 import jax.ad_checkpoint
 import jax.numpy as jnp
 
-from zerojax.graph.operations import EXPERTS, as_operation, costly_name
+from zerojax.graph.graph import Op
+from zerojax.graph.operations import EXPERTS, PREFIX, as_operation, costly_name
 from zerojax.kernels.dispatch import run_experts
 from zerojax.kernels.grouped import choose_kernel
 from zerojax.kernels.grouped_float8 import expert_product
@@ -23,6 +25,10 @@ from zerojax.sharding.hints import can_run_per_shard, per_shard, shard_count
 
 _SHORTEST_HALF = 1024  # of a device's tokens. Each half reads all the weights, which costs too much for fewer
 _GATE_AND_UP = "gate and up"
+EXPERT_LAYER, WEIGHTS = f"{PREFIX}expert_layer", ("down/kernel", "gate/kernel", "up/kernel")
+
+awaiting_adapters = jax.make_user_context(False)
+"""Whether the loss that is being traced goes on to the pass that adds adapters."""
 
 
 class ExpertOptions(NamedTuple):
@@ -50,6 +56,18 @@ class RowSums(NamedTuple):
     probabilities: jax.Array
     squared_log_sums: jax.Array
     counts: jax.Array
+
+
+def expert_layer(options: ExpertOptions, *arrays: Any) -> tuple[jax.Array, RowSums]:
+    """`routed_experts`. For the pass that adds adapters it is one operation, whose scope holds the `options`."""
+    if not awaiting_adapters.value or options.lora_scale:
+        return routed_experts(options, *arrays)
+    with jax.named_scope(json.dumps(options)):
+        return as_operation(EXPERT_LAYER, functools.partial(routed_experts, options))(*arrays)
+
+
+def read_options(layer: Op) -> ExpertOptions:
+    return ExpertOptions(*json.loads(layer.scope[layer.scope.rindex("[") : layer.scope.rindex("]") + 1]))
 
 
 def routed_experts(

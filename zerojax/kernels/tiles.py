@@ -31,7 +31,8 @@ def in_tiles(function: Callable[..., jax.Array], modules: Sequence[object], x: j
         modules: the NNX modules or pytrees of floating-point weights that it uses.
         x: [rows, length, width].
     """
-    structure, weights = nnx.split(tuple(modules))
+    # Outside an engine, a model that was built for LoRA still has the keys of its adapters.
+    structure, seeds, weights = nnx.split(tuple(modules), nnx.PathContains("adapter_seed"), ...)  # type: ignore[misc]
     if x.ndim != 3:
         raise ConfigError(f"in_tiles takes an array [rows, length, width]; got {x.dtype}{list(x.shape)}")
     if others := [path for path, leaf in by_path(weights).items() if not jnp.issubdtype(leaf.dtype, jnp.floating)]:
@@ -50,7 +51,7 @@ def in_tiles(function: Callable[..., jax.Array], modules: Sequence[object], x: j
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def on_a_tile(tile: jax.Array) -> jax.Array:  # [rows, shards, positions, width]
         narrow = jax.tree.map(lambda weight, like: weight.astype(like.dtype), wide, weights)
-        result = function(*nnx.merge(structure, narrow), shard_tokens(tile.reshape(rows, -1, width)))
+        result = function(*nnx.merge(structure, seeds, narrow), shard_tokens(tile.reshape(rows, -1, width)))
         return constrain(result.reshape(*tile.shape[:3], -1), Dim.ROWS, Dim.TOKENS)
 
     padded = x.reshape(rows, shards, each, width)

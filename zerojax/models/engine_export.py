@@ -3,13 +3,12 @@
 import collections
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import safetensors.numpy
 from flax import nnx
 
 from zerojax.config.schema import ModelConfig
@@ -18,12 +17,14 @@ from zerojax.engine.engine import Engine
 from zerojax.errors import ConfigError, format_list
 from zerojax.files import hub
 from zerojax.files.paths import local_folder
-from zerojax.models import folder_writer
+from zerojax.models import adapters_writer, folder_writer
 from zerojax.models.assets import write_assets
 from zerojax.models.conventions import is_multimodal
-from zerojax.models.llama import Llama
+from zerojax.models.llama import Llama, parameter_shapes
 from zerojax.models.pretrained import other_tensors
+from zerojax.params.additions import factor_paths
 from zerojax.params.trees import by_path
+from zerojax.params.weights import Weights
 from zerojax.runtime.hosts import Hosts
 from zerojax.sharding.placement import Placement
 from zerojax.sharding.transfer import to_host
@@ -40,6 +41,7 @@ def save_pretrained(
     tokenizer: Tokenizer | str | os.PathLike[str] | None = None,
     part: str | None = None,
     overwrite: bool = False,
+    adapters: bool = False,
 ) -> None:
     """Writes a built-in model as a folder that transformers loads, with LoRA's adapters merged.
 
@@ -52,42 +54,64 @@ def save_pretrained(
         tokenizer: is saved beside the weights. By default it is that of the pretrained model, if there is one.
         part: the path of the `Llama`. By default it is the only one, or else the only one that the engine trains.
         overwrite: allows a folder that is not empty. The files of a model in it are replaced.
+        adapters: writes only what an engine has trained with LoRA, as peft's folder. For a model that transformers
+            does not have, it writes a file of arrays by path, which `Engine.load` takes.
     """
     folder_writer.check_dtype(dtype)
-    out = local_folder(directory, "the export's folder")
-    model, read, trained = _open(engine_or_model, ema)
-    prefix, llama = _find_llama(model, trained, part)
-    config, hosts = llama.config, Hosts.of()
+    out, hosts = local_folder(directory, "the export's folder"), Hosts.of()
+    model, weights = _open(engine_or_model, ema)
+    if adapters:
+        adapters_writer.check_has_adapters(weights)
+    fits = any(not folder_writer.unknown_to_transformers(llama.config) for llama in _llamas(model).values())
+    if isinstance(engine_or_model, Engine) and adapters and not fits:
+        arrays, step = adapters_writer.by_path(weights, dtype), int(engine_or_model.state.step)
+        hosts.from_leader("check the export's folder", lambda: _claim(out, overwrite))
+        hosts.from_leader("export", lambda: adapters_writer.write_by_path(arrays, weights, step, out))
+        return
+    prefix, llama = _find_llama(model, weights.trained, part)
+    config, own = llama.config, weights.under(prefix)
     if unknown := folder_writer.unknown_to_transformers(config):
         raise ConfigError(f"transformers has no place for {unknown}; save this model with engine.save")
-    paths = list(by_path(nnx.state(nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0))), nnx.Param)))
-    others = [] if part is not None else sorted(set(trained) - {prefix + path for path in paths})
-    other_parameters = {path: np.array(read(path), order="C") for path in others}
+    paths = list(parameter_shapes(config))
+    inside = {prefix + name for path in paths for name in (path, *factor_paths(path))}
+    others = [] if part is not None else sorted(set(weights.trained) - inside)
+    other_parameters = {path: np.array(weights.read(path), order="C") for path in others}
 
     def prepare(assets: Path) -> None:
-        if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not overwrite)):
-            raise ConfigError(f"{out} is a file or is not empty; name a new folder, or pass overwrite=True")
-        (out / "zerojax.json").unlink(missing_ok=True)  # the run that exported here may not replace this model
-        named = tokenizer if tokenizer is None or isinstance(tokenizer, Tokenizer) else Tokenizer(tokenizer)
-        if config.pretrained:
-            write_assets(assets, config, None, tokenizer=named, other_tensors=_other_tensors(config))
-        else:
-            write_assets(assets, config, _DEFAULT_LENGTH, tokenizer=named)
+        _claim(out, overwrite)
+        write_model_assets(assets, config, tokenizer)
         if other_parameters:
             (file := assets / folder_writer.OTHER_PARAMETERS).parent.mkdir()
-            safetensors.numpy.save_file(other_parameters, file)
+            folder_writer.save_file(other_parameters, file)
 
     def write(assets: Path) -> None:
-        named = folder_writer.tensors(config, paths, lambda path: read(prefix + path), dtype)
+        if adapters:
+            contents = adapters_writer.for_peft(config, own, dtype)
+            return adapters_writer.write_peft(*contents, assets, out) if hosts.is_leader else None
+        named = folder_writer.tensors(config, paths, own, dtype)
         try:
-            if hosts.is_leader:
-                folder_writer.write_folder(named, assets, out, dtype)
+            return folder_writer.write_folder(named, assets, out, dtype) if hosts.is_leader else None
         finally:  # every process takes part in each read, even if process 0's disk has failed
             collections.deque(named, maxlen=0)
 
     with tempfile.TemporaryDirectory() as assets:
         hosts.from_leader("check the export's folder", lambda: prepare(Path(assets)))
         hosts.all_succeed("export", lambda: write(Path(assets)))
+
+
+def write_model_assets(folder: Path, config: ModelConfig, tokenizer: Any = None) -> None:
+    """Those of a model that no trainer has trained."""
+    named = tokenizer if tokenizer is None or isinstance(tokenizer, Tokenizer) else Tokenizer(tokenizer)
+    if config.pretrained:
+        write_assets(folder, config, None, tokenizer=named, other_tensors=_other_tensors(config))
+    else:
+        write_assets(folder, config, _DEFAULT_LENGTH, tokenizer=named)
+
+
+def _claim(out: Path, overwrite: bool) -> None:
+    if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not overwrite)):
+        raise ConfigError(f"{out} is a file or is not empty; name a new folder, or pass overwrite=True")
+    (out / "zerojax.json").unlink(missing_ok=True)  # the run that exported here may not replace this model
 
 
 def _other_tensors(config: ModelConfig) -> bytes | None:
@@ -101,11 +125,9 @@ def _other_tensors(config: ModelConfig) -> bytes | None:
         return None
 
 
-def _open(source: Any, ema: bool) -> tuple[Any, Callable[[str], np.ndarray], list[str]]:
-    """The model, a way to read its parameters by path, and the paths of those that are not frozen."""
+def _open(source: Any, ema: bool) -> tuple[Any, Weights]:
     if isinstance(source, Engine):
-        trained = [path for path, update in source.update_specs.items() if update.trainable]
-        return source.abstract_model, (source.ema_params if ema else source.params).__getitem__, trained
+        return source.abstract_model, (source.ema_params if ema else source.params).weights
     if ema:
         raise ConfigError("ema=True needs an engine, which keeps the average; pass the engine and not its model")
     arrays = by_path(nnx.state(source, nnx.Param)) if isinstance(source, nnx.Module) else {}
@@ -115,14 +137,18 @@ def _open(source: Any, ema: bool) -> tuple[Any, Callable[[str], np.ndarray], lis
         spans_hosts = isinstance(array, jax.Array) and not array.is_fully_addressable
         return np.asarray(to_host(array, Placement(array.shape, array.sharding)) if spans_hosts else array, np.float32)
 
-    return source, read, list(arrays)
+    return source, Weights({path: array.shape for path, array in arrays.items()}, read, arrays.keys())
 
 
-def _find_llama(model: Any, trained: list[str], part: str | None) -> tuple[str, Llama]:
-    """The prefix of its parameters' paths, and the module."""
+def _llamas(model: Any) -> dict[str, Llama]:
+    """By the prefix of their parameters' paths."""
     modules = nnx.iter_graph(model) if isinstance(model, nnx.Module) else ()
-    found = {"".join(f"{key}/" for key in keys): module for keys, module in modules if isinstance(module, Llama)}
-    if not found:
+    return {"".join(f"{key}/" for key in keys): module for keys, module in modules if isinstance(module, Llama)}
+
+
+def _find_llama(model: Any, trained: Collection[str], part: str | None) -> tuple[str, Llama]:
+    """The prefix of its parameters' paths, and the module."""
+    if not (found := _llamas(model)):
         raise ConfigError("save_pretrained needs a zerojax.models.Llama; save any other model with engine.save")
     if part is not None:
         chosen = [prefix for prefix in found if prefix.strip("/") == part.strip("/")]

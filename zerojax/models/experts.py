@@ -1,6 +1,5 @@
 """A mixture of experts, for the built-in models and for the user's own."""
 
-import functools
 import numbers
 from typing import Any, get_args
 
@@ -12,32 +11,34 @@ from zerojax.config import load_config
 from zerojax.config.schema import LoraConfig
 from zerojax.config.schema.model import ExpertKernel
 from zerojax.errors import ConfigError
-from zerojax.kernels.experts import ExpertOptions, routed_experts, swiglu
+from zerojax.kernels.experts import ExpertOptions, expert_layer, swiglu
 from zerojax.models.layers import INITIALIZER
-from zerojax.models.lora import LoraAdapter
 from zerojax.models.routing import Routing, with_load_as_gradient
+from zerojax.params.additions import first_factor, seed_for
 from zerojax.params.trees import by_path
 
 PROJECTIONS = frozenset({"gate", "up", "down"})
 
 
-class _Projection(nnx.Module):
-    def __init__(self, shape: tuple[int, ...], lora: LoraConfig | None, key: jax.Array) -> None:
-        self.kernel = nnx.Param(INITIALIZER(key, shape, jnp.float32))
-        adapter = lora and functools.partial(LoraAdapter, shape[-2], shape[-1], lora)
-        if adapter and len(shape) > 2:
-            self.lora = nnx.vmap(lambda key: adapter(key))(jax.random.split(jax.random.fold_in(key, 2), shape[0]))
-        elif adapter:
-            self.lora = adapter(jax.random.fold_in(key, 2))
+class _Weight(nnx.Module):
+    def __init__(self, kernel: jax.Array) -> None:
+        self.kernel = nnx.Param(kernel)
 
 
 class _Experts(nnx.Module):
     """The weights of one SwiGLU MLP, or of a `stack` of them."""
 
-    def __init__(self, stack: tuple[int, ...], width: int, hidden: int, lora: LoraConfig | None, rngs: nnx.Rngs):
-        for name, shape in {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}.items():
-            adapter = lora if lora and name in lora.targets else None
-            setattr(self, name, _Projection((*stack, *shape), adapter, rngs.params()))
+    def __init__(
+        self, stack: tuple[int, ...], sizes: tuple[int, int], lora: Any, seeds: LoraConfig | None, rngs: nnx.Rngs
+    ) -> None:
+        for name, shape in {"gate": sizes, "up": sizes, "down": sizes[::-1]}.items():
+            key = rngs.params()
+            setattr(self, name, projection := _Weight(INITIALIZER(key, (*stack, *shape), jnp.float32)))
+            if seeds:
+                projection.adapter_seed = seed_for(key, seeds)
+            if lora and name in (lora.targets or PROJECTIONS):
+                a = first_factor(jax.random.fold_in(key, 2), (*stack, shape[0], lora.rank), len(stack))
+                projection.lora = nnx.Dict(a=_Weight(a), b=_Weight(jnp.zeros((*stack, lora.rank, shape[1]))))
 
 
 class MixtureOfExperts(nnx.Module):
@@ -57,7 +58,8 @@ class MixtureOfExperts(nnx.Module):
         shared: how many more experts every token goes through.
         renormalize: whether the probabilities of a token's experts are scaled to add up to 1.
         routing_bias: whether experts are chosen by their probability plus a bias, which the engine moves once a step.
-        lora: a rank or a `LoraConfig`, for adapters on each expert's projections. Rules must freeze the rest.
+        lora: a rank or a `LoraConfig`, for adapters that are the layer's own parameters. Rules must freeze the rest.
+        seeds: the `model.lora` of a built-in model, whose adapters are drawn with the same keys as its weights.
         kernel: as `model.expert_kernel`.
     """
 
@@ -72,6 +74,7 @@ class MixtureOfExperts(nnx.Module):
         renormalize: bool = True,
         routing_bias: bool = False,
         lora: LoraConfig | int | None = None,
+        seeds: LoraConfig | None = None,
         kernel: ExpertKernel = "auto",
         rngs: nnx.Rngs,
     ) -> None:
@@ -87,9 +90,11 @@ class MixtureOfExperts(nnx.Module):
         adapters = _read_lora(lora) if lora else None
         self.active, self.renormalize, self.kernel = active, renormalize, kernel
         self.lora_scale = adapters.scale if adapters else 0.0
-        self.router = _Projection((width, experts), None, rngs.params())
-        self.routed_experts = _Experts((experts,), width, hidden, adapters, rngs)
-        self.shared_experts = nnx.data(_Experts((), width, shared * hidden, adapters, rngs) if shared else None)
+        self.router = _Weight(INITIALIZER(rngs.params(), (width, experts), jnp.float32))
+        self.routed_experts = _Experts((experts,), (width, hidden), adapters, seeds, rngs)
+        self.shared_experts = nnx.data(
+            _Experts((), (width, shared * hidden), adapters, seeds, rngs) if shared else None
+        )
         self.routing_bias = nnx.data(nnx.Param(jnp.zeros(experts)) if routing_bias else None)
 
     def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> tuple[jax.Array, Routing]:
@@ -104,20 +109,19 @@ class MixtureOfExperts(nnx.Module):
                 f"this MixtureOfExperts takes x [rows, ..., {len(router)}] and a mask [rows, ...]; got {list(x.shape)}"
                 + ("" if mask is None else f" and {list(mask.shape)}")
             )
-        weights = by_path(nnx.state(self.routed_experts))
+        weights = by_path(nnx.state(self.routed_experts, nnx.Param))
         tokens = x.reshape(len(x), -1, x.shape[-1])
         weighting = jnp.ones(tokens.shape[:2]) if mask is None else mask.reshape(len(x), -1).astype(jnp.float32)
         bias = None if self.routing_bias is None else self.routing_bias[...]
         options = ExpertOptions(self.active, self.renormalize, self.kernel, self.lora_scale)
-        y, by_row = routed_experts(options, tokens, weighting, router, jax.lax.stop_gradient(bias), weights)
+        y, by_row = expert_layer(options, tokens, weighting, router, jax.lax.stop_gradient(bias), weights)
         routing = Routing.of(by_row, has_length=x.ndim > 2)
         if bias is not None:
             y = with_load_as_gradient(y, bias.astype(jnp.float32), routing.load)
         if self.shared_experts is not None:
-            shared = by_path(nnx.state(self.shared_experts))
-            y += swiglu(
-                lambda x, w, _: jnp.dot(x, w), self.lora_scale, shared, tokens.astype(shared["up/kernel"].dtype)
-            )
+            shared = by_path(nnx.state(self.shared_experts, nnx.Param))
+            inputs = tokens.astype(shared["up/kernel"].dtype)
+            y += swiglu(lambda x, weight, _: jnp.dot(x, weight), self.lora_scale, shared, inputs)
         return y.reshape(x.shape).astype(x.dtype), routing
 
     def kept(self, x: jax.Array) -> jax.Array:
@@ -127,6 +131,8 @@ class MixtureOfExperts(nnx.Module):
 
 def _read_lora(lora: Any) -> LoraConfig:
     config = lora if isinstance(lora, LoraConfig) else load_config({"model": {"lora": lora}}).model.lora
-    if not config or PROJECTIONS.isdisjoint(config.targets):
-        raise ConfigError(f"MixtureOfExperts' lora needs one of the targets gate, up and down; got {lora!r}")
+    if not config or PROJECTIONS.isdisjoint(config.targets or PROJECTIONS) or config.dropout:
+        raise ConfigError(
+            f"MixtureOfExperts' lora needs one of the targets gate, up and down, and no dropout; got {lora!r}"
+        )
     return config

@@ -10,8 +10,13 @@ from zerojax.params.spec import BALANCE, UpdateSpec
 from zerojax.sharding.experts import ROUTED
 
 
-def flops_per_token(config: ModelConfig, updates: Mapping[str, UpdateSpec], length: int) -> float:
-    """Counts the matrix products that the result needs: no remat, masked scores, frozen weights or idle experts."""
+def flops_per_token(
+    config: ModelConfig, updates: Mapping[str, UpdateSpec], length: int, *, has_reference: bool = False
+) -> float:
+    """Counts the matrix products that the result needs: no remat, masked scores, frozen weights or idle experts.
+
+    A reference model adds a forward pass.
+    """
     config = config.spelled_out()
     active = (config.active_experts or 1) / (config.experts or 1)  # the share of the routed experts that a token uses
     trained = {path: (update.scales != 0) & (update.group != BALANCE) for path, update in updates.items()}
@@ -23,12 +28,12 @@ def flops_per_token(config: ModelConfig, updates: Mapping[str, UpdateSpec], leng
     # A weight costs a product forward, one for its input's gradient and one for its own.
     products = sum(
         math.prod(update.shape)
-        * (1 + (1 if path == head else above) + trained[path].mean())
+        * (1 + (1 if path == head else above) + trained[path].mean() + (has_reference and "/lora/" not in path))
         * (active if f"/{ROUTED}/" in path else 1)
         for path, update in updates.items()
         if path.endswith("/kernel") or path == head
     )
     seen = np.array([min(length, window or length) for window in config.windows])
     keys = np.sum(seen - seen * (seen - 1) / (2 * length))  # that a query sees in all the layers, on average
-    attention = 2 * config.heads * (config.head_width or 0) * keys * (1 + 2 * above)
+    attention = 2 * config.heads * (config.head_width or 0) * keys * (1 + has_reference + 2 * above)
     return float(2 * (products + attention))

@@ -11,8 +11,8 @@ from zerojax.config.schema import ModelConfig
 from zerojax.kernels.attention import causal_attention
 from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.kernels.attention_xla import attend_with_dropout
-from zerojax.models.lora import LoraAdapter
 from zerojax.models.rotary import rotate
+from zerojax.params.additions import seed_for
 from zerojax.pipeline.parts import Unit
 
 KeysAndValues = tuple[jax.Array, jax.Array]
@@ -30,19 +30,14 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 class Projection(nnx.Linear):
-    """A linear layer, with an adapter if `model.lora` targets its `name`."""
-
-    def __init__(
-        self, name: str, fan_in: int, fan_out: int, config: ModelConfig, rngs: nnx.Rngs, *, bias: bool = False
-    ) -> None:
-        key = rngs.params()  # one for each projection, so that adapters do not change the other weights
+    def __init__(self, fan_in: int, fan_out: int, config: ModelConfig, rngs: nnx.Rngs, *, bias: bool = False) -> None:
+        key = rngs.params()
         super().__init__(fan_in, fan_out, use_bias=bias, kernel_init=INITIALIZER, rngs=nnx.Rngs(key))
-        lora = config.lora if config.lora and name in config.lora.targets else None
-        self.lora = nnx.data(LoraAdapter(fan_in, fan_out, lora, jax.random.fold_in(key, 2)) if lora else None)
+        if config.lora:
+            self.adapter_seed = seed_for(key, config.lora)
 
     def __call__(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
         y = jnp.dot(x, self.kernel[...])
-        y = y if self.lora is None else y + self.lora(x)
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -77,10 +72,10 @@ class Attention(nnx.Module):
         query_width, key_width = config.heads * self.head_width, config.kv_heads * self.head_width
         out_bias = config.attention_bias or config.family.has_biases
         bias = out_bias or config.family.has_qkv_bias
-        self.query = Projection("query", config.width, query_width, config, rngs, bias=bias)
-        self.key = Projection("key", config.width, key_width, config, rngs, bias=bias)
-        self.value = Projection("value", config.width, key_width, config, rngs, bias=bias)
-        self.out = Projection("out", query_width, config.width, config, rngs, bias=out_bias)
+        self.query = Projection(config.width, query_width, config, rngs, bias=bias)
+        self.key = Projection(config.width, key_width, config, rngs, bias=bias)
+        self.value = Projection(config.width, key_width, config, rngs, bias=bias)
+        self.out = Projection(query_width, config.width, config, rngs, bias=out_bias)
         self.dropout = nnx.Dropout(config.attention_dropout)
         if config.family.has_qk_norm:
             self.query_norm, self.key_norm = make_norm(self.head_width, config), make_norm(self.head_width, config)
@@ -137,9 +132,9 @@ class MLP(nnx.Module):
         assert mlp_width
         self.activation, self.has_gate = config.activation or config.family.activation, config.family.has_gate
         if self.has_gate:
-            self.gate = Projection("gate", config.width, mlp_width, config, rngs, bias=bias)
-        self.up = Projection("up", config.width, mlp_width, config, rngs, bias=bias)
-        self.down = Projection("down", mlp_width, config.width, config, rngs, bias=bias)
+            self.gate = Projection(config.width, mlp_width, config, rngs, bias=bias)
+        self.up = Projection(config.width, mlp_width, config, rngs, bias=bias)
+        self.down = Projection(mlp_width, config.width, config, rngs, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         activation = _ACTIVATIONS[self.activation]

@@ -12,8 +12,9 @@ from zerojax.errors import ConfigError
 from zerojax.kernels.cross_entropy import cross_entropy
 from zerojax.kernels.tiles import in_tiles
 from zerojax.loss import Loss
-from zerojax.models.experts import PROJECTIONS, MixtureOfExperts
+from zerojax.models.experts import MixtureOfExperts
 from zerojax.models.layers import INITIALIZER, MLP, Attention, Projection, make_norm
+from zerojax.params.trees import by_path
 from zerojax.pipeline.parts import Unit
 from zerojax.pipeline.protocol import Pipeline
 from zerojax.sharding.axes import Dim
@@ -76,7 +77,7 @@ def _experts(config: ModelConfig, rngs: nnx.Rngs) -> MixtureOfExperts:
         shared=config.shared_experts,
         renormalize=config.renormalize,
         routing_bias=config.routing_bias,
-        lora=config.lora if config.lora and PROJECTIONS.intersection(config.lora.targets) else None,
+        seeds=config.lora,
         kernel=config.expert_kernel,
         rngs=rngs,
     )
@@ -100,7 +101,7 @@ class Llama(nnx.Module):
         self.embed = nnx.Embed(config.vocab_size, config.width, embedding_init=INITIALIZER, rngs=rngs)
         self.layers = nnx.vmap(lambda key: Block(config, nnx.Rngs(key)))(jax.random.split(rngs.params(), config.layers))
         self.norm = make_norm(config.width, config)
-        head = None if config.tie_embeddings else Projection("lm_head", config.width, config.vocab_size, config, rngs)
+        head = None if config.tie_embeddings else Projection(config.width, config.vocab_size, config, rngs)
         self.lm_head = nnx.data(head)
         self.dropout = nnx.Dropout(config.embedding_dropout)
         if positions := config.spelled_out().max_positions:
@@ -132,6 +133,12 @@ class Llama(nnx.Module):
     def head(self) -> jax.Array:
         """The matrix [width, vocab] that gives the logits."""
         return self.embed.embedding[...].T if self.lm_head is None else self.lm_head.kernel[...]
+
+
+def parameter_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """By path."""
+    state = nnx.state(nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0))), nnx.Param)
+    return {path: leaf.shape for path, leaf in by_path(state).items()}
 
 
 def check_length(config: ModelConfig, length: int, name: str, fix: str) -> None:

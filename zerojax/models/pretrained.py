@@ -1,5 +1,6 @@
 """Builds the decoder around a Hugging Face model's weights, which stream from their files into their shards."""
 
+import dataclasses
 import functools
 import logging
 import os
@@ -16,15 +17,19 @@ from jax.typing import DTypeLike
 
 from zerojax.config import Config, ConfigSource, load_config
 from zerojax.config.families import NOISE
-from zerojax.config.schema import ModelConfig
+from zerojax.config.schema import LoraConfig, ModelConfig
 from zerojax.errors import ConfigError, format_list
-from zerojax.models import conventions, lora
+from zerojax.files import hub
+from zerojax.models import conventions, peft_folder
 from zerojax.models.llama import Llama
+from zerojax.models.peft_folder import PeftFolder
 from zerojax.models.tensor_names import EMBEDDING, HEAD, Location, is_in_decoder, locate
 from zerojax.models.vocabulary import GrownTensor, check_new_rows_train
 from zerojax.models.weight_files import StoredTensor, list_tensors
+from zerojax.params.additions import with_lora_rule
 from zerojax.params.construction import in_builder, sharded_model
 from zerojax.sharding.experts import ROUTING_BIAS
+from zerojax.sharding.layers import reader_of
 from zerojax.sharding.transfer import Region, Streamed, slices
 
 _log = logging.getLogger("zerojax")
@@ -40,7 +45,8 @@ def load_pretrained(
     """A model of one of the built-in families, from the hub or a folder. `model(tokens)` gives logits.
 
     Each process reads only its own devices' shards. Inside a builder for `initialize`, they go straight to the
-    engine's shards. Otherwise the weights are spread over `devices`, by default all.
+    engine's shards. Otherwise the weights are spread over `devices`, by default all. The adapters in peft's folder
+    are merged into the weights, unless a builder passes a config with `model.lora`, such as `resolve` gives.
 
     Args:
         config: for `model.lora`, `model.remat`, the dropout rates, a larger `model.vocab_size`, YaRN and `seed`.
@@ -48,46 +54,95 @@ def load_pretrained(
     Raises:
         ConfigError: if a file is missing or damaged, or the model needs a feature that is not implemented.
     """
-    name = os.fspath(name_or_dir)
-    given = load_config(config, {"model": {"pretrained": name}})
+    given = load_config(config, {"model": {"pretrained": os.fspath(name_or_dir)}})
     settings = resolve(given)
-    if settings.optimizer != given.optimizer:
-        raise ConfigError(
-            "model.lora needs the rule that freezes the base model; pass zerojax.models.resolve(config) to both "
-            "load_pretrained and initialize"
-        )
     model = with_stored_head(settings.model)
     check_new_rows_train(settings.model_copy(update={"model": model}))
-    build = pretrained_builder(model, settings.seed, dtype)
+    build = pretrained_builder(model, settings.seed, dtype, merges=not (in_builder() and given.model.lora))
     return build() if in_builder() else sharded_model(build, dtype, devices)
 
 
-def pretrained_builder(config: ModelConfig, seed: int, dtype: DTypeLike = jnp.float32) -> Callable[[], Llama]:
-    """The builder for `config.pretrained`, whose sizes `resolve` has filled in. `seed` is for all new weights."""
+def pretrained_builder(
+    config: ModelConfig, seed: int, dtype: DTypeLike = jnp.float32, *, merges: bool = False
+) -> Callable[[], Llama]:
+    """The builder for `config.pretrained`, whose sizes `resolve` has filled in. `seed` is for all new weights.
+
+    Adapters from peft's folder go to the engine, unless it `merges` them into the weights.
+    """
     assert config.pretrained
-    tensors = _decoder_tensors(config)
+    tensors, peft, lora = _decoder_tensors(config), _peft_folder(config), config.lora
     if (old_size := conventions.read_pretrained(config.pretrained)["vocab_size"]) < config.vocab_size:
         _log.info("the vocabulary of %s grows from %d to %d tokens", config.pretrained, old_size, config.vocab_size)
-    return lambda: _with_weights(Llama(config, nnx.Rngs(seed)), tensors, np.dtype(dtype), old_size, seed)
+    if peft and merges and np.dtype(dtype).itemsize < 4:
+        warnings.warn(f"merging {peft.name} in {np.dtype(dtype)} rounds away much of what it adds", stacklevel=3)
+
+    def build() -> Llama:
+        model = Llama(config.model_copy(update={"lora": None}) if peft and merges else config, nnx.Rngs(seed))
+        _with_weights(model, tensors, np.dtype(dtype), old_size, seed)
+        modules = {"/".join(map(str, [*keys, "kernel"])): node for keys, node in nnx.iter_graph(model)}
+        for path in lora.targets or () if peft and lora else ():
+            assert peft and lora
+            weight = modules[path].kernel.get_raw_value()
+            a, b = peft.factors(path, weight.shape)
+            if merges:
+                read = functools.partial(_read_merged, weight, lora.scale * a, b)
+                modules[path].kernel.set_raw_value(dataclasses.replace(weight, read=read))
+            else:
+                factors = tuple(Streamed(x.shape, x.dtype, reader_of(x)) for x in (a, b))
+                modules[path].adapter_seed.set_metadata(factors=factors)
+        return model
+
+    return build
+
+
+def _read_merged(weight: Streamed, a: np.ndarray, b: np.ndarray, region: Region) -> np.ndarray:
+    *stack, rows, columns = slices(region)
+    return weight.read(region).astype(np.float32) + a[*stack, rows, :] @ b[*stack, :, columns]
 
 
 def resolve(config: ConfigSource) -> Config:
     """`config` with the sizes of its `model.pretrained`, and with the rule that freezes the base of a LoRA model.
 
-    It reads or fetches the model's `config.json` and nothing else.
+    If that is peft's folder, it becomes `model.lora.pretrained`, and its base model takes its place. Of a model, this
+    reads or fetches only `config.json`.
     """
     config = load_config(config)
+    if (name := config.model.pretrained) and (base := peft_folder.base_of(name)):
+        config = load_config(config, {"model": {"pretrained": base, "lora": {"pretrained": name}}})
+        if not config.data.tokenizer and (hub.fetch(name, ["tokenizer.json"]) / "tokenizer.json").exists():
+            config = load_config(config, {"data": {"tokenizer": name}})
     if name := config.model.pretrained:
         decided, given = conventions.read_pretrained(name), config.model.model_dump()
         decided |= _extensions(config.model, decided)
         decided |= {key: given[key] for key in NOISE if key in config.model.model_fields_set}
+        if peft := _peft_folder(load_config({"model": given | decided}).model):
+            decided["tie_embeddings"] &= not peft.unties_head
         if ignored := [f"model.{k}" for k in decided if k in config.model.model_fields_set and given[k] != decided[k]]:
             warnings.warn(f"{name} decides the architecture, in place of {format_list(ignored, 12)}", stacklevel=2)
-        config = config.model_copy(update={"model": load_config({"model": given | decided}).model})
-    rule = config.model.lora and lora.freeze_base(config.model.lora, config.model.routing_bias)
-    if rule and rule not in config.optimizer.rules:
-        config = load_config(config, {"optimizer": {"rules": [*config.optimizer.rules, rule]}})
-    return config
+        model = load_config({"model": given | decided}).model
+        config = config.model_copy(update={"model": _with_peft_keys(model, config.model.lora)})
+    elif config.model.lora and config.model.lora.pretrained:
+        raise ConfigError("model.lora.pretrained needs the model that the adapters are for; set model.pretrained")
+    return with_lora_rule(config)
+
+
+def _peft_folder(config: ModelConfig) -> PeftFolder | None:
+    return PeftFolder(config.lora.pretrained, config) if config.lora and config.lora.pretrained else None
+
+
+def _with_peft_keys(model: ModelConfig, given: LoraConfig | None) -> ModelConfig:
+    if not (given and (peft := _peft_folder(model))):
+        return model
+    decided, own = peft.lora_keys(), given.model_dump(exclude_unset=True)
+    decided["also_train"] = tuple(dict.fromkeys([*decided["also_train"], *given.also_train]))
+    decided["dropout"] = own.get("dropout", decided["dropout"])
+    if clashes := [key for key in own.keys() & decided.keys() - {"also_train"} if own[key] not in (decided[key], None)]:
+        key = min(clashes)
+        raise ConfigError(
+            f"the adapters in {peft.name} have model.lora.{key} {decided[key]}; remove that key to train them further, "
+            "or merge them first to train new ones"
+        )
+    return model.model_copy(update={"lora": LoraConfig.model_validate(own | decided)})
 
 
 def _extensions(config: ModelConfig, decided: Mapping[str, Any]) -> dict[str, Any]:
@@ -137,16 +192,21 @@ def _decoder_tensors(config: ModelConfig) -> dict[str, StoredTensor]:
     (head,), (embedding,) = locate(HEAD, config).names, locate(EMBEDDING, config).names
     if config.tie_embeddings and head in tensors:
         tensors.setdefault(embedding, tensors.pop(head))
+    if peft := _peft_folder(config):
+        tensors |= (
+            {head: tensors[embedding]} if peft.unties_head and tensors.keys() & {head, embedding} == {embedding} else {}
+        )
+        tensors |= {name: x for name, x in peft.whole_tensors.items() if name != head or not config.tie_embeddings}
     return {name: tensor for name, tensor in tensors.items() if is_in_decoder(name, config.family)}
 
 
 def _with_weights(
     model: Llama, tensors: Mapping[str, StoredTensor], dtype: np.dtype, old_vocab_size: int, seed: int
-) -> Llama:
+) -> None:
     """Swaps the random weights, which the compiler then never computes, for those in the files."""
     config = model.config
     variables = {"/".join(map(str, keys)): leaf for keys, leaf in nnx.to_flat_state(nnx.state(model, nnx.Param))}
-    locations = {path: locate(path, config) for path in variables if not _is_new(path)}
+    locations = {path: locate(path, config) for path in variables if not path.endswith(f"/{ROUTING_BIAS}")}
     wanted: dict[str, tuple[int, ...]] = {}
     for path, location in locations.items():
         *first, last = variables[path].shape[len(location.stack) :]
@@ -159,11 +219,6 @@ def _with_weights(
             sources = [GrownTensor(sources[0], (config.vocab_size, config.width), seed)]
         shape = tuple(variables[path].shape)
         variables[path].set_raw_value(Streamed(shape, dtype, functools.partial(_read, path, location, sources)))
-    return model
-
-
-def _is_new(path: str) -> bool:
-    return lora.is_adapter(path) or path.endswith(f"/{ROUTING_BIAS}")
 
 
 def _check(wanted: Mapping[str, tuple[int, ...]], tensors: Mapping[str, StoredTensor], config: ModelConfig) -> None:

@@ -9,6 +9,7 @@ from zerojax.config.schema import ModelConfig
 from zerojax.sharding.experts import ROUTED
 
 EMBEDDING, HEAD = "embed/embedding", "lm_head/kernel"
+PEFT_PREFIX = "base_model.model."
 
 _MODULES = {
     "embed": "model.embed_tokens",

@@ -63,7 +63,7 @@ def list_tensors(name: str, family: Family) -> dict[str, StoredTensor]:
     folder, files, index = _find_files(name)
     by_key = collections.defaultdict(list)
     for file in files:
-        for tensor in _tensors_in(folder / file):
+        for tensor in tensors_in(folder / file):
             by_key[tensor.key].append(tensor)
     tensors: dict[str, StoredTensor] = {}
     for key, copies in by_key.items():
@@ -105,7 +105,7 @@ def _inside(files: list[str], origin: object) -> list[str]:
     return files
 
 
-def _tensors_in(file: Path) -> list[StoredTensor]:
+def tensors_in(file: Path) -> list[StoredTensor]:
     try:
         if file.suffix == ".bin":
             return [StoredTensor(file, key, view.shape, view.dtype, view) for key, view in list_views(file).items()]

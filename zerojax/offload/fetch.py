@@ -20,7 +20,7 @@ def read_rows(array: jax.Array, placement: Placement | None, start: Any, size: i
 
 def read_layer(stack: ParamSpec, master: jax.Array, index: Any, dtype: np.dtype) -> jax.Array:
     """One layer of a stack's `master` weights, on the devices and in `dtype`."""
-    placement, dtype = stack.placements.master, jnp.dtype("float32") if stack.stays_float32 else dtype
+    placement, dtype = stack.placements.master, stack.dtype_in_step(dtype)
     layer = read_rows(master, placement, index, 1)
     if dtype == jnp.bfloat16:  # a TPU's compiler would move a bare cast out of the loop
         layer = jax.lax.reduce_precision(layer, exponent_bits=8, mantissa_bits=7)

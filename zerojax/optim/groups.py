@@ -98,7 +98,7 @@ def update_spec(
     shape, rules = parameter.shape, matching_rules(parameter, config)
     if math.prod(shape) == 0:
         return UpdateSpec(shape, EMPTY)
-    lr_scale = _lr_scale(parameter, rules)
+    lr_scale = 0.0 if parameter.is_reference else _lr_scale(parameter, rules)
     if not np.any(lr_scale):
         return UpdateSpec(shape, FROZEN, lr_scale=0.0)
     if parameter.stays_float32 and parameter.paths[0].endswith(ROUTING_BIAS):
@@ -188,7 +188,7 @@ def _matrix(
     if is_vector:
         raise ConfigError(f"a rule has 'use: muon' for {path}, whose shape {shape} is not a matrix; narrow the pattern")
     if rule:
-        matrix = _read_matrix(rule, parameter)
+        matrix = read_matrix(rule, parameter)
     elif role.matrix:
         matrix = _for_each_layer(role.matrix) if per_layer else role.matrix
     elif len(shape) == 2:
@@ -211,7 +211,7 @@ def _for_each_layer(matrix: Matrix) -> Matrix:
     return Matrix(*(tuple(dim for dim in side if dim != 0) or side for side in matrix))
 
 
-def _read_matrix(rule: Rule, parameter: ParamInfo) -> Matrix:
+def read_matrix(rule: Rule, parameter: ParamInfo) -> Matrix:
     assert rule.matrix
     ndim, dims = len(parameter.shape), rule.matrix.in_dims + rule.matrix.out_dims
     if any(not -ndim <= dim < ndim for dim in dims) or len({dim % ndim for dim in dims}) < len(dims):

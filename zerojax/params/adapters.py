@@ -16,6 +16,7 @@ import optax
 from flax import nnx
 from flax.core import meta
 
+from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError, format_list
 from zerojax.params import equinox
 from zerojax.params.annotations import annotated_dims
@@ -53,6 +54,7 @@ class ModelAdapter:
     equinox_states: dict[jax.tree_util.PyTreeDef, str]  # the path of each, by its structure
     # Equinox's settings and running statistics. Version 0.1.0 trained them, so its checkpoints have them as weights.
     former_parameters: frozenset[str]
+    architecture: ModelConfig | None  # a built-in model's `config`
 
     def join(self, arrays: ModelArrays) -> Any:
         """The model, in the form it came in, around `arrays`."""
@@ -99,7 +101,12 @@ class ModelAdapter:
         }
 
     def param_tree(self, params: Arrays) -> PyTree:
-        """`params` in the tree that Optax would be given in a plain loop, with other leaves masked out."""
+        """`params` in the tree that Optax would be given in a plain loop, with other leaves masked out.
+
+        If there are others than the model's own, as LoRA's are, they stay a dict by path.
+        """
+        if not params.keys() <= self.parameters.keys():
+            return dict(params)
         tree = self.structure.unflatten(
             params.get(record.path, optax.MaskedNode()) if record.kind == "params" else optax.MaskedNode()
             for record in self.records
@@ -148,7 +155,9 @@ def split(model: Any) -> tuple[ModelAdapter, ModelArrays]:
     for path, dim in annotated_dims(tree, parameters).items():
         dims = split_dims(len(shapes[path]), dim)
         parameters[path] = dataclasses.replace(parameters[path], dims=dims, split_by="annotation")
-    return ModelAdapter(parameters, tuple(records), structure, graph, equinox.states(tree), former), arrays
+    config = getattr(model, "config", None)
+    built_in = config if isinstance(config, ModelConfig) else None
+    return ModelAdapter(parameters, tuple(records), structure, graph, equinox.states(tree), former, built_in), arrays
 
 
 def _declared_parameters(tree: PyTree, graph: nnx.GraphDef | None) -> list[bool]:

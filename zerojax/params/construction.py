@@ -15,14 +15,18 @@ from jax.typing import DTypeLike
 from zerojax.config.schema import MeshConfig, ZeroConfig
 from zerojax.errors import ConfigError
 from zerojax.params.adapters import ModelAdapter, ModelArrays, split
+from zerojax.params.additions import Seed, with_seeds, without_seeds
+from zerojax.params.quantised import Quantised
+from zerojax.params.trees import Arrays
 from zerojax.sharding.mesh import make_mesh
 from zerojax.sharding.other_meshes import overriding_other_meshes
+from zerojax.sharding.placement import Placement
 from zerojax.sharding.stored import make_stored, pack
 from zerojax.sharding.transfer import Streamed, to_devices
 from zerojax.sharding.zero import zero_placements
 
-Dtypes = Mapping[str, DTypeLike]
-"""The dtype of each parameter, by path."""
+Forms = Mapping[str, DTypeLike | Quantised]
+"""How each parameter is stored, by path."""
 
 _building = contextvars.ContextVar("building", default=False)
 
@@ -32,7 +36,9 @@ class ModelSource(NamedTuple):
 
     adapter: ModelAdapter
     shapes: ModelArrays  # with parameters in float32
-    materialize: Callable[[ModelArrays, Dtypes], ModelArrays]  # from placements to stored arrays
+    materialize: Callable[[ModelArrays, Forms], ModelArrays]  # from placements to stored arrays
+    seeds: Mapping[str, Seed]  # of the adapters that it asks for
+    seed_keys: Callable[[], Arrays]
 
 
 def open_model(model: Any) -> ModelSource:
@@ -50,7 +56,17 @@ def sharded_model(builder: Callable[[], Any], dtype: DTypeLike, devices: Sequenc
     placements = jax.tree.map(
         lambda leaf: zero_placements(leaf.shape, mesh, ZeroConfig()).master.unpadded(), source.shapes
     )
-    return source.adapter.join(source.materialize(placements, dict.fromkeys(source.shapes.params, dtype)))
+    model = source.adapter.join(source.materialize(placements, dict.fromkeys(source.shapes.params, dtype)))
+    return with_seeds(model, source.seeds, source.seed_keys())
+
+
+def to_stored(logical: Any, placement: Placement, form: DTypeLike | Quantised) -> jax.Array:
+    """As `to_devices`, but it may quantise."""
+    if not isinstance(form, Quantised):
+        return to_devices(logical, placement, form)
+    if isinstance(logical, jax.Array) and not logical.is_fully_addressable:
+        return to_devices(jax.jit(form.pack)(logical), placement, jnp.uint8)
+    return to_devices(form.streamed(logical), placement, jnp.uint8)
 
 
 def in_builder() -> bool:
@@ -66,38 +82,50 @@ def _from_builder(builder: Callable[[], Any]) -> ModelSource:
         )
     adapters: list[ModelAdapter] = []
     streamed: dict[str, Any] = {}
+    seeds: dict[str, Seed] = {}
 
     @jax.jit
-    def build() -> ModelArrays:
+    def build() -> tuple[ModelArrays, Arrays]:
         with overriding_other_meshes(None):
-            adapter, arrays = split(_keep_traced_attributes(builder()))
+            model, found, keys = without_seeds(_keep_traced_attributes(builder()))
+            adapter, arrays = split(model)
         adapters.append(adapter)
+        seeds.update(found)
         streamed.update({path: leaf for path, leaf in arrays.params.items() if isinstance(leaf, Streamed)})
-        return _in_master_precision(_without(streamed, arrays))
+        return _in_master_precision(_without(streamed, arrays)), keys
 
     try:
         with _builder_context():
-            shapes = jax.eval_shape(build)
+            shapes = jax.eval_shape(build)[0]
     except flax.errors.TraceContextError as error:
         raise ConfigError(
             "the builder changes an NNX object that was made outside it, which it cannot do under jit; "
             "create the nnx.Rngs inside, as in lambda: Net(nnx.Rngs(0))"
         ) from error
 
-    def materialize(placements: ModelArrays, dtypes: Dtypes) -> ModelArrays:
+    def materialize(placements: ModelArrays, forms: Forms) -> ModelArrays:
         built = _without(streamed, placements)
 
         def stored() -> ModelArrays:
-            params, state = build()
-            return pack(built, ModelArrays({path: leaf.astype(dtypes[path]) for path, leaf in params.items()}, state))
+            params, state = build()[0]
+            return pack(built, ModelArrays({path: _in_form(leaf, forms[path]) for path, leaf in params.items()}, state))
 
         with _builder_context():
             params, state = make_stored(stored, built)
-        read = {path: to_devices(leaf, placements.params[path], dtypes[path]) for path, leaf in streamed.items()}  # type: ignore[arg-type]
+        read = {path: to_stored(leaf, placements.params[path], forms[path]) for path, leaf in streamed.items()}  # type: ignore[arg-type]
         return ModelArrays(params | read, state)
 
+    def seed_keys() -> Arrays:
+        with _builder_context():
+            return jax.device_get(jax.jit(lambda: build()[1])()) if seeds else {}
+
     shapes.params.update({path: jax.ShapeDtypeStruct(leaf.shape, jnp.float32) for path, leaf in streamed.items()})
-    return ModelSource(adapters[0], shapes, materialize)
+    return ModelSource(adapters[0], shapes, materialize, seeds, seed_keys)
+
+
+def _in_form(leaf: jax.Array, form: DTypeLike | Quantised) -> jax.Array:
+    """Fused with the initialiser, the quantiser could round otherwise than it does on the host."""
+    return form.pack(jax.lax.optimization_barrier(leaf)) if isinstance(form, Quantised) else leaf.astype(form)
 
 
 def _without(paths: Mapping[str, Any], arrays: ModelArrays) -> ModelArrays:
@@ -125,6 +153,7 @@ def _keep_traced_attributes(model: Any) -> Any:
 
 
 def _from_arrays(model: Any) -> ModelSource:
+    model, seeds, keys = without_seeds(model)
     adapter, arrays = split(model)
     for path, leaf in (arrays.params | arrays.state).items():
         if isinstance(leaf, jax.ShapeDtypeStruct):
@@ -134,11 +163,11 @@ def _from_arrays(model: Any) -> ModelSource:
     )
     shapes = jax.eval_shape(_in_master_precision, described)
 
-    def materialize(placements: ModelArrays, dtypes: Dtypes) -> ModelArrays:
-        all_dtypes = ModelArrays(dict(dtypes), {path: like.dtype for path, like in shapes.state.items()})  # type: ignore[arg-type]
-        return jax.tree.map(to_devices, arrays, placements, all_dtypes)
+    def materialize(placements: ModelArrays, forms: Forms) -> ModelArrays:
+        all_forms = ModelArrays(dict(forms), {path: like.dtype for path, like in shapes.state.items()})  # type: ignore[arg-type]
+        return jax.tree.map(to_stored, arrays, placements, all_forms)
 
-    return ModelSource(adapter, shapes, materialize)
+    return ModelSource(adapter, shapes, materialize, seeds, lambda: jax.device_get(keys))
 
 
 def _in_master_precision(arrays: ModelArrays) -> ModelArrays:

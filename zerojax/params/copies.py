@@ -1,5 +1,6 @@
 """Copies of the weights from the user, and for the user, which outlast the donation of the engine's buffers."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -9,20 +10,25 @@ from jax.experimental import multihost_utils
 
 from zerojax.errors import ConfigError, nearest
 from zerojax.params.adapters import ModelAdapter, ModelArrays
+from zerojax.params.additions import Additions
+from zerojax.params.construction import to_stored
 from zerojax.params.spec import ParamSpecs
 from zerojax.params.stacks import unstacked
 from zerojax.params.trees import Arrays
+from zerojax.params.weights import Weights
 from zerojax.sharding.layers import reader_of, take_layer, with_layers
 from zerojax.sharding.placement import Placement
 from zerojax.sharding.stored import shardings, unpack
-from zerojax.sharding.transfer import to_devices, to_host
+from zerojax.sharding.transfer import to_host
 
 
 class Params(Mapping[str, np.ndarray]):
     """The parameters at one step, by path. Each look-up copies one to the host, in its logical shape."""
 
-    def __init__(self, stored: Arrays, placements: Mapping[str, Placement], params: ParamSpecs) -> None:
-        self._stored, self._placements = stored, placements
+    def __init__(
+        self, stored: Arrays, placements: Mapping[str, Placement], params: ParamSpecs, additions: Additions
+    ) -> None:
+        self._stored, self._placements, self._params, self._additions = stored, placements, params, additions
         homes = {path: (name, index) for name, param in params.items() for index, path in enumerate(param.members)}
         self._homes: dict[str, tuple[str, int | None]] = {
             name: (name, None) for name in params if not params[name].members
@@ -36,9 +42,22 @@ class Params(Mapping[str, np.ndarray]):
     def __getitem__(self, path: str) -> np.ndarray:
         if path not in self._homes:
             raise KeyError(f"no parameter {path!r}; the nearest is {nearest(str(path), self._homes)[0]!r}")
+        form, stored = self._params[self._homes[path][0]].quantised, self._read(path)
+        return form.expand(stored) if form else stored.astype(np.float32, copy=False)
+
+    @property
+    def weights(self) -> Weights:
+        """The same parameters, for an export."""
+        homes = {path: self._params[name] for path, (name, _) in self._homes.items()}
+        forms = {path: param.quantised for path, param in homes.items() if param.quantised}
+        trained = {path for path, param in homes.items() if param.update.trainable}
+        shapes = {path: self._shape(path) for path, param in homes.items() if not param.is_reference}
+        return Weights(shapes, self._read, trained, self._additions.adapters, forms)
+
+    def _read(self, path: str) -> np.ndarray:
         name, index = self._homes[path]
         stored = self._stored[name] if index is None else take_layer(self._stored[name], self._placements[name], index)
-        return to_host(stored, self._placement(path)).astype(np.float32, copy=False)
+        return to_host(stored, self._placement(path))
 
     def __contains__(self, path: object) -> bool:
         return path in self._homes
@@ -50,7 +69,11 @@ class Params(Mapping[str, np.ndarray]):
         return len(self._homes)
 
     def __repr__(self) -> str:
-        return f"Params({ {path: self._placement(path).shape for path in self} })"
+        return f"Params({ {path: self._shape(path) for path in self} })"
+
+    def _shape(self, path: str) -> tuple[int, ...]:
+        name, index = self._homes[path]
+        return self._params[name].logical.shape[index is not None :]
 
     def _placement(self, path: str) -> Placement:
         name, index = self._homes[path]
@@ -66,10 +89,11 @@ def checked_values(values: Mapping[str, Any], by_path: ParamSpecs) -> dict[str, 
         if alias not in names:
             raise ConfigError(f"set_params: no parameter {alias!r}; the nearest is {nearest(str(alias), names)[0]!r}")
         value = value if _spans_hosts(value) else np.asarray(value)
-        param, is_real = by_path[names[alias]], value.dtype.kind in "fiuV"  # NumPy takes bfloat16 for a void
+        stored = by_path[names[alias]]
+        param, is_real = stored.logical, value.dtype.kind in "fiuV"  # NumPy takes bfloat16 for a void
         if value.shape != param.shape or not is_real:
             raise ConfigError(f"set_params: {alias} should be real and {param.shape}; got {value.dtype} {value.shape}")
-        checked[names[alias]] = value.astype(param.dtype)
+        checked[names[alias]] = value.astype(np.float32 if stored.quantised else stored.dtype)
     return checked
 
 
@@ -77,26 +101,36 @@ def with_values(stored: Arrays, placements: Mapping[str, Any], params: ParamSpec
     """`stored`, with new arrays for those that hold any of the `values`, which are by path."""
     new = dict(stored)
     for name, old in stored.items():
+        form = params[name].quantised
         if name in values:
-            new[name] = to_devices(values[name], placements[name], old.dtype)
+            new[name] = to_stored(values[name], placements[name], form or old.dtype)
         elif layers := {index: values[path] for index, path in enumerate(params[name].members) if path in values}:
             whole = {
                 i: multihost_utils.process_allgather(x, tiled=True) if _spans_hosts(x) else x for i, x in layers.items()
             }
-            new[name] = with_layers({i: reader_of(x) for i, x in whole.items()}, placements[name], old.dtype, old)
+            readers = {i: form.streamed(x).read if form else reader_of(x) for i, x in whole.items()}
+            new[name] = with_layers(readers, placements[name], old.dtype, old)
     return new
 
 
 def model_copier(
-    adapter: ModelAdapter, placements: ModelArrays, params: ParamSpecs, by_path: ParamSpecs
+    adapter: ModelAdapter, placements: ModelArrays, params: ParamSpecs, by_path: ParamSpecs, additions: Additions
 ) -> Callable[[ModelArrays], Any]:
-    """From stored arrays to the model in the form and dtypes it came in, sharded as they are where shapes divide."""
+    """From stored arrays to the model in the form and dtypes it came in, sharded as they are where shapes divide.
+
+    Its adapters are merged.
+    """
 
     def logical(stored: ModelArrays) -> ModelArrays:
         arrays = unpack(placements, stored)
-        return _copy(arrays._replace(params=adapter.in_given_dtypes(unstacked(arrays.params, params))))
+        merged = additions.merged(unstacked(arrays.params, params))
+        return _copy(arrays._replace(params=adapter.in_given_dtypes(merged)))
 
-    of_params = {path: placements.params.get(path, param.placements.master) for path, param in by_path.items()}
+    def placement(path: str) -> Placement:
+        stored: Any = placements.params.get(path, by_path[path].placements.master)
+        return dataclasses.replace(stored, shape=by_path[path].logical.shape)
+
+    of_params = {path: placement(path) for path in adapter.parameters}
     even = jax.tree.map(Placement.unpadded, ModelArrays(of_params, placements.state))  # type: ignore[arg-type]
     for path in (record.path for record in adapter.records if record.key_impl):  # a key's bits must stay together
         even.state[path] = even.state[path].without(*even.state[path].sharding.mesh.axis_names)

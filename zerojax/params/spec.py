@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from zerojax.params.quantised import Quantised
 from zerojax.sharding.axes import MESH_AXES, TENSOR, Dim, Dims
 from zerojax.sharding.experts import is_routing
 from zerojax.sharding.zero import ZeroPlacements
@@ -17,6 +18,7 @@ FROZEN = "frozen"
 EMPTY = "empty"  # a parameter with no elements
 CUSTOM = "custom"  # updated by the user's own Optax transformation
 BALANCE = "balance"  # a routing bias, which is moved by the sign of its experts' excess load
+REFERENCE_SUFFIX = "/reference"
 
 
 class Matrix(NamedTuple):
@@ -68,6 +70,7 @@ class ParamInfo:
     # What decided whether and how the tensor axis splits it. With None, its `dims` are only a guess.
     split_by: Literal["experts", "annotation", "rule", "trace"] | None = dataclasses.field(default=None, kw_only=True)
     members: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)  # the paths of its layers, if it is a stack
+    is_reference: bool = dataclasses.field(default=False, kw_only=True)  # a frozen copy of another's first value
 
     @property
     def name(self) -> str:
@@ -81,7 +84,7 @@ class ParamInfo:
     @property
     def stays_float32(self) -> bool:
         """Whether the loss gets it in float32, whatever the compute dtype. That is so for a router's parameters."""
-        return self.split_by == "experts" and is_routing(self.name)
+        return self.split_by == "experts" and is_routing(self.name.removesuffix(REFERENCE_SUFFIX))
 
     def last_dims(self, count: int) -> Dims:
         return self.dims[max(0, len(self.dims) - count) :]
@@ -149,11 +152,13 @@ class UpdateSpec:
 
 @dataclasses.dataclass(frozen=True)
 class ParamSpec(ParamInfo):
-    """Everything about a parameter but its values."""
+    """Everything about a parameter but its values. If it is `quantised`, its shape and dims are those of its bytes."""
 
     dtype: np.dtype  # of the master weights
     update: UpdateSpec
     placements: ZeroPlacements
+    quantised: Quantised | None
+    logical: ParamInfo  # with the shape and the dims that the loss sees
 
     @property
     def is_stacked(self) -> bool:
@@ -163,7 +168,15 @@ class ParamSpec(ParamInfo):
     def cast(self, master: jax.Array, dtype: np.dtype) -> jax.Array:
         """The `master` weights in `dtype`. They are cast on their shards, so what is gathered is the narrow copy."""
         placement = self.placements.master
-        return placement.constrain(placement.fetch(master).astype(jnp.float32 if self.stays_float32 else dtype))
+        return placement.constrain(placement.fetch(master).astype(self.dtype_in_step(dtype)))
+
+    @property
+    def stored_as(self) -> np.dtype | Quantised:
+        return self.quantised or self.dtype
+
+    def dtype_in_step(self, compute_dtype: np.dtype) -> np.dtype:
+        """That in which it is gathered."""
+        return self.dtype if self.quantised or self.stays_float32 else compute_dtype
 
 
 ParamSpecs = Mapping[str, ParamSpec]

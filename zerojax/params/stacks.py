@@ -28,7 +28,9 @@ def group_like(params: ParamSpecs, layer_of: Mapping[str, LayerName], fewest: in
         param, (name, family) = params[path], layer_of[path]
         if math.prod(param.shape) and Dim.LAYERS not in param.dims:
             update = dataclasses.replace(param.update, lr_scale=np.shape(param.update.lr_scale), since=0)
-            by_pattern[family + path.removeprefix(name)][update, param.dims, param.split_by].append(param)
+            by_pattern[family + path.removeprefix(name)][
+                update, param.logical.dims, param.split_by, param.quantised
+            ].append(param)
     return {
         pattern if len(kinds) == 1 else f"{members[0].name} to {members[-1].name}": members
         for pattern, kinds in by_pattern.items()
@@ -39,27 +41,30 @@ def group_like(params: ParamSpecs, layer_of: Mapping[str, LayerName], fewest: in
 
 def stacked(name: str, members: Sequence[ParamSpec]) -> tuple[ParamInfo, UpdateSpec]:
     """The stack's record, and the update that does to each of its layers what that member's own would."""
-    first, updates = members[0], [member.update for member in members]
-    shape, matrix = (len(members), *first.shape), first.update.matrix
+    first, updates = members[0].logical, [member.update for member in members]
+    shape, matrix = (len(members), *first.shape), updates[0].matrix
     update = dataclasses.replace(
-        first.update,
+        updates[0],
         shape=shape,
-        lr_scale=tuple(each.lr_scale for each in updates) if first.update.trainable else 0.0,
+        lr_scale=tuple(each.lr_scale for each in updates) if updates[0].trainable else 0.0,
         matrix=matrix and Matrix(*(tuple(dim + 1 for dim in side) for side in matrix)),
     )
     if any(each.since != updates[0].since or np.ndim(each.since) for each in updates):
         by_layer = np.broadcast_arrays(*(np.asarray(each.since).T for each in updates))
         update = dataclasses.replace(update, since=tuple(as_tuples(each.T) for each in by_layer))
     paths = tuple(member.name for member in members)
-    return ParamInfo(
-        (name,), shape, (Dim.LAYERS, *first.dims), "unknown", split_by=first.split_by, members=paths
-    ), update
+    dims = (Dim.LAYERS, *first.dims)
+    return dataclasses.replace(first, paths=(name,), shape=shape, dims=dims, form="unknown", members=paths), update
 
 
 def unstacked(stored: Arrays, params: ParamSpecs) -> Arrays:
-    """Arrays that have the names and the first dims of stored parameters, by the model's own paths."""
+    """Arrays that have the names and the first dims of stored parameters, by the model's own paths.
+
+    Those that are quantised are expanded, to float32.
+    """
     by_path: Arrays = {}
     for name, array in stored.items():
-        members = params[name].members
+        members, form = params[name].members, params[name].quantised
+        array = form.expand(array) if form else array
         by_path |= dict(zip(members, jnp.unstack(array), strict=True)) if members else {name: array}
     return by_path

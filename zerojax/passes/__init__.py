@@ -1,7 +1,7 @@
 """The passes that turn the loss as it is written into the loss as a step runs it.
 
 Each is a function from a graph to a graph, and returns its argument if the config does not ask for it. It may add
-lines for the summary to the graph.
+lines for the summary to the graph. `zerojax.passes.adapters` comes before them all, since it adds parameters.
 """
 
 import dataclasses
@@ -12,6 +12,7 @@ from zerojax.microbatches.division import Division
 from zerojax.passes.activations import shard_activations
 from zerojax.passes.autocast import autocast
 from zerojax.passes.constraints import settle_constraints
+from zerojax.passes.expand import expand_weights
 from zerojax.passes.float8 import use_float8
 from zerojax.passes.float32 import keep_float32
 from zerojax.passes.fuse import fuse
@@ -27,7 +28,7 @@ def prepare(graph: Graph, spec: StepSpec) -> Graph:
     return keep_float32(settle_constraints(graph, spec), spec)
 
 
-def run_passes(graph: Graph, spec: StepSpec, division: Division | None) -> Graph:
+def run_passes(graph: Graph, spec: StepSpec, division: Division | None, *, expands: bool) -> Graph:
     """Those for the prepared graph of a microbatch."""
     graph, notes = end_at_line(graph, division), dict.fromkeys(division.notes if division else ())
     for rewrite in (
@@ -39,6 +40,7 @@ def run_passes(graph: Graph, spec: StepSpec, division: Division | None) -> Graph
         use_float8,  # before any sharding, so that no layout changes which products it chooses
         shard_activations,
         split_products,  # after autocast, so that the devices exchange narrow arrays
+        *[expand_weights] * expands,  # last, so that the others see quantised weights as the loss does
     ):
         graph = rewrite(graph, spec)
         notes |= dict.fromkeys(graph.notes)

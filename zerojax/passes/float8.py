@@ -61,7 +61,7 @@ def describe_float8(spec: StepSpec, products: str) -> str:
 
 
 def _has_large_experts(spec: StepSpec) -> bool:
-    return any(Dim.EXPERTS in param.dims and min(param.shape[-2:]) >= NARROWEST for param in spec.params.values())
+    return any(Dim.EXPERTS in info.dims and min(info.shape[-2:]) >= NARROWEST for info in spec.infos.values())
 
 
 def _multiply(dot: Op, left: jax.Array, right: jax.Array) -> Sequence[jax.Array]:

@@ -18,7 +18,7 @@ from zerojax.fusion.tiles import Tiles
 from zerojax.graph.builder import REWRITABLE, Builder, bodies, replace
 from zerojax.graph.dataflow import Dataflow
 from zerojax.graph.graph import Graph, Op, Value
-from zerojax.graph.operations import PREFIX
+from zerojax.graph.operations import ATTENTION
 from zerojax.graph.products import asks_for_precision
 from zerojax.graph.rows import Rows
 from zerojax.sharding.axes import Dim
@@ -62,7 +62,7 @@ def _graphs(graph: Graph) -> list[tuple[Graph, str | None]]:
     """The graph and its bodies, each with the call around it that no pass may change. Our own are as they should be."""
     found: list[tuple[Graph, str | None]] = [(graph, None)]
     for each, closed_call in found:  # which grows
-        calls = (op for op in each.ops if op.name in (*REWRITABLE, "cond", "while") and not op.name.startswith(PREFIX))
+        calls = (op for op in each.ops if op.name in (*REWRITABLE, "cond", "while") and ATTENTION not in op.scope)
         inside = {
             body: closed_call or (None if op.name in REWRITABLE else op.name) for op in calls for body in bodies(op)
         }

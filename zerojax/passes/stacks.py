@@ -13,7 +13,7 @@ def read_from_stacks(graph: Graph, spec: StepSpec) -> Graph:
     build, stored, by_path = Builder(), {}, dict[str, Value]()
     for name, param in spec.params.items():
         dtype = graph.inputs.params[param.model_paths[0]].dtype
-        stored[name] = Value(param.shape, dtype, uses_weights=True, sources=frozenset([name]), param=name)
+        stored[name] = Value(param.logical.shape, dtype, uses_weights=True, sources=frozenset([name]), param=name)
         by_path.update(
             zip(param.model_paths, build.unstack(stored[name]) if param.members else [stored[name]], strict=True)
         )

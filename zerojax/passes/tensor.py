@@ -39,7 +39,7 @@ def split_products(graph: Graph, spec: StepSpec) -> Graph:
     if not spec.splits_tokens:
         return graph
     flow = Dataflow(graph)
-    dims = {name: param.dims for name, param in spec.params.items() if param.split_by}
+    dims = {name: param.logical.dims for name, param in spec.params.items() if param.split_by}
     return replace(graph, _Splitter(Splits(flow, dims, shard_count(Dim.HEADS)), Rows(flow)).rule)
 
 

@@ -34,7 +34,7 @@ def step_memory(workload: Workload, layout: Layout) -> Memory:
     masters = (part if layout.zero == 3 or has_working_copy else whole).master_bytes
     masters_on_host = layout.offload_params or (layout.offload_optimizer and has_working_copy)
     host = masters * masters_on_host + part.optimizer_bytes * layout.offload_optimizer
-    state = masters + part.optimizer_bytes + narrow * whole.count * has_working_copy - host
+    state = masters + part.optimizer_bytes + narrow * whole.cast * has_working_copy - host
 
     # A microbatch's gradients have the compute dtype. Stages add each layer's to the sums at once.
     summed = part if layout.zero >= 2 else whole
@@ -42,7 +42,7 @@ def step_memory(workload: Workload, layout: Layout) -> Memory:
     gradients = summed.trained * (narrow * (not layout.is_scheduled) + workload.accumulator_itemsize * is_accumulated)
     # Weights are cast a layer at a time under remat, but otherwise, and for stages, all at once.
     casts_all = narrow < 4 and not has_working_copy and (layout.effective_remat == "none" or is_accumulated)
-    casts = narrow * (part if layout.zero == 3 else whole).count * (casts_all and not layout.offload_params)
+    casts = narrow * (part if layout.zero == 3 else whole).cast * (casts_all and not layout.offload_params)
 
     rows, work = layout.rows_on_a_device(workload.rows), workload.layers
     inputs = rows * work.inputs

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
 from zerojax.analysis.work import Tally, Work, attention_stand_in
+from zerojax.engine.additions import with_traced_adapters
 from zerojax.engine.inspection import read_roles
 from zerojax.engine.losses import CompiledLoss
 from zerojax.engine.program import Program
@@ -34,6 +35,7 @@ class Weights(NamedTuple):
     count: float  # type: ignore[assignment]
     trained: float
     master_bytes: float
+    cast: float  # the elements that a step needs in another dtype than they are stored in
     optimizer_bytes: float  # with the moving average
 
     def plus(self, other: "Weights", share: float) -> "Weights":
@@ -62,14 +64,15 @@ class Workload:
         """The fullest device's share of the parameters, with or without ZeRO's sharding."""
         layers = self.layer_weights.plus(self.expert_weights, 1 if is_sharded else 1 / layout.expert)
         share = math.ceil(self.layer_count / layout.stages) / max(self.layer_count, 1)
-        total = Weights(0, 0, 0, 0).plus(layers, share).plus(self.outer_weights, 1 / layout.stages)
-        return Weights(0, 0, 0, 0).plus(total, 1 / (layout.tensor * (layout.zero_group if is_sharded else 1)))
+        total = Weights(0, 0, 0, 0, 0).plus(layers, share).plus(self.outer_weights, 1 / layout.stages)
+        return Weights(0, 0, 0, 0, 0).plus(total, 1 / (layout.tensor * (layout.zero_group if is_sharded else 1)))
 
 
 class Trace(NamedTuple):
     """The loss as one device would run it."""
 
-    as_written: Graph
+    traced: Graph
+    as_written: Graph  # with its adapters
     graph: Graph  # after the passes
     rows: int
 
@@ -104,17 +107,20 @@ def trace_loss(program: Program, batch: PyTree, rows: int, target: Target) -> Tr
         has_kernel = not lack and spec.compiler.kernels != "xla"
         return (attention_stand_in if has_kernel else attention_xla.attend)(queries, keys, values, mask)
 
-    params = {name: jax.ShapeDtypeStruct(param.shape, spec.compute_dtype) for name, param in spec.params.items()}
+    params = {name: jax.ShapeDtypeStruct(x.logical.shape, spec.compute_dtype) for name, x in spec.params.items()}
     with _on_one_device(program) as mesh, program.tracing(), stand_in(attend):
         state = jax.tree.map(shape, program.model_shapes.state)
         microbatch = over_rows(some_rows, jax.tree.map(shape, batch))
         inputs = LossInputs(params, state, microbatch, jax.eval_shape(jax.random.key, 0))
-        loss = CompiledLoss(program.loss.front_end, dataclasses.replace(spec, mesh=mesh))  # type: ignore[arg-type]
-        return Trace(loss.as_written(inputs, in_chunks=False), loss.graph(inputs, in_chunks=False), rows)
+        loss = CompiledLoss(program.loss.front_end, dataclasses.replace(spec, mesh=mesh), expands=False)  # type: ignore[arg-type]
+        graphs = (read(inputs, in_chunks=False) for read in (loss.traced, loss.as_written, loss.graph))
+        return Trace(*graphs, rows)
 
 
 def with_true_groups(program: Program, batch: PyTree, rows: int, target: Target) -> Program:
-    """The program with the groups that its first step would find, which are the same in every layout."""
+    """The program with the adapters and groups that its first step would find, which are the same in every layout."""
+    if program.spec.additions.is_guess:
+        program = program.with_spec(with_traced_adapters(program.spec, trace_loss(program, batch, rows, target).traced))
     if not (spec := program.spec).has_guessed_groups:
         return program
     return program.with_spec(spec.with_roles(read_roles(trace_loss(program, batch, rows, target).as_written, spec)))
@@ -131,11 +137,12 @@ def read_workload(program: Program, trace: Trace, rows: int) -> Workload:
     held = jax.tree.leaves((program.arrays.optimizer, program.arrays.ema))
 
     def total(paths: Any) -> Weights:
-        sizes = {path: math.prod(spec.params[path].shape) for path in paths}
+        sizes = {path: math.prod(spec.params[path].logical.shape) for path in paths}
         return Weights(
             sum(sizes.values()),
             sum(size for path, size in sizes.items() if path in spec.trained),
-            sum(size * spec.params[path].dtype.itemsize for path, size in sizes.items()),
+            sum(math.prod(spec.params[path].shape) * spec.params[path].dtype.itemsize for path in sizes),
+            sum(size for path, size in sizes.items() if spec.params[path].dtype not in (spec.compute_dtype, "uint8")),
             sum(math.prod(x.placement.shape) * x.dtype.itemsize for x in held if x.owner in sizes),
         )
 

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from zerojax.config import Config
 from zerojax.config.differences import changed_keys
 from zerojax.errors import ConfigError, format_list
+from zerojax.params.additions import with_lora_rule
 from zerojax.runtime.user_code import import_named
 from zerojax.tasks.language import LanguageTask
 from zerojax.tasks.language_settings import resolve_language_task
@@ -15,7 +16,7 @@ from zerojax.tasks.task import BaseTask
 
 TaskSource: TypeAlias = BaseTask | Callable[..., BaseTask] | str | None
 
-_LANGUAGE_KEYS = ("model", "data", "sample", "eval.path")
+_LANGUAGE_KEYS = ("model", "data", "preference", "sample", "eval.path")
 
 
 def language_task(config: Config) -> LanguageTask:
@@ -53,7 +54,7 @@ def resolve_task(
             f"{type(task).__name__}"
         )
     changes = changed_keys(Config().model_dump(), config.model_dump())
-    unread = [change.key for change in changes if change.is_in(*_LANGUAGE_KEYS)]
+    unread = [change.key for change in changes if change.is_in(*_LANGUAGE_KEYS) and not change.is_in("model.lora")]
     if unread and not (reads_config or isinstance(task, LanguageTask)):
         raise ConfigError(
             f"only the built-in task reads {format_list(unread)}; give your task's settings under task, as in "
@@ -61,4 +62,4 @@ def resolve_task(
         )
     if task.optimizer is not None:
         config = config.model_copy(update={"optimizer": config.optimizer.for_own_transformation()})
-    return task.resolved(config), task
+    return task.resolved(with_lora_rule(config)), task

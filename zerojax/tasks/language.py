@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
@@ -54,15 +55,21 @@ class LanguageTask(BaseTask):
     eval_fn: LossFn | None = None
     optimizer: optax.GradientTransformation | None = None
     other_tensors: Callable[[], bytes | None] | None = None  # reads what the source has beside its decoder
+    has_pairs: bool = False  # whether a row is a preference pair
 
     def __post_init__(self) -> None:
-        self.tokens_per_row = self.data.sequence_length
+        self.tokens_per_row = self.data.sequence_length * (1 + self.has_pairs)
 
     def resolved(self, config: Config) -> Config:
         length, chunks, mesh = self.data.sequence_length, config.pipeline.sequence_chunks, config.mesh
         if mesh.context > 1:
             parts = {"mesh.context": mesh.context, "mesh.tensor": mesh.tensor, "pipeline.sequence_chunks": chunks}
             check_divides("data.sequence_length", length, parts)
+        if self.has_pairs and chunks > 1:
+            raise ConfigError(
+                "the loss of a preference pair needs the sums over its whole answers, which no chunk has; set "
+                "pipeline.sequence_chunks to 1, and split long rows with mesh.context"
+            )
         check_length(length, chunks)
         return config.model_copy(update={"model": self.model})
 
@@ -82,18 +89,24 @@ class LanguageTask(BaseTask):
         def build() -> Llama:
             if self.model.pretrained and needs_values:
                 return pretrained_builder(self.model, self.seed)()
-            return Llama(self.model, nnx.Rngs(self.seed))
+            model = Llama(self.model, nnx.Rngs(self.seed))
+            if not needs_values:  # drawing a whole stack in float32 could take more memory than a step does
+                nnx.update(model, jax.tree.map(jnp.zeros_like, nnx.state(model, nnx.Param)))
+            return model
 
         return build
 
     def batch_shapes(self, rows: int) -> PyTree:
         """Rows are taken to hold several documents, unless the data is the default text."""
         dtypes = {"tokens": np.int32, "targets": np.int32, "mask": bool}
-        dtypes |= {"segments": np.int32} if self.data.path else {}
-        return {name: jax.ShapeDtypeStruct((rows, self.data.sequence_length), dtype) for name, dtype in dtypes.items()}
+        dtypes |= {"segments": np.int32} if self.data.path and not self.has_pairs else {}
+        shape = (rows, *[2] * self.has_pairs, self.data.sequence_length)
+        return {name: jax.ShapeDtypeStruct(shape, dtype) for name, dtype in dtypes.items()}
 
     def open_data(self, config: Config, split: Split | None = None) -> TaskData:
         dataset = self._dataset = self._open(split)
+        if dataset.training.corpus.has_pairs != self.has_pairs:
+            raise ConfigError(f"only some files of {dataset.training.corpus.name} have preference pairs; name those")
         if self.sampling.tokens:
             check_prompt(prompt := self._prompt(), self.model.vocab_size)
             llama.check_length(self.model, len(prompt) + self.sampling.tokens, "the sample", "lower sample.tokens")
@@ -104,7 +117,10 @@ class LanguageTask(BaseTask):
         return show_rows(self._dataset.training, count, seed, self._decode)
 
     def count_flops(self, updates: Mapping[str, UpdateSpec]) -> float:
-        return self.data.sequence_length * flops_per_token(self.model, updates, self.data.sequence_length)
+        length = self.data.sequence_length
+        return (
+            length * (1 + self.has_pairs) * flops_per_token(self.model, updates, length, has_reference=self.has_pairs)
+        )
 
     def sample(self, engine: Engine) -> str | None:
         """A prompt and its continuation."""
@@ -153,8 +169,8 @@ class LanguageTask(BaseTask):
         if text:
             return self.tokenizer.encode(text)
         batch = (dataset.held_out if dataset.held_out.size else dataset.training).read(np.arange(1))
-        size = batch["mask"][0].argmax() + 1 if corpus.has_prompts and not batch["mask"][0, 0] else _PROMPT_TOKENS
-        return batch["tokens"][0, :size].tolist()
+        tokens, mask = (batch[name].reshape(-1, self.data.sequence_length)[0] for name in ("tokens", "mask"))
+        return tokens[: mask.argmax() + 1 if corpus.has_prompts and not mask[0] else _PROMPT_TOKENS].tolist()
 
     def write_assets(self, folder: Path) -> None:
         write_assets(

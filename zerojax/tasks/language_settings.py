@@ -1,5 +1,6 @@
 """Completes the built-in task's config with what the pretrained model and the tokenizer decide."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Mapping
@@ -10,11 +11,14 @@ from zerojax.checkpoint import checkpoint_steps, read_manifest
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.config import Config, load_config
 from zerojax.config.families import NOISE
-from zerojax.config.schema import ModelConfig
+from zerojax.config.schema import ModelConfig, PreferenceConfig
+from zerojax.data.dataset import has_pairs
+from zerojax.errors import ConfigError, format_list
 from zerojax.models import resolve
 from zerojax.models.assets import ATTACHED, OTHER_TENSORS
 from zerojax.models.conventions import read_pretrained
 from zerojax.models.llama import check_length
+from zerojax.models.preference import preference_loss
 from zerojax.models.pretrained import other_tensors, with_stored_head
 from zerojax.models.vocabulary import check_new_rows_train
 from zerojax.tasks.language import LanguageTask
@@ -32,6 +36,13 @@ def resolve_language_task(
     check_length(config.model, config.data.sequence_length, "data.sequence_length", "lower it")
     outputs = [folder for folder in (config.run.dir, config.checkpoint.dir, config.run.export) if folder]
     task = LanguageTask(config.model, config.data, config.eval, config.sample, config.seed, outputs)
+    if _trains_on_pairs(config, outputs):
+        task = dataclasses.replace(task, has_pairs=True, loss_fn=preference_loss(config.preference.beta))
+        rates = [f"model.{key}" for key in NOISE if key in given.model_fields_set and getattr(given, key)]
+        if rates := rates + ["model.lora.dropout"] * bool(given.lora and given.lora.dropout):
+            warnings.warn(
+                f"preference pairs train without dropout, so {format_list(rates)} has no effect", stacklevel=1
+            )
     if config.data.tokenizer or not for_shapes_only:
         size, model = task.tokenizer.size, config.model
         # A model's own tokenizer may list tokens that it has no rows for, as Gemma 3's does for images.
@@ -45,6 +56,17 @@ def resolve_language_task(
         check_length(config.model, prompt + tokens, f"a prompt with sample.tokens {tokens}", "lower sample.tokens")
     task.model = config.model
     return config, task
+
+
+def _trains_on_pairs(config: Config, outputs: list[str]) -> bool:
+    """The data decides. If it cannot be read, as it need not be for a plan, a `preference` key does."""
+    try:
+        found = has_pairs(config.data, outputs)
+    except ConfigError:
+        return bool(config.preference.model_fields_set)
+    if not found and config.preference.beta != PreferenceConfig().beta:
+        raise ConfigError("preference.beta needs a data.path whose records have 'chosen' and 'rejected'; remove it")
+    return found
 
 
 def _for_training(config: Config, given: ModelConfig, task: LanguageTask) -> Config:

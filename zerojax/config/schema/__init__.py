@@ -21,7 +21,7 @@ from zerojax.config.schema.engine import (
 from zerojax.config.schema.fields import NUMBER, Section
 from zerojax.config.schema.model import LoraConfig, ModelConfig
 from zerojax.config.schema.optimizer import EmaConfig, MuonConfig, NormBackend, OptimizerConfig, Rule, ScheduleConfig
-from zerojax.config.schema.trainer import CheckpointConfig, RunConfig, SampleConfig
+from zerojax.config.schema.trainer import CheckpointConfig, PreferenceConfig, RunConfig, SampleConfig
 
 __all__ = [
     "BatchConfig",
@@ -42,6 +42,7 @@ __all__ = [
     "OptimizerConfig",
     "PipelineConfig",
     "PrecisionConfig",
+    "PreferenceConfig",
     "ReportConfig",
     "Rule",
     "RunConfig",
@@ -79,6 +80,7 @@ class Config(Section):
     report: ReportConfig = ReportConfig()
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
+    preference: PreferenceConfig = PreferenceConfig()
     eval: EvalConfig = EvalConfig()
     sample: SampleConfig = SampleConfig()
     run: RunConfig = RunConfig()

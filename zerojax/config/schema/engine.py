@@ -121,9 +121,13 @@ class PrecisionConfig(Section):
     compute: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The parameters are cast to this dtype for the forward and backward passes. `auto` is float32 on CPUs, float16 on
     NVIDIA GPUs before Ampere, and bfloat16 elsewhere."""
-    frozen: Literal["float32", "bfloat16"] = "float32"
-    """[Frozen parameters](optimizer.md#freezing) are stored in this dtype. It does not apply to a stack of layers in
-    which some layers are trained."""
+    frozen: Literal["float32", "bfloat16", "int8", "nf4"] = "float32"
+    """[Frozen parameters](optimizer.md#freezing) are stored in this form. `int8` and `nf4`
+    [quantise](fine-tuning.md#quantised-weights) the layers' matrices, and store the rest in 16 bits. It does not apply
+    to a stack of layers in which some layers are trained."""
+    unquantised: Texts = ()
+    """Under `int8` and `nf4`, the matrices that these patterns match stay in 16 bits. They match as
+    `model.lora.targets` do."""
     accumulate: Literal["float32", "bfloat16", "float16"] = "float32"
     """The gradients of the microbatches are summed in this dtype."""
     autocast: bool = True

@@ -1,6 +1,6 @@
 """The built-in language model's section."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
@@ -59,27 +59,38 @@ class RopeScalingConfig(Section):
         return self
 
 
-Projection = Literal["query", "key", "value", "out", "gate", "up", "down"]
+PROJECTIONS = ("query", "key", "value", "out", "gate", "up", "down")
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"]
 ExpertKernel = Literal["auto", "mosaic", "ragged_dot", "loop"]
 LayerTypes = Annotated[tuple[Literal["sliding", "full"], ...], BeforeValidator(as_list), AfterValidator(not_empty)]
 
 
+def _usual_targets(targets: tuple[str, ...]) -> tuple[str, ...] | None:
+    """Saved configs list all of the built-in model's projections for the default, even if it has no gate."""
+    named = tuple(name.lower() if name.lower() in PROJECTIONS else name for name in targets)
+    return None if named == PROJECTIONS else named
+
+
 class LoraConfig(Section):
-    """Low-rank adapters (LoRA) on the projections of the model."""
+    """Low-rank adapters (LoRA) on the matrices of any model."""
 
     rank: Count = 8
     """Each LoRA adapter is the product of two matrices whose shared dim has this size."""
     alpha: Positive | None = None
-    """The output of each LoRA adapter is multiplied by `alpha / rank`. If it is null, that factor is 1."""
-    targets: Annotated[tuple[Projection, ...], BeforeValidator(as_list), AfterValidator(not_empty)] = get_args(
-        Projection
-    )
-    """These projections of the attention and the MLP get a LoRA adapter in every layer, and in every expert. `gpt2`
-    has no `gate`."""
+    """The output of each LoRA adapter is multiplied by `alpha / rank`. If it is null, it equals the rank."""
+    rank_stabilised: bool = False
+    """If true, that factor is `alpha / sqrt(rank)`, as in rsLoRA."""
+    dropout: BelowOne = 0.0
+    """In training, this share of each adapter's inputs is dropped. Routed experts' adapters have no dropout."""
+    targets: Annotated[Texts, AfterValidator(not_empty), AfterValidator(_usual_targets)] | None = None
+    """The matrices whose paths, or whose modules' paths, end in one of these [patterns](fine-tuning.md#lora) get an
+    adapter. If it is null, all the matrices in the layers do."""
     also_train: Texts = ()
     """Parameters whose paths match one of these [patterns](optimizer.md#rules) are trained along with the LoRA
     adapters. All others are frozen."""
+    pretrained: NameOrFolder | None = None
+    """The adapters of a `model.pretrained` start from this folder of peft's, which decides their rank, scale and
+    targets. Giving such a folder as `model.pretrained` sets both keys."""
 
     @model_validator(mode="before")
     @classmethod
@@ -88,7 +99,7 @@ class LoraConfig(Section):
 
     @property
     def scale(self) -> float:
-        return (self.alpha or self.rank) / self.rank
+        return (self.alpha or self.rank) / (self.rank**0.5 if self.rank_stabilised else self.rank)
 
 
 class ModelConfig(Section):
@@ -191,8 +202,8 @@ class ModelConfig(Section):
     `yarn` scaling, and the experts' losses, jitter, routing bias and kernel. If it is null, the weights start from
     random values."""
     lora: LoraConfig | None = None
-    """Setting any key of this section trains [low-rank adapters (LoRA)](models.md#training-part-of-a-model) and
-    freezes the rest of the model. A single number is taken as the rank."""
+    """Setting any key of this section trains [low-rank adapters (LoRA)](fine-tuning.md#lora) and
+    freezes the rest of the model, which may be your own. A single number is taken as the rank."""
 
     @property
     def family(self) -> Family:
@@ -230,7 +241,7 @@ class ModelConfig(Section):
         for key, implied in {"kv_heads": self.heads, "head_width": self.width / self.heads}.items():
             if self.family.setting_names.get(key, key) is None and getattr(self, key) not in (None, implied):
                 raise ValueError(f"{self.architecture} takes {key} from its width and heads; remove model.{key}")
-        if not self.family.has_gate and self.lora and _is_changed(self.lora, "targets") and "gate" in self.lora.targets:
+        if not self.family.has_gate and self.lora and "gate" in (self.lora.targets or ()):
             raise ValueError(f"{self.architecture} has no gate; remove it from model.lora.targets")
         return self
 

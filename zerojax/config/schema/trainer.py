@@ -3,6 +3,14 @@
 from zerojax.config.schema.fields import Count, CountOrZero, NonNegative, Positive, Section, Text
 
 
+class PreferenceConfig(Section):
+    """Direct preference optimisation (DPO), for [preference pairs](fine-tuning.md#preference-pairs)."""
+
+    beta: Positive = 0.1
+    """Each answer's log-ratio to the reference model is multiplied by this. A larger value keeps the model closer to
+    the reference."""
+
+
 class SampleConfig(Section):
     """The text that the trainer generates at the end of a run."""
 

@@ -1,0 +1,76 @@
+"""Direct preference optimisation (DPO) of a built-in model, on pairs of answers."""
+
+import dataclasses
+import functools
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from zerojax.graph.operations import as_reference
+from zerojax.loss import Loss
+from zerojax.models.llama import Block, Llama, language_model_loss
+from zerojax.pipeline.parts import Unit
+from zerojax.pipeline.protocol import Pipeline
+
+Streams = tuple[jax.Array, jax.Array]
+"""The activations of the model and of its reference, each with a row for every answer."""
+
+
+class _WithReference(Pipeline):
+    has_reference: ClassVar[bool] = True
+
+
+def preference_loss(beta: float) -> Pipeline:
+    """For batches of `tokens`, `targets` and `mask`, each [pairs, 2, length], with the chosen answer first.
+
+    The reference is the model as the run began, without adapters. Neither has dropout, and experts add no losses.
+    """
+    after = functools.partial(_loss, beta)
+    return _WithReference(layers="layers", before=_embed, block=_block, after=after, remat=language_model_loss.remat)
+
+
+def _both(module: nnx.Module) -> tuple[Any, Any]:
+    module.eval()
+    return module, as_reference(module)
+
+
+def _by_answer(unit: Unit) -> Unit:
+    answers = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), unit.batch)
+    return dataclasses.replace(unit, batch=answers, whole=answers)
+
+
+def _embed(model: Llama, unit: Unit) -> Streams:
+    own, reference = (language_model_loss.before(each, _by_answer(unit)) for each in _both(model))
+    return own, jax.lax.stop_gradient(reference)
+
+
+def _block(layer: Block, x: Streams, unit: Unit) -> Streams:
+    inputs = x[0], jax.lax.stop_gradient(x[1])
+    own, reference = (each(x, _by_answer(unit))[0] for each, x in zip(_both(layer), inputs, strict=True))
+    return own, reference
+
+
+def _log_probabilities(model: Llama, x: jax.Array, unit: Unit) -> jax.Array:
+    """Of each answer, as [pairs, 2]. The pass that tiles a loss keeps these logits from being whole."""
+    answers = _by_answer(unit).batch
+    logits = jnp.dot(model.norm(x), model.head(), preferred_element_type=jnp.float32)
+    is_target = jnp.arange(logits.shape[-1]) == answers["targets"][..., None]
+    by_token = jnp.where(is_target, logits, 0).sum(-1) - jax.nn.logsumexp(logits, -1)
+    return jnp.where(answers["mask"], by_token, 0).sum(-1).reshape(-1, 2)
+
+
+def _loss(beta: float, model: Llama, x: Streams, unit: Unit) -> Loss:
+    inputs = x[0], jax.lax.stop_gradient(x[1])
+    own, reference = (_log_probabilities(each, x, unit) for each, x in zip(_both(model), inputs, strict=True))
+    rewards, counts = beta * (own - reference), unit.batch["mask"].any((1, 2)).astype(jnp.float32)
+    margins = rewards[:, 0] - rewards[:, 1]
+    metrics = {
+        "margin": margins,
+        "accuracy": margins > 0,
+        "chosen_reward": rewards[:, 0],
+        "rejected_reward": rewards[:, 1],
+    }
+    means = {name: (counts * values).sum() / jnp.maximum(counts.sum(), 1) for name, values in metrics.items()}
+    return Loss(total=-(counts * jax.nn.log_sigmoid(margins)).sum(), count=counts.sum(), metrics=means)
