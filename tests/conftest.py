@@ -32,7 +32,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # which a shell's back
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thin", action="store_true", help="run a sixth of the default tests and of the sampled cases")
+    parser.addoption("--thin", action="store_true", help="run the share of the tests that CI has time for")
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
@@ -43,8 +43,11 @@ def pytest_collection_modifyitems(config, items):
         if is_sampled and case % 6:
             item.add_marker("slow")
         is_default = not any(map(item.get_closest_marker, ("slow", "hub", "gpu_compiler")))
-        is_in_the_sixth = case % 6 == 1 if is_sampled else not is_default or defaults[item.path] % 6 == 0
-        (kept if is_in_the_sixth or not config.getoption("thin") else dropped).append(item)
+        if is_sampled or is_default:
+            is_in_the_share = case % 6 == 1 if is_sampled else defaults[item.path] % 6 == 0
+        else:
+            is_in_the_share = (case % 3 == 0 or item.get_closest_marker("hub")) and not item.get_closest_marker("long")
+        (kept if is_in_the_share or not config.getoption("thin") else dropped).append(item)
         cases[item.function] += 1
         defaults[item.path] += is_default
     items[:] = kept

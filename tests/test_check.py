@@ -83,6 +83,7 @@ def test_a_check_that_hangs_ends_the_command_with_the_table_so_far(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_on_two_hosts_all_that_cpus_have_is_right_and_the_checkpoint_is_removed(tmp_path):
     processes = [
         start_python("-m", "zerojax.check", "--json", "--dir", tmp_path, *each, cwd=tmp_path) for each in flags()

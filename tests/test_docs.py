@@ -10,7 +10,7 @@ PAGES = [
     *sorted(ROOT.glob("docs/*.md")),
 ]
 TUTORIAL = "getting-started.md"
-CONVOLUTIONAL = ["image_classifier.py", "linen_resnet.py"]
+CONVOLUTIONAL = ["image_classifier.py", "linen_resnet.py", "torch_vit.py"]
 
 
 def samples(page):
@@ -62,7 +62,9 @@ def test_an_example_learns(tmp_path, monkeypatch, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CONVOLUTIONAL)
+@pytest.mark.parametrize(
+    "name", [*CONVOLUTIONAL[:2], pytest.param(CONVOLUTIONAL[2], marks=[pytest.mark.hub, pytest.mark.long])]
+)
 def test_an_example_with_convolutions_learns(tmp_path, name):
     """In a process of its own, since convolutions need optimised code."""
     code = "import runpy, sys; losses = runpy.run_path(sys.argv[1])['main'](); print(losses[-1] / losses[0])"

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from zerojax import models
     from zerojax.tasks import Task
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BlockSums",

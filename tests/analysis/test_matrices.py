@@ -15,6 +15,7 @@ from tests.passes.models import CASES
 from zerojax.engine.initialize import prepare
 from zerojax.kernels.cross_entropy import cross_entropy
 from zerojax.models import Llama, language_model_loss, resolve
+from zerojax.params.additions import factor_paths
 
 X, IDS = np.ones((4, 6, 8), np.float32), np.zeros((4, 6), np.int32)
 IN_OUT, OUT_IN, STACKED = ((0,), (1,)), ((1,), (0,)), ((1,), (2,))
@@ -322,8 +323,10 @@ def test_the_built_in_models_give_muon_their_layers_kernels_but_for_the_router(m
         path: ((len(shape) - 2,), (len(shape) - 1,))
         for path, shape in shapes.items()
         if path.startswith("layers/") and path.endswith("kernel") and "router" not in path
-        if "lora" in path or "lora" not in model
     }
+    if lora := model.get("lora"):
+        adapted = [path for path in expected if path.split("/")[-2] in lora.get("targets", path.split("/"))]
+        expected = {name: expected[path] for path in adapted for name in factor_paths(path)}
     batch = {"tokens": IDS, "targets": IDS}
     found = matrices(lambda: Llama(config.model, nnx.Rngs(0)), language_model_loss, batch, config, devices=devices)
     assert found == expected

@@ -24,9 +24,12 @@ def recorded(name, prefix=""):
 
 
 def read_with_orbax(step_folder, item):
-    names = json.loads((step_folder / "manifest.json").read_text())["arrays"][item]
-    as_numpy = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
-    return ocp.PyTreeCheckpointer().restore(step_folder / item, restore_args=as_numpy)
+    checkpointer, arrays = ocp.PyTreeCheckpointer(), {}
+    for folder in (step_folder / item, *(step_folder.parent.glob("frozen-*") if item == "weights" else ())):
+        names = checkpointer.metadata(folder).item_metadata.tree
+        arrays |= checkpointer.restore(folder, restore_args=dict.fromkeys(names, ocp.RestoreArgs(np.ndarray)))
+    assert arrays.keys() == json.loads((step_folder / "manifest.json").read_text())["arrays"][item].keys()
+    return arrays
 
 
 @pytest.mark.parametrize(

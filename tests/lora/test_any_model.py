@@ -144,6 +144,13 @@ def test_an_adapter_that_was_set_on_a_wrong_guess_is_not_lost_in_silence():
         engine.step(X)
 
 
+def test_the_summary_has_one_row_for_many_like_layers():
+    model = {"h": [{"w": np.eye(6)} for _ in range(6)], "w": np.eye(6)}
+    engine = make(model, lambda model, x, key: x.sum(), {"optimizer": {"rules": [{"match": "h/0/*", "lr_scale": 0}]}})
+    rows = [line.partition("  ")[0] for line in engine.summary().splitlines() if "(6, 6)" in line]
+    assert rows == ["h/0/w", "h/*/w (each of 5)", "w"]
+
+
 def test_rank_stabilised_scaling_divides_by_the_root():
     engine = make(TOWER, tower, "model.lora={rank: 4, alpha: 6, rank_stabilised: true, targets: up}")
     with_random_b(engine, X)

@@ -52,7 +52,7 @@ def test_a_folder_is_merged_into_a_model_and_goes_on_training_in_an_engine(tmp_p
         ({"bias": "all", "an_option_of_tomorrow": 3}, "bias 'all'.* an_option_of_tomorrow 3"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights 'pissa'"),
         ({"peft_type": "IA3"}, "peft_type 'IA3'"),
-        ({"r": 3}, r"should have \(3, 16\) and \(16, 3\)"),
+        ({"r": 3}, r"base needs \(3, 16\) and \(16, 3\)"),
         ({"r": "two"}, "r, lora_alpha and their patterns should be positive"),
         ({"base_model_name_or_path": "./gone"}, "base_model_name_or_path ./gone"),
         ({"tensors": FACTORS | normal(0, **{"model.embed_tokens.lora_embedding_A": (2, 31)})}, "lora_embedding_A"),

@@ -76,9 +76,13 @@ def check(model, loss_fn, batch, *config, devices=1, code="nf4", both=()):
     return engine
 
 
+TOO_THIN = ("gemma", "gemma_one_key_head", "dit", "dense_among_experts", "indexed")  # to have anything quantised
+WIDE_MODELS = [(name, case) for name, case in PLAIN_MODELS if name not in TOO_THIN]
+
+
 @pytest.mark.slow
 @pytest.mark.sampled
-@pytest.mark.parametrize(("name", "case"), PLAIN_MODELS, ids=[name for name, _ in PLAIN_MODELS])
+@pytest.mark.parametrize(("name", "case"), WIDE_MODELS, ids=[name for name, _ in WIDE_MODELS])
 def test_any_model_trains_as_on_the_expanded_values(name, case):
     check(case.build, case.loss_fn, case.batch(0, 8), devices=2)
 

@@ -100,6 +100,11 @@ def test_a_users_own_model_exports_merged_or_as_adapters_that_an_engine_loads(tm
         assert_close(new.evaluate(X), engine.evaluate(X), 1e-6)
     with pytest.raises(CheckpointError, match=r"differ in the adapters of h/0/down.* rank 2 and the scale 1.5"):
         make(TOWER, tower, "model.lora=2").load(tmp_path / "one")
+    for targets in ("[up]", "[up,down,head]"):
+        with pytest.raises(CheckpointError, match="differ in the adapters of"):
+            make(TOWER, tower, *config, f"model.lora.targets={targets}").load(tmp_path / "one")
+    with pytest.raises(CheckpointError, match=r"have the scale 1.5, and this engine's have 4"):
+        make(TOWER, tower, *config, "model.lora.alpha=8").load(tmp_path / "run", weights_only=True)
     with pytest.warns(UserWarning, match=r"bfloat16 loses part of the fine-tune: the error is \d+%"):
         engine.set_params({path: value / 100 for path, value in engine.params.items() if path.endswith("lora/b")})
         saved(engine, tmp_path / "short")

@@ -1,6 +1,7 @@
 """GPT-2, Gemma 3, YaRN, Mixtral and Qwen3-MoE, against logits that were recorded from transformers."""
 
 import json
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -17,7 +18,7 @@ from tests.pipeline.test_llama import batch_of, gradient, layout
 from zerojax import ConfigError, load_config
 from zerojax.engine.initialize import prepare
 from zerojax.models import Llama, generate, language_model_loss, load_pretrained, resolve, save_pretrained
-from zerojax.models.conventions import from_hugging_face, read_pretrained, to_hugging_face
+from zerojax.models.conventions import from_hugging_face, to_hugging_face
 from zerojax.models.flops import flops_per_token
 from zerojax.params.trees import by_path
 from zerojax.tasks import resolve_task
@@ -41,6 +42,10 @@ def weights(model):
 
 def stored(folder):
     return safetensors.numpy.load_file(folder / "model.safetensors")
+
+
+def read_pretrained(folder):
+    return from_hugging_face(json.loads(Path(folder, "config.json").read_text()), folder)
 
 
 @pytest.mark.parametrize("name", VARIANTS)

@@ -22,7 +22,7 @@ def build(*config):
     """With weights large enough that every part of the model shows in the result."""
     model = nnx.eval_shape(lambda: Llama(load_config(SMALL, *config).model, nnx.Rngs(0)))
     random = np.random.default_rng(0)
-    return jax.tree.map(lambda leaf: jnp.asarray(0.4 * random.standard_normal(leaf.shape, np.float32)), model)
+    return jax.tree.map(lambda x: jnp.asarray(0.4 * random.standard_normal(x.shape, np.float32), x.dtype), model)
 
 
 def numpy_llama(w, tokens):

@@ -90,8 +90,7 @@ def test_lora_trains_adapters_alone_over_bfloat16_weights_and_is_merged_on_expor
 
     monkeypatch.setattr(folder_writer, "_FILE_BYTES", 4096)
     (tmp_path / "in/model.safetensors").unlink()
-    tensors = folder_writer.tensors(config.model, engine.params, engine.params.get, "float32")
-    folder_writer.write_folder(tensors, tmp_path / "in", tmp_path / "out", "float32")
+    save_pretrained(engine, tmp_path / "out")
     assert len(list(tmp_path.glob("out/model-*-of-*.safetensors"))) > 3
     np.testing.assert_allclose(logits(load_pretrained(tmp_path / "out")), logits(engine.model), atol=1e-4)
 
@@ -123,7 +122,7 @@ def test_each_architecture_comes_back_from_its_export_and_generates_what_its_log
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "bert"}, "model_type 'bert' is not implemented"),
+        ({"model_type": "own"}, "model_type 'own' is not built in"),
         ({"hidden_act": "mish"}, "does not implement hidden_act 'mish'"),
         ({"rope_scaling": {"type": "longrope", "factor": 4}}, "rope_type 'longrope'"),
         ({"rope_parameters": {"rope_type": "linear", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),

@@ -137,6 +137,7 @@ def test_a_chat_has_the_tokens_that_transformers_gives_it(transformers, tmp_path
     assert tokenizer.decode(batch["targets"][batch["mask"]]) == " yes <|im_end|>user\nyes é<|im_end|>"
 
 
+@pytest.mark.long
 def test_the_documented_fine_tuning_lowers_the_held_out_loss_and_transformers_generates_from_it(transformers, tmp_path):
     command = ["-m", "zerojax.train", "configs/smollm2.yaml", "run.steps=3", "eval.max_rows=4", "sample.tokens=0"]
     status, output = finish(start_python(*command, cwd=tmp_path, devices=2, environment={"XLA_FLAGS": ""}), 600)

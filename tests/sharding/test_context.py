@@ -10,8 +10,8 @@ from flax import nnx
 
 import zerojax
 from tests.common import SGD, assert_close, make, normal
+from zerojax.kernels.positions import positions_in_documents
 from zerojax.models import Llama, cross_entropy, in_tiles, language_model_loss
-from zerojax.models.llama import positions_in_documents
 from zerojax.models.rotary import rotate
 from zerojax.params.trees import by_path
 from zerojax.tasks import resolve_task

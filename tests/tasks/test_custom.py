@@ -215,6 +215,7 @@ def test_the_built_in_task_takes_another_optimizer_and_still_exports(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_image_classifier_gives_the_same_run_on_two_processes(tmp_path):
     def start(*arguments, devices):
         return start_python("-m", "zerojax.train", *EXAMPLE, *arguments, cwd=tmp_path, devices=devices)

@@ -126,6 +126,7 @@ def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(monkeypatch, capsys
 
 
 @pytest.mark.hub
+@pytest.mark.long
 def test_the_documented_command_tunes_gpt2_on_a_mixture_and_exports_its_best_step(tmp_path):
     (command,) = re.findall(r"(?m)^python (.*gpt2\.yaml.*)$", (ROOT / "docs/models.md").read_text("utf-8"))
     (tmp_path / "examples").symlink_to(ROOT / "examples")

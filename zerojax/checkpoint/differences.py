@@ -11,7 +11,7 @@ from zerojax.checkpoint.manifest import STATE, WEIGHTS, ArrayRecord, Training, d
 from zerojax.checkpoint.names import Selection, saved_keys
 from zerojax.checkpoint.reader import CheckpointReader
 from zerojax.errors import CheckpointError, format_list
-from zerojax.params.spec import CUSTOM, FROZEN, ParamSpecs
+from zerojax.params.spec import CUSTOM, FROZEN, REFERENCE_SUFFIX, ParamSpecs
 
 
 class Match(NamedTuple):
@@ -85,6 +85,10 @@ def _check_model(
             "give the model the settings it was saved with, or call engine.load with weights_only=True"
             + " and strict=False" * bool(in_weights)
         )
+        if any(
+            x.item == WEIGHTS and x.name.endswith(REFERENCE_SUFFIX) and x.name not in saved[WEIGHTS] for x in arrays
+        ):
+            fix = "for a loss with a reference model, export these weights, and start a new run from the export"
         raise CheckpointError(f"{folder} is of another model; {'; '.join(in_weights + in_state)}; {fix}")
     kinds = {"weights that are": in_weights, "model state that is": in_state}
     return [f"{kind} not loaded, {difference}" for kind, found in kinds.items() for difference in found]

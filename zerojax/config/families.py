@@ -246,3 +246,6 @@ FAMILIES = {
     "qwen3_moe": _QWEN3_MOE,
 }
 """By `model.architecture`."""
+
+TRANSLATED = Family(transformers_class="", options=("max_positions",))
+"""Stands for any other family, whose code is transformers' own."""

@@ -33,6 +33,7 @@ class Corpus(NamedTuple):
     has_boundaries: bool = False  # whether a part can contain several documents
     has_prompts: bool = False  # whether the loss leaves out some tokens
     has_chats: bool = False
+    packs: bool = True  # whether several documents may share a row
     has_pairs: bool = False  # whether its documents are preference pairs
     stop_tokens: Sequence[int] = ()  # those that end the assistant's turn in its chats
     notes: Sequence[str] = ()  # what was left out of it

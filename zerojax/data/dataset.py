@@ -17,6 +17,7 @@ from zerojax.data.identity import DataIdentity
 from zerojax.data.mixture import Mixture
 from zerojax.data.remote import DataFile
 from zerojax.data.rows import Rows, Subset
+from zerojax.data.token_files import TokenFile
 from zerojax.data.tokenizer import Tokenizer
 from zerojax.errors import ConfigError
 
@@ -52,10 +53,11 @@ def open_dataset(
     *,
     outputs: Sequence[str | os.PathLike[str]] = (),
     split: Split | None = None,
+    packs: bool = True,
 ) -> Dataset:
     """Opens the rows of `config.path`. What is in the folders `outputs`, which the run writes to, is not data.
 
-    A run that resumes gives the `split` that it began with.
+    A run that resumes gives the `split` that it began with. Unless it `packs` them, documents share no row.
     """
     reader, length = DocumentReader(config, tokenizer), config.sequence_length
     written = [Path(folder) for folder in (*outputs, config.cache_dir) if folder]
@@ -66,6 +68,11 @@ def open_dataset(
     def read(key: str, paths: Sequence[str], found: list[DataFile]) -> Corpus:
         places = [path if path.startswith(remote.PREFIX) else Path(path).expanduser().absolute() for path in paths]
         corpus = read_corpus(f"{key} {', '.join(paths)}", [key, places, held_files], found, config, reader, vocab_size)
+        if not packs and corpus.has_boundaries and any(isinstance(part, TokenFile) for part in corpus.parts):
+            raise ConfigError(
+                f"this model cannot keep apart the documents in {corpus.name}; give it text, and no tokens"
+            )
+        corpus = corpus._replace(packs=packs)
         if any(other.has_pairs != corpus.has_pairs for other in corpora):
             raise ConfigError(f"only one of {corpora[0].name} and {corpus.name} has preference pairs; use one kind")
         return corpus

@@ -126,6 +126,11 @@ def _pair(record: dict[str, Any]) -> tuple[list[str], Pair]:
 def _plain(record: dict[str, Any], field: str) -> str:
     if field not in record:
         fields = format_list(f"{key!r}{' (null)' if value is None else ''}" for key, value in record.items())
+        if field == "text" and not record.keys().isdisjoint(conversations.PAIR_FIELDS):
+            raise ConfigError(
+                "a preference pair needs 'chosen' and 'rejected', each a string or a list of messages; got "
+                f"{json.dumps({key: record.get(key) for key in conversations.PAIR_FIELDS}, default=str)[:120]}"
+            )
         raise ConfigError(
             f"a record needs '{field}', 'prompt' and 'completion', 'instruction' and 'output', 'chosen' and "
             f"'rejected', 'messages' or 'conversations', and this has {fields or 'nothing'}; set "

@@ -53,6 +53,7 @@ def _joined(corpora: Sequence[Corpus], shares: Sequence[Fraction]) -> Corpus:
         has_boundaries=any(corpus.has_boundaries for corpus in corpora),
         has_prompts=any(corpus.has_prompts for corpus in corpora),
         has_chats=any(corpus.has_chats for corpus in corpora),
+        packs=corpora[0].packs,
         has_pairs=corpora[0].has_pairs,
         stop_tokens=sorted({token for corpus in corpora for token in corpus.stop_tokens}),
         shares=[str(share) for share in shares],

@@ -25,7 +25,9 @@ class Rows:
 
     def __init__(self, corpus: Corpus, length: int) -> None:
         self.corpus, self.length = corpus, length
-        self._packed = _packed_rows(corpus, length) if corpus.has_prompts else None
+        self._packed = (
+            _packed_rows(corpus, length) if corpus.has_prompts or (corpus.has_boundaries and not corpus.packs) else None
+        )
         counts = [-(-(len(part) - 1) // length) for part in corpus.parts]
         if self._packed is not None:
             counts[0] = len(self._packed)
@@ -51,20 +53,19 @@ def make_batch(source: Any, indices: np.ndarray, length: int, corpus: Corpus) ->
 
     Indices past the end give rows of padding, which the loss ignores. For pairs, the arrays are [rows, 2, length].
     """
-    tokens = np.zeros((len(indices), 1 + corpus.has_pairs, length + 1), np.int32)
-    flags = np.full(tokens.shape, STARTS_DOCUMENT, np.uint8)
+    tokens: np.ndarray = np.zeros((len(indices), 1 + corpus.has_pairs, length + 1), np.int32)
+    flags: np.ndarray = np.full(tokens.shape, STARTS_DOCUMENT, np.uint8)
     for number in np.flatnonzero(np.less(indices, source.size)):
         ids, marks = source.row(indices[number])
         bounds = [0, *np.flatnonzero(marks & STARTS_REJECTED), len(ids)]
         for half, (start, stop) in enumerate(itertools.pairwise(bounds)):
-            tokens[number, half, : stop - start], flags[number, half, : stop - start] = (
-                ids[start:stop],
-                marks[start:stop],
-            )
-    tokens, flags = (array if corpus.has_pairs else array[:, 0] for array in (tokens, flags))
+            tokens[number, half, : stop - start] = ids[start:stop]
+            flags[number, half, : stop - start] = marks[start:stop]
+    if not corpus.has_pairs:
+        tokens, flags = tokens[:, 0], flags[:, 0]
     # A document's first token is not a target, since it would be predicted from another document.
     batch = {"tokens": tokens[..., :-1], "targets": tokens[..., 1:], "mask": flags[..., 1:] == 0}
-    if corpus.has_boundaries and not corpus.has_pairs:
+    if corpus.has_boundaries and corpus.packs and not corpus.has_pairs:
         batch["segments"] = np.cumsum(flags[:, :-1] & STARTS_DOCUMENT, axis=1, dtype=np.int32)
     return batch
 
@@ -100,12 +101,12 @@ def _packed_rows(corpus: Corpus, length: int) -> np.ndarray:
 
     def build(draft: Path) -> None:
         (draft / "bounds").write_bytes(
-            _documents(corpus.parts[0]) if corpus.has_pairs else _pack(corpus.parts[0], length)
+            _documents(corpus.parts[0]) if corpus.has_pairs else _pack(corpus.parts[0], length, corpus.packs)
         )
 
     assert corpus.cache
     entry = corpus.cache.parent
-    folder, _ = cached(str(entry.parent), ["rows", entry.name, length], corpus.cache.name, build)
+    folder, _ = cached(str(entry.parent), ["rows", entry.name, length, corpus.packs], corpus.cache.name, build)
     return np.fromfile(folder / "bounds", np.int64).reshape(-1, 2)
 
 
@@ -116,7 +117,7 @@ def _documents(part: Part) -> array.array:
     return array.array("q", itertools.chain.from_iterable(itertools.pairwise([*bounds, len(part)])))
 
 
-def _pack(part: Part, length: int) -> array.array:
+def _pack(part: Part, length: int, shares_rows: bool) -> array.array:
     """Returns the start and stop of each row.
 
     Only plain text that is longer than a row is split. Rows with no token in the loss are dropped.
@@ -127,6 +128,7 @@ def _pack(part: Part, length: int) -> array.array:
         later_starts = (np.flatnonzero(flags[1:] & STARTS_DOCUMENT) + 1).tolist()
         ends_document = len(flags) <= length + 1 or later_starts
         size = len(flags) if len(flags) <= length + 1 else later_starts[-1] if later_starts else length + 1
+        size = size if shares_rows or not later_starts else later_starts[0]
         if not flags[1:size].all():
             bounds.extend((start, start + size))
         # A split document's next row starts with this row's last target.

@@ -25,6 +25,11 @@ def load_checkpoint(
     """The arrays of `state` are deleted, unless this raises."""
     manifest, spec, adapters = reader.manifest, old.spec, saved_adapters(reader.manifest)
     lora, saved_lora = spec.targets.lora, manifest.config.get("model", {}).get("lora") or {}
+    if lora and (others := [x for x in adapters.values() if x.rank == lora.rank and x.scale != lora.scale]):
+        raise CheckpointError(
+            f"the adapters in {reader.folder} have the scale {others[0].scale:g}, and this engine's have "
+            f"{lora.scale:g}; give it the model.lora.alpha and rank_stabilised that they were trained with"
+        )
     if lora and manifest.roles is not None and list(saved_lora.get("targets") or ()) == list(lora.targets or ()):
         spec = _with_saved_matrices(spec, adapters)
     if not selection.weights_only:
@@ -61,7 +66,7 @@ def _with_saved_matrices(spec: StepSpec, saved: Mapping[str, Adapter]) -> StepSp
     """Adapters that are only guesses give way to those that an earlier run found by reading its loss."""
     own, lora = spec.adapter.parameters, spec.targets.lora
     fits = all(path in own and max(x.matrix.dims) < len(own[path].shape) for path, x in saved.items())
-    if not (spec.additions.is_guess and lora and saved and fits):
+    if not (spec.additions.is_guess and lora and saved and fits and spec.targets.could_choose(saved)):
         return spec
     adapters = {path: Adapter(adapter.matrix, lora.rank, lora.scale) for path, adapter in saved.items()}
     return spec.with_additions(dataclasses.replace(spec.additions, adapters=adapters, is_guess=False))

@@ -140,7 +140,8 @@ class StepSpec:
         updates = {**self.updates, **groups.update_specs(new, config, first_guess(new), custom=self.has_own_optimizer)}
         new = with_first_splits(new, config, axis_size(self.mesh, TENSOR), stacked, self.zero.min_shard_size)
         new |= {path: dataclasses.replace(new[path], dims=(Dim.LAYERS, *new[path].dims[1:])) for path in stacked}
-        infos, updates = ({path: table[path] for path in parameters} for table in ({**self.infos, **new}, updates))
+        infos = {path: new[path] if path in new else self.infos[path] for path in parameters}
+        updates = {path: updates[path] for path in parameters}
         return dataclasses.replace(self, additions=additions, infos=infos, updates=updates)
 
     def with_roles(self, roles: Roles | None) -> "StepSpec":

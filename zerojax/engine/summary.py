@@ -3,7 +3,9 @@
 import collections
 import html
 import math
+import re
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -63,6 +65,7 @@ def summarize(program: Program) -> Summary:
         size = format_bytes(held[home.name] / len(home.model_paths))
         group = f"{update.group}, {param.quantised.code}" if param.quantised else update.group
         rows.append((" = ".join(param.paths), str(update.shape), group, _rate(update), placement, size))
+    rows = _folded(rows)
     sizes = {
         "weights": _bytes((arrays.params, arrays.working)),
         "optimizer": _bytes((arrays.optimizer, arrays.ema)),
@@ -94,6 +97,16 @@ def summarize(program: Program) -> Summary:
     summary.bytes_per_device, summary.groups, summary._html = sizes, groups, _as_html(above, rows, below)
     summary.offloaded_bytes, summary.kernels = offloaded, program.kernels.describe()
     return summary
+
+
+def _folded(rows: Sequence[tuple[str, ...]]) -> list[Any]:
+    """More than four rows that differ only in the first number of their paths become one."""
+    alike = collections.defaultdict(list)
+    for row in rows:
+        alike[re.sub(r"(?<=[/_])\d+(?=/)", "*", row[0], count=1), *row[1:]].append(row)
+    shown = {row: row for members in alike.values() if len(members) <= 4 for row in members}
+    shown |= {x[0]: (f"{key[0]} (each of {len(x)})", *key[1:]) for key, x in alike.items() if len(x) > 4}
+    return [shown[row] for row in rows if row in shown]
 
 
 def describe_splits(spec: StepSpec) -> list[str]:

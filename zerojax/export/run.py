@@ -99,7 +99,11 @@ def _built_in_model(manifest: Manifest, weights: Weights) -> ModelConfig | None:
     if saved_kind(manifest) == Task.kind:
         return None
     model = ModelConfig.model_validate(manifest.architecture or manifest.config.get("model"))
-    return model if parameter_shapes(model) == {path: weights.shapes[path] for path in weights.own} else None
+    return (
+        model
+        if model.is_translated or parameter_shapes(model) == {path: weights.shapes[path] for path in weights.own}
+        else None
+    )
 
 
 def fits_transformers(model: ModelConfig) -> bool:

@@ -17,6 +17,8 @@ def choose_front_end(
 ) -> FrontEnd:
     """Raises if the config asks for layers, stages or chunks that this form of loss cannot give."""
     name, stages, chunks = "eval_fn" if evaluating else "loss_fn", pipeline.stages, pipeline.sequence_chunks
+    if isinstance(loss_fn, Pipeline):
+        loss_fn = loss_fn.for_model(model.adapter.abstract(model.shapes))
     if not isinstance(loss_fn, Pipeline) or (loss_fn.overrides_call and stages == chunks == 1):
         if chunks > 1:
             raise ConfigError(

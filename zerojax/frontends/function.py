@@ -16,7 +16,10 @@ from zerojax.shared import rows_in, unwrapped
 class FunctionFrontEnd(FrontEnd):
     def __init__(self, loss_fn: LossFn, adapter: ModelAdapter, *, evaluating: bool) -> None:
         super().__init__(loss_fn, adapter, evaluating=evaluating)
-        self._loss_fn = loss_fn
+        self._loss_fn, self.remat = (
+            loss_fn,
+            adapter.architecture.remat if adapter.architecture and adapter.architecture.is_translated else "auto",
+        )
 
     def _trace(self, build: Builder, inputs: LossInputs, chunks: int) -> tuple[LossInputs, LossOutputs]:
         sums, after = build.call(self._on_arrays, ModelArrays(inputs.params, inputs.state), inputs.batch, inputs.key)

@@ -94,6 +94,50 @@ def routed_experts(
     return y[:rows, :length], jax.tree.map(lambda sums: sums[:rows].sum(1), by_shard)
 
 
+def chosen_experts(
+    experts: Callable[..., jax.Array], weights: Arrays, x: jax.Array, choices: jax.Array, factors: jax.Array
+) -> jax.Array:
+    """Any experts, for tokens [rows, length, ...] that a model's own router has assigned. The tensor axis splits none.
+
+    Args:
+        experts: `(multiply, weights, rows, sizes)` to the results for `rows` that are sorted by their experts.
+        weights: each with a first dim of experts.
+    """
+    (rows, length), total = x.shape[:2], len(next(iter(weights.values())))
+    is_sharded, group = shard_count(Dim.ROWS) * shard_count(Dim.TOKENS) > 1, (EXPERT,) * (shard_count(Dim.EXPERTS) > 1)
+    kernel = choose_kernel("auto", x.dtype, is_per_device=is_sharded or can_run_per_shard(x))
+
+    def in_order(weights: Arrays, rows: jax.Array, factors: jax.Array, sizes: jax.Array) -> jax.Array:
+        multiply = functools.partial(_multiply, kernel, sizes)
+        return (experts(multiply, weights, rows, sizes) * factors).astype(rows.dtype)
+
+    def on_a_device(weights: Arrays, *tokens: jax.Array) -> jax.Array:
+        held, flat = len(next(iter(weights.values()))), [array.reshape(-1, array.shape[-1]) for array in tokens]
+        first = jax.lax.axis_index(EXPERT) * held if group else 0
+
+        def run(inputs: jax.Array, choices: jax.Array, factors: jax.Array) -> jax.Array:
+            return run_experts(in_order, weights, inputs, choices - first, factors, held, total // held)
+
+        return (_exchanging(run, flat, group) if group else run(*flat)).reshape(tokens[0].shape)
+
+    if not is_sharded:
+        return as_operation(EXPERTS, on_a_device)(weights, x, choices, factors)
+    tokens, padded = (
+        partition_spec(Dim.ROWS, Dim.TOKENS),
+        (_padded(each, Dim.ROWS, Dim.TOKENS) for each in (x, choices, factors)),
+    )
+    return per_shard(on_a_device, (partition_spec(Dim.EXPERTS), *[tokens] * 3), tokens)(weights, *padded)[
+        :rows, :length
+    ]
+
+
+def _multiply(
+    kernel: str, sizes: jax.Array, rows: jax.Array, matrices: jax.Array, split: int | None = None
+) -> jax.Array:
+    result = expert_product(kernel, rows, matrices, sizes, split)
+    return jax.ad_checkpoint.checkpoint_name(result, costly_name("experts", 2 * rows.shape[1]))
+
+
 def route(
     x: jax.Array, router: jax.Array, bias: jax.Array | None, mask: jax.Array, active: int, renormalize: bool
 ) -> tuple[jax.Array, jax.Array, RowSums]:
@@ -165,8 +209,7 @@ def _routed(
     options: ExpertOptions, is_split: bool, weights: Arrays, x: jax.Array, factors: jax.Array, sizes: jax.Array
 ) -> jax.Array:
     def multiply(rows: jax.Array, matrices: jax.Array, hidden_dim: int | None) -> jax.Array:
-        result = expert_product(options.kernel, rows, matrices, sizes, hidden_dim if is_split else None)
-        return jax.ad_checkpoint.checkpoint_name(result, costly_name("experts", 2 * rows.shape[1]))
+        return _multiply(options.kernel, sizes, rows, matrices, hidden_dim if is_split else None)
 
     return swiglu(multiply, options.lora_scale, weights, x, factors)
 

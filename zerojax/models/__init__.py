@@ -4,6 +4,7 @@ from zerojax.kernels.cross_entropy import cross_entropy
 from zerojax.kernels.tiles import in_tiles
 from zerojax.models.engine_export import save_pretrained
 from zerojax.models.experts import MixtureOfExperts
+from zerojax.models.foreign import from_torch
 from zerojax.models.llama import Llama, language_model_loss
 from zerojax.models.pretrained import load_pretrained, resolve
 from zerojax.models.routing import Routing
@@ -14,6 +15,7 @@ __all__ = [
     "MixtureOfExperts",
     "Routing",
     "cross_entropy",
+    "from_torch",
     "generate",
     "in_tiles",
     "language_model_loss",

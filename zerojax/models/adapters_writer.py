@@ -14,7 +14,8 @@ from zerojax.files import hub
 from zerojax.models import conventions
 from zerojax.models.folder_writer import MODEL_FILES, OTHER_PARAMETERS, drafting, narrowed, save_file
 from zerojax.models.folder_writer import tensors as folder_tensors
-from zerojax.models.tensor_names import EMBEDDING, HEAD, PEFT_PREFIX, locate
+from zerojax.models.peft_folder import tied_names
+from zerojax.models.tensor_names import PEFT_PREFIX, locate
 from zerojax.params.additions import factor_paths
 from zerojax.params.weights import Weights
 
@@ -39,6 +40,10 @@ def write_by_path(arrays: dict[str, np.ndarray], weights: Weights, step: int, ou
 
 def for_peft(config: ModelConfig, weights: Weights, dtype: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The contents of peft's two files."""
+    if config.is_translated and (stacks := [path for path in weights.adapters if len(weights.shapes[path]) != 2]):
+        raise ConfigError(
+            f"zerojax cannot write the adapters of {format_list(stacks, 2)} for peft; export the model merged"
+        )
     rank, scale = next((adapter.rank, adapter.scale) for adapter in weights.adapters.values())
     lora, tensors, modules, fused = config.lora, dict[str, np.ndarray](), set[str](), dict[str, int]()
     for location in {locate(path, config).paths[0]: locate(path, config) for path in weights.adapters}.values():
@@ -47,7 +52,8 @@ def for_peft(config: ModelConfig, weights: Weights, dtype: str) -> tuple[dict[st
             module = name.removesuffix(".weight")
             tensors |= {f"{module}.lora_A.weight": a[index].T, f"{module}.lora_B.weight": b[index].T}
             # GPT-2 has a c_proj in its attention, and another in its MLP.
-            modules.add(short := ".".join(module.split(".")[-1 - config.family.has_conv1d :]))
+            short = module if config.is_translated else ".".join(module.split(".")[-1 - config.family.has_conv1d :])
+            modules.add(short)
             fused |= {short: len(location.paths)} if len(location.paths) > 1 else {}
     whole = _trained_modules(config, weights)
     if both := sorted({name.rpartition(".")[0] for name in whole} & {name.rsplit(".", 2)[0] for name in tensors}):
@@ -92,7 +98,8 @@ def write_peft(settings: dict[str, Any], tensors: dict[str, np.ndarray], assets:
 
 def _factors(weights: Weights, paths: list[str], rank: int) -> tuple[np.ndarray, np.ndarray]:
     """A and B of the matrices that lie side by side in one tensor. Their ranks add up, and B is block-diagonal."""
-    *stack, inputs, outputs = weights.shapes[paths[0]]
+    *stack, inputs, _ = weights.shapes[factor_paths(first := next(x for x in paths if x in weights.adapters))[0]]
+    outputs = weights.shapes[factor_paths(first)[1]][-1]
     a = np.zeros((*stack, inputs, len(paths), rank), np.float32)
     b = np.zeros((*stack, len(paths), rank, len(paths), outputs), np.float32)
     for share, path in enumerate(paths):
@@ -106,9 +113,8 @@ def _trained_modules(config: ModelConfig, weights: Weights) -> dict[str, np.ndar
     modules = {path.rpartition("/")[0] for x in weights.own if x in weights.trained for path in locate(x, config).paths}
     paths = [path for path in weights.own if path.rpartition("/")[0] in modules]
     found = dict(folder_tensors(config, paths, dataclasses.replace(weights, adapters={}), "float32"))
-    if config.tie_embeddings and EMBEDDING in paths:
-        found[locate(HEAD, config).names[0]] = found[locate(EMBEDDING, config).names[0]]
-    return found
+    tied = tied_names(config) if config.tie_embeddings or config.is_translated else {}
+    return found | {head: found[embedding] for head, embedding in tied.items() if embedding in found}
 
 
 def _tidy(number: float) -> float:

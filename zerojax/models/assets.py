@@ -9,7 +9,7 @@ from zerojax.config.schema import ModelConfig
 from zerojax.data import Tokenizer
 from zerojax.errors import ConfigError
 from zerojax.files import hub
-from zerojax.models import conventions
+from zerojax.models import conventions, foreign
 
 ATTACHED = "export/"  # the prefix of these files among a checkpoint's attachments
 OTHER_TENSORS = "other_tensors.safetensors"  # the source's tensors that are not the decoder's, such as a vision tower
@@ -53,7 +53,10 @@ def write_assets(
         source = hub.read_json(origin / "config.json")
         if (origin / "generation_config.json").exists():
             generation = hub.read_json(origin / "generation_config.json")
-        settings = _updated(conventions.language_part(source), config, length)
+        if config.is_translated:
+            settings = foreign.pretrained(config).config_json()
+        else:
+            settings = _updated(conventions.language_part(source), config, length)
     else:
         assert length
         settings = conventions.to_hugging_face(config, length)

@@ -8,6 +8,7 @@ from zerojax.config.families import EXPERT_TRAINING, FAMILIES, NOISE, OPTIONS, F
 from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError
 from zerojax.files import hub
+from zerojax.models import foreign
 from zerojax.models.rotary import yarn_attention_factor
 
 _KEYS = {
@@ -47,13 +48,23 @@ _SCALING_KEYS = {
 _SUPPORTED_VALUES = {"is_causal": (True,), "quantization_config": (), "per_layer_config": ({},)}
 # A multimodal model gives these to its language model.
 _SHARED = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "quantization_config")
+_OR_TRANSLATED = "use a model without it, or transformers' own code with model.architecture=transformers"
 _ARCHITECTURES = {family.model_type or name: name for name, family in FAMILIES.items()}
 
 
-def read_pretrained(name: str) -> dict[str, Any]:
-    """The `model` keys that the model `name`, a folder or a name on the hub, decides."""
-    file = hub.fetch(name, hub.CONFIGS) / "config.json"
-    return from_hugging_face(hub.read_json(file), file)
+def read_pretrained(config: ModelConfig) -> dict[str, Any]:
+    """The `model` keys that `config.pretrained`, a folder or a name on the hub, decides."""
+    given = hub.read_json(file := hub.fetch(str(config.pretrained), hub.CONFIGS) / "config.json")
+    if config.is_translated and is_multimodal(given):
+        raise ConfigError(f"{file}: only the built-in family trains this model; remove model.architecture")
+    if config.is_translated or (
+        "model_type" in given and str(language_part(given)["model_type"]) not in _ARCHITECTURES
+    ):
+        try:
+            return foreign.pretrained(config).keys
+        except ConfigError as error:
+            raise ConfigError(f"{file}: model_type '{given.get('model_type')}' is not built in, and {error}") from None
+    return from_hugging_face(given, file)
 
 
 def is_multimodal(given: Mapping[str, Any]) -> bool:
@@ -93,7 +104,7 @@ def from_hugging_face(given: Mapping[str, Any], origin: object) -> dict[str, Any
     rope = _rope_settings(given) if "rope_theta" in family.options else {"rope_type": "default"}
     settings = {"rms_norm_eps": 1e-6, **family.transformers_defaults, **given, **rope}
     if unsupported := _unsupported(settings, family):
-        raise ConfigError(f"{origin}: zerojax does not implement {'; '.join(unsupported)}; use a model without it")
+        raise ConfigError(f"{origin}: zerojax does not implement {'; '.join(unsupported)}; {_OR_TRANSLATED}")
     names = _setting_names(family)
     model = {key: settings[name] for key, name in names.items() if settings.get(name) is not None}
     model["architecture"] = _ARCHITECTURES[model_type]

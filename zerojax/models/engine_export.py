@@ -20,7 +20,7 @@ from zerojax.files.paths import local_folder
 from zerojax.models import adapters_writer, folder_writer
 from zerojax.models.assets import write_assets
 from zerojax.models.conventions import is_multimodal
-from zerojax.models.llama import Llama, parameter_shapes
+from zerojax.models.llama import Llama, is_language_model, parameter_shapes
 from zerojax.models.pretrained import other_tensors
 from zerojax.params.additions import factor_paths
 from zerojax.params.trees import by_path
@@ -120,7 +120,7 @@ def _other_tensors(config: ModelConfig) -> bytes | None:
     try:
         return other_tensors(config)
     except ConfigError:
-        if is_multimodal(hub.read_config(config.pretrained)):
+        if config.is_translated or is_multimodal(hub.read_config(config.pretrained)):
             raise
         return None
 
@@ -143,7 +143,7 @@ def _open(source: Any, ema: bool) -> tuple[Any, Weights]:
 def _llamas(model: Any) -> dict[str, Llama]:
     """By the prefix of their parameters' paths."""
     modules = nnx.iter_graph(model) if isinstance(model, nnx.Module) else ()
-    return {"".join(f"{key}/" for key in keys): module for keys, module in modules if isinstance(module, Llama)}
+    return {"".join(f"{key}/" for key in keys): module for keys, module in modules if is_language_model(module)}
 
 
 def _find_llama(model: Any, trained: Collection[str], part: str | None) -> tuple[str, Llama]:

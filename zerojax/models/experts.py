@@ -21,6 +21,9 @@ PROJECTIONS = frozenset({"gate", "up", "down"})
 
 
 class _Weight(nnx.Module):
+    adapter_seed: Any
+    lora: Any
+
     def __init__(self, kernel: jax.Array) -> None:
         self.kernel = nnx.Param(kernel)
 

@@ -10,15 +10,15 @@ from flax import nnx
 from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError
 from zerojax.kernels.cross_entropy import cross_entropy
+from zerojax.kernels.positions import positions_in_documents
 from zerojax.kernels.tiles import in_tiles
 from zerojax.loss import Loss
+from zerojax.models import foreign
 from zerojax.models.experts import MixtureOfExperts
 from zerojax.models.layers import INITIALIZER, MLP, Attention, Projection, make_norm
 from zerojax.params.trees import by_path
 from zerojax.pipeline.parts import Unit
 from zerojax.pipeline.protocol import Pipeline
-from zerojax.sharding.axes import Dim
-from zerojax.sharding.hints import map_shards
 
 
 class Block(nnx.Module):
@@ -135,8 +135,15 @@ class Llama(nnx.Module):
         return self.embed.embedding[...].T if self.lm_head is None else self.lm_head.kernel[...]
 
 
+def is_language_model(model: Any) -> bool:
+    """Whether it is a `Llama`, or a model of transformers that has been translated."""
+    return isinstance(model, Llama) or (hasattr(model, "torch_source") and hasattr(model, "logits"))
+
+
 def parameter_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     """By path."""
+    if config.is_translated:
+        return foreign.pretrained(config).shapes
     state = nnx.state(nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0))), nnx.Param)
     return {path: leaf.shape for path, leaf in by_path(state).items()}
 
@@ -160,19 +167,6 @@ def _positions(unit: Unit, length: int) -> jax.Array:
     return jax.lax.dynamic_slice_in_dim(positions_in_documents(unit.whole["segments"]), unit.start, length, 1)
 
 
-def positions_in_documents(segments: jax.Array) -> jax.Array:
-    """For each of `segments` [rows, length], how many before it in its row are equal to it."""
-
-    def count_earlier(ids: jax.Array) -> jax.Array:
-        places = jax.lax.broadcasted_iota(jnp.int32, ids.shape, 1)
-        in_order, sources = jax.lax.sort_key_val(ids, places)
-        firsts = jax.lax.cummax(jnp.where(in_order != jnp.roll(in_order, 1, axis=1), places, 0), axis=1)
-        return jax.lax.sort_key_val(sources, places - firsts)[1]
-
-    # Each device sorts its own rows whole, since XLA would shift a sharded length with a collective-permute.
-    return map_shards(count_earlier, [(Dim.ROWS,)], (Dim.ROWS,))(segments)
-
-
 def _embed(model: Llama, unit: Unit) -> jax.Array:
     check_length(model.config, unit.whole["tokens"].shape[1], "a row of tokens", "shorten the rows")
     return model.first_input(jnp.take(model.embed.embedding[...], unit.batch["tokens"], axis=0), unit)
@@ -188,7 +182,34 @@ def _loss(model: Llama, x: jax.Array, unit: Unit) -> Loss:
     return Loss(total=total, count=weights.sum(dtype=jnp.float32))
 
 
-language_model_loss = Pipeline(
+def log_probabilities(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    """Of each target. The pass that tiles a loss keeps the logits from being whole."""
+    is_target = jnp.arange(logits.shape[-1]) == targets[..., None]
+    return jnp.where(is_target, logits, 0).sum(-1) - jax.nn.logsumexp(logits, -1)
+
+
+def _translated_loss(model: Any, batch: Any, key: jax.Array) -> Loss:
+    check_length(model.config, batch["tokens"].shape[1], "a row of tokens", "shorten the rows")
+    logits, weights = model.logits(batch["tokens"], batch.get("segments"), key), _token_weights(batch)
+    return Loss(
+        total=-(weights * log_probabilities(logits, batch["targets"])).sum(), count=weights.sum(dtype=jnp.float32)
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LanguageLoss(Pipeline):
+    """The parts are for a `Llama`. A translated model gets the function `translated`, unless a part is replaced."""
+
+    translated: tuple[Any, Any]  # the parts that it stands for, and the function
+
+    def for_model(self, model: Any) -> Any:
+        parts, function = self.translated
+        is_translated = is_language_model(model) and not isinstance(model, Llama)
+        return function if is_translated and parts == (self.before, self.block, self.after) else self
+
+
+language_model_loss = LanguageLoss(
+    translated=((_embed, Block.__call__, _loss), _translated_loss),
     layers="layers",
     before=_embed,
     block=Block.__call__,

@@ -1,4 +1,4 @@
-"""Reads a folder of LoRA adapters that peft has written, for a model of one of the built-in families."""
+"""Reads a folder of LoRA adapters that peft has written, for a pretrained model."""
 
 import dataclasses
 import functools
@@ -6,14 +6,20 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
+from flax import nnx
 
-from zerojax.config.schema import ModelConfig
+from zerojax.config.schema import LoraConfig, ModelConfig
 from zerojax.errors import ConfigError, format_list
 from zerojax.files import hub
+from zerojax.models import foreign
 from zerojax.models.llama import parameter_shapes
 from zerojax.models.tensor_names import EMBEDDING, HEAD, PEFT_PREFIX, locate, usual_name
 from zerojax.models.weight_files import StoredTensor, tensors_in
+from zerojax.params.additions import SEED, AdapterSeed, Seed
+from zerojax.sharding.layers import reader_of
+from zerojax.sharding.transfer import Region, Streamed, slices
 
 # These are read, or say only which tensors the file has, or do nothing by themselves.
 _UNDERSTOOD = {
@@ -47,6 +53,17 @@ def base_of(name: str) -> str | None:
     return base
 
 
+def of(config: ModelConfig) -> "PeftFolder | None":
+    return PeftFolder(config.lora.pretrained, config) if config.lora and config.lora.pretrained else None
+
+
+def tied_names(config: ModelConfig) -> dict[str, str]:
+    """For the name of the head, which may be tied, that of the embedding."""
+    if config.is_translated:
+        return foreign.pretrained(config).tied
+    return {locate(HEAD, config).names[0]: locate(EMBEDDING, config).names[0]}
+
+
 def _read_settings(name: str) -> dict[str, Any]:
     file = hub.fetch(name, hub.ADAPTERS[:1]) / hub.ADAPTERS[0]
     given = {key: value for key, value in hub.read_json(file).items() if value or key == "lora_alpha"}
@@ -73,15 +90,15 @@ class PeftFolder:
     @property
     def unties_head(self) -> bool:
         """peft gives a module that it trains whole its own copy of a tied matrix."""
-        head, embedding = (self._tensors.get(locate(path, self.config).names[0]) for path in (HEAD, EMBEDDING))
-        return bool(head or embedding) and not (head and embedding and head.equals(embedding))
+        pairs = (map(self._tensors.get, names) for names in tied_names(self.config).items())
+        return any((one or other) and not (one and other and one.equals(other)) for one, other in pairs)
 
     def lora_keys(self) -> dict[str, Any]:
         """The keys of `model.lora` that it decides. Raises if the model has no place for one of its tensors."""
         names = {path: locate(path, self.config).names for path in parameter_shapes(self.config)}
-        kernels = {path: each for path, each in names.items() if path.endswith("/kernel")}
+        kernels = {path: each for path, each in names.items() if path.endswith(("/kernel", "/weight"))}
         known = {x for each in kernels.values() for name in each for x in _factor_names(name)}
-        known |= {*locate(HEAD, self.config).names, *(name for each in names.values() for name in each)}
+        known |= {*tied_names(self.config), *(name for each in names.values() for name in each)}
         targets = [path for path, each in kernels.items() if any(_factor_names(x)[0] in self._tensors for x in each)]
         if (unknown := sorted(self._tensors.keys() - known)) or not targets:
             found = f"the model has no place for {format_list(unknown, 3)}" if unknown else "it has no adapter"
@@ -96,7 +113,27 @@ class PeftFolder:
             "also_train": tuple(path for path, each in names.items() if self.whole_tensors.keys() & set(each)),
         }
 
-    def factors(self, path: str, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    def add_to(self, model: Any, lora: LoraConfig, *, merges: bool, needs_values: bool) -> Any:
+        """Inside a builder: gives the model's streamed weights their adapters, merged or as seeds for the engine."""
+        modules = {"/".join(map(str, keys)): node for keys, node in nnx.iter_graph(model)}
+        for path in lora.targets or ():
+            owner, _, leaf = path.rpartition("/")
+            weight, factors = getattr(modules[owner], leaf).get_raw_value(), None
+            is_turned = self.config.is_translated and foreign.pretrained(self.config).is_stored_by_outputs(path)
+            if needs_values:
+                a, b = self._factors(path, weight.shape[:: -1 if is_turned else 1])
+                factors = Streamed(a.shape, a.dtype, reader_of(a)), Streamed(b.shape, b.dtype, reader_of(b))
+            if merges:
+                read = functools.partial(
+                    _read_merged, weight, *((b.T, lora.scale * a.T) if is_turned else (lora.scale * a, b))
+                )
+                getattr(modules[owner], leaf).set_raw_value(dataclasses.replace(weight, read=read))
+            else:
+                bits = jax.random.key_data(jax.random.key(0))
+                setattr(modules[owner], SEED, AdapterSeed(bits, **Seed(lora, factors, leaf)._asdict()))
+        return model
+
+    def _factors(self, path: str, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """A and B for the kernel at `path`. They are zero in a layer that has no adapter."""
         location, (*stack, inputs, outputs) = locate(path, self.config), shape
         a, b = (np.zeros((*stack, *sides), np.float32) for sides in ((inputs, self._rank), (self._rank, outputs)))
@@ -108,7 +145,8 @@ class PeftFolder:
             wanted = (rank, inputs), (outputs * len(location.paths), rank)
             if not (first and second and (first.shape, second.shape) == wanted):
                 raise ConfigError(
-                    f"{self.name} should have {' and '.join(map(str, wanted))} for {name}; fetch it again"
+                    f"{self.name} has {first and first.shape} and {second and second.shape} for {name}, where "
+                    f"{self.config.pretrained} needs {' and '.join(map(str, wanted))}; use the adapters' own base model"
                 )
             share = np.split(np.asarray(second.read(()), np.float32), len(location.paths))[location.paths.index(path)]
             a[index][:, :rank] = first.read(()).T
@@ -132,7 +170,8 @@ class PeftFolder:
         self._settings  # noqa: B018, so that an option which we lack is named before the tensors that it adds
         found = tensors_in(hub.fetch(self.name, hub.ADAPTERS) / hub.ADAPTERS[1])
         names = (re.sub(r"\.(base_layer|modules_to_save)\.", ".", x.key.removeprefix(PEFT_PREFIX)) for x in found)
-        return {usual_name(name, self.config.family): tensor for name, tensor in zip(names, found, strict=True)}
+        usual = names if self.config.is_translated else (usual_name(name, self.config.family) for name in names)
+        return dict(zip(usual, found, strict=True))
 
     @property
     def _rank(self) -> int:
@@ -152,6 +191,11 @@ class PeftFolder:
             raise ConfigError(f"{self.name}: zerojax does not implement the {patterns} {odd[0]!r}; list the modules")
         found = (value for key, value in table.items() if f".^{module}".endswith((f".{key}", f"^{key}")))
         return next(found, self._settings[default])
+
+
+def _read_merged(weight: Streamed, left: np.ndarray, right: np.ndarray, region: Region) -> np.ndarray:
+    *stack, rows, columns = slices(region)
+    return weight.read(region).astype(np.float32) + left[*stack, rows, :] @ right[*stack, :, columns]
 
 
 def _factor_names(weight: str) -> tuple[str, str]:

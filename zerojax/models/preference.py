@@ -1,7 +1,6 @@
 """Direct preference optimisation (DPO) of a built-in model, on pairs of answers."""
 
 import dataclasses
-import functools
 from typing import Any, ClassVar
 
 import jax
@@ -10,7 +9,7 @@ from flax import nnx
 
 from zerojax.graph.operations import as_reference
 from zerojax.loss import Loss
-from zerojax.models.llama import Block, Llama, language_model_loss
+from zerojax.models.llama import Block, LanguageLoss, Llama, language_model_loss, log_probabilities
 from zerojax.pipeline.parts import Unit
 from zerojax.pipeline.protocol import Pipeline
 
@@ -18,7 +17,7 @@ Streams = tuple[jax.Array, jax.Array]
 """The activations of the model and of its reference, each with a row for every answer."""
 
 
-class _WithReference(Pipeline):
+class _WithReference(LanguageLoss):
     has_reference: ClassVar[bool] = True
 
 
@@ -27,8 +26,20 @@ def preference_loss(beta: float) -> Pipeline:
 
     The reference is the model as the run began, without adapters. Neither has dropout, and experts add no losses.
     """
-    after = functools.partial(_loss, beta)
-    return _WithReference(layers="layers", before=_embed, block=_block, after=after, remat=language_model_loss.remat)
+
+    def after(model: Llama, x: Streams, unit: Unit) -> Loss:
+        inputs = zip(_both(model), (x[0], jax.lax.stop_gradient(x[1])), strict=True)
+        logits = (jnp.dot(each.norm(x), each.head(), preferred_element_type=jnp.float32) for each, x in inputs)
+        return _loss(beta, unit.batch, *logits)
+
+    def translated(model: Any, batch: Any, key: jax.Array) -> Loss:
+        return _loss(beta, batch, *(each(jax.lax.collapse(batch["tokens"], 0, 2)) for each in _both(model)))
+
+    translated.has_reference = True  # type: ignore[attr-defined]
+    parts: dict[str, Any] = {"before": _embed, "block": _block, "after": after}
+    return _WithReference(
+        layers="layers", remat=language_model_loss.remat, translated=((*parts.values(),), translated), **parts
+    )
 
 
 def _both(module: nnx.Module) -> tuple[Any, Any]:
@@ -52,19 +63,11 @@ def _block(layer: Block, x: Streams, unit: Unit) -> Streams:
     return own, reference
 
 
-def _log_probabilities(model: Llama, x: jax.Array, unit: Unit) -> jax.Array:
-    """Of each answer, as [pairs, 2]. The pass that tiles a loss keeps these logits from being whole."""
-    answers = _by_answer(unit).batch
-    logits = jnp.dot(model.norm(x), model.head(), preferred_element_type=jnp.float32)
-    is_target = jnp.arange(logits.shape[-1]) == answers["targets"][..., None]
-    by_token = jnp.where(is_target, logits, 0).sum(-1) - jax.nn.logsumexp(logits, -1)
-    return jnp.where(answers["mask"], by_token, 0).sum(-1).reshape(-1, 2)
-
-
-def _loss(beta: float, model: Llama, x: Streams, unit: Unit) -> Loss:
-    inputs = x[0], jax.lax.stop_gradient(x[1])
-    own, reference = (_log_probabilities(each, x, unit) for each, x in zip(_both(model), inputs, strict=True))
-    rewards, counts = beta * (own - reference), unit.batch["mask"].any((1, 2)).astype(jnp.float32)
+def _loss(beta: float, batch: Any, *logits: jax.Array) -> Loss:
+    """From the `logits` of the model and of its reference."""
+    targets, mask = (jax.lax.collapse(batch[name], 0, 2) for name in ("targets", "mask"))
+    own, reference = (jnp.where(mask, log_probabilities(each, targets), 0).sum(-1).reshape(-1, 2) for each in logits)
+    rewards, counts = beta * (own - reference), batch["mask"].any((1, 2)).astype(jnp.float32)
     margins = rewards[:, 0] - rewards[:, 1]
     metrics = {
         "margin": margins,

@@ -1,6 +1,5 @@
 """Builds the decoder around a Hugging Face model's weights, which stream from their files into their shards."""
 
-import dataclasses
 import functools
 import logging
 import os
@@ -20,16 +19,14 @@ from zerojax.config.families import NOISE
 from zerojax.config.schema import LoraConfig, ModelConfig
 from zerojax.errors import ConfigError, format_list
 from zerojax.files import hub
-from zerojax.models import conventions, peft_folder
+from zerojax.models import conventions, foreign, peft_folder
 from zerojax.models.llama import Llama
-from zerojax.models.peft_folder import PeftFolder
 from zerojax.models.tensor_names import EMBEDDING, HEAD, Location, is_in_decoder, locate
 from zerojax.models.vocabulary import GrownTensor, check_new_rows_train
 from zerojax.models.weight_files import StoredTensor, list_tensors
 from zerojax.params.additions import with_lora_rule
 from zerojax.params.construction import in_builder, sharded_model
 from zerojax.sharding.experts import ROUTING_BIAS
-from zerojax.sharding.layers import reader_of
 from zerojax.sharding.transfer import Region, Streamed, slices
 
 _log = logging.getLogger("zerojax")
@@ -41,8 +38,10 @@ def load_pretrained(
     *,
     dtype: DTypeLike = jnp.float32,
     devices: Sequence[jax.Device] | None = None,
-) -> Llama:
-    """A model of one of the built-in families, from the hub or a folder. `model(tokens)` gives logits.
+) -> Any:
+    """A causal language model from the hub or a folder. `model(tokens)` gives logits.
+
+    It is a `Llama` if its family is built in. Any other that transformers has needs the extra `transformers`.
 
     Each process reads only its own devices' shards. Inside a builder for `initialize`, they go straight to the
     engine's shards. Otherwise the weights are spread over `devices`, by default all. The adapters in peft's folder
@@ -63,41 +62,35 @@ def load_pretrained(
 
 
 def pretrained_builder(
-    config: ModelConfig, seed: int, dtype: DTypeLike = jnp.float32, *, merges: bool = False
-) -> Callable[[], Llama]:
+    config: ModelConfig, seed: int, dtype: DTypeLike = jnp.float32, *, merges: bool = False, needs_values: bool = True
+) -> Callable[[], Any]:
     """The builder for `config.pretrained`, whose sizes `resolve` has filled in. `seed` is for all new weights.
 
-    Adapters from peft's folder go to the engine, unless it `merges` them into the weights.
+    Adapters from peft's folder go to the engine, unless it `merges` them into the weights. Only a translated model may
+    do without values.
     """
-    assert config.pretrained
-    tensors, peft, lora = _decoder_tensors(config), _peft_folder(config), config.lora
-    if (old_size := conventions.read_pretrained(config.pretrained)["vocab_size"]) < config.vocab_size:
-        _log.info("the vocabulary of %s grows from %d to %d tokens", config.pretrained, old_size, config.vocab_size)
+    peft, lora = peft_folder.of(config), config.lora
     if peft and merges and np.dtype(dtype).itemsize < 4:
         warnings.warn(f"merging {peft.name} in {np.dtype(dtype)} rounds away much of what it adds", stacklevel=3)
+    own = config.model_copy(update={"lora": None}) if peft and merges else config
+    old_size = conventions.read_pretrained(config)["vocab_size"]
+    if config.is_translated and old_size != config.vocab_size:
+        raise ConfigError(
+            f"only a built-in family can grow its vocabulary; use a tokenizer of at most {old_size} tokens"
+        )
+    if old_size < config.vocab_size:
+        _log.info("the vocabulary of %s grows from %d to %d tokens", config.pretrained, old_size, config.vocab_size)
+    tensors = _stored_tensors(config) if needs_values else {}
 
-    def build() -> Llama:
-        model = Llama(config.model_copy(update={"lora": None}) if peft and merges else config, nnx.Rngs(seed))
-        _with_weights(model, tensors, np.dtype(dtype), old_size, seed)
-        modules = {"/".join(map(str, [*keys, "kernel"])): node for keys, node in nnx.iter_graph(model)}
-        for path in lora.targets or () if peft and lora else ():
-            assert peft and lora
-            weight = modules[path].kernel.get_raw_value()
-            a, b = peft.factors(path, weight.shape)
-            if merges:
-                read = functools.partial(_read_merged, weight, lora.scale * a, b)
-                modules[path].kernel.set_raw_value(dataclasses.replace(weight, read=read))
-            else:
-                factors = tuple(Streamed(x.shape, x.dtype, reader_of(x)) for x in (a, b))
-                modules[path].adapter_seed.set_metadata(factors=factors)
-        return model
+    def build() -> Any:
+        if config.is_translated:
+            pretrained = foreign.pretrained(config)
+            model: Any = pretrained.model(own, pretrained.readers(tensors) if needs_values else None, dtype)
+        else:
+            _with_weights(model := Llama(own, nnx.Rngs(seed)), tensors, np.dtype(dtype), old_size, seed)
+        return peft.add_to(model, lora, merges=merges, needs_values=needs_values) if peft and lora else model
 
     return build
-
-
-def _read_merged(weight: Streamed, a: np.ndarray, b: np.ndarray, region: Region) -> np.ndarray:
-    *stack, rows, columns = slices(region)
-    return weight.read(region).astype(np.float32) + a[*stack, rows, :] @ b[*stack, :, columns]
 
 
 def resolve(config: ConfigSource) -> Config:
@@ -112,11 +105,16 @@ def resolve(config: ConfigSource) -> Config:
         if not config.data.tokenizer and (hub.fetch(name, ["tokenizer.json"]) / "tokenizer.json").exists():
             config = load_config(config, {"data": {"tokenizer": name}})
     if name := config.model.pretrained:
-        decided, given = conventions.read_pretrained(name), config.model.model_dump()
-        decided |= _extensions(config.model, decided)
-        decided |= {key: given[key] for key in NOISE if key in config.model.model_fields_set}
-        if peft := _peft_folder(load_config({"model": given | decided}).model):
-            decided["tie_embeddings"] &= not peft.unties_head
+        decided, given = conventions.read_pretrained(config.model), config.model.model_dump()
+        if decided["architecture"] == "transformers":
+            _check_translated_keys(config.model, decided)
+        else:
+            decided |= _extensions(config.model, decided)
+            decided |= {key: given[key] for key in NOISE if key in config.model.model_fields_set}
+        if (peft := peft_folder.of(load_config({"model": given | decided}).model)) and peft.unties_head:
+            if decided["architecture"] == "transformers":
+                raise ConfigError(f"{peft.name} unties the head of {name} from its embedding; merge it with peft")
+            decided["tie_embeddings"] = False
         if ignored := [f"model.{k}" for k in decided if k in config.model.model_fields_set and given[k] != decided[k]]:
             warnings.warn(f"{name} decides the architecture, in place of {format_list(ignored, 12)}", stacklevel=2)
         model = load_config({"model": given | decided}).model
@@ -126,12 +124,18 @@ def resolve(config: ConfigSource) -> Config:
     return with_lora_rule(config)
 
 
-def _peft_folder(config: ModelConfig) -> PeftFolder | None:
-    return PeftFolder(config.lora.pretrained, config) if config.lora and config.lora.pretrained else None
+def _check_translated_keys(config: ModelConfig, decided: Mapping[str, Any]) -> None:
+    usual = {**ModelConfig().model_dump(), **decided}
+    changed = [key for key in config.model_fields_set if config.model_dump()[key] != usual[key]]
+    if unread := [f"model.{key}" for key in changed if key not in ("architecture", "pretrained", "lora", "remat")]:
+        raise ConfigError(
+            f"{config.pretrained} runs as transformers' own code, which does not read {format_list(sorted(unread))}; "
+            "remove that, and change a copy of its config.json instead"
+        )
 
 
 def _with_peft_keys(model: ModelConfig, given: LoraConfig | None) -> ModelConfig:
-    if not (given and (peft := _peft_folder(model))):
+    if not (given and (peft := peft_folder.of(model))):
         return model
     decided, own = peft.lora_keys(), given.model_dump(exclude_unset=True)
     decided["also_train"] = tuple(dict.fromkeys([*decided["also_train"], *given.also_train]))
@@ -180,19 +184,25 @@ def with_stored_head(config: ModelConfig) -> ModelConfig:
 def other_tensors(config: ModelConfig) -> bytes | None:
     """A safetensors file of what `config.pretrained` stores beside its decoder, such as a vision tower, if anything."""
     assert config.pretrained
+    if config.is_translated:  # its buffers, which training leaves alone
+        model = foreign.pretrained(config)
+        buffers = model.buffers(model.readers(_stored_tensors(config))) if model.buffer_names else {}
+        return safetensors.numpy.save(buffers) if buffers else None
     tensors = list_tensors(config.pretrained, config.family)
     others = {tensor.key: tensor.read(()) for name, tensor in tensors.items() if not is_in_decoder(name, config.family)}
     return safetensors.numpy.save(others) if others else None
 
 
-def _decoder_tensors(config: ModelConfig) -> dict[str, StoredTensor]:
+def _stored_tensors(config: ModelConfig) -> dict[str, StoredTensor]:
     """A tied matrix may be stored as the embedding, as the head, or as both. It is listed as the embedding."""
     assert config.pretrained
-    tensors = list_tensors(config.pretrained, config.family)
+    tensors = list_tensors(config.pretrained, None if config.is_translated else config.family)
+    if config.is_translated:
+        return tensors | (peft.whole_tensors if (peft := peft_folder.of(config)) else {})
     (head,), (embedding,) = locate(HEAD, config).names, locate(EMBEDDING, config).names
     if config.tie_embeddings and head in tensors:
         tensors.setdefault(embedding, tensors.pop(head))
-    if peft := _peft_folder(config):
+    if peft := peft_folder.of(config):
         tensors |= (
             {head: tensors[embedding]} if peft.unties_head and tensors.keys() & {head, embedding} == {embedding} else {}
         )

@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 
 from zerojax.errors import ConfigError
-from zerojax.models.llama import Llama, check_length
+from zerojax.models.llama import Llama, check_length, is_language_model
 from zerojax.pipeline.parts import Unit
 
 _LEAST_ROOM = 64  # positions, for the prompts and again for the new tokens
@@ -50,8 +50,10 @@ def generate(
         top_k: draws only from this many of the likeliest tokens.
         top_p: then draws only from the fewest likeliest tokens whose probabilities add up to this.
     """
-    if not isinstance(model, Llama):
-        raise ConfigError(f"generate takes a zerojax.models.Llama, such as engine.model; got a {type(model).__name__}")
+    if not is_language_model(model):
+        raise ConfigError(
+            f"generate takes a zerojax.models.Llama or what load_pretrained gives; got a {type(model).__name__}"
+        )
     if temperature == 0 and (top_k or top_p):
         warnings.warn(
             "top_k and top_p have no effect at temperature 0; set temperature, for example to 1", stacklevel=2
@@ -78,7 +80,8 @@ def generate(
     sampling = _Sampling(int(new_tokens), float(temperature), min(int(top_k), vocab_size), float(top_p), seed, is_stop)
     model = nnx.clone(model)
     model.eval()
-    drawn = _complete(*nnx.split(model), tokens, lengths, sampling, _room(new_tokens))
+    complete = _complete if isinstance(model, Llama) else _complete_without_cache
+    drawn = complete(*nnx.split(model), tokens, lengths, sampling, _room(new_tokens))
     rows = np.asarray(drawn.addressable_data(0))[:, :new_tokens]
     results = [row[is_stop[row].cumsum() == 0].tolist() for row in rows]
     return results if is_batch else results[0]
@@ -125,18 +128,43 @@ def _complete(graph: Any, state: Any, prompts: jax.Array, lengths: jax.Array, sa
         cache = jax.tree.map(lambda past, new: past.at[:, position].set(new), cache, kept)
         return count + 1, drawn.at[:, count].set(_draw(logits, lengths + count - 1, sampling)), cache
 
-    def goes_on(carry: tuple[Any, ...]) -> jax.Array:
-        count, drawn, _ = carry
-        has_stopped = (sampling.is_stop[drawn] & (jnp.arange(room) < count)).any(1)
-        return (count < sampling.new_tokens) & ~has_stopped.all()
-
     def as_cache(kept: jax.Array) -> jax.Array:  # [layers, rows, positions, ...] to [layers, positions, rows, 1, ...]
         return jnp.pad(kept.swapaxes(1, 2), [(0, 0), (0, room), *[(0, 0)] * 3])[:, :, :, None]
 
     logits, kept = run(prompts, 0, None)
     drawn = jnp.zeros((rows, room), jnp.int32).at[:, 0].set(_draw(logits, lengths - 1, sampling))
-    _, drawn, _ = jax.lax.while_loop(goes_on, advance, (jnp.int32(1), drawn, jax.tree.map(as_cache, kept)))
-    mesh = jax.typeof(model.embed.embedding[...]).sharding.mesh
+    _, drawn, _ = jax.lax.while_loop(
+        lambda x: _goes_on(*x[:2], sampling), advance, (jnp.int32(1), drawn, jax.tree.map(as_cache, kept))
+    )
+    return _everywhere(drawn, state)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 5))
+def _complete_without_cache(
+    graph: Any, state: Any, prompts: jax.Array, lengths: jax.Array, sampling: _Sampling, room: int
+) -> Any:
+    """A translated model runs the whole row again for each token. Its padding comes last, where no position sees it."""
+    rows, given = jnp.arange(len(prompts)), prompts.shape[1]
+    tokens = jnp.pad(jax.vmap(jnp.roll)(prompts, lengths - given), [(0, 0), (0, room)])
+    tokens = tokens[:, : nnx.merge(graph, state).config.max_positions]
+
+    def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, drawn, tokens = carry
+        last = lengths + count - 1
+        new = _draw(nnx.merge(graph, state)(tokens)[rows, last], last, sampling)
+        return count + 1, drawn.at[:, count].set(new), tokens.at[rows, last + 1].set(new)
+
+    first = jnp.int32(0), jnp.zeros((len(rows), room), jnp.int32), tokens
+    return _everywhere(jax.lax.while_loop(lambda x: _goes_on(*x[:2], sampling), advance, first)[1], state)
+
+
+def _goes_on(count: jax.Array, drawn: jax.Array, sampling: _Sampling) -> jax.Array:
+    has_stopped = (sampling.is_stop[drawn] & (jnp.arange(drawn.shape[1]) < count)).any(1)
+    return (count < sampling.new_tokens) & ~has_stopped.all()
+
+
+def _everywhere(drawn: jax.Array, state: Any) -> jax.Array:
+    mesh = jax.typeof(max(jax.tree.leaves(state), key=jnp.size)).sharding.mesh
     return drawn if mesh.empty else jax.lax.with_sharding_constraint(drawn, jax.NamedSharding(mesh, jax.P()))
 
 

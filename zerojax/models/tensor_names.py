@@ -38,6 +38,8 @@ class Location(NamedTuple):
 
 
 def locate(path: str, config: ModelConfig) -> Location:
+    if config.is_translated:
+        return Location([path.replace("/", ".")], (), False, [path])
     family, parts, is_stacked = config.family, path.split("/"), path.startswith("layers/")
     name = ".".join({**_MODULES, **family.module_names}.get(part, part) for part in parts)
     is_conv1d = family.has_conv1d and is_stacked

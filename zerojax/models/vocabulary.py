@@ -47,12 +47,13 @@ class GrownTensor:
 
 def check_new_rows_train(config: Config) -> None:
     """Raises if the vocabulary of `config`, which `resolve` has completed, grows by rows that nothing trains."""
-    model = config.model
+    if (model := config.model).is_translated:
+        return
     shapes = {EMBEDDING: (model.vocab_size, model.width)}
     shapes |= {} if model.tie_embeddings else {HEAD: (model.width, model.vocab_size)}
     parameters = (ParamInfo((path,), shape, (None, None), "no matrix") for path, shape in shapes.items())
     frozen = [p.paths[0] for p in parameters if not update_spec(p, config.optimizer, custom=True).trainable]
-    if frozen and model.pretrained and (old := read_pretrained(model.pretrained)["vocab_size"]) < model.vocab_size:
+    if frozen and model.pretrained and (old := read_pretrained(model)["vocab_size"]) < model.vocab_size:
         key = "model.lora.also_train" if model.lora else "the 'except' of the optimizer.rules that freeze them"
         raise ConfigError(
             f"the vocabulary grows from {old} to {model.vocab_size} tokens, but the new rows of {' and '.join(frozen)} "

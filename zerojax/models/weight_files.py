@@ -58,8 +58,11 @@ class StoredTensor(NamedTuple):
         return all(map(np.array_equal, self.blocks(), other.blocks()))
 
 
-def list_tensors(name: str, family: Family) -> dict[str, StoredTensor]:
-    """The tensors of the model `name` by their usual names, without those that transformers computes for itself."""
+def list_tensors(name: str, family: Family | None) -> dict[str, StoredTensor]:
+    """The tensors of the model `name` by their usual names, without those that transformers computes for itself.
+
+    Without a `family`, they are all there, by their own keys.
+    """
     folder, files, index = _find_files(name)
     by_key = collections.defaultdict(list)
     for file in files:
@@ -67,11 +70,11 @@ def list_tensors(name: str, family: Family) -> dict[str, StoredTensor]:
             by_key[tensor.key].append(tensor)
     tensors: dict[str, StoredTensor] = {}
     for key, copies in by_key.items():
-        if re.search(family.buffers, key):
+        if family and re.search(family.buffers, key):
             continue
         indexed = [copy for copy in copies if key in index and copy.file == folder / index[key]]
         for copy in indexed or copies:
-            for usual, part in _by_usual_name(copy, family).items():
+            for usual, part in (_by_usual_name(copy, family) if family else {key: copy}).items():
                 if (first := tensors.setdefault(usual, part)) is not part and not first.equals(part):
                     raise ConfigError(
                         f"{name} has two values for {usual}: {first.key} in {first.file.name}, and {key} in "

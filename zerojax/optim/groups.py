@@ -98,7 +98,7 @@ def update_spec(
     shape, rules = parameter.shape, matching_rules(parameter, config)
     if math.prod(shape) == 0:
         return UpdateSpec(shape, EMPTY)
-    lr_scale = 0.0 if parameter.is_reference else _lr_scale(parameter, rules)
+    lr_scale = 0.0 if parameter.is_frozen or parameter.is_reference else _lr_scale(parameter, rules)
     if not np.any(lr_scale):
         return UpdateSpec(shape, FROZEN, lr_scale=0.0)
     if parameter.stays_float32 and parameter.paths[0].endswith(ROUTING_BIAS):

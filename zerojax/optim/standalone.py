@@ -54,6 +54,8 @@ def make_optimizer(params: PyTree, config: ConfigSource = None) -> optax.Gradien
             **vars(infos[path]),
             dtype=jnp.result_type(floats[path]),
             update=update,
+            quantised=None,
+            logical=infos[path],
             placements=ZeroPlacements.all_like(placements[path]),
         )
         for path, update in trained.items()

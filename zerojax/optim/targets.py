@@ -16,6 +16,7 @@ from zerojax.params.layer_paths import group_by_path
 from zerojax.params.quantised import Quantised
 from zerojax.params.spec import Matrix, ParamInfo, Role, Roles
 from zerojax.sharding.axes import Dim
+from zerojax.sharding.experts import expert_dims
 
 _THIN = 16  # an array with a side this short may be a table or a filter, and takes little room
 
@@ -34,6 +35,11 @@ class Targets:
         """The config's settings, or else those that the model was built for."""
         given = self.config.model.lora
         settings = {seed.settings for seed in self.seeds.values()} | ({given} if given else set())
+        if given and given.pretrained and not (self.seeds or self.config.model.pretrained):
+            raise ConfigError(
+                f"model.lora.pretrained {given.pretrained} needs model.pretrained; for a model of your own, remove "
+                "it, and give the folder to engine.load"
+            )
         if len(settings) > 1 or (given and given.pretrained and not self.seeds):
             raise ConfigError(
                 "the model was not built for this config's model.lora; give the result of zerojax.models.resolve "
@@ -50,6 +56,8 @@ class Targets:
         free = [path for path in roles if path not in taken]
         usual = [path for path in free if path in self.seeds or not self.seeds]
         if lora.targets is None:
+            # A translated model's experts have no product that takes an adapter.
+            usual = [x for x in usual if self.parameters[x].split_by != "experts" or expert_dims(x, 3)]
             chosen = [x for x in usual if x in in_layers] or [x for x in usual if roles[x].is_hidden] or usual
             if not chosen and not taken:
                 raise ConfigError("model.lora finds no matrix that the loss multiplies by; remove it")
@@ -57,10 +65,18 @@ class Targets:
             chosen = [path for pattern in lora.targets for path in self._matching(pattern, free, usual, taken)]
         return {x: Adapter(matrix, lora.rank, lora.scale) for x in roles if x in chosen and (matrix := roles[x].matrix)}
 
+    def could_choose(self, paths: Collection[str]) -> bool:
+        """Whether some loss would lead `model.lora.targets` to the model's parameters at these `paths`."""
+        patterns = self.lora.targets if self.lora else ()
+        table = [[_matches(self.parameters[path], each) for each in patterns or ()] for path in paths]
+        return patterns is None or (all(map(any, table)) and all(map(any, zip(*table, strict=True))))
+
     def quantised(self, frozen: Collection[str]) -> dict[str, Quantised]:
         """The form of each of the `frozen` parameters that `precision.frozen` quantises."""
         code, kept, forms = self.config.precision.frozen, self.config.precision.unquantised, {}
         if code != "nf4" and code != "int8":
+            if kept:
+                raise ConfigError(f"precision.unquantised needs precision.frozen nf4 or int8, not {code}; remove it")
             return {}
         in_layers = self._in_layers(None)
         for pattern in kept:
@@ -73,8 +89,9 @@ class Targets:
                     forms[path] = Quantised.of(code, info.shape, *matrix)
         if not forms:
             raise ConfigError(
-                f"precision.frozen {code} applies to the frozen matrices in the model's layers, and there are none; "
-                "set model.lora or freeze some with optimizer.rules, and set layers.path if no layers are found"
+                f"precision.frozen {code} applies to the frozen matrices in the model's layers, and there are none "
+                f"with sides above {_THIN}; set model.lora or freeze some with optimizer.rules, and set "
+                "layers.path if no layers are found"
             )
         return forms
 
@@ -99,8 +116,10 @@ class Targets:
         among = paths if set("*/") & set(pattern) else usual
         found = [path for path in (*among, *taken) if _matches(self.parameters[path], pattern)]
         if not found:
+            names = dict.fromkeys(x.removesuffix("/kernel").removesuffix("/weight").rpartition("/")[2] for x in usual)
             raise ConfigError(
-                f"{key}: '{pattern}' matches no matrix; give a module's name, or a path with * for any part. The "
+                f"{key}: '{pattern}' matches no matrix; give a module's name ({format_list(names, 12)}), or a path "
+                "with * for any part. The "
                 f"nearest paths are {', '.join(nearest(pattern, paths or self.parameters, 4))}"
             )
         return [path for path in found if path not in taken]

@@ -20,10 +20,9 @@ SEED = "adapter_seed"
 
 
 class AdapterSeed(nnx.Variable):
-    """Under the name `SEED`, it asks for an adapter on its module's `kernel`, and holds the key that draws A.
+    """Under the name `SEED`, it asks for an adapter on its module's matrix, and holds the key that draws A.
 
-    An engine takes it out of the model. Its metadata are `settings`, a `LoraConfig`, and `factors`, which may give A
-    and B themselves.
+    An engine takes it out of the model. Its metadata are the fields of a `Seed`.
     """
 
 
@@ -31,7 +30,8 @@ class Seed(NamedTuple):
     """What an `AdapterSeed` says, but for its key."""
 
     settings: LoraConfig
-    factors: tuple[Any, Any] | None
+    factors: tuple[Any, Any] | None  # A and B, if they are given
+    leaf: str = "kernel"  # the matrix's name in the module
 
 
 def without_seeds(model: Any) -> tuple[Any, dict[str, Seed], dict[str, jax.Array]]:
@@ -39,24 +39,22 @@ def without_seeds(model: Any) -> tuple[Any, dict[str, Seed], dict[str, jax.Array
     if not (isinstance(model, nnx.Module) and nnx.state(model, AdapterSeed)):
         return model, {}, {}
     model = nnx.clone(model)
-    found = {
-        "/".join(map(str, [*keys[:-1], "kernel"])): x for keys, x in nnx.to_flat_state(nnx.pop(model, AdapterSeed))
-    }
-    seeds = {path: Seed(variable.settings, variable.factors) for path, variable in found.items()}
+    found = {"/".join(map(str, [*keys[:-1], x.leaf])): x for keys, x in nnx.to_flat_state(nnx.pop(model, AdapterSeed))}
+    seeds = {path: Seed(variable.settings, variable.factors, variable.leaf) for path, variable in found.items()}
     return model, seeds, {path: variable[...] for path, variable in found.items()}
 
 
 def with_seeds(model: Any, seeds: Mapping[str, Seed], keys: Mapping[str, Any]) -> Any:
     """Puts them into `model`, in place of any that it has."""
-    modules = {"/".join(map(str, [*path, "kernel"])): node for path, node in nnx.iter_graph(model)} if seeds else {}
+    modules = {"/".join(map(str, path)): node for path, node in nnx.iter_graph(model)} if seeds else {}
     for path, seed in seeds.items():
-        setattr(modules[path], SEED, AdapterSeed(keys[path], **seed._asdict()))
+        setattr(modules[path.rpartition("/")[0]], SEED, AdapterSeed(keys[path], **seed._asdict()))
     return model
 
 
 def seed_for(key: jax.Array, settings: LoraConfig) -> AdapterSeed:
     """For the module whose own weights `key` draws. Its adapter does not change those."""
-    return AdapterSeed(jax.random.key_data(jax.random.fold_in(key, 2)), settings=settings, factors=None)
+    return AdapterSeed(jax.random.key_data(jax.random.fold_in(key, 2)), **Seed(settings, None)._asdict())
 
 
 def first_factor(key: jax.Array, shape: tuple[int, ...], stack_dims: int) -> jax.Array:

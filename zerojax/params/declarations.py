@@ -31,12 +31,15 @@ def describe(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Par
         if len(names) != 1:
             continue  # not a parameter, or a variable that holds several arrays
         name = names[0]
-        forms = [_form(layer, keys[-1], len(shapes[name])) for keys, layer, _ in same]
+        declared = same[0][2].get_metadata()  # a PyTorch module's variables say what their layers would
+        forms = [declared.get("form") or _form(layer, keys[-1], len(shapes[name])) for keys, layer, _ in same]
         form = min(forms, key=lambda form: (form != "no matrix", form == "unknown"))  # an embedding stays one
         dims = parameters[name].dims
-        if len(dims) >= 2 and any(isinstance(layer, nnx.Embed) for _, layer, _ in same):
+        if len(dims) >= 2 and (declared.get("is_table") or any(isinstance(layer, nnx.Embed) for _, layer, _ in same)):
             dims = (*dims[:-2], Dim.VOCABULARY, None)
-        parameters[name] = ParamInfo((name, *(path for path in paths if path != name)), shapes[name], dims, form)
+        dims, split_by = ((Dim.EXPERTS, *dims[1:]), "experts") if declared.get("is_of_experts") else (dims, None)
+        options: dict[str, Any] = {"split_by": split_by, "is_frozen": declared.get("is_frozen", False)}
+        parameters[name] = ParamInfo((name, *(x for x in paths if x != name)), shapes[name], dims, form, **options)
     return _with_experts(parameters)
 
 

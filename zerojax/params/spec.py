@@ -70,6 +70,7 @@ class ParamInfo:
     # What decided whether and how the tensor axis splits it. With None, its `dims` are only a guess.
     split_by: Literal["experts", "annotation", "rule", "trace"] | None = dataclasses.field(default=None, kw_only=True)
     members: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)  # the paths of its layers, if it is a stack
+    is_frozen: bool = dataclasses.field(default=False, kw_only=True)  # by the model, whatever the rules say
     is_reference: bool = dataclasses.field(default=False, kw_only=True)  # a frozen copy of another's first value
 
     @property

@@ -86,7 +86,7 @@ def _experts(op: Op, *operands: Any) -> list[Any]:
     """The experts' layer multiplies by its adapters itself, in its grouped products."""
     options, (x, mask, router, *rest) = read_options(op), [x.weight if isinstance(x, _Trained) else x for x in operands]
     *bias, down, gate, up = rest
-    weights = {}
+    weights: dict[str, Any] = {}
     for path, weight in zip(WEIGHTS, (down, gate, up), strict=True):
         if isinstance(weight, LowRank) and weight.labels[:2] == ((0, 1, RANK), (0, RANK, 2)):
             weights |= dict(zip((path, *factor_paths(path)), (weight.base, *weight.parts), strict=False))

@@ -50,6 +50,8 @@ class Pipeline(Parts):
 
     def __call__(self, model: Any, batch: Any, key: jax.Array) -> Any:
         """What `after` returns, with the blocks' sums added to it."""
+        if (other := self.for_model(model)) is not self:
+            return other(model, batch, key)
         result, block_sums = self.run(model, batch, key)
         if block_sums is None:
             return result
@@ -58,6 +60,10 @@ class Pipeline(Parts):
         if isinstance(result, Loss):
             return Loss(sums.total, sums.count, metrics)
         return (mean, metrics) if metrics or isinstance(result, tuple) else mean
+
+    def for_model(self, model: Any) -> Any:
+        """The loss function that stands for it on such a model."""
+        return self
 
     @property
     def overrides_call(self) -> bool:

@@ -113,8 +113,8 @@ def trace_loss(program: Program, batch: PyTree, rows: int, target: Target) -> Tr
         microbatch = over_rows(some_rows, jax.tree.map(shape, batch))
         inputs = LossInputs(params, state, microbatch, jax.eval_shape(jax.random.key, 0))
         loss = CompiledLoss(program.loss.front_end, dataclasses.replace(spec, mesh=mesh), expands=False)  # type: ignore[arg-type]
-        graphs = (read(inputs, in_chunks=False) for read in (loss.traced, loss.as_written, loss.graph))
-        return Trace(*graphs, rows)
+        traced, adapted, graph = (read(inputs, in_chunks=False) for read in (loss.traced, loss.as_written, loss.graph))
+        return Trace(traced, adapted, graph, rows)
 
 
 def with_true_groups(program: Program, batch: PyTree, rows: int, target: Target) -> Program:

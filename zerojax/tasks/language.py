@@ -25,7 +25,7 @@ from zerojax.engine.engine import Engine
 from zerojax.errors import ConfigError
 from zerojax.kernels.attention_sharded import check_divides
 from zerojax.loss import LossFn
-from zerojax.models import Llama, generate, language_model_loss, llama
+from zerojax.models import Llama, foreign, generate, language_model_loss, llama
 from zerojax.models.assets import write_assets
 from zerojax.models.flops import flops_per_token
 from zerojax.models.pretrained import pretrained_builder
@@ -81,14 +81,20 @@ class LanguageTask(BaseTask):
     def _dataset(self) -> Dataset:
         return self._open(None)
 
+    @property
+    def _packs(self) -> bool:
+        return not self.model.is_translated or foreign.pretrained(self.model).source.can_pack
+
     def _open(self, split: Split | None) -> Dataset:
         vocab_size = self.model.vocab_size
-        return open_dataset(self.data, self.evaluation, self.tokenizer, vocab_size, outputs=self.outputs, split=split)
+        return open_dataset(
+            self.data, self.evaluation, self.tokenizer, vocab_size, outputs=self.outputs, split=split, packs=self._packs
+        )
 
     def builder(self, *, needs_values: bool) -> Callable[[], Llama]:
         def build() -> Llama:
-            if self.model.pretrained and needs_values:
-                return pretrained_builder(self.model, self.seed)()
+            if self.model.pretrained and (needs_values or self.model.is_translated):
+                return pretrained_builder(self.model, self.seed, needs_values=needs_values)()
             model = Llama(self.model, nnx.Rngs(self.seed))
             if not needs_values:  # drawing a whole stack in float32 could take more memory than a step does
                 nnx.update(model, jax.tree.map(jnp.zeros_like, nnx.state(model, nnx.Param)))
@@ -99,7 +105,7 @@ class LanguageTask(BaseTask):
     def batch_shapes(self, rows: int) -> PyTree:
         """Rows are taken to hold several documents, unless the data is the default text."""
         dtypes = {"tokens": np.int32, "targets": np.int32, "mask": bool}
-        dtypes |= {"segments": np.int32} if self.data.path and not self.has_pairs else {}
+        dtypes |= {"segments": np.int32} if self.data.path and self._packs and not self.has_pairs else {}
         shape = (rows, *[2] * self.has_pairs, self.data.sequence_length)
         return {name: jax.ShapeDtypeStruct(shape, dtype) for name, dtype in dtypes.items()}
 
@@ -111,12 +117,15 @@ class LanguageTask(BaseTask):
             check_prompt(prompt := self._prompt(), self.model.vocab_size)
             llama.check_length(self.model, len(prompt) + self.sampling.tokens, "the sample", "lower sample.tokens")
         held_out = DataIdentity(dataset.held_out.corpus)
-        return TaskData(dataset.training, dataset.held_out, dataset.identity, held_out, dataset.amount, dataset.split)
+        data = TaskData(dataset.training, dataset.held_out, dataset.identity, held_out, dataset.amount, dataset.split)
+        return data._replace(counts_rows=self.has_pairs)
 
     def show_rows(self, data: TaskData, count: int, seed: int) -> str:
         return show_rows(self._dataset.training, count, seed, self._decode)
 
-    def count_flops(self, updates: Mapping[str, UpdateSpec]) -> float:
+    def count_flops(self, updates: Mapping[str, UpdateSpec]) -> float | None:
+        if self.model.is_translated:
+            return None
         length = self.data.sequence_length
         return (
             length * (1 + self.has_pairs) * flops_per_token(self.model, updates, length, has_reference=self.has_pairs)

@@ -97,7 +97,7 @@ def _kept_on_resuming(model: ModelConfig, given: ModelConfig, saved: Mapping[str
     kept = {"tie_embeddings": model.tie_embeddings and saved.get("tie_embeddings", True)}
     kept |= {key: 0.0 for key in NOISE if key not in given.model_fields_set and not saved.get(key)}
     size = saved.get("vocab_size", model.vocab_size)
-    if size < model.vocab_size and size == read_pretrained(model.pretrained)["vocab_size"]:
+    if size < model.vocab_size and size == read_pretrained(model)["vocab_size"]:
         warnings.warn(
             f"the run resumes with its vocabulary of {size} tokens; for {model.vocab_size}, use a new run.dir",
             stacklevel=4,

@@ -44,6 +44,7 @@ class TaskData(NamedTuple):
     split: Split  # what is held out of the data
     has_padding: bool = True  # whether `held_out` gives rows past its end, which the loss does not count
     has_epochs: bool = True  # false if the training rows never repeat
+    counts_rows: bool = False  # whether the loss's count is of rows, although it has padding
 
 
 class BaseTask(abc.ABC):

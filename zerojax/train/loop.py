@@ -227,7 +227,8 @@ def _run_steps(
             with reporter.paused():
                 result = evaluate_held_out(engine, data, stop)
                 with stop.deferring_errors():
-                    reporter.add_evaluation(step, result, None if data.has_padding else data.held_out.size)
+                    counts_tokens = data.has_padding and not data.counts_rows
+                    reporter.add_evaluation(step, result, None if counts_tokens else data.held_out.size)
             saver.add_evaluation(step, float(result["loss"]), fingerprint)
 
     is_stepping = False

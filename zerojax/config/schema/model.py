@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from zerojax.config.families import EXPERT_TRAINING, FAMILIES, NOISE, OPTIONS, Family
+from zerojax.config.families import EXPERT_TRAINING, FAMILIES, NOISE, OPTIONS, TRANSLATED, Family
 from zerojax.config.schema.fields import (
     BelowOne,
     Count,
@@ -105,8 +105,9 @@ class LoraConfig(Section):
 class ModelConfig(Section):
     """The architecture and sizes of the built-in language model."""
 
-    architecture: Literal[*FAMILIES] = "llama"  # type: ignore[valid-type]
-    """This selects the [family](models.md#families) of the built-in decoder."""
+    architecture: Literal[*FAMILIES, "transformers"] = "llama"  # type: ignore[valid-type]
+    """This selects the [family](models.md#families) of the built-in decoder. A pretrained model of
+    [any other family](pytorch.md#any-model-of-transformers) sets it to `transformers`."""
     layers: Count = 4
     """The model has this many decoder layers."""
     width: Count = 128
@@ -206,8 +207,13 @@ class ModelConfig(Section):
     freezes the rest of the model, which may be your own. A single number is taken as the rank."""
 
     @property
+    def is_translated(self) -> bool:
+        """Whether the model is transformers' own code. The keys then give only its sizes."""
+        return self.architecture == "transformers"
+
+    @property
     def family(self) -> Family:
-        return FAMILIES[self.architecture]
+        return TRANSLATED if self.is_translated else FAMILIES[self.architecture]
 
     @property
     def windows(self) -> tuple[int | None, ...]:
@@ -234,6 +240,8 @@ class ModelConfig(Section):
     @model_validator(mode="after")
     def _architecture_has_the_options(self) -> Self:
         """Refuses options that the architecture lacks in transformers, so that every model can be exported."""
+        if self.is_translated and not self.pretrained:
+            raise ValueError("the architecture transformers needs model.pretrained")
         for option in OPTIONS:
             if _is_changed(self, option) and option not in self.family.options and not self._may_be_decided(option):
                 having = [name for name, family in FAMILIES.items() if option in family.options]

@@ -1,0 +1,187 @@
+"""Runs an exported graph on JAX's arrays."""
+
+import functools
+import operator
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+import torchax
+from torch.export.graph_signature import InputKind, OutputKind
+from torchax.ops import mappings
+
+from zerojax.errors import ConfigError
+from zerojax.pytorch.exporting import Exported, aten
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """It shares a CPU tensor's memory."""
+    plain = tensor.detach().cpu()
+    return plain.view(torch.int16).numpy().view(jnp.bfloat16) if plain.dtype == torch.bfloat16 else plain.numpy()
+
+
+def to_torch(array: Any) -> torch.Tensor:
+    host = np.array(array, order="C")
+    return (
+        torch.from_numpy(host.view(np.int16)).view(torch.bfloat16)
+        if host.dtype == jnp.bfloat16
+        else torch.from_numpy(host)
+    )
+
+
+def jax_dtype(dtype: torch.dtype) -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(mappings.t2j_dtype(dtype))
+
+
+def torch_dtype(dtype: Any) -> torch.dtype:
+    """PyTorch indexes, and takes labels, only in 64 bits."""
+    return (
+        torch.int64
+        if jnp.issubdtype(dtype, jnp.integer) and dtype != jnp.uint8
+        else mappings.j2t_dtype(np.dtype(dtype))
+    )
+
+
+def run(exported: Exported, arrays: Sequence[Any], draw: Any) -> tuple[Any, dict[int, jax.Array]]:
+    """The module's result, and the new value of each of the `arrays` that it writes to. `draw` gives a random key."""
+    program, given, known = exported.program, iter(enumerate(arrays)), dict[torch.fx.Node, Any]()
+    signature, positions = program.graph_signature, dict[str, int]()
+    for node, spec in zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
+        if spec.kind == InputKind.USER_INPUT:
+            positions[node.name], known[node] = next(given)
+        elif node.users:
+            constant = (
+                program.constants[spec.target] if spec.target in program.constants else program.state_dict[spec.target]
+            )
+            known[node] = jnp.asarray(to_numpy(constant))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Explicitly requested dtype")  # int64, which JAX narrows
+        for node in (node for node in program.graph.nodes if node.op == "call_function"):
+            arguments, options = torch.fx.map_arg((node.args, node.kwargs), known.__getitem__)
+            known[node] = _checked(node, exported, draw, arguments, dict(options))
+    outputs = [
+        *zip(signature.output_specs, torch.fx.map_arg(program.graph.output_node().args[0], known.get), strict=True)
+    ]
+    if lost := [x.target for x, _ in outputs if x.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION)]:
+        raise ConfigError(f"the module writes to {lost[0]}, which is not in its state_dict")
+    written = {positions[x.target]: value for x, value in outputs if x.kind == OutputKind.USER_INPUT_MUTATION}
+    return exported.result([value for x, value in outputs if x.kind == OutputKind.USER_OUTPUT]), written
+
+
+def _checked(node: torch.fx.Node, exported: Exported, draw: Any, arguments: Any, options: dict[str, Any]) -> Any:
+    """The results get the dtypes that PyTorch gives them, and must have its shapes."""
+    if node.target is torch.ops.zerojax.call.default:
+        return exported.functions[arguments[1]](*arguments[0]).astype(jax_dtype(arguments[3]))
+    if node.target is operator.getitem or "_assert" in str(node.target):
+        return operator.getitem(*arguments) if node.target is operator.getitem else None
+
+    def like(expected: Any, actual: Any) -> Any:
+        if isinstance(expected, tuple | list):  # some, such as a layer norm's mean, are there only for autograd
+            used = {user.args[1] for user in node.users if user.target is operator.getitem}
+            return [like(each, actual[i]) if i in used or not used else None for i, each in enumerate(expected)]
+        if not isinstance(expected, torch.Tensor):
+            return actual
+        if jnp.shape(actual) != tuple(expected.shape):
+            raise ValueError(f"its result has the shape {jnp.shape(actual)}, and not {tuple(expected.shape)}")
+        return jnp.asarray(actual).astype(jax_dtype(expected.dtype))
+
+    try:
+        if any(
+            isinstance(size, torch.SymInt) for size in getattr(node.meta.get("val"), "shape", [node.meta.get("val")])
+        ):
+            raise ValueError("the size of its result depends on values")
+        return like(node.meta.get("val"), _apply(node.target, draw, arguments, options))
+    except Exception as error:
+        path, kind = [*node.meta.get("nn_module_stack", {"": ("", "the module")}).values()][-1]
+        place = (
+            f"{path.removeprefix('module.')} ({kind.rpartition('.')[2]})" if "." in path else kind.rpartition(".")[2]
+        )
+        cause = " ".join(str(error).split())[:200]
+        raise ConfigError(
+            f"cannot translate {node.target} in {place}: {cause}; write it with other operations"
+        ) from error
+
+
+def _apply(op: Any, draw: Callable[[], jax.Array], arguments: Any, options: dict[str, Any]) -> Any:
+    for name in ("device", "layout", "pin_memory", "memory_format", "non_blocking"):
+        options.pop(name, None)
+    if op in _RANDOM:
+        return _RANDOM[op](draw, *arguments, **options)
+    if op in _OWN:
+        return _OWN[op](*arguments, **options)
+    environment, is_random = _environment(), torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+    with environment.override_property(prng=draw() if is_random else None), environment:
+        found = environment._get_op_or_decomp(op)
+        if found.is_jax_function:
+            return found.func(*arguments, **options, **({"env": environment} if found.needs_env else {}))
+        return environment.t2j_iso(environment.dispatch(op, (), *environment.j2t_iso((arguments, options))))
+
+
+@functools.cache
+def _environment() -> Any:
+    with jax.ensure_compile_time_eval():
+        return torchax.tensor.Environment()
+
+
+def _linear(x: jax.Array, weight: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+    y = jnp.tensordot(x, weight, (-1, -1))
+    return y if bias is None else y + bias
+
+
+def _dropout(draw: Any, x: jax.Array, rate: float, train: bool | None = True) -> tuple[jax.Array, jax.Array]:
+    kept = jnp.ones(x.shape, bool) if train is False or not rate else jax.random.bernoulli(draw(), 1 - rate, x.shape)
+    return x if train is False or not rate else jnp.where(kept, x / max(1 - rate, 1e-30), 0), kept
+
+
+def _attention(
+    draw: Any,
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    attn_mask: jax.Array | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> jax.Array:
+    """Spelled out, for the pass that fuses attention. As in PyTorch, a query that sees no key gives zeros."""
+    if enable_gqa:
+        keys, values = (jnp.repeat(x, queries.shape[-3] // x.shape[-3], -3) for x in (keys, values))
+    scores = jnp.einsum("...qd,...kd->...qk", queries, keys).astype(jnp.float32)
+    scores *= queries.shape[-1] ** -0.5 if scale is None else scale
+    visible = jnp.tri(queries.shape[-2], keys.shape[-2], dtype=bool) if is_causal else None
+    if attn_mask is not None:
+        is_bias = attn_mask.dtype != bool
+        visible = attn_mask > -jnp.inf if is_bias else attn_mask
+        scores = scores + jnp.where(visible, attn_mask, 0) if is_bias else scores
+    weights = jax.nn.softmax(scores if visible is None else jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
+    mixed = jnp.einsum("...qk,...kd->...qd", _dropout(draw, weights, dropout_p)[0].astype(values.dtype), values)
+    return mixed if attn_mask is None or visible is None else jnp.where(visible.any(-1, keepdims=True), mixed, 0)
+
+
+def _embedding(
+    table: jax.Array, ids: jax.Array, padding_idx: int = -1, by_frequency: bool = False, _: bool = False
+) -> Any:
+    if by_frequency:
+        raise ValueError("scale_grad_by_freq is not implemented")
+    rows = jnp.take(table, ids, axis=0)
+    return rows if padding_idx < 0 else jnp.where((ids == padding_idx)[..., None], jax.lax.stop_gradient(rows), rows)
+
+
+# What torchax lacks, gets wrong, or spells in a way that hides it from the passes.
+_RANDOM: dict[Any, Callable[..., Any]] = {
+    aten.native_dropout.default: _dropout,
+    aten.scaled_dot_product_attention.default: _attention,
+}
+_OWN: dict[Any, Callable[..., Any]] = {
+    aten.linear.default: _linear,
+    aten.matmul.default: jnp.matmul,
+    aten.einsum.default: lambda equation, operands, path=None: jnp.einsum(equation, *operands),
+    aten.embedding.default: _embedding,
+    **dict.fromkeys([aten._to_copy.default, aten.clone.default, aten.alias.default], lambda x, **_: x),
+}
