@@ -95,7 +95,7 @@ class TransformersModel(TorchModel):
         self.config, self.deterministic = config, False
         del self.torch_rngs
 
-    def __call__(self, tokens: jax.Array) -> jax.Array:  # type: ignore[override]
+    def __call__(self, tokens: Any) -> jax.Array:  # type: ignore[override]
         """Logits [rows, length, vocab] for `tokens` [rows, length], without dropout."""
         return self.logits(tokens)
 
