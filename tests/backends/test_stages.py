@@ -293,8 +293,8 @@ def test_no_device_holds_more_of_an_encoder_and_a_decoder_than_its_stage_runs(ze
 def test_frozen_first_layers_have_no_backward_pass():
     """Their two products run once. Those of the others run forward, the first again, and both twice backward."""
     rules = {"optimizer.rules": [{"match": "h/[01]/*", "lr_scale": 0}]}
-    text = make(adapted(), tower, SGD, STAGES, rules, "layers.remat=full", devices=2).lower(X).as_text()
-    assert text.count("stablehlo.dot_general") == 2 + (2 + 1 + 4)
+    text = make(adapted(), tower, SGD, STAGES, rules, "layers.remat=full", devices=2).lower(X).compile().as_text()
+    assert text.count(" dot(") == 2 + (2 + 1 + 4)
 
 
 @pytest.mark.slow
