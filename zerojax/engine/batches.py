@@ -14,6 +14,7 @@ from zerojax.params import equinox
 from zerojax.params.trees import PyTree, by_path, leaf_paths
 from zerojax.sharding.axes import Dim, axes_of, partition_spec
 from zerojax.sharding.mesh import row_shards
+from zerojax.sharding.transfer import spans_hosts
 from zerojax.sharding.zero import sharded
 from zerojax.shared import Constant, Shared, is_shared, over_rows, rows_of
 
@@ -113,7 +114,7 @@ def resolve_batch(config: BatchConfig, mesh: Mesh | AbstractMesh) -> BatchConfig
 def global_rows(batch: PyTree, config: BatchConfig, mesh: Mesh) -> int:
     """The rows of all processes together. An array that spans processes already has them all."""
     rows = count_rows(batch)
-    if all(map(_is_global, jax.tree.leaves(rows_of(batch)))) or (rows == config.size and rows % mesh.size):
+    if all(map(spans_hosts, jax.tree.leaves(rows_of(batch)))) or (rows == config.size and rows % mesh.size):
         return rows  # where devices share rows, a batch.size may be too small to share out; each process passes all
     if mesh.is_multi_process and rows % len(mesh.local_devices):
         raise ConfigError(
@@ -146,7 +147,7 @@ def place(batch: PyTree, config: BatchConfig, mesh: Mesh) -> PyTree:
         dtype: Any = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
         if isinstance(leaf, jax.ShapeDtypeStruct):
             return jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), dtype, sharding=sharding)
-        if isinstance(leaf, jax.Array) and (_is_global(leaf) or not mesh.is_multi_process):
+        if isinstance(leaf, jax.Array) and (spans_hosts(leaf) or not mesh.is_multi_process):
             return jax.device_put(_strongly_typed(leaf), sharding)
         # A copy, since the transfer is asynchronous and a loader may reuse its buffer.
         copy = np.array(leaf, dtype)
@@ -175,7 +176,7 @@ def _put_shared(leaf: Any, mesh: Mesh) -> Any:
     sharding = shared_sharding(leaf, mesh)
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding)
-    if isinstance(leaf, jax.Array) and (_is_global(leaf) or not mesh.is_multi_process):
+    if isinstance(leaf, jax.Array) and (spans_hosts(leaf) or not mesh.is_multi_process):
         return jax.device_put(_strongly_typed(leaf), sharding)
     if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         with jax.set_mesh(None):
@@ -230,7 +231,3 @@ def _is_numeric(leaf: Any) -> bool:
 
 def _has_rows(leaf: Any) -> bool:
     return _is_numeric(leaf) and len(leaf.shape) > 0
-
-
-def _is_global(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and not leaf.is_fully_addressable

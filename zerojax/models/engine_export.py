@@ -7,7 +7,6 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from flax import nnx
 
@@ -26,8 +25,7 @@ from zerojax.params.additions import factor_paths
 from zerojax.params.trees import by_path
 from zerojax.params.weights import Weights
 from zerojax.runtime.hosts import Hosts
-from zerojax.sharding.placement import Placement
-from zerojax.sharding.transfer import to_host
+from zerojax.sharding.transfer import as_numpy
 
 _DEFAULT_LENGTH = 2048
 
@@ -60,15 +58,16 @@ def save_pretrained(
     folder_writer.check_dtype(dtype)
     out, hosts = local_folder(directory, "the export's folder"), Hosts.of()
     model, weights = _open(engine_or_model, ema)
+    llamas = _llamas(model)
     if adapters:
         adapters_writer.check_has_adapters(weights)
-    fits = any(not folder_writer.unknown_to_transformers(llama.config) for llama in _llamas(model).values())
-    if isinstance(engine_or_model, Engine) and adapters and not fits:
-        arrays, step = adapters_writer.by_path(weights, dtype), int(engine_or_model.state.step)
-        hosts.from_leader("check the export's folder", lambda: _claim(out, overwrite))
-        hosts.from_leader("export", lambda: adapters_writer.write_by_path(arrays, weights, step, out))
-        return
-    prefix, llama = _find_llama(model, weights.trained, part)
+        assert isinstance(engine_or_model, Engine)  # nothing else has adapters
+        if all(folder_writer.unknown_to_transformers(llama.config) for llama in llamas.values()):
+            arrays, step = adapters_writer.by_path(weights, dtype), int(engine_or_model.state.step)
+            hosts.from_leader("check the export's folder", lambda: _claim(out, overwrite))
+            hosts.from_leader("export", lambda: adapters_writer.write_by_path(arrays, weights, step, out))
+            return
+    prefix, llama = _choose_llama(llamas, weights.trained, part)
     config, own = llama.config, weights.under(prefix)
     if unknown := folder_writer.unknown_to_transformers(config):
         raise ConfigError(f"transformers has no place for {unknown}; save this model with engine.save")
@@ -131,13 +130,8 @@ def _open(source: Any, ema: bool) -> tuple[Any, Weights]:
     if ema:
         raise ConfigError("ema=True needs an engine, which keeps the average; pass the engine and not its model")
     arrays = by_path(nnx.state(source, nnx.Param)) if isinstance(source, nnx.Module) else {}
-
-    def read(path: str) -> np.ndarray:
-        array = arrays[path]
-        spans_hosts = isinstance(array, jax.Array) and not array.is_fully_addressable
-        return np.asarray(to_host(array, Placement(array.shape, array.sharding)) if spans_hosts else array, np.float32)
-
-    return source, Weights({path: array.shape for path, array in arrays.items()}, read, arrays.keys())
+    shapes = {path: array.shape for path, array in arrays.items()}
+    return source, Weights(shapes, lambda path: as_numpy(arrays[path]).astype(np.float32, copy=False), arrays.keys())
 
 
 def _llamas(model: Any) -> dict[str, Llama]:
@@ -146,9 +140,9 @@ def _llamas(model: Any) -> dict[str, Llama]:
     return {"".join(f"{key}/" for key in keys): module for keys, module in modules if is_language_model(module)}
 
 
-def _find_llama(model: Any, trained: Collection[str], part: str | None) -> tuple[str, Llama]:
+def _choose_llama(found: dict[str, Llama], trained: Collection[str], part: str | None) -> tuple[str, Llama]:
     """The prefix of its parameters' paths, and the module."""
-    if not (found := _llamas(model)):
+    if not found:
         raise ConfigError("save_pretrained needs a zerojax.models.Llama; save any other model with engine.save")
     if part is not None:
         chosen = [prefix for prefix in found if prefix.strip("/") == part.strip("/")]

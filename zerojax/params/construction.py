@@ -22,7 +22,7 @@ from zerojax.sharding.mesh import make_mesh
 from zerojax.sharding.other_meshes import overriding_other_meshes
 from zerojax.sharding.placement import Placement
 from zerojax.sharding.stored import make_stored, pack
-from zerojax.sharding.transfer import Streamed, to_devices
+from zerojax.sharding.transfer import Streamed, spans_hosts, to_devices
 from zerojax.sharding.zero import zero_placements
 
 Forms = Mapping[str, DTypeLike | Quantised]
@@ -64,7 +64,7 @@ def to_stored(logical: Any, placement: Placement, form: DTypeLike | Quantised) -
     """As `to_devices`, but it may quantise."""
     if not isinstance(form, Quantised):
         return to_devices(logical, placement, form)
-    if isinstance(logical, jax.Array) and not logical.is_fully_addressable:
+    if spans_hosts(logical):
         return to_devices(jax.jit(form.pack)(logical), placement, jnp.uint8)
     return to_devices(form.streamed(logical), placement, jnp.uint8)
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from zerojax.errors import ConfigError, nearest
 from zerojax.params.adapters import ModelAdapter, ModelArrays
@@ -19,7 +18,7 @@ from zerojax.params.weights import Weights
 from zerojax.sharding.layers import reader_of, take_layer, with_layers
 from zerojax.sharding.placement import Placement
 from zerojax.sharding.stored import shardings, unpack
-from zerojax.sharding.transfer import to_host
+from zerojax.sharding.transfer import as_numpy, spans_hosts, to_host
 
 
 class Params(Mapping[str, np.ndarray]):
@@ -88,7 +87,7 @@ def checked_values(values: Mapping[str, Any], by_path: ParamSpecs) -> dict[str, 
     for alias, value in values.items():
         if alias not in names:
             raise ConfigError(f"set_params: no parameter {alias!r}; the nearest is {nearest(str(alias), names)[0]!r}")
-        value = value if _spans_hosts(value) else np.asarray(value)
+        value = value if spans_hosts(value) else np.asarray(value)
         stored = by_path[names[alias]]
         param, is_real = stored.logical, value.dtype.kind in "fiuV"  # NumPy takes bfloat16 for a void
         if value.shape != param.shape or not is_real:
@@ -105,9 +104,7 @@ def with_values(stored: Arrays, placements: Mapping[str, Any], params: ParamSpec
         if name in values:
             new[name] = to_stored(values[name], placements[name], form or old.dtype)
         elif layers := {index: values[path] for index, path in enumerate(params[name].members) if path in values}:
-            whole = {
-                i: multihost_utils.process_allgather(x, tiled=True) if _spans_hosts(x) else x for i, x in layers.items()
-            }
+            whole = {index: as_numpy(layer) for index, layer in layers.items()}
             readers = {i: form.streamed(x).read if form else reader_of(x) for i, x in whole.items()}
             new[name] = with_layers(readers, placements[name], old.dtype, old)
     return new
@@ -136,10 +133,6 @@ def model_copier(
         even.state[path] = even.state[path].without(*even.state[path].sharding.mesh.axis_names)
     copy = jax.jit(logical, out_shardings=shardings(even))
     return lambda stored: adapter.join(copy(stored))
-
-
-def _spans_hosts(value: Any) -> bool:
-    return isinstance(value, jax.Array) and not value.is_fully_addressable
 
 
 @jax.jit

@@ -6,23 +6,29 @@ function for each of those.
 
 import importlib.util
 import os
-from unittest import mock
 
 import jax
 
 from zerojax.errors import ConfigError
+from zerojax.runtime.compat import replacing
 
 if missing := [name for name in ("torch", "torchax", "transformers") if not importlib.util.find_spec(name)]:
     raise ConfigError(f"translating PyTorch's code needs {', '.join(missing)}; run pip install 'zerojax[transformers]'")
 
+import torch  # noqa: E402
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
 # torchax's import would turn on telemetry, and add a device to PyTorch that libraries such as peft would then choose.
 with (
-    mock.patch.dict(os.environ),
-    mock.patch.object(jax.config, "update"),
-    mock.patch("torch.utils.rename_privateuse1_backend"),
-    mock.patch("torch._register_device_module"),
+    replacing(os.environ, ENABLE_RUNTIME_UPTIME_TELEMETRY="0"),
+    replacing(vars(jax.config), update=_ignore),
+    replacing(vars(torch.utils), rename_privateuse1_backend=_ignore),
+    replacing(vars(torch), _register_device_module=_ignore),
 ):
-    import torch
     import torchax.view
 
 for _kind in (torchax.tensor.Tensor, torchax.view.View):

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from flax import nnx
-from jax.experimental import multihost_utils
 
 from zerojax.errors import ConfigError
 from zerojax.params.spec import Matrix, MatrixForm
 from zerojax.pytorch.exporting import Exported, export
 from zerojax.pytorch.running import jax_dtype, run, to_numpy, to_torch, torch_dtype
+from zerojax.sharding.transfer import as_numpy
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
@@ -83,7 +83,9 @@ class TorchModel(nnx.Module):
         for name, tensor in source.tensors.items():
             owner: Any = self
             for key in name.split(".")[:-1]:
-                owner = vars(owner).get(key) or (setattr(owner, key, Part()) or getattr(owner, key))  # type: ignore[func-returns-value]
+                if key not in vars(owner):
+                    setattr(owner, key, Part())
+                owner = getattr(owner, key)
             is_parameter = isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point()
             variable = nnx.Param(values[name], **source.metadata(name)) if is_parameter else Buffer(values[name])
             setattr(owner, name.rpartition(".")[2], variable)
@@ -115,18 +117,13 @@ class TorchModel(nnx.Module):
         """For the PyTorch module's `load_state_dict`. With several processes, all must call it."""
         source, variables = self.torch_source, dict(self.torch_variables())
         tensors = {
-            name: to_torch(on_the_host(x.get_raw_value())).to(source.tensors[name].dtype)
+            name: to_torch(as_numpy(x.get_raw_value())).to(source.tensors[name].dtype)
             for name, x in variables.items()
         }
         return {name: tensors[source.names[name]] for name in source.module.state_dict() if name in source.names}
 
     def torch_variables(self) -> Iterator[tuple[str, nnx.Variable]]:
         return ((name, operator.attrgetter(name)(self)) for name in self.torch_source.tensors)
-
-
-def on_the_host(array: Any) -> np.ndarray:
-    spans_hosts = isinstance(array, jax.Array) and not array.is_fully_addressable
-    return np.asarray(multihost_utils.process_allgather(array, tiled=True) if spans_hosts else array)
 
 
 @functools.cache

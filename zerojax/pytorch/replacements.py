@@ -5,7 +5,6 @@ import contextvars
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +19,7 @@ from zerojax.kernels.delta_rule import gated_delta_rule
 from zerojax.kernels.experts import chosen_experts
 from zerojax.pytorch.exporting import export, in_jax
 from zerojax.pytorch.running import run, torch_dtype
+from zerojax.runtime.compat import replacing
 
 NAME = "zerojax"
 
@@ -143,19 +143,26 @@ def _delta_rule(
     return in_jax(apply, tensors[2], *tensors, g, beta), None
 
 
+class _NoBackward:
+    """The context of an `autograd.Function` whose backward will not run."""
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *_: None
+
+
 @contextlib.contextmanager
 def in_place(model: Any, length: int) -> Iterator[None]:
     """While `model` is exported for rows of this `length`."""
     with contextlib.ExitStack() as stack:
         # Such a function gets the derivative of its forward, which the check compares with its own.
-        forward: Any = classmethod(lambda function, *arguments: function.forward(mock.Mock(), *arguments))
-        stack.enter_context(mock.patch.object(torch.autograd.Function, "apply", forward))
+        stack.callback(setattr, torch.autograd.Function, "apply", vars(torch.autograd.Function)["apply"])
+        torch.autograd.Function.apply = classmethod(lambda function, *given: function.forward(_NoBackward(), *given))
         if hasattr(code := sys.modules[type(model).__module__], "torch_chunk_gated_delta_rule"):
-            stack.enter_context(mock.patch.object(code, "torch_chunk_gated_delta_rule", _delta_rule))
+            stack.enter_context(replacing(vars(code), torch_chunk_gated_delta_rule=_delta_rule))
         for module in (x for x in model.modules() if getattr(x, "rope_type", None) in ("dynamic", "longrope")):
             # It would choose its frequencies by the positions' values. One call chooses them for this length.
             module(torch.zeros(1), torch.tensor([[length - 1]]))
-            stack.enter_context(mock.patch.object(module, "rope_type", "default"))
+            stack.enter_context(replacing(vars(module), rope_type="default"))
         yield
 
 

@@ -85,7 +85,7 @@ def to_regions(arrays: list[jax.Array], placements: list[Placement]) -> list[dic
 
 def to_devices(logical: Any, placement: Placement, dtype: DTypeLike) -> jax.Array:
     """A stored copy of the array `logical` that shares no buffer with it, so that it may be donated."""
-    if isinstance(logical, jax.Array) and not logical.is_fully_addressable:
+    if spans_hosts(logical):
         return jax.jit(lambda x: placement.pack(x.astype(dtype).copy()), out_shardings=placement.stored_sharding)(
             logical
         )
@@ -130,6 +130,15 @@ def to_host(stored: jax.Array, placement: Placement) -> np.ndarray:
     for region, values in to_regions([stored], [placement])[0].items():
         host[slices(region)] = values
     return host
+
+
+def spans_hosts(value: Any) -> bool:
+    return isinstance(value, jax.Array) and not value.is_fully_addressable
+
+
+def as_numpy(array: Any) -> np.ndarray:
+    """A user's array on the host. If it spans processes, all of them must call this."""
+    return to_host(array, Placement(array.shape, array.sharding)) if spans_hosts(array) else np.asarray(array)
 
 
 @functools.partial(jax.jit, static_argnums=1)
