@@ -208,7 +208,29 @@ def distilled(x, model, batch):
     return optax.kl_divergence(own, jax.nn.softmax(teacher / 2)).mean()
 
 
+def next_token(x, model, batch):
+    """Tiles do not divide its positions, and its metrics read what its sum reads."""
+    logits, labels = (x @ model["head"])[:, :-1].reshape(-1, VOCABULARY), batch["tokens"][:, 1:].ravel()
+    losses = cross_entropy(logits, labels) * jnp.exp(model["bias"][0])
+    metrics = {"accuracy": (logits.argmax(-1) == labels).mean(), "worst": losses.max()}
+    return jnp.log(jnp.where(labels > 9, losses, 0).sum()), metrics
+
+
+def reweighted(x, model, batch):
+    losses = cross_entropy(x @ model["head"], batch["tokens"])
+    return jnp.mean(losses**2 / jax.lax.stop_gradient(losses.mean()))
+
+
+def two_heads(x, model, batch):
+    return sum(cross_entropy(x @ head, batch["tokens"]) for head in (model["head"], model["embedding"].T)).mean()
+
+
+NO_SINGLE_SUM = ("shifted", "preference", "reweighted", "spread")
 LOSSES = {
+    "next token": next_token,
+    "reweighted": reweighted,
+    "two heads": two_heads,
+    "spread": lambda x, model, batch: cross_entropy(x @ model["head"], batch["tokens"]).std(),
     "optax": lambda x, model, batch: cross_entropy(x @ model["head"], batch["tokens"]).mean(),
     "flattened": flattened,
     "smoothed": smoothed,

@@ -17,6 +17,7 @@ from tests.fusion.spellings import (
     KEY_HEADS,
     LENGTH,
     LOSSES,
+    NO_SINGLE_SUM,
     ROWS,
     VOCABULARY,
     WIDTH,
@@ -107,8 +108,15 @@ def test_attention_and_its_look_alikes_keep_their_values_and_gradients(name, sma
 @pytest.mark.parametrize("name", LOSSES)
 def test_logits_run_in_tiles_with_the_same_values_and_gradients(name, small_is_large):
     lines = check(loss_of(None, LOSSES[name]), layers=0)
-    assert "in 4 tiles" in lines
+    assert f"in 4 tiles, each computed {'twice' if name in NO_SINGLE_SUM else 'once'}" in lines
     assert "left" not in lines
+
+
+@pytest.mark.parametrize(("devices", "config"), [(1, []), (4, ["mesh.tensor=2", "precision.compute=bfloat16"])])
+def test_the_logits_of_a_summed_loss_are_computed_once(devices, config, small_is_large):
+    """The two gradients take the other two products."""
+    engine = make(model_of(0), loss_of(None, LOSSES["smoothed"]), SGD, *config, devices=devices)
+    assert engine.lower(batch_of(ROWS)).as_text().count("dot_general") == 3
 
 
 LAYOUTS = [

@@ -9,7 +9,6 @@ import safetensors.numpy
 
 from tests.common import assert_close, finish, make, start_python
 from tests.data.opening import json_lines
-from tests.data.tokenizers_for_tests import make_tokenizer
 from tests.models.test_transformers import our_logits
 from tests.pytorch.test_families import FAMILIES, SIZES, their_logits, their_model
 from tests.pytorch.test_modules import loss_fn, modules
@@ -75,7 +74,9 @@ def test_a_multimodal_folder_trains_its_text_model_and_keeps_its_towers(tmp_path
 
     tower = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 8}
     tower |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 8}
-    config = transformers.AutoConfig.for_model("gemma4", text_config=SIZES | FAMILIES["gemma4_text"], vision_config=tower)
+    config = transformers.AutoConfig.for_model(
+        "gemma4", text_config=SIZES | FAMILIES["gemma4_text"], vision_config=tower
+    )
     torch.manual_seed(0)
     theirs, tokens = transformers.AutoModelForCausalLM.from_config(config), np.arange(2, 18).reshape(2, 8)
     theirs.save_pretrained("in")
@@ -104,7 +105,7 @@ def test_two_processes_train_as_one_does_and_the_run_is_exported(tmp_path):
 
 
 def test_translating_turns_on_no_telemetry(tmp_path):
-    code = "import os, json; before = {*os.environ}; import zerojax.pytorch; print(json.dumps([*{*os.environ} - before]))"
+    code = "import os, json; old = {*os.environ}; import zerojax.pytorch; print(json.dumps([*{*os.environ} - old]))"
     status, output = finish(start_python("-c", code, cwd=tmp_path))
     assert status == 0, output
     assert not [name for name in json.loads(output.splitlines()[-1]) if "TELEMETRY" in name]

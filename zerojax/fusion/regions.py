@@ -30,6 +30,7 @@ class Region:
         reduced: the long axis of each value in which the wide one ends, or None if both end there.
         inner: the values that depend on the products and lead to an array of the region, or to a `reduced` value.
         exits: those `reduced` values that the rest of the graph reads.
+        total: the exit through which all of the gradient comes back, if that is one sum over all positions.
         obstacle: why it cannot run in tiles, if it cannot.
     """
 
@@ -39,6 +40,7 @@ class Region:
     inner: set[Value] = dataclasses.field(default_factory=set)
     ops: list[Op] = dataclasses.field(default_factory=list)  # those that make the `inner` values, in order
     exits: list[Value] = dataclasses.field(default_factory=list)
+    total: Value | None = None
     obstacle: str | None = None
 
     @property
@@ -181,13 +183,22 @@ def _close(region: Region, graph: Graph, between: list[Op], made: set[Value]) ->
     for op in reversed(between):
         region.inner.update(() if region.inner.isdisjoint(op.outputs) else later.intersection(op.inputs))
     region.ops = [op for op in between if not region.inner.isdisjoint(op.outputs)]
+    region.exits = exits_of(region, graph)
+    if not _read_outside(region, graph).isdisjoint(made):
+        region.obstacle = region.obstacle or "the whole array is a result"
+
+
+def exits_of(region: Region, graph: Graph) -> list[Value]:
+    read = _read_outside(region, graph)
+    return [value for value in region.reduced if value in read]
+
+
+def _read_outside(region: Region, graph: Graph) -> set[Value]:
     read = set(jax.tree.leaves(graph.outputs))
     for op in reversed(graph.ops):
         if op.effects or any(value in read and value not in region.reduced for value in op.outputs):
             read.update(op.inputs)
-    region.exits = [value for value in region.reduced if value in read]
-    if not read.isdisjoint(made):
-        region.obstacle = region.obstacle or "the whole array is a result"
+    return read
 
 
 def _named(op: Op) -> str:

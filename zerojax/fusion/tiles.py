@@ -1,4 +1,7 @@
-"""Runs a region on one tile of its long axis at a time. The backward pass computes each tile again."""
+"""Runs a region on one tile of its long axis at a time.
+
+The backward pass computes each tile again, unless the region has a `total`; see `zerojax.passes.summed_tiles`.
+"""
 
 import dataclasses
 import functools
@@ -12,6 +15,7 @@ from zerojax.fusion.random_bits import bits_at, can_draw_in_part
 from zerojax.fusion.regions import Region
 from zerojax.graph.graph import Op, Value
 from zerojax.graph.moves import elementwise_function, indexed_dims, move, moved_from
+from zerojax.graph.operations import SUMMED_TILES
 from zerojax.graph.picks import pick, picks_one_each
 from zerojax.graph.rows import Digit
 
@@ -72,15 +76,34 @@ class Tiles:
                 self._reduced(*each, known[each[1]]) for each in zip(self._region.exits, self._results, strict=True)
             ]
 
+        if self._region.total:
+            return self._summed(self._region.total, on_a_tile, (positions, stacks))
         results = jax.lax.map(on_a_tile, (positions, stacks))
         return list(map(self._joined, self._region.exits, self._results, results))
+
+    def _summed(self, total: Value, on_a_tile: Callable[[Any], list[jax.Array]], tiles: Any) -> list[jax.Array]:
+        """The exits of a region with a `total`, which the scan carries."""
+        parts = dict(zip(self._region.exits, self._results, strict=True))
+        axis = parts[total].axis
+        assert axis
+
+        def trip(so_far: jax.Array, tile: Any) -> tuple[jax.Array, list[jax.Array]]:
+            results = dict(zip(parts, on_a_tile(tile), strict=True))
+            terms = jnp.where(tile[0] < axis.count, results.pop(total).reshape(-1, self._length), 0)
+            return so_far + terms.sum(), [*results.values()]
+
+        with jax.named_scope(SUMMED_TILES):
+            summed, stacks = jax.lax.scan(trip, jnp.zeros((), jnp.promote_types(total.dtype, jnp.float32)), tiles)
+        others = map(jax.lax.stop_gradient, stacks)
+        return [summed.astype(x.dtype) if x is total else self._joined(x, parts[x], next(others)) for x in parts]
 
     def _result(self, value: Value) -> Part:
         """A tile hands over a value itself, or if that has no long axis, its share of the array that is reduced."""
         if axis := self._region.reduced[value]:
             return Part(value, axis)
         assert value.producer
-        return Part(source := value.producer.inputs[0], self._region.axes[source][0])
+        source = value.producer.inputs[0]
+        return Part(source, self._region.reduced.get(source) or self._region.axes[source][0])
 
     def _plan(self, part: Part) -> None:
         if part in self._operands or part in self._leaves:

@@ -10,6 +10,7 @@ from zerojax.runtime.compat import is_tracing
 PREFIX = "zerojax_"
 ATTENTION, EXPERTS = f"{PREFIX}attention", f"{PREFIX}experts"
 ROW_SUM, REFERENCE = f"{PREFIX}row_sum", f"{PREFIX}reference"
+SUMMED_TILES = f"{PREFIX}summed_tiles"  # the scope of a scan
 
 T = TypeVar("T")
 

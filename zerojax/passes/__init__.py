@@ -20,6 +20,7 @@ from zerojax.passes.layers import find_layers
 from zerojax.passes.line import end_at_line
 from zerojax.passes.remat import choose_remat
 from zerojax.passes.stacks import read_from_stacks
+from zerojax.passes.summed_tiles import differentiate_summed_tiles
 from zerojax.passes.tensor import split_products
 
 
@@ -40,7 +41,8 @@ def run_passes(graph: Graph, spec: StepSpec, division: Division | None, *, expan
         use_float8,  # before any sharding, so that no layout changes which products it chooses
         shard_activations,
         split_products,  # after autocast, so that the devices exchange narrow arrays
-        *[expand_weights] * expands,  # last, so that the others see quantised weights as the loss does
+        *[expand_weights] * expands,  # late, so that the others see quantised weights as the loss does
+        differentiate_summed_tiles,  # last, since a pass that changed their inside would undo it
     ):
         graph = rewrite(graph, spec)
         notes |= dict.fromkeys(graph.notes)

@@ -14,6 +14,7 @@ from zerojax.fusion.axes import Unproven
 from zerojax.fusion.calls import with_masks_moved_in, with_softmaxes_opened
 from zerojax.fusion.regions import Region, find_regions, is_large_product
 from zerojax.fusion.scores import read_scores
+from zerojax.fusion.sums import up_to_its_sum
 from zerojax.fusion.tiles import Tiles
 from zerojax.graph.builder import REWRITABLE, Builder, bodies, replace
 from zerojax.graph.dataflow import Dataflow
@@ -34,7 +35,10 @@ def fuse(graph: Graph, spec: StepSpec) -> Graph:
     opened = with_softmaxes_opened(with_masks_moved_in(graph))
     rows, lines, chosen = Rows(Dataflow(opened)), collections.Counter[str](), dict[Op, tuple[Region, _Replacement]]()
     for body, closed_call in _graphs(opened):
-        for region in find_regions(body, rows):
+        regions = list(find_regions(body, rows))
+        if body is opened and regions:
+            regions[-1] = _summed_if_possible(regions[-1], body, rows, spec)
+        for region in regions:
             region.obstacle = f"it is inside {closed_call}" if closed_call else region.obstacle
             verdict, replacement = _choose(region, rows, spec)
             product = region.products[0]
@@ -70,11 +74,21 @@ def _graphs(graph: Graph) -> list[tuple[Graph, str | None]]:
     return found
 
 
-def _choose(region: Region, rows: Rows, spec: StepSpec) -> tuple[str, _Replacement | None]:
+def _summed_if_possible(region: Region, graph: Graph, rows: Rows, spec: StepSpec) -> Region:
+    """Not in float16, whose gradients need the loss scale, which comes only in the backward pass."""
+    may = region.is_of_weights and not region.obstacle and spec.compute_dtype != "float16"
+    summed = up_to_its_sum(region, graph) if may else None
+    return summed if summed and not _tiles(summed, rows).obstacle else region
+
+
+def _tiles(region: Region, rows: Rows) -> Tiles:
     out = region.products[0].outputs[0]
-    long = region.axes[out][0]
-    shards = shard_count(Dim.ROWS if long in rows.digits.get(out, ()) else Dim.TOKENS)
-    tiles = Tiles(region, shards, shard_count(Dim.ROWS) * shard_count(Dim.TOKENS))
+    shards = shard_count(Dim.ROWS if region.axes[out][0] in rows.digits.get(out, ()) else Dim.TOKENS)
+    return Tiles(region, shards, shard_count(Dim.ROWS) * shard_count(Dim.TOKENS))
+
+
+def _choose(region: Region, rows: Rows, spec: StepSpec) -> tuple[str, _Replacement | None]:
+    tiles = _tiles(region, rows)
     if tiles.obstacle or not region.exits:
         return f"left whole, since {tiles.obstacle or 'nothing reads it'}", None
 
@@ -82,7 +96,7 @@ def _choose(region: Region, rows: Rows, spec: StepSpec) -> tuple[str, _Replaceme
         return tiles.run(arrays, lambda value, array: gather(value, array, spec) if value.sources else array)
 
     if region.is_of_weights:
-        return f"in {tiles.count} tiles", (tiles.inputs, in_tiles)
+        return f"in {tiles.count} tiles, each computed {'once' if region.total else 'twice'}", (tiles.inputs, in_tiles)
     try:
         precisions = [op.params["precision"] for op in region.ops if op.name == "dot_general"]
         if any(asks_for_precision({"precision": x}) and type(x) is tuple for x in precisions):

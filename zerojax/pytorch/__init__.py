@@ -15,7 +15,7 @@ from zerojax.runtime.compat import replacing
 if missing := [name for name in ("torch", "torchax", "transformers") if not importlib.util.find_spec(name)]:
     raise ConfigError(f"translating PyTorch's code needs {', '.join(missing)}; run pip install 'zerojax[transformers]'")
 
-import torch  # noqa: E402
+import torch
 
 
 def _ignore(*_: object) -> None:

@@ -117,8 +117,7 @@ class TorchModel(nnx.Module):
         """For the PyTorch module's `load_state_dict`. With several processes, all must call it."""
         source, variables = self.torch_source, dict(self.torch_variables())
         tensors = {
-            name: to_torch(as_numpy(x.get_raw_value())).to(source.tensors[name].dtype)
-            for name, x in variables.items()
+            name: to_torch(as_numpy(x.get_raw_value())).to(source.tensors[name].dtype) for name, x in variables.items()
         }
         return {name: tensors[source.names[name]] for name in source.module.state_dict() if name in source.names}
 
