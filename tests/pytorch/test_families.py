@@ -146,10 +146,10 @@ def test_a_config_of_full_size_is_checked_on_a_tiny_copy(tmp_path, name, changes
 
 
 def test_a_wrong_translation_is_refused(tmp_path, monkeypatch):
-    from zerojax.pytorch import running
+    from zerojax.pytorch import operations
 
     their_model("olmo3", tmp_path, rms_norm_eps=2e-5)
-    monkeypatch.setitem(running._OWN, running.aten.rsqrt.default, lambda x: 1.01 * x**-0.5)
+    monkeypatch.setitem(operations.OWN, operations.aten.rsqrt.default, lambda x: 1.01 * x**-0.5)
     with pytest.raises(ConfigError, match="cannot train model_type 'olmo3': it differs from PyTorch's in the logits"):
         load_pretrained(tmp_path)
 

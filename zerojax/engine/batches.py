@@ -1,6 +1,7 @@
 """Checks a batch, puts its rows on the devices, and cuts it into microbatches."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -62,9 +63,10 @@ def count_rows(batch: PyTree) -> int:
                 if hasattr(leaf, "shape")
                 else f"is a {type(leaf).__name__}"
             )
+            converter = "dict" if isinstance(leaf, Mapping) else "np.asarray"
             raise ConfigError(
                 f"a batch is a pytree of numeric arrays with rows first, but '{path}' {found}; "
-                "convert it with np.asarray, wrap it in zerojax.Shared, or leave it out"
+                f"convert it with {converter}, wrap it in zerojax.Shared, or leave it out"
             )
     if len(counts) <= 1:
         raise ConfigError("the batch has no rows; pass a pytree of arrays with at least one row")

@@ -11,7 +11,7 @@ from zerojax.checkpoint import adapters_file
 from zerojax.config.schema import ModelConfig
 from zerojax.errors import ConfigError, format_list
 from zerojax.files import hub
-from zerojax.models import conventions
+from zerojax.models import conventions, foreign
 from zerojax.models.folder_writer import MODEL_FILES, OTHER_PARAMETERS, drafting, narrowed, save_file
 from zerojax.models.folder_writer import tensors as folder_tensors
 from zerojax.models.peft_folder import tied_names
@@ -40,10 +40,8 @@ def write_by_path(arrays: dict[str, np.ndarray], weights: Weights, step: int, ou
 
 def for_peft(config: ModelConfig, weights: Weights, dtype: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The contents of peft's two files."""
-    if config.is_translated and (stacks := [path for path in weights.adapters if len(weights.shapes[path]) != 2]):
-        raise ConfigError(
-            f"zerojax cannot write the adapters of {format_list(stacks, 2)} for peft; export the model merged"
-        )
+    if odd := [x for x in weights.adapters if config.is_translated and not foreign.pretrained(config).fits_peft(x)]:
+        raise ConfigError(f"peft has no place for the adapters of {format_list(odd, 2)}; export the model merged")
     rank, scale = next((adapter.rank, adapter.scale) for adapter in weights.adapters.values())
     lora, tensors, modules, fused = config.lora, dict[str, np.ndarray](), set[str](), dict[str, int]()
     for location in {locate(path, config).paths[0]: locate(path, config) for path in weights.adapters}.values():

@@ -143,7 +143,10 @@ def _llamas(model: Any) -> dict[str, Llama]:
 def _choose_llama(found: dict[str, Llama], trained: Collection[str], part: str | None) -> tuple[str, Llama]:
     """The prefix of its parameters' paths, and the module."""
     if not found:
-        raise ConfigError("save_pretrained needs a zerojax.models.Llama; save any other model with engine.save")
+        raise ConfigError(
+            "save_pretrained needs a zerojax.models.Llama, or what load_pretrained gives; save any other model with "
+            "engine.save, or take a PyTorch module's weights from engine.model.state_dict()"
+        )
     if part is not None:
         chosen = [prefix for prefix in found if prefix.strip("/") == part.strip("/")]
     else:

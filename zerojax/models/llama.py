@@ -137,7 +137,7 @@ class Llama(nnx.Module):
 
 def is_language_model(model: Any) -> bool:
     """Whether it is a `Llama`, or a model of transformers that has been translated."""
-    return isinstance(model, Llama) or (hasattr(model, "torch_source") and hasattr(model, "logits"))
+    return isinstance(model, Llama) or (hasattr(type(model), "logits") and hasattr(model, "torch_source"))
 
 
 def parameter_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:

@@ -43,6 +43,8 @@ def assign(
     updates = update_specs(parameters, config, roles, custom=custom)
     if not any(update.trainable for update in updates.values()):
         freezing = [f"'{rule.match}'" for rule in config.rules if not np.all(rule.lr_scale)]
+        if not freezing:
+            raise ConfigError("the model itself has frozen every parameter; set requires_grad on those to train")
         raise ConfigError(
             f"every parameter is frozen, by lr_scale 0 on {format_list(freezing)}; narrow those optimizer.rules "
             "(scales multiply, so a later rule cannot undo a 0)"

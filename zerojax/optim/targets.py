@@ -16,7 +16,6 @@ from zerojax.params.layer_paths import group_by_path
 from zerojax.params.quantised import Quantised
 from zerojax.params.spec import Matrix, ParamInfo, Role, Roles
 from zerojax.sharding.axes import Dim
-from zerojax.sharding.experts import expert_dims
 
 _THIN = 16  # an array with a side this short may be a table or a filter, and takes little room
 
@@ -56,8 +55,7 @@ class Targets:
         free = [path for path in roles if path not in taken]
         usual = [path for path in free if path in self.seeds or not self.seeds]
         if lora.targets is None:
-            # A translated model's experts have no product that takes an adapter.
-            usual = [x for x in usual if self.parameters[x].split_by != "experts" or expert_dims(x, 3)]
+            usual = [path for path in usual if self.parameters[path].is_usual_target]
             chosen = [x for x in usual if x in in_layers] or [x for x in usual if roles[x].is_hidden] or usual
             if not chosen and not taken:
                 raise ConfigError("model.lora finds no matrix that the loss multiplies by; remove it")

@@ -118,6 +118,7 @@ class ModelAdapter:
 
 def split(model: Any) -> tuple[ModelAdapter, ModelArrays]:
     """Takes `model` apart without copying an array."""
+    refuse_pytorch(model)
     graph, tree = nnx.split(model) if isinstance(model, nnx.Module) else (None, model)
     leaves, structure = jax.tree.flatten(tree)
     if graph is None and jax.tree_util.treedef_is_leaf(structure) and leaves and not isinstance(tree, _ARRAYS):
@@ -158,6 +159,11 @@ def split(model: Any) -> tuple[ModelAdapter, ModelArrays]:
     config = getattr(model, "config", None)
     built_in = config if isinstance(config, ModelConfig) else None
     return ModelAdapter(parameters, tuple(records), structure, graph, equinox.states(tree), former, built_in), arrays
+
+
+def refuse_pytorch(model: Any) -> None:
+    if any(kind.__module__ == "torch.nn.modules.module" for kind in type(model).__mro__):
+        raise ConfigError("the model is a PyTorch module; pass zerojax.models.from_torch(module) in its place")
 
 
 def _declared_parameters(tree: PyTree, graph: nnx.GraphDef | None) -> list[bool]:

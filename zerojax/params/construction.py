@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from zerojax.config.schema import MeshConfig, ZeroConfig
 from zerojax.errors import ConfigError
-from zerojax.params.adapters import ModelAdapter, ModelArrays, split
+from zerojax.params.adapters import ModelAdapter, ModelArrays, refuse_pytorch, split
 from zerojax.params.additions import Seed, with_seeds, without_seeds
 from zerojax.params.quantised import Quantised
 from zerojax.params.trees import Arrays
@@ -43,6 +43,7 @@ class ModelSource(NamedTuple):
 
 def open_model(model: Any) -> ModelSource:
     """Reads the shapes of a model, or of the model that a builder returns, without allocating anything."""
+    refuse_pytorch(model)
     is_builder = callable(model) and not isinstance(model, nnx.Module | linen.Module)
     # Equinox's modules, for one, are callable too, but are pytrees of their arrays.
     if is_builder and (isinstance(model, jax.tree_util.Partial) or jax.tree.leaves(model) == [model]):

@@ -38,7 +38,8 @@ def describe(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Par
         if len(dims) >= 2 and (declared.get("is_table") or any(isinstance(layer, nnx.Embed) for _, layer, _ in same)):
             dims = (*dims[:-2], Dim.VOCABULARY, None)
         dims, split_by = ((Dim.EXPERTS, *dims[1:]), "experts") if declared.get("is_of_experts") else (dims, None)
-        options: dict[str, Any] = {"split_by": split_by, "is_frozen": declared.get("is_frozen", False)}
+        options: dict[str, Any] = {key: declared[key] for key in ("is_frozen", "is_usual_target") if key in declared}
+        options["split_by"] = split_by
         parameters[name] = ParamInfo((name, *(x for x in paths if x != name)), shapes[name], dims, form, **options)
     return _with_experts(parameters)
 

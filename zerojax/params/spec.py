@@ -71,6 +71,7 @@ class ParamInfo:
     split_by: Literal["experts", "annotation", "rule", "trace"] | None = dataclasses.field(default=None, kw_only=True)
     members: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)  # the paths of its layers, if it is a stack
     is_frozen: bool = dataclasses.field(default=False, kw_only=True)  # by the model, whatever the rules say
+    is_usual_target: bool = dataclasses.field(default=True, kw_only=True)  # whether LoRA may choose it unasked
     is_reference: bool = dataclasses.field(default=False, kw_only=True)  # a frozen copy of another's first value
 
     @property

@@ -2,7 +2,10 @@
 
 import contextlib
 import contextvars
+import copy
+import dataclasses
 import functools
+import io
 import logging
 import re
 import traceback
@@ -16,12 +19,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 
 from zerojax.errors import ConfigError
+from zerojax.pytorch.guards import Guards
+from zerojax.pytorch.operations import OWN, RANDOM
+from zerojax.runtime.compat import replacing
 
-aten = torch.ops.aten
-# Decomposed, these would flatten rows with positions, and the passes could not tell them apart.
-KEPT_WHOLE = (aten.linear.default, aten.matmul.default, aten.einsum.default, aten.scaled_dot_product_attention.default)
-
-_APPLY = torch.autograd.Function.apply.__code__
 _functions: contextvars.ContextVar[list[Callable[..., jax.Array]]] = contextvars.ContextVar("functions")
 
 
@@ -60,35 +61,82 @@ def export(
             self.module = module
 
         def forward(self, *given: torch.Tensor) -> list[torch.Tensor]:
-            with _StoppingGradients():
-                own = dict(zip(tensors, given, strict=False))
-                result = torch.func.functional_call(module, own, *arguments(*given[len(own) :]))
-            results[:] = pytree.tree_flatten(result)
-            return [leaf for leaf in results[0] if isinstance(leaf, torch.Tensor)]
+            own = dict(zip(tensors, given, strict=False))
+            with _StoppingGradients(), Guards():
+                results.append(torch.func.functional_call(module, own, *arguments(*given[len(own) :])))
+            found = [tensor.clone() for tensor in tensors_in(results[-1])]  # which may be a buffer's old value
+            _write_back(dict(zip(tensors, given, strict=False)), own)
+            return found
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         examples = tuple(torch.empty(tuple(shape), dtype=dtype) for shape, dtype in (*tensors.values(), *inputs))
     token = _functions.set(functions := list[Callable[..., jax.Array]]())
     try:
-        with quietly(), torch.enable_grad():
+        with quietly(), _without_checks_of_values(), torch.enable_grad():
             program = torch.export.export(Call(), examples, strict=False).run_decompositions(_decompositions())
     except Exception as error:
         raise ConfigError(_explain(module, error)) from error
     finally:
         _functions.reset(token)
-    leaves = [... if isinstance(leaf, torch.Tensor) else leaf for leaf in results[0]]
 
     def result(arrays: Sequence[Any]) -> Any:
         remaining = iter(arrays)
-        return pytree.tree_unflatten([next(remaining) if leaf is ... else leaf for leaf in leaves], results[1])
+        return _map_tensors(lambda _: next(remaining), results[-1])
 
     return Exported(program, functions, result)
+
+
+def tensors_in(result: Any) -> list[torch.Tensor]:
+    found = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    _map_tensors(note, result)
+    return found
+
+
+def _map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    """Over PyTorch's pytrees, and any dataclass."""
+
+    def mapped(leaf: Any) -> Any:
+        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            leaf = copy.copy(leaf)
+            for field in dataclasses.fields(leaf):
+                object.__setattr__(leaf, field.name, _map_tensors(function, getattr(leaf, field.name)))
+        return function(leaf) if isinstance(leaf, torch.Tensor) else leaf
+
+    return pytree.tree_map(mapped, tree)
+
+
+def _write_back(before: Mapping[str, torch.Tensor], after: Mapping[str, Any]) -> None:
+    """Turns each assignment to a buffer, as in `self.mean = ...`, into a write to it."""
+    assigned = {name: tensor for name, tensor in after.items() if tensor is not before[name]}
+    if resized := [name for name, x in assigned.items() if getattr(x, "shape", None) != before[name].shape]:
+        raise ConfigError(
+            f"it gives {resized[0]} another shape; if that is a cache, run the module on its longest input first"
+        )
+    for name, tensor in {name: tensor.clone() for name, tensor in assigned.items()}.items():
+        before[name].copy_(tensor)
+
+
+@contextlib.contextmanager
+def _without_checks_of_values() -> Iterator[None]:
+    """PyTorch would check a distribution's arguments, and look whether a mask is causal, to save time."""
+    distribution = torch.distributions.Distribution
+    validates, distribution._validate_args = distribution._validate_args, False
+    try:
+        with replacing(vars(torch.nn.modules.transformer), _detect_is_causal_mask=lambda _, hint, *size: bool(hint)):
+            yield
+    finally:
+        distribution._validate_args = validates
 
 
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
     table = torch.export.default_decompositions().materialize()
-    return {op: function for op, function in table.items() if op not in KEPT_WHOLE}
+    return {op: function for op, function in table.items() if op not in OWN | RANDOM}
 
 
 class _StoppingGradients(torch.overrides.TorchFunctionMode):
@@ -104,15 +152,11 @@ class _StoppingGradients(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name, attribute = getattr(func, "__name__", ""), getattr(getattr(func, "__self__", None), "__name__", "")
         writes = name == "__setitem__" or re.fullmatch(r"__i(add|sub|mul|truediv)__|[a-z]\w*[^_]_", name)
-        if name == "__set__" and attribute == "data":
-            raise ConfigError("it assigns to a tensor's data; use copy_ under torch.no_grad()")
         if writes and args and id(args[0]) in self._copies:  # as in `buffer.data.mul_(0.9)`
             func(self._copies[id(args[0])][1], *args[1:], **(kwargs or {}))
         # What `data` gives is cut off from the graph.
         result = args[0].detach() if attribute == "data" else func(*args, **(kwargs or {}))
         detaches = name in ("detach", "detach_") or attribute == "data"
-        if not torch.is_grad_enabled():
-            _refuse_own_derivative()
         if (torch.is_grad_enabled() and not detaches) or (name == "__get__" and not detaches):
             return result
         if writes:
@@ -123,18 +167,10 @@ class _StoppingGradients(torch.overrides.TorchFunctionMode):
     def _stopped(self, detaches: bool, args: Sequence[Any], tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_floating_point() or (not detaches and any(tensor is each for each in args)):
             return tensor
-        copy = in_jax(jax.lax.stop_gradient, tensor, tensor)
+        stopped = in_jax(jax.lax.stop_gradient, tensor, tensor)
         if detaches or tensor._base is not None:
-            self._copies[id(copy)] = copy, tensor
-        return copy
-
-
-def _refuse_own_derivative() -> None:
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code is _APPLY:
-            raise ConfigError(
-                f"{frame.f_locals['cls'].__name__} is an autograd.Function, whose backward is not exported"
-            )
+            self._copies[id(stopped)] = stopped, tensor
+        return stopped
 
 
 def _explain(module: torch.nn.Module, error: Exception) -> str:
@@ -158,7 +194,7 @@ def quietly() -> Iterator[None]:
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(None):
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(level)

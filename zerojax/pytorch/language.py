@@ -14,7 +14,7 @@ from zerojax.errors import ConfigError
 from zerojax.kernels.positions import positions_in_documents
 from zerojax.params.spec import Matrix
 from zerojax.pytorch import replacements
-from zerojax.pytorch.exporting import Exported
+from zerojax.pytorch.exporting import Exported, export
 from zerojax.pytorch.module import Source, TorchModel
 
 
@@ -68,7 +68,14 @@ class LanguageSource(Source):
 
     def _export(self, tensors: dict[str, Any], inputs: tuple[Any, ...], arguments: Any) -> Exported:
         with replacements.in_place(self.module, inputs[0][0][1]):
-            return super()._export(tensors, inputs, arguments)
+            return export(self.module, tensors, inputs, arguments)
+
+    def fits_peft(self, name: str) -> bool:
+        """peft wraps linear layers. Mamba's mixer reads the weights of two of them without calling them."""
+        *path, layer, _ = ["", *name.split(".")]
+        mixer = self.module.get_submodule(".".join(path[1:]))
+        is_bypassed = layer in ("out_proj", "dt_proj") and hasattr(mixer, "A_log") and hasattr(mixer, "D")
+        return self.tensors[name].ndim == 2 and not is_bypassed
 
     def metadata(self, name: str) -> dict[str, Any]:
         """A matrix outside any linear layer is a router. Image and sound towers are frozen: text skips them."""
@@ -76,6 +83,7 @@ class LanguageSource(Source):
         found |= {
             "is_frozen": found["is_frozen"] or name in self._unused,
             "is_of_experts": hasattr(owner, "_apply_gate"),
+            "is_usual_target": self.fits_peft(name),
         }
         if found["is_of_experts"] and self.tensors[name].ndim == 3:
             return found | {"form": Matrix((1,), (2,)) if owner.is_transposed else Matrix((2,), (1,))}

@@ -14,12 +14,15 @@ from flax import nnx
 
 from zerojax.errors import ConfigError
 from zerojax.params.spec import Matrix, MatrixForm
-from zerojax.pytorch.exporting import Exported, export
+from zerojax.pytorch.attributes import export_stateless
+from zerojax.pytorch.exporting import Exported
+from zerojax.pytorch.guards import check_module
 from zerojax.pytorch.running import jax_dtype, run, to_numpy, to_torch, torch_dtype
 from zerojax.sharding.transfer import as_numpy
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+_ONLY_FORWARD = "from_torch translates only the module's forward; wrap it in a module whose forward does that"
 
 
 class Buffer(nnx.Variable):
@@ -28,6 +31,9 @@ class Buffer(nnx.Variable):
 
 class Part(nnx.Module):
     """The variables of one of PyTorch's submodules."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise ConfigError(f"the loss calls a submodule, but {_ONLY_FORWARD}")
 
 
 class Source:
@@ -55,7 +61,7 @@ class Source:
         return self._exported[key]
 
     def _export(self, tensors: dict[str, Any], inputs: tuple[Any, ...], arguments: Any) -> Exported:
-        return export(self.module, tensors, inputs, arguments)
+        return export_stateless(self.module, tensors, inputs, arguments)
 
     def metadata(self, name: str) -> dict[str, Any]:
         """What a parameter's variable tells the engine."""
@@ -98,6 +104,12 @@ class TorchModel(nnx.Module):
         arrays = [x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arrays]
         return self.run(_arguments(structure, others), arrays, training=not self.deterministic, dtype=jnp.float32)
 
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"a translated module has no {name}, since {_ONLY_FORWARD}")
+
     def run(
         self, arguments: Any, inputs: list[jax.Array], *, training: bool, dtype: Any = None, key: Any = None
     ) -> Any:
@@ -137,13 +149,8 @@ def _arguments(structure: Any, others: tuple[Any, ...]) -> Callable[..., Any]:
 
 
 def from_torch(module: torch.nn.Module, seed: int) -> TorchModel:
-    if not isinstance(module, torch.nn.Module):
-        raise ConfigError(f"from_torch takes a torch.nn.Module; got a {type(module).__name__}")
+    check_module(module)
     named = dict(module.named_parameters()) | dict(module.named_buffers())
-    if empty := [name for name, x in named.items() if x.is_meta or torch.nn.parameter.is_lazy(x)]:
-        raise ConfigError(
-            f"the module's {empty[0]} has no values yet; load its weights, or run it once, before from_torch"
-        )
     stand_ins = {id(x): torch.nn.Parameter(x.detach().to("meta"), x.requires_grad) for x in module.parameters()}
     weightless = copy.deepcopy(module, stand_ins)
     source = Source(weightless, dict(weightless.named_buffers(remove_duplicate=False)))

@@ -56,7 +56,7 @@ class Pretrained:
 
     @functools.cached_property
     def source(self) -> LanguageSource:
-        attention, can_pack = checking.check(self._settings)
+        attention, can_pack = checking.check(self._settings, self._plain.module)
         return LanguageSource(build(self._settings, attention), can_pack=can_pack)
 
     @property
@@ -84,6 +84,9 @@ class Pretrained:
     def is_stored_by_outputs(self, path: str) -> bool:
         """Whether a linear layer's matrix is (out, in), as all but GPT-2's are."""
         return self._plain.metadata(path.replace("/", "."))["form"][0] == (1,)
+
+    def fits_peft(self, path: str) -> bool:
+        return self._plain.fits_peft(path.replace("/", "."))
 
     def config_json(self) -> dict[str, Any]:
         """As transformers saves the causal language model, which may be a part of a multimodal one."""

@@ -1,4 +1,4 @@
-"""The parts of transformers' models that run as zerojax's own code: attention, experts and the gated delta rule."""
+"""The parts of transformers' models that run as zerojax's own code: attention, experts and two recurrent layers."""
 
 import contextlib
 import contextvars
@@ -17,6 +17,7 @@ from zerojax.kernels.attention_mask import AttentionMask
 from zerojax.kernels.attention_xla import attend_with_dropout
 from zerojax.kernels.delta_rule import gated_delta_rule
 from zerojax.kernels.experts import chosen_experts
+from zerojax.kernels.selective_scan import selective_scan
 from zerojax.pytorch.exporting import export, in_jax
 from zerojax.pytorch.running import run, torch_dtype
 from zerojax.runtime.compat import replacing
@@ -131,8 +132,6 @@ def _exported_activation(experts: Any, shape: tuple[int, ...], dtype: torch.dtyp
 def _delta_rule(
     *tensors: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, **options: Any
 ) -> tuple[torch.Tensor, None]:
-    """transformers' own would be exported with all its loops unrolled."""
-
     def apply(*arrays: jax.Array) -> jax.Array:
         q, k, v, log_decays, rates = (x.astype(jnp.float32) for x in arrays)
         q, k = (jnp.repeat(x, v.shape[2] // x.shape[2], 2) for x in (q, k))
@@ -141,6 +140,23 @@ def _delta_rule(
         return gated_delta_rule(q * q.shape[3] ** -0.5, k, v, log_decays, rates)
 
     return in_jax(apply, tensors[2], *tensors, g, beta), None
+
+
+def _selective_scan(*tensors: torch.Tensor, **options: Any) -> Any:
+    def apply(*arrays: Any) -> jax.Array:
+        x, steps, rates, writes, reads, skips, gates, bias = (x if x is None else x.astype(jnp.float32) for x in arrays)
+        steps = steps.mT if bias is None else steps.mT + bias
+        steps = jax.nn.softplus(steps) if options.get("delta_softplus") else steps
+        y = selective_scan(x.mT, steps, rates, writes.mT, reads.mT).mT
+        y = y if skips is None else y + skips[:, None] * x
+        return y if gates is None else y * jax.nn.silu(gates)
+
+    result = in_jax(apply, tensors[0], *tensors, *map(options.get, ("D", "z", "delta_bias")))
+    return (result, None) if options.get("return_last_state") else result
+
+
+# transformers' own would be exported with all their loops unrolled.
+_RECURRENCES = {"torch_chunk_gated_delta_rule": _delta_rule, "mamba_selective_scan": _selective_scan}
 
 
 class _NoBackward:
@@ -157,8 +173,8 @@ def in_place(model: Any, length: int) -> Iterator[None]:
         # Such a function gets the derivative of its forward, which the check compares with its own.
         stack.callback(setattr, torch.autograd.Function, "apply", vars(torch.autograd.Function)["apply"])
         torch.autograd.Function.apply = classmethod(lambda function, *given: function.forward(_NoBackward(), *given))
-        if hasattr(code := sys.modules[type(model).__module__], "torch_chunk_gated_delta_rule"):
-            stack.enter_context(replacing(vars(code), torch_chunk_gated_delta_rule=_delta_rule))
+        code = vars(sys.modules[type(model).__module__])
+        stack.enter_context(replacing(code, **{name: own for name, own in _RECURRENCES.items() if name in code}))
         for module in (x for x in model.modules() if getattr(x, "rope_type", None) in ("dynamic", "longrope")):
             # It would choose its frequencies by the positions' values. One call chooses them for this length.
             module(torch.zeros(1), torch.tensor([[length - 1]]))

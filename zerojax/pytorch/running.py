@@ -15,7 +15,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torchax.ops import mappings
 
 from zerojax.errors import ConfigError
-from zerojax.pytorch.exporting import Exported, aten
+from zerojax.pytorch.exporting import Exported
+from zerojax.pytorch.operations import OWN, RANDOM
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -109,10 +110,10 @@ def _checked(node: torch.fx.Node, exported: Exported, draw: Any, arguments: Any,
 def _apply(op: Any, draw: Callable[[], jax.Array], arguments: Any, options: dict[str, Any]) -> Any:
     for name in ("device", "layout", "pin_memory", "memory_format", "non_blocking"):
         options.pop(name, None)
-    if op in _RANDOM:
-        return _RANDOM[op](draw, *arguments, **options)
-    if op in _OWN:
-        return _OWN[op](*arguments, **options)
+    if op in RANDOM:
+        return RANDOM[op](draw, *arguments, **options)
+    if op in OWN:
+        return OWN[op](*arguments, **options)
     environment, is_random = _environment(), torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
     with environment.override_property(prng=draw() if is_random else None), environment:
         found = environment._get_op_or_decomp(op)
@@ -125,63 +126,3 @@ def _apply(op: Any, draw: Callable[[], jax.Array], arguments: Any, options: dict
 def _environment() -> Any:
     with jax.ensure_compile_time_eval():
         return torchax.tensor.Environment()
-
-
-def _linear(x: jax.Array, weight: jax.Array, bias: jax.Array | None = None) -> jax.Array:
-    y = jnp.tensordot(x, weight, (-1, -1))
-    return y if bias is None else y + bias
-
-
-def _dropout(draw: Any, x: jax.Array, rate: float, train: bool | None = True) -> tuple[jax.Array, jax.Array]:
-    kept = jnp.ones(x.shape, bool) if train is False or not rate else jax.random.bernoulli(draw(), 1 - rate, x.shape)
-    return x if train is False or not rate else jnp.where(kept, x / max(1 - rate, 1e-30), 0), kept
-
-
-def _attention(
-    draw: Any,
-    queries: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    attn_mask: jax.Array | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> jax.Array:
-    """Spelled out, for the pass that fuses attention. As in PyTorch, a query that sees no key gives zeros."""
-    if enable_gqa:
-        keys, values = (jnp.repeat(x, queries.shape[-3] // x.shape[-3], -3) for x in (keys, values))
-    scores = jnp.einsum("...qd,...kd->...qk", queries, keys).astype(jnp.float32)
-    scores *= queries.shape[-1] ** -0.5 if scale is None else scale
-    visible = jnp.tri(queries.shape[-2], keys.shape[-2], dtype=bool) if is_causal else None
-    if attn_mask is not None:
-        is_bias = attn_mask.dtype != bool
-        visible = attn_mask > -jnp.inf if is_bias else attn_mask
-        scores = scores + jnp.where(visible, attn_mask, 0) if is_bias else scores
-    weights = jax.nn.softmax(scores if visible is None else jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
-    mixed = jnp.einsum("...qk,...kd->...qd", _dropout(draw, weights, dropout_p)[0].astype(values.dtype), values)
-    return mixed if attn_mask is None or visible is None else jnp.where(visible.any(-1, keepdims=True), mixed, 0)
-
-
-def _embedding(
-    table: jax.Array, ids: jax.Array, padding_idx: int = -1, by_frequency: bool = False, _: bool = False
-) -> Any:
-    if by_frequency:
-        raise ValueError("scale_grad_by_freq is not implemented")
-    rows = jnp.take(table, ids, axis=0)
-    return rows if padding_idx < 0 else jnp.where((ids == padding_idx)[..., None], jax.lax.stop_gradient(rows), rows)
-
-
-# What torchax lacks, gets wrong, or spells in a way that hides it from the passes.
-_RANDOM: dict[Any, Callable[..., Any]] = {
-    aten.native_dropout.default: _dropout,
-    aten.scaled_dot_product_attention.default: _attention,
-}
-_OWN: dict[Any, Callable[..., Any]] = {
-    aten.linear.default: _linear,
-    aten.matmul.default: jnp.matmul,
-    aten.einsum.default: lambda equation, operands, path=None: jnp.einsum(equation, *operands),
-    aten.embedding.default: _embedding,
-    **dict.fromkeys([aten._to_copy.default, aten.clone.default, aten.alias.default], lambda x, **_: x),
-}
