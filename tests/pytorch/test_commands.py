@@ -45,7 +45,9 @@ def test_a_task_with_batch_statistics_and_dropout_resumes_exactly_and_is_exporte
     resumed = train(*settings, "run={steps: 3, dir: run, export: out}", task=built).model.state_dict()
     assert_close(resumed, whole, 0)
     assert whole["1.num_batches_tracked"] == 3
-    exported = safetensors.numpy.load_file("out/model.safetensors")
+    exported = safetensors.numpy.load_file("out/model.safetensors") | safetensors.numpy.load_file(
+        "out/state.safetensors"
+    )
     assert_close({name: exported[name.replace(".", "/")] for name in whole}, whole, 0)
 
 
@@ -89,6 +91,7 @@ def test_a_multimodal_folder_trains_its_text_model_and_keeps_its_towers(tmp_path
     assert_close(tuned.model.vision_tower.state_dict(), theirs.model.vision_tower.state_dict(), 0)
 
 
+@pytest.mark.long
 def test_two_processes_train_as_one_does_and_the_run_is_exported(tmp_path):
     their_model("olmoe", tmp_path / "in")
     json_lines(tmp_path / "data.jsonl", *({"text": f"The sum of {n} and 1 is {n + 1}."} for n in range(40)))

@@ -32,6 +32,7 @@ FAMILIES = {
     | {"head_dim": 8, "global_head_dim": 16, "vocab_size_per_layer_input": 400, "hidden_size_per_layer_input": 4},
     "qwen3_5_text": LINEAR | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"]},
     "gpt_oss": WINDOWS | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "mamba": {"state_size": 4},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},  # whose experts are saved one by one
 }
 LAYOUTS = {
@@ -73,7 +74,7 @@ def their_logits(model, tokens):
 def test_the_loss_the_gradients_and_the_export_are_those_of_transformers(tmp_path, name):
     import torch
 
-    theirs, is_recurrent = their_model(name, tmp_path / "in"), name == "qwen3_5_text"
+    theirs, is_recurrent = their_model(name, tmp_path / "in"), name in ("qwen3_5_text", "mamba")
     lengths = [70] if is_recurrent else [14, 10]
     text = np.random.default_rng(0).integers(400, size=(2, 4, sum(lengths)))
     batch = {"tokens": text[0], "targets": text[1]}
@@ -89,7 +90,7 @@ def test_the_loss_the_gradients_and_the_export_are_those_of_transformers(tmp_pat
             engine.step(packed)
     assert float(engine.step(batch if is_recurrent else packed)["loss"]) == pytest.approx(loss.item(), abs=1e-5)
     assert_close(engine.params, {x.replace(".", "/"): y.detach() for x, y in theirs.named_parameters()}, 5e-5)
-    assert re.search("layers: .*model/layers/0.*model/layers/1", engine.summary())
+    assert re.search("layers: .*/layers/0.*/layers/1", engine.summary())
     save_pretrained(engine, tmp_path / "out")
     np.testing.assert_allclose(*(their_logits(x, text[0]).detach() for x in (tmp_path / "out", theirs)), atol=2e-3)
 
@@ -134,9 +135,28 @@ def test_adapters_go_to_peft_and_come_back_and_pairs_train_them(tmp_path):
     assert second["margin"] > first["margin"] != 0
 
 
+def test_mambas_adapters_are_those_that_peft_applies(tmp_path):
+    import peft
+
+    base, tokens = their_model("mamba", tmp_path / "in"), np.arange(16).reshape(2, 8)
+    engine = make(lambda: load_pretrained(tmp_path / "in"), language_model_loss, "model.lora.rank=2")
+    with_random_b(engine, {"tokens": tokens, "targets": tokens})
+    save_pretrained(engine, tmp_path / "out", adapters=True)
+    theirs = their_logits(peft.PeftModel.from_pretrained(base, tmp_path / "out"), tokens).detach()
+    np.testing.assert_allclose(our_logits(engine.model, tokens), theirs, atol=1e-4)
+    engine = make(lambda: load_pretrained(tmp_path / "in"), language_model_loss, "model.lora.targets=dt_proj")
+    with pytest.raises(ConfigError, match=r"peft has no place for the adapters of .*dt_proj"):
+        save_pretrained(engine, tmp_path / "other", adapters=True)
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "can_pack"),
-    [("gemma4_text", {"num_kv_shared_layers": 12}, True), ("deepseek_v3", {}, True), ("bloom", {}, False)],
+    [
+        ("gemma4_text", {"num_kv_shared_layers": 12}, True),
+        ("deepseek_v3", {}, True),
+        ("bloom", {}, False),
+        ("bamba", {"attn_layer_indices": [1]}, False),  # whose two kinds of heads must both fit its width
+    ],
 )
 def test_a_config_of_full_size_is_checked_on_a_tiny_copy(tmp_path, name, changes, can_pack):
     import transformers

@@ -1,6 +1,8 @@
 """PyTorch modules as users write them, against PyTorch's own loop."""
 
 import copy
+import dataclasses
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ import pytest
 
 from tests.common import SGD, assert_close, make, normal
 from zerojax import ConfigError
-from zerojax.models import from_torch
+from zerojax.models import from_torch, save_pretrained
 
 pytestmark = pytest.mark.hub
 
@@ -56,6 +58,21 @@ def modules():
         def forward(self, x):
             return self.norm(self.lstm(x)[0])
 
+    class Assigning(nn.Module):
+        """It assigns to a buffer, caches a mask, and shows a result in an attribute."""
+
+        def __init__(self):
+            super().__init__()
+            self.inner, self.length = nn.Transformer(4, 2, 1, 1, 8, 0.0, batch_first=True), 0
+            self.register_buffer("mean", torch.zeros(4))
+
+        def forward(self, x):
+            if self.length != x.shape[1]:
+                self.length, self.mask = x.shape[1], nn.Transformer.generate_square_subsequent_mask(x.shape[1])
+            self.shown, before = self.inner(x, x, tgt_mask=self.mask), self.mean
+            self.mean = 0.5 * self.mean + self.shown.detach().mean((0, 1))
+            return self.shown + before + 2 * self.mean
+
     convolutional = nn.Sequential(
         nn.Conv2d(3, 4, 3, padding=1),
         nn.BatchNorm2d(4),
@@ -73,6 +90,7 @@ def modules():
         "convolutional": (convolutional, normal(0, x=(8, 3, 4, 4))["x"]),
         "tied": (Tied(), np.random.default_rng(0).integers(9, size=(8, 5))),
         "in place": (InPlace(), normal(0, x=(8, 6))["x"]),
+        "assigning": (Assigning(), normal(0, x=(8, 3, 4))["x"]),
         "recurrent": (Recurrent(), normal(0, x=(8, 3, 6))["x"]),
     }
 
@@ -87,6 +105,7 @@ def loss_fn(model, x, key):
         ("convolutional", 2, []),
         ("tied", 8, ["pipeline.stages=2", "batch.microbatches=2", "mesh.tensor=2"]),
         ("in place", 2, []),
+        ("assigning", 2, []),
         ("recurrent", 1, []),
     ],
 )
@@ -134,7 +153,7 @@ def test_dropout_differs_between_steps_and_is_off_in_evaluation():
     assert shares[0] != shares[1]
 
 
-def test_what_cannot_be_translated_is_named_with_its_module():
+def test_what_cannot_be_translated_is_named_with_its_module(monkeypatch):
     import torch
 
     class Reverse(torch.autograd.Function):
@@ -143,16 +162,81 @@ def test_what_cannot_be_translated_is_named_with_its_module():
     class Odd(torch.nn.Module):
         def __init__(self, function):
             super().__init__()
-            self.function = function
+            self.function, self.calls, self.last = function, 0, torch.zeros(())
+            self.register_buffer("cache", torch.zeros(1))
 
         def forward(self, x):
-            return self.function(x)
+            return self.function(self, x) if inspect.isfunction(self.function) else self.function(x)
 
+    def counting(self, x):
+        self.calls += 1
+        return x * min(1, self.calls / 10)
+
+    def remembering(self, x):
+        x, self.last = x + self.last, x.detach()
+        return x
+
+    def growing(self, x):
+        self.cache = x.detach()
+        return x
+
+    def hooking(_, x):
+        if x.requires_grad:
+            x.register_hook(torch.neg)
+        return x
+
+    monkeypatch.setattr("zerojax.pytorch.guards._MOST_OPERATIONS", 50)
     for function, message in (
-        (lambda x: x if x.sum() > 0 else -x, r"1 \(Odd\) at .*test_modules.py.*cannot branch"),
-        (lambda x: x[x > 0], r"aten.index.Tensor in 1 \(Odd\): the size of its result depends on values"),
+        (lambda _, x: x if x.sum() > 0 else -x, r"1 \(Odd\) at .*test_modules.py.*cannot branch"),
+        (lambda _, x: x[x > 0], r"aten.index.Tensor in 1 \(Odd\): the size of its result depends on values"),
         (Reverse.apply, r"1 \(Odd\).*Reverse is an autograd.Function"),
+        (counting, "changes its attribute 1.calls in each call"),
+        (remembering, "reads what its last call left in 1.last"),
+        (growing, "gives 1.cache another shape"),
+        (hooking, r"1 \(Odd\).*calls register_hook"),
+        (lambda _, x: sum([x] * 60), "more than 50 operations"),
         (torch.special.airy_ai, r"aten.special_airy_ai.default in 1 \(Odd\)"),
     ):
         with pytest.raises(ConfigError, match=message):
             jax.jit(lambda x: from_torch(torch.nn.Sequential(torch.nn.Linear(2, 2), Odd(function)))(x))(np.ones((2, 2)))  # noqa: B023
+
+
+def test_the_usual_first_mistakes_name_the_way_out():
+    import torch
+
+    module, x = torch.nn.Sequential(torch.nn.Linear(2, 2)), np.ones((8, 2), np.float32)
+    for model in (module, lambda: module):
+        with pytest.raises(ConfigError, match=r"pass zerojax.models.from_torch\(module\)"):
+            make(model, loss_fn)
+    with pytest.raises(ConfigError, match="translates only the module's forward"):
+        make(from_torch(module), lambda model, x, key: getattr(model, "0")(x).sum()).step(x)
+    with pytest.raises(ConfigError, match="set requires_grad"):
+        make(from_torch(copy.deepcopy(module).requires_grad_(False)), loss_fn)
+    module[0].register_full_backward_hook(lambda *_: None)
+    with pytest.raises(ConfigError, match="0 has a backward hook"):
+        from_torch(module)
+
+
+def test_a_result_may_be_a_dataclass_and_adapters_go_to_a_file_and_back(tmp_path):
+    import torch
+
+    @dataclasses.dataclass(frozen=True)
+    class Result:
+        logits: torch.Tensor
+
+    class Classifier(torch.nn.Linear):
+        config = "as transformers' models have one"
+
+        def forward(self, x):
+            return Result(super().forward(x))
+
+    module, x = Classifier(3, 4), normal(0, x=(8, 3))["x"]
+    tuned, other = (
+        make(from_torch(module), lambda model, x, key: model(x).logits.var(), SGD, "model.lora.rank=2") for _ in "ab"
+    )
+    assert float(tuned.step(x)["loss"]) == pytest.approx(module(torch.tensor(x)).logits.var(correction=0).item())
+    with pytest.raises(ConfigError, match="state_dict"):
+        save_pretrained(tuned, tmp_path)
+    save_pretrained(tuned, tmp_path, adapters=True)
+    other.load(tmp_path)
+    assert_close(other.model.state_dict(), tuned.model.state_dict())

@@ -35,10 +35,9 @@ def check(settings: Any, module: torch.nn.Module) -> Verdict:
 
 def _check(settings: Any, module: torch.nn.Module) -> Verdict:
     tiny, theirs, tokens = _tiny_model(settings, module)
-    logits = _logits(theirs, tokens)
-    weights = torch.randn(logits.shape)
-    (logits * weights).sum().backward()
-    expected = {name: x.grad for name, x in theirs.named_parameters() if x.grad is not None} | {"the logits": logits}
+    weights = torch.randn(_logits(theirs, tokens).shape)
+    expected = _with_lively_weights(theirs, tokens, weights)
+    logits = expected["the logits"]
     # Each document starts a row of the same length, on which rotary frequencies may depend.
     first, second = _LENGTHS
     apart = torch.cat([logits[:, :first], _logits(theirs, tokens.roll(second, 1))[:, :second]], 1)
@@ -71,6 +70,25 @@ def _check(settings: Any, module: torch.nn.Module) -> Verdict:
     raise ConfigError(f"zerojax cannot train model_type '{settings.model_type}': {faults[-1]}")
 
 
+def _with_lively_weights(model: Any, tokens: torch.Tensor, weights: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Adds as much noise to the parameters as leaves the results insensitive to rounding, and returns those results."""
+    first = [(x, x.detach().clone(), torch.randn_like(x)) for x in model.parameters()]
+
+    def results(strength: float, rounding: float) -> dict[str, torch.Tensor]:
+        for x, start, noise in first:
+            lively = start + strength * noise * (x.shape[-1] ** -0.5 if x.ndim > 1 else 0.1)
+            x.data, x.grad = lively * (1 + rounding * torch.randn_like(x)), None
+        logits = _logits(model, tokens)
+        (logits * weights).sum().backward()
+        return {name: x.grad for name, x in model.named_parameters() if x.grad is not None} | {"the logits": logits}
+
+    for strength in (1, 0.2, 0.04, 0.008):
+        rounded, exact = results(strength, 1e-6), results(strength, 0)
+        if not _differences({name: to_numpy(x) for name, x in rounded.items()}, exact):
+            break
+    return exact
+
+
 def _logits(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     return model(input_ids=tokens, use_cache=False).logits
 
@@ -83,7 +101,7 @@ def _differences(ours: dict[str, Any], theirs: dict[str, torch.Tensor]) -> list[
 
 
 def _tiny_model(settings: Any, module: torch.nn.Module) -> tuple[Any, Any, torch.Tensor]:
-    """The smallest copy of the config that PyTorch runs, its model with lively weights, and some tokens."""
+    """The smallest copy of the config that PyTorch runs, its model, and some tokens."""
     torch.manual_seed(0)
     cause = "even a few of its layers are too large"
     for keys in small_configs(settings, module):
@@ -93,8 +111,6 @@ def _tiny_model(settings: Any, module: torch.nn.Module) -> tuple[Any, Any, torch
                 continue
             model, text = build(tiny, "eager", "eager", has_weights=True).eval(), tiny.get_text_config()
             with torch.no_grad():
-                for weight in model.parameters():
-                    weight += torch.randn_like(weight) * (weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.1)
                 _logits(model, tokens := torch.randint(3, text.vocab_size, (2, sum(_LENGTHS))))
             return tiny, model, tokens
         except Exception as error:  # the settings no longer fit each other

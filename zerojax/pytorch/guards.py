@@ -46,7 +46,7 @@ class Guards(torch.overrides.TorchFunctionMode):
             attribute == "requires_grad" and "register_hook" in sys._getframe(1).f_code.co_names
         ):
             raise ConfigError(f"it calls register_hook, and {_NO_HOOKS}")
-        for frame, _ in () if torch.is_grad_enabled() else traceback.walk_stack(None):
+        for frame, _ in () if torch.is_grad_enabled() else traceback.walk_stack(sys._getframe()):
             if frame.f_code is _APPLY:
                 kind = frame.f_locals["cls"].__name__
                 raise ConfigError(f"{kind} is an autograd.Function, whose backward is not exported")

@@ -4,12 +4,14 @@ Where a function has no derivative, as at a kink, these take the value that PyTo
 index that is out of range, these give NaN.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 
 aten = torch.ops.aten
@@ -134,6 +136,28 @@ def _binary_cross_entropy(chances: jax.Array, targets: jax.Array, weight: Any = 
     return (losses, losses.mean(), losses.sum())[reduction]
 
 
+def _convolution(x: jax.Array, weight: jax.Array, bias: Any, *settings: Any) -> jax.Array:
+    """torchax mixes up the groups of a transposed one."""
+    *by_dim, is_transposed, extra, groups = settings
+    strides, padding, dilation, extra = (np.broadcast_to(each, x.ndim - 2).tolist() for each in (*by_dim, extra))
+    sides, spacing = [(each, each) for each in padding], None
+    if is_transposed:
+        weight = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+        weight = jnp.flip(jax.lax.collapse(weight, 0, 2), tuple(range(2, x.ndim)))
+        fronts = np.multiply(dilation, np.subtract(weight.shape[2:], 1)) - padding
+        sides, spacing = [*zip(fronts.tolist(), (fronts + extra).tolist(), strict=True)], strides
+        strides = [1] * len(strides)
+    y = jax.lax.conv_general_dilated(x, weight, strides, sides, spacing, dilation, feature_group_count=groups)
+    return y if bias is None else y + bias.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _search_sorted(ordered: jax.Array, x: jax.Array, *, right: bool = False, side: Any = None, **options: Any) -> Any:
+    if options.get("sorter") is not None:
+        raise ValueError("a sorter is not implemented")
+    search = functools.partial(jnp.searchsorted, side=side or ("right" if right else "left"))
+    return search(ordered, x) if ordered.ndim == 1 else jnp.vectorize(search, signature="(n),(m)->(m)")(ordered, x)
+
+
 def _adaptive_max_pool(x: jax.Array, sizes: Sequence[int]) -> tuple[jax.Array]:
     """Without the indices."""
     for dim, count in enumerate(sizes, x.ndim - len(sizes)):
@@ -154,6 +178,8 @@ OWN: dict[Any, Callable[..., Any]] = {
     aten.linear.default: _linear,
     aten.matmul.default: jnp.matmul,
     aten.einsum.default: lambda equation, operands, path=None: jnp.einsum(equation, *operands),
+    aten.convolution.default: _convolution,
+    aten.searchsorted.Tensor: _search_sorted,
     aten.embedding.default: _embedding,
     aten.gather.default: _gather,
     aten.index.Tensor: _index,
@@ -164,6 +190,7 @@ OWN: dict[Any, Callable[..., Any]] = {
     aten.leaky_relu.default: lambda x, slope=0.01: jnp.where(x > 0, x, slope * x),
     aten.linalg_vector_norm.default: _norm,
     aten.cdist.default: _distances,
+    aten._pdist_forward.default: lambda x, order=2: _distances(x, x, order, 2)[np.triu_indices(len(x), 1)],
     aten.std.correction: _deviation,
     aten.binary_cross_entropy.default: _binary_cross_entropy,
     aten.adaptive_max_pool2d.default: _adaptive_max_pool,

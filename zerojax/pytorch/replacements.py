@@ -49,7 +49,8 @@ def _attention(
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """Causal attention for [rows, heads, length, width]. `s_aux` gives each head a sink, which takes some weight."""
-    if attention_mask is not None or others.get("position_bias") is not None:
+    tensors = {name for name, value in others.items() if isinstance(value, torch.Tensor)}
+    if attention_mask is not None or tensors - {"position_ids", "cache_position"}:
         raise NotImplementedError("this attention has a mask or a bias of its own")
     width, scale = max(keys.shape[3], values.shape[3]), scaling or keys.shape[3] ** -0.5
     like = torch.empty(len(queries), queries.shape[2], queries.shape[1], values.shape[3], dtype=queries.dtype)

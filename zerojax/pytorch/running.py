@@ -18,6 +18,8 @@ from zerojax.errors import ConfigError
 from zerojax.pytorch.exporting import Exported
 from zerojax.pytorch.operations import OWN, RANDOM
 
+_KEPT = (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION, OutputKind.TOKEN)
+
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """It shares a CPU tensor's memory."""
@@ -54,6 +56,8 @@ def run(exported: Exported, arrays: Sequence[Any], draw: Any) -> tuple[Any, dict
     for node, spec in zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
         if spec.kind == InputKind.USER_INPUT:
             positions[node.name], known[node] = next(given)
+        elif spec.kind == InputKind.TOKEN:  # which orders side effects
+            known[node] = None
         elif node.users:
             constant = (
                 program.constants[spec.target] if spec.target in program.constants else program.state_dict[spec.target]
@@ -67,7 +71,7 @@ def run(exported: Exported, arrays: Sequence[Any], draw: Any) -> tuple[Any, dict
     outputs = [
         *zip(signature.output_specs, torch.fx.map_arg(program.graph.output_node().args[0], known.get), strict=True)
     ]
-    if lost := [x.target for x, _ in outputs if x.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION)]:
+    if lost := [x.target for x, _ in outputs if x.kind not in _KEPT]:
         raise ConfigError(f"the module writes to {lost[0]}, which is not in its state_dict")
     written = {positions[x.target]: value for x, value in outputs if x.kind == OutputKind.USER_INPUT_MUTATION}
     return exported.result([value for x, value in outputs if x.kind == OutputKind.USER_OUTPUT]), written
@@ -79,6 +83,8 @@ def _checked(node: torch.fx.Node, exported: Exported, draw: Any, arguments: Any,
         return exported.functions[arguments[1]](*arguments[0]).astype(jax_dtype(arguments[3]))
     if node.target is operator.getitem or "_assert" in str(node.target):
         return operator.getitem(*arguments) if node.target is operator.getitem else None
+    if "with_effects" in str(node.target) and "_linalg_check_errors" in str(arguments[1]):
+        return None, None  # a singular matrix gives NaN
 
     def like(expected: Any, actual: Any) -> Any:
         if isinstance(expected, tuple | list):  # some, such as a layer norm's mean, are there only for autograd

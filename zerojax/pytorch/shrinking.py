@@ -12,7 +12,7 @@ from zerojax.errors import divisors
 
 _VOCABULARY = 64
 # The largest value that a setting keeps, by the end of its name.
-_SHORTER = {"sliding_window": 5, "window_size": 5, "chunk_size": 8}
+_SHORTER = {"sliding_window": 5, "window_size": 5, "chunk_size": 8, "index_topk": 8}
 _SHORTER |= dict.fromkeys(["vocab_size", "vocab_size_per_layer_input"], _VOCABULARY)
 _NARROWER = dict.fromkeys(["intermediate_size", "intermediate_size_mlp", "ffn_dim", "ffn_hidden_size", "n_inner"], 24)
 _NARROWER |= {"_per_layer_input": 64}
@@ -83,7 +83,10 @@ def _narrower(keys: _Keys, heads: int) -> _Keys:
 
 
 def _shallower(keys: _Keys, module: torch.nn.Module) -> _Keys:
-    """The first layers, as far as the first of each kind. Layers that share earlier ones' keys repeat each kind."""
+    """The first layer of each kind, and unless the config lists the kinds, those before it.
+
+    Layers that share earlier ones' keys repeat each kind.
+    """
     if not (depth := next((name for name in _DEPTHS if type(keys.get(name)) is int), None)):
         return {}
     count, sharing = keys[depth], keys.get("num_kv_shared_layers") or 0
@@ -92,7 +95,9 @@ def _shallower(keys: _Keys, module: torch.nn.Module) -> _Keys:
     lists = (each for each in module.modules() if isinstance(each, torch.nn.ModuleList) and len(each) == count)
     parts = [[[type(part) for part in layer.modules()] for layer in layers] for layers in lists]
     kinds = [*zip(*by_layer.values(), *parts, strict=True)][: count - sharing] or [()]
-    chosen = [*range(min(count, max(2, 1 + max(map(kinds.index, kinds)))))]
+    firsts = sorted({*range(min(count, 2)), *map(kinds.index, kinds)})
+    is_listed = len({repr(kind[: len(by_layer)]) for kind in kinds}) == len({*map(kinds.index, kinds)})
+    chosen = firsts if is_listed else [*range(firsts[-1] + 1)]
     types = keys.get("layer_types") or []
     shared = [types.index(kind) for kind in dict.fromkeys(types)] if sharing else []
     new: _Keys = {name: [each[layer] for layer in chosen + shared] for name, each in by_layer.items()}
