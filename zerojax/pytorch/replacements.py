@@ -145,7 +145,7 @@ def _delta_rule(
 
 def _selective_scan(*tensors: torch.Tensor, **options: Any) -> Any:
     def apply(*arrays: Any) -> jax.Array:
-        x, steps, rates, writes, reads, skips, gates, bias = (x if x is None else x.astype(jnp.float32) for x in arrays)
+        x, steps, rates, writes, reads, skips, gates, bias = jax.tree.map(jnp.float32, arrays)
         steps = steps.mT if bias is None else steps.mT + bias
         steps = jax.nn.softplus(steps) if options.get("delta_softplus") else steps
         y = selective_scan(x.mT, steps, rates, writes.mT, reads.mT).mT
