@@ -187,6 +187,17 @@ def test_only_large_arrays_are_rewritten_and_a_setting_turns_that_off():
     assert "fused" not in summary(4094) + summary(4096, "compiler.fuse=false")
 
 
+@pytest.mark.parametrize("cut", [lambda x: jnp.split(x, 3, -1), lambda x: (x[..., :64], x[..., 64:128], x[..., 128:])])
+def test_a_fused_projection_is_not_taken_for_logits(cut, small_is_large):
+    def loss_fn(model, x, key):
+        queries, keys, values = cut(x @ model)
+        return jnp.mean(jax.nn.softmax(queries @ keys.mT) @ values)
+
+    summary = make(np.ones((64, 192)), loss_fn, SGD).summary(np.ones((1, 128, 64), np.float32))
+    assert "fused attention" in summary
+    assert "logits" not in summary
+
+
 def test_an_index_beyond_32_bits_draws_the_same_random_number():
     shape, key = (3, 70_001, 70_003), jax.random.key(1)
     (draw,) = (

@@ -18,6 +18,7 @@ from zerojax.graph.products import PRODUCTS, free_dims, product_of
 from zerojax.graph.rows import Digit, Rows
 
 LEAST_SIZE = 2**24  # elements
+_MOST_PARTS = 16  # of a fused projection, such as one of queries, keys and values. Taking a part reduces nothing
 FINISHED_OUTSIDE = ("reduce_sum", "reduce_max", "reduce_min")  # these may reduce the long axis along with the wide one
 
 
@@ -135,6 +136,8 @@ def _follow(region: Region, op: Op) -> bool:
             if out.ndim != source.ndim:
                 return False
             new_wide = Digit(wide.dim, 1, out.shape[wide.dim])
+        if isinstance(new_wide, Fate) and op.name in ("slice", "split") and _MOST_PARTS * out.size >= source.size:
+            return False
         if new_long is new_wide is Fate.REDUCED and op.name in FINISHED_OUTSIDE:
             region.reduced[out] = None
             continue
