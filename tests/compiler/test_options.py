@@ -22,7 +22,8 @@ def test_the_engines_options_are_for_gpus_and_give_way_to_the_users(monkeypatch)
 
 
 def test_this_jaxs_compiler_knows_all_of_the_engines_options():
-    assert jax.jit(lambda x: x + 1, compiler_options=options("compiler.deterministic=true"))(1) == 2
+    every = compiler_options(load_config("compiler.deterministic=true").compiler, "gpu", remats=False)
+    assert jax.jit(lambda x: x + 1, compiler_options=every)(1) == 2
 
 
 def test_an_option_reaches_the_step_and_the_evaluation_and_no_other_program(tmp_path):

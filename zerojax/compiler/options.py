@@ -20,8 +20,13 @@ _FOR_GPUS = {
     # Larger gathers leave fewer products to hide behind, and smaller ones leave more of them exposed.
     "xla_gpu_all_gather_combine_threshold_bytes": 2**27,
 }
-# XLA overestimates a loop's memory, and would compute again, several times over, what a step has chosen to keep.
-_NO_REMATERIALIZATION = {"xla_disable_hlo_passes": "rematerialization"}
+# For a step that spends spare memory, which the engine itself holds to its limit.
+_FOR_SPENDING = {
+    # XLA overestimates a loop's memory, and would compute again, several times over, what the step has chosen to keep.
+    "xla_disable_hlo_passes": "rematerialization",
+    # The scheduler would stop overlapping collectives at about 76% of a GPU's memory, however much JAX may use.
+    "xla_gpu_memory_limit_slop_factor": 200,
+}
 # The first rules out atomic additions, and the second also kernels that are chosen by timing them.
 _DETERMINISTIC = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_deterministic_ops": True}
 _LEVELS = ("optimization_level", "memory_fitting_level")
@@ -34,7 +39,7 @@ def compiler_options(config: CompilerConfig, platform: str, *, remats: bool = Tr
     chosen: dict[str, Any] = {}
     if platform == "gpu":
         taken = {*_xla_flags(), *(name for name in _LEVELS if jax.config.values[f"jax_{name}"] != "UNKNOWN")}
-        wanted = _FOR_GPUS if remats else _FOR_GPUS | _NO_REMATERIALIZATION
+        wanted = _FOR_GPUS if remats else _FOR_GPUS | _FOR_SPENDING
         chosen = {name: value for name, value in wanted.items() if name not in taken}
         chosen |= _DETERMINISTIC if config.deterministic else {}
     return {
