@@ -119,6 +119,14 @@ def test_the_logits_of_a_summed_loss_are_computed_once(devices, config, small_is
     assert engine.lower(batch_of(ROWS)).as_text().count("dot_general") == 3
 
 
+def test_a_complex_input_of_summed_tiles_gets_its_gradient(small_is_large):
+    def finish(x, model, batch):
+        losses = spellings.cross_entropy(x @ model["head"], batch["tokens"])
+        return jnp.abs(losses.astype(jnp.complex64) + jnp.exp(1j * x[..., 0])).mean()
+
+    assert "each computed once" in check(loss_of(None, finish), layers=0)
+
+
 LAYOUTS = [
     ("flax", "shifted", 4, ["mesh.context=2", "mesh.tensor=2"]),
     ("dropout", "smoothed", 4, ["mesh.context=2", "zero.stage=3"]),

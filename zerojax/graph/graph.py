@@ -54,6 +54,11 @@ class Value:
         return self.dtype is not None and jnp.issubdtype(self.dtype, jnp.floating)
 
     @property
+    def is_inexact(self) -> bool:
+        """Whether it can have a gradient, as complex numbers can too."""
+        return self.dtype is not None and jnp.issubdtype(self.dtype, jnp.inexact)
+
+    @property
     def is_activation(self) -> bool:
         """Whether it depends on more than weights and constants."""
         return self.uses_batch or self.uses_state

@@ -30,7 +30,7 @@ def _with_early_gradients(scan: Op) -> Callable[..., Sequence[jax.Array]]:
 
     def forward(*given: CustomVJPPrimal) -> tuple[list[jax.Array], dict[int, jax.Array]]:
         arrays = {index: each.value for index, each in enumerate(given)}
-        varying = [index for index, each in enumerate(given) if each.perturbed and scan.inputs[index].is_float]
+        varying = [index for index, each in enumerate(given) if each.perturbed and scan.inputs[index].is_inexact]
 
         def trip(carry: tuple[jax.Array, dict[int, jax.Array]], slices: dict[int, jax.Array]) -> tuple[Any, Any]:
             inputs = arrays | {carried: carry[0]} | slices
