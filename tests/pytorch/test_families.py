@@ -90,7 +90,8 @@ def test_the_loss_the_gradients_and_the_export_are_those_of_transformers(tmp_pat
             engine.step(packed)
     assert float(engine.step(batch if is_recurrent else packed)["loss"]) == pytest.approx(loss.item(), abs=1e-5)
     assert_close(engine.params, {x.replace(".", "/"): y.detach() for x, y in theirs.named_parameters()}, 5e-5)
-    assert re.search("layers: .*/layers/0.*/layers/1", engine.summary())
+    layers = "backbone/layers" if name == "mamba" else "model/layers"
+    assert re.search(f"layers: .*{layers}/0.*{layers}/1", engine.summary())
     save_pretrained(engine, tmp_path / "out")
     np.testing.assert_allclose(*(their_logits(x, text[0]).detach() for x in (tmp_path / "out", theirs)), atol=2e-3)
 

@@ -179,24 +179,27 @@ def _is_outer(value: Value, axes: tuple[Digit, Digit]) -> bool:
 
 def _close(region: Region, graph: Graph, between: list[Op], made: set[Value]) -> None:
     """Finds the small values inside the region, such as a softmax's sums, and those that leave it."""
-    later = set(made)
-    for op in between:
-        later.update(() if later.isdisjoint(op.inputs) else op.outputs)
+    later = downstream(made, between)
     region.inner = made | region.reduced.keys()
     for op in reversed(between):
         region.inner.update(() if region.inner.isdisjoint(op.outputs) else later.intersection(op.inputs))
     region.ops = [op for op in between if not region.inner.isdisjoint(op.outputs)]
-    region.exits = exits_of(region, graph)
-    if not _read_outside(region, graph).isdisjoint(made):
+    read = read_outside(region, graph)
+    region.exits = [value for value in region.reduced if value in read]
+    if not read.isdisjoint(made):
         region.obstacle = region.obstacle or "the whole array is a result"
 
 
-def exits_of(region: Region, graph: Graph) -> list[Value]:
-    read = _read_outside(region, graph)
-    return [value for value in region.reduced if value in read]
+def downstream(values: set[Value], ops: list[Op]) -> set[Value]:
+    """`values`, and all that these operations compute from them."""
+    found = set(values)
+    for op in ops:
+        found.update(() if found.isdisjoint(op.inputs) else op.outputs)
+    return found
 
 
-def _read_outside(region: Region, graph: Graph) -> set[Value]:
+def read_outside(region: Region, graph: Graph) -> set[Value]:
+    """The values that the graph still needs once the region's `reduced` values are given."""
     read = set(jax.tree.leaves(graph.outputs))
     for op in reversed(graph.ops):
         if op.effects or any(value in read and value not in region.reduced for value in op.outputs):

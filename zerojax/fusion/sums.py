@@ -5,9 +5,7 @@ That gradient is then known up to a factor as soon as a tile has been computed, 
 
 import dataclasses
 
-import jax.numpy as jnp
-
-from zerojax.fusion.regions import Region, exits_of
+from zerojax.fusion.regions import Region, downstream, read_outside
 from zerojax.graph.graph import Graph, Value
 from zerojax.graph.moves import move
 from zerojax.graph.rows import Digit
@@ -20,9 +18,7 @@ def up_to_its_sum(region: Region, graph: Graph) -> Region | None:
     ends = [value for value, axis in longs.items() if axis is None and value in differentiated]
     if len(ends) != 1 or (total := ends[0]).shape or not total.producer or total.producer.name != "reduce_sum":
         return None
-    later = set(region.inner)
-    for op in graph.ops:
-        later.update(() if later.isdisjoint(op.inputs) else op.outputs)
+    later = downstream(region.inner, graph.ops)
     if any(op.effects and not later.isdisjoint(op.inputs) for op in graph.ops):  # a mutable array may carry gradients
         return None
     added = later.intersection(_upstream(total, graph, by_gradients=False)) - region.inner
@@ -31,7 +27,8 @@ def up_to_its_sum(region: Region, graph: Graph) -> Region | None:
         return None
     reduced = region.reduced | {value: axis for value, axis in longs.items() if value in added}
     extended = dataclasses.replace(region, reduced=reduced, inner=region.inner | added, total=total)
-    return dataclasses.replace(extended, exits=exits_of(extended, graph))
+    read = read_outside(extended, graph)
+    return dataclasses.replace(extended, exits=[value for value in reduced if value in read])
 
 
 def _long_axes(region: Region, graph: Graph) -> dict[Value, Digit | None]:
@@ -49,13 +46,5 @@ def _upstream(value: Value, graph: Graph, *, by_gradients: bool) -> set[Value]:
     found = {value}
     for op in reversed(graph.ops):
         if not found.isdisjoint(op.outputs) and not (by_gradients and op.name == "stop_gradient"):
-            found.update(
-                x
-                for x in op.inputs
-                if not by_gradients or (x.dtype is not None and jnp.issubdtype(x.dtype, jnp.inexact))
-            )
+            found.update(x for x in op.inputs if x.is_inexact or not by_gradients)
     return found
-
-
-def _is_inexact(value: Value) -> bool:
-    return value.dtype is not None and jnp.issubdtype(value.dtype, jnp.inexact)

@@ -47,15 +47,15 @@ def _watching(module: torch.nn.Module) -> Iterator[list[dict[str, Any]]]:
     """Gives the attributes that each call has changed, with their new values, and changes them back in the end."""
     tables = [(name, table) for name, each in module.named_modules() for table in (vars(each), each._buffers)]
     first, changes = [dict(table) for _, table in tables], list[dict[str, Any]]()
-    last = list(first)
+    last, buffers = list(first), dict(module.named_buffers(remove_duplicate=False))  # the engine keeps those
 
     def note(*_: Any) -> None:
         changes.append({})
         for index, (name, table) in enumerate(tables):
             for key, value in table.items():
-                is_state = index % 2 and first[index].get(key) is not None  # a buffer, which is the engine's to keep
-                if not (is_state or _is_same(value, last[index].get(key))):
-                    changes[-1][f"{name}.{key}".lstrip(".")] = value
+                path = f"{name}.{key}".lstrip(".")
+                if not (path in buffers or _is_same(value, last[index].get(key))):
+                    changes[-1][path] = value
             last[index] = dict(table)
 
     hook = module.register_forward_hook(note)

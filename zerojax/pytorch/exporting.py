@@ -136,7 +136,7 @@ def _without_checks_of_values() -> Iterator[None]:
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
     table = torch.export.default_decompositions().materialize()
-    return {op: function for op, function in table.items() if op not in OWN | RANDOM}
+    return {op: function for op, function in table.items() if op not in OWN and op not in RANDOM}
 
 
 class _StoppingGradients(torch.overrides.TorchFunctionMode):

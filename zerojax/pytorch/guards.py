@@ -46,10 +46,8 @@ class Guards(torch.overrides.TorchFunctionMode):
             attribute == "requires_grad" and "register_hook" in sys._getframe(1).f_code.co_names
         ):
             raise ConfigError(f"it calls register_hook, and {_NO_HOOKS}")
-        for frame, _ in () if torch.is_grad_enabled() else traceback.walk_stack(sys._getframe()):
-            if frame.f_code is _APPLY:
-                kind = frame.f_locals["cls"].__name__
-                raise ConfigError(f"{kind} is an autograd.Function, whose backward is not exported")
+        if not torch.is_grad_enabled():
+            _refuse_own_derivative()
         result = func(*args, **(kwargs or {}))
         self._operations += isinstance(result, torch.Tensor)
         if self._operations > _MOST_OPERATIONS:
@@ -58,3 +56,10 @@ class Guards(torch.overrides.TorchFunctionMode):
                 "shorter rows"
             )
         return result
+
+
+def _refuse_own_derivative() -> None:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is _APPLY:
+            kind = frame.f_locals["cls"].__name__
+            raise ConfigError(f"{kind} is an autograd.Function, whose backward is not exported")
